@@ -1,0 +1,44 @@
+"""The compiled CPU kernels, and the choice among their builds.
+
+The kernels take raw addresses and check nothing: call them through `normopt.ops`.
+"""
+
+import importlib
+from types import ModuleType
+
+INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # fastest first
+
+
+def runnable() -> list[str]:
+    """The builds that this install has and this processor can run, fastest first."""
+    try:
+        portable = _import("portable")
+    except ImportError:
+        return []
+    found = []
+    for name in INSTRUCTION_SETS:
+        if portable.processor_supports(name):
+            try:
+                _import(name)
+            except ImportError:
+                continue
+            found.append(name)
+    return found
+
+
+def load(instruction_set: str | None = None) -> ModuleType:
+    """The kernels built for `instruction_set`; by default the fastest. Raises ImportError, with the reason."""
+    try:
+        _import("portable")
+    except ModuleNotFoundError:
+        raise ImportError("the CPU kernels were not built; install GCC or Clang, then reinstall normopt") from None
+    choices = runnable()
+    if instruction_set is not None and instruction_set not in choices:
+        raise ImportError(f"no {instruction_set!r} kernels can run here; choose from {', '.join(choices)}")
+    return _import(instruction_set or choices[0])
+
+
+def _import(instruction_set: str) -> ModuleType:
+    # With torch's OpenMP runtime already loaded, the kernels bind to it and share its threads.
+    importlib.import_module("torch")
+    return importlib.import_module(f"{__name__}._cpu_{instruction_set}")

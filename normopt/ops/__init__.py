@@ -1,0 +1,32 @@
+"""Differentiable operations that run on the bundled kernels where they can, and on plain PyTorch elsewhere."""
+
+from normopt.ops.backend import BackendError, NativeStatus, native_status, use_backend
+from normopt.ops.functional import (
+    adaptive_avg_pool2d,
+    batch_norm_act,
+    group_norm_act,
+    renorm,
+    standardize_weight,
+    std,
+    std_mean,
+    var,
+    var_mean,
+)
+from normopt.ops.reference import ACTIVATIONS
+
+__all__ = [
+    "ACTIVATIONS",
+    "BackendError",
+    "NativeStatus",
+    "adaptive_avg_pool2d",
+    "batch_norm_act",
+    "group_norm_act",
+    "native_status",
+    "renorm",
+    "standardize_weight",
+    "std",
+    "std_mean",
+    "use_backend",
+    "var",
+    "var_mean",
+]

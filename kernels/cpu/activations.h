@@ -1,0 +1,72 @@
+// Each activation's value, and the gradient that it passes back. At a kink the gradient is the one torch chooses.
+#pragma once
+
+#include "exponential.h"
+
+namespace normopt {
+
+struct Identity {
+    static NORMOPT_INLINE Floats forward(Floats x) { return x; }
+    static NORMOPT_INLINE Floats backward(Floats, Floats grad) { return grad; }
+};
+
+struct Relu {
+    static NORMOPT_INLINE Floats forward(Floats x) { return at_least(x, Floats{}); }
+    static NORMOPT_INLINE Floats backward(Floats x, Floats grad) { return x <= 0.0f ? Floats{} : grad; }
+};
+
+struct Relu6 {
+    static NORMOPT_INLINE Floats forward(Floats x) { return at_most(Relu::forward(x), broadcast(6.0f)); }
+    static NORMOPT_INLINE Floats backward(Floats x, Floats grad) { return (x <= 0.0f) | (x >= 6.0f) ? Floats{} : grad; }
+};
+
+struct Silu {
+    static NORMOPT_INLINE Floats forward(Floats x) { return x / (1.0f + exp2(x * -kLog2E)); }
+    static NORMOPT_INLINE Floats backward(Floats x, Floats grad) {
+        const Floats sigmoid = 1.0f / (1.0f + exp2(x * -kLog2E));
+        return grad * sigmoid * (1.0f + x * (1.0f - sigmoid));
+    }
+};
+
+// The exact GELU, not the tanh approximation.
+struct Gelu {
+    static NORMOPT_INLINE Floats bell(Floats x) { return exp2(x * x * (-0.5f * kLog2E)); }
+
+    static NORMOPT_INLINE Floats normal_cdf(Floats x, Floats bell) {
+        // A minimax fit of the tail's area over the bell's height, with relative error 2e-7 for |x| up to 13.5.
+        const Floats t = 1.0f / (1.0f + 0.3125f * abs(x));
+        const Floats tail = bell * t *
+                            polynomial(t, 0.124664675f, 0.124869623f, 0.109870818f, 0.104784402f, -0.00341964784f,
+                                       0.139221123f, -0.135175307f, 0.0351844152f);
+        return x < 0.0f ? tail : 1.0f - tail;
+    }
+
+    static NORMOPT_INLINE Floats forward(Floats x) { return x * normal_cdf(x, bell(x)); }
+    static NORMOPT_INLINE Floats backward(Floats x, Floats grad) {
+        constexpr float kInverseRootTwoPi = 0.39894228f;
+        const Floats height = bell(x);
+        return grad * (normal_cdf(x, height) + x * height * kInverseRootTwoPi);
+    }
+};
+
+struct Hardswish {
+    static NORMOPT_INLINE Floats forward(Floats x) { return x * (Relu6::forward(x + 3.0f) * (1.0f / 6)); }
+    static NORMOPT_INLINE Floats backward(Floats x, Floats grad) {
+        return x <= -3.0f ? Floats{} : x < 3.0f ? grad * (x * (1.0f / 3) + 0.5f) : grad;
+    }
+};
+
+// Calls body with a value of the type that `act` names.
+template <class Body>
+NORMOPT_INLINE void with_activation(Activation act, Body body) {
+    switch (act) {
+        case Activation::none: return body(Identity{});
+        case Activation::relu: return body(Relu{});
+        case Activation::relu6: return body(Relu6{});
+        case Activation::silu: return body(Silu{});
+        case Activation::gelu: return body(Gelu{});
+        case Activation::hardswish: return body(Hardswish{});
+    }
+}
+
+}  // namespace normopt

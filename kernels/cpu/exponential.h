@@ -1,0 +1,49 @@
+// Vector exponentials and logarithms, good to a few units in the last place.
+#pragma once
+
+#include <cmath>
+
+#include "simd.h"
+
+namespace normopt {
+
+// The coefficients run from the constant term up.
+template <class... Higher>
+NORMOPT_INLINE Floats polynomial([[maybe_unused]] Floats x, float constant, Higher... higher) {
+    if constexpr (sizeof...(higher) == 0) {
+        return broadcast(constant);
+    } else {
+        return polynomial(x, higher...) * x + constant;
+    }
+}
+
+// Gives 0 below 2^-126.5 and inf above 2^127.5.
+NORMOPT_INLINE Floats exp2(Floats x) {
+    x = at_most(at_least(x, broadcast(-127.0f)), broadcast(128.0f));
+    // Adding this rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+    constexpr float kRounder = 0x1.8p23f + 127.0f;
+    const Floats rounded = x + kRounder;
+    const Floats fraction = x - (rounded - kRounder);
+    // A minimax fit on [-0.5, 0.5], with relative error 2e-9.
+    return Floats(Bits(rounded) << 23) * polynomial(fraction, 1.0f, 0.693147203f, 0.240226479f, 0.055503326f,
+                                                    0.00961843737f, 0.00133988237f, 0.000153532366f);
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+// For positive, finite x.
+NORMOPT_INLINE Floats log2(Floats x) {
+    const Ints subnormal = x < 0x1p-126f;
+    const Ints bits = Ints(subnormal ? x * 0x1p24f : x);
+    const Ints exponent = (bits - Ints(broadcast(0.70710678f))) >> 23;
+    const Floats mantissa = Floats(Bits(bits) - (Bits(exponent) << 23));  // in [sqrt(1/2), sqrt(2))
+    // ln m = 2 atanh((m - 1) / (m + 1))
+    const Floats s = (mantissa - 1.0f) / (mantissa + 1.0f);
+    const Floats atanh = s * polynomial(s * s, 1.0f, 1.0f / 3, 1.0f / 5, 1.0f / 7, 1.0f / 9);
+    return atanh * (2 * kLog2E) + __builtin_convertvector(exponent - (subnormal & 24), Floats);
+}
+
+// For x >= 0 or NaN, and p > 0.
+NORMOPT_INLINE Floats pow(Floats x, float p) { return (x > 0.0f) & (x < INFINITY) ? exp2(log2(x) * p) : x; }
+
+}  // namespace normopt

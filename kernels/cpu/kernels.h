@@ -1,0 +1,55 @@
+// The functions that Python calls. They take raw addresses of dense, non-empty tensors, and trust every argument.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace normopt {
+
+using Index = std::int64_t;
+
+// normopt/ops/native/guards.py numbers these in the same order.
+enum class DType { float32, float16, bfloat16 };
+enum class Activation { none, relu, relu6, silu, gelu, hardswish };
+
+// `sizes` lists the axes in memory order, with neighbours of the same kind merged, so that kept and reduced axes
+// alternate. Writes the variance, or its `root`, and the mean unless that is null. Returns whether those means are finite.
+bool variance(DType dtype, const void* x, void* spread, void* mean, std::vector<Index> sizes, bool last_is_reduced,
+              double correction, bool root, int threads);
+
+// The normalisations see x as [batch, channels, pixels], or as [batch, pixels, channels] if `channels_last`.
+// `statistics` holds all the means, then all the values of 1 / sqrt(variance + eps): one per channel for batch norm,
+// one per sample and group for group norm. The forward kernels fill it unless it is null.
+// The residual, weight, bias, running statistics and each gradient to be written may be null too.
+
+void batch_norm(DType dtype, const void* x, const void* residual, void* y, Index batch, Index channels, Index pixels,
+                bool channels_last, DType parameter_dtype, const void* weight, const void* bias, void* running_mean,
+                void* running_var, bool training, double momentum, double eps, Activation act, double* statistics,
+                int threads);
+
+void batch_norm_backward(DType dtype, const void* grad_y, const void* x, const void* residual, void* grad_x,
+                         void* grad_residual, Index batch, Index channels, Index pixels, bool channels_last,
+                         DType parameter_dtype, const void* weight, const void* bias, void* grad_weight,
+                         void* grad_bias, bool training, Activation act, const double* statistics, int threads);
+
+void group_norm(DType dtype, const void* x, void* y, Index batch, Index channels, Index pixels, bool channels_last,
+                Index groups, DType parameter_dtype, const void* weight, const void* bias, double eps, Activation act,
+                double* statistics, int threads);
+
+void group_norm_backward(DType dtype, const void* grad_y, const void* x, void* grad_x, Index batch, Index channels,
+                         Index pixels, bool channels_last, Index groups, DType parameter_dtype, const void* weight,
+                         const void* bias, void* grad_weight, void* grad_bias, Activation act,
+                         const double* statistics, int threads);
+
+// Both see x as [images, height, width, channels]. An NCHW tensor is N * C images of one channel.
+void adaptive_avg_pool(DType dtype, const void* x, void* y, Index images, Index height, Index width, Index channels,
+                       Index out_height, Index out_width, int threads);
+
+void adaptive_avg_pool_backward(DType dtype, const void* grad_y, void* grad_x, Index images, Index height, Index width,
+                                Index channels, Index out_height, Index out_width, int threads);
+
+// Sees x as [outer, slices, inner]. Writes each slice's norm to `norms` unless that is null.
+void renorm(DType dtype, const void* x, void* y, Index outer, Index slices, Index inner, double p, double maxnorm,
+            double* norms, int threads);
+
+}  // namespace normopt

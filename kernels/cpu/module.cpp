@@ -1,0 +1,123 @@
+// The Python module: converts arguments by the types in kernels.h, and runs each kernel without the GIL.
+#include <Python.h>
+
+#include <exception>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "simd.h"
+
+namespace normopt {
+namespace {
+
+template <class T>
+T from_python(PyObject* object) {
+    if constexpr (std::is_pointer_v<T>) {
+        return static_cast<T>(PyLong_AsVoidPtr(object));
+    } else if constexpr (std::is_floating_point_v<T>) {
+        return PyFloat_AsDouble(object);
+    } else if constexpr (std::is_same_v<T, std::vector<Index>>) {
+        T values;
+        const Py_ssize_t size = PyTuple_Size(object);
+        for (Py_ssize_t i = 0; i < size; ++i) values.push_back(from_python<Index>(PyTuple_GetItem(object, i)));
+        return values;
+    } else {
+        return static_cast<T>(PyLong_AsLongLong(object));
+    }
+}
+
+class WithoutGil {
+public:
+    ~WithoutGil() { PyEval_RestoreThread(state_); }
+
+private:
+    PyThreadState* state_ = PyEval_SaveThread();
+};
+
+template <class Result, class... Args, std::size_t... position>
+PyObject* call(Result (*kernel)(Args...), PyObject* const* objects, std::index_sequence<position...>) {
+    std::tuple<Args...> args{from_python<Args>(objects[position])...};
+    if (PyErr_Occurred()) return nullptr;
+    const auto run = [&] {
+        WithoutGil released;
+        return std::apply(kernel, std::move(args));
+    };
+    if constexpr (std::is_void_v<Result>) {
+        run();
+        // Not Py_RETURN_NONE: from 3.12 on its headers omit the reference count that 3.11 needs.
+        return Py_NewRef(Py_None);
+    } else {
+        return PyBool_FromLong(run());
+    }
+}
+
+template <class Result, class... Args>
+PyObject* call(Result (*kernel)(Args...), PyObject* const* objects, Py_ssize_t count) {
+    if (count != sizeof...(Args)) {
+        return PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", sizeof...(Args), count);
+    }
+    try {
+        return call(kernel, objects, std::index_sequence_for<Args...>{});
+    } catch (const std::exception&) {  // allocation is the only thing in a kernel that throws
+        return PyErr_NoMemory();
+    }
+}
+
+template <auto kernel>
+PyMethodDef bind(const char* name) {
+    const auto function = +[](PyObject*, PyObject* const* args, Py_ssize_t count) { return call(kernel, args, count); };
+    return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, nullptr};
+}
+
+PyObject* processor_supports(PyObject*, PyObject* instruction_set) {
+    const char* text = PyUnicode_AsUTF8AndSize(instruction_set, nullptr);
+    if (!text) return nullptr;
+    const std::string_view name = text;
+#if defined(__x86_64__)
+    // Every processor with AVX2 and FMA also has F16C, which older compilers cannot ask about.
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (name == "avx2") return PyBool_FromLong(avx2);
+    if (name == "avx512") {
+        return PyBool_FromLong(avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
+    }
+#endif
+    return PyBool_FromLong(name == "portable");
+}
+
+PyMethodDef methods[] = {
+    bind<variance>("variance"),
+    bind<batch_norm>("batch_norm"),
+    bind<batch_norm_backward>("batch_norm_backward"),
+    bind<group_norm>("group_norm"),
+    bind<group_norm_backward>("group_norm_backward"),
+    bind<adaptive_avg_pool>("adaptive_avg_pool"),
+    bind<adaptive_avg_pool_backward>("adaptive_avg_pool_backward"),
+    bind<renorm>("renorm"),
+    {"processor_supports", processor_supports, METH_O, nullptr},
+    {},
+};
+
+#ifdef _OPENMP
+constexpr bool kThreaded = true;
+#else
+constexpr bool kThreaded = false;
+#endif
+
+int add_constants(PyObject* module) {
+    if (PyModule_AddStringConstant(module, "INSTRUCTION_SET", kInstructionSet) < 0) return -1;
+    return PyModule_AddObjectRef(module, "THREADED", kThreaded ? Py_True : Py_False);
+}
+
+PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_constants)}, {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "cpu", nullptr, 0, methods, slots, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace normopt
+
+#define NORMOPT_JOIN(a, b) a##b
+#define NORMOPT_INIT(module) NORMOPT_JOIN(PyInit_, module)
+
+PyMODINIT_FUNC NORMOPT_INIT(NORMOPT_MODULE)() { return PyModuleDef_Init(&normopt::definition); }

@@ -1,0 +1,234 @@
+// Adaptive average pooling. Both directions gather, so each element has one writer and nothing needs an atomic.
+#include <algorithm>
+
+#include "parallel.h"
+
+namespace normopt {
+namespace {
+
+struct Span {
+    Index begin, end;
+    Index size() const { return end - begin; }
+};
+
+// The input positions that each output averages. With the sizes swapped: the outputs that read each input position.
+std::vector<Span> windows(Index inputs, Index outputs) {
+    std::vector<Span> spans(outputs);
+    for (Index i = 0; i < outputs; ++i) spans[i] = {i * inputs / outputs, ceil_div((i + 1) * inputs, outputs)};
+    return spans;
+}
+
+// Sums are kept in floats for about this many additions, and then moved to doubles.
+constexpr Index kFloatTerms = 16;
+constexpr Index kMaxChannels = 2048;
+
+template <class T>
+struct Pooling {
+    Pooling(Index images, Index height, Index width, Index channels, Index out_height, Index out_width)
+        : images(images), height(height), width(width), channels(channels), out_height(out_height),
+          out_width(out_width), rows(windows(height, out_height)), columns(windows(width, out_width)) {}
+
+    Index elements() const { return images * channels * (height * width + out_height * out_width); }
+
+    // Averages `count` channels of a window that starts at x.
+    void small_window(const T* x, Index tall, Index wide, Index count, T* y) const {
+        const Index pitch = channels, row_pitch = width * pitch, ahead = wide * pitch;
+        const float area = tall * wide;
+        for_vectors(count, [=](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+            Floats sum{};
+            for (Index h = 0; h < tall; ++h) {
+                for (Index w = 0; w < wide; ++w) {
+                    const T* from = x + h * row_pitch + w * pitch + c;
+                    prefetch(from, 2 * ahead);
+                    sum += load(from, lanes);
+                }
+            }
+            prefetch(y, c + 2 * pitch);
+            store(y + c, sum / area, lanes);
+        });
+    }
+
+    // The same, a few pixels at a time, so that memory is read nearly in order.
+    void large_window(const T* x, Index tall, Index wide, Index count, T* y) const {
+        constexpr Index kPixels = 8;
+        alignas(64) double sums[kMaxChannels];
+        const Index pitch = channels;
+        const double inverse_area = 1.0 / (tall * wide);
+        if (wide == width) wide *= tall, tall = 1;
+        std::fill_n(sums, round_up(count, kLanes), 0.0);
+        for (Index h = 0; h < tall; ++h) {
+            for (Index w = 0; w < wide; w += kPixels) {
+                const T* from = x + (h * width + w) * pitch;
+                const auto add_pixels = [&](auto pixels) NORMOPT_INLINE_LAMBDA {
+                    for_vectors(count, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+                        Floats sum{};
+                        for (Index i = 0; i < pixels; ++i) {
+                            prefetch(from, (i + kPixels) * pitch + c);
+                            sum += load(from + i * pitch + c, lanes);
+                        }
+                        store(sums + c, load(sums + c) + widen(sum));
+                    });
+                };
+                wide - w >= kPixels ? add_pixels(std::integral_constant<Index, kPixels>{}) : add_pixels(wide - w);
+            }
+        }
+        alignas(64) float means[kMaxChannels];
+        for (Index c = 0; c < count; ++c) means[c] = sums[c] * inverse_area;
+        convert(means, y, count);
+    }
+
+    void forward_channels_last(const T* x, T* y, int threads) const {
+        // With few windows, threads share a window's channels. That changes no channel's order of summation.
+        const Index pixels = images * out_height * out_width;
+        const Index shares = pixels % threads == 0 || pixels >= 4 * threads ? 1 : threads;
+        const Index block = std::min(kMaxChannels, round_up(ceil_div(channels, shares), 32));
+        parallel_for(pixels * ceil_div(channels, block), elements(), threads, [&](Index begin, Index end) {
+            Index first = begin / pixels * block, pixel = begin % pixels;
+            Index image = pixel / (out_height * out_width), h = pixel / out_width % out_height, w = pixel % out_width;
+            for (Index task = begin; task < end; ++task) {
+                const T* from = x + ((image * height + rows[h].begin) * width + columns[w].begin) * channels + first;
+                T* to = y + ((image * out_height + h) * out_width + w) * channels + first;
+                const Index tall = rows[h].size(), wide = columns[w].size(), count = std::min(block, channels - first);
+                if (tall * wide <= kFloatTerms) {
+                    small_window(from, tall, wide, count, to);
+                } else {
+                    large_window(from, tall, wide, count, to);
+                }
+                if (++w < out_width) continue;
+                if (w = 0; ++h < out_height) continue;
+                if (h = 0; ++image < images) continue;
+                image = 0, first += block;
+            }
+        });
+    }
+
+    static double sum_of_run(const T* x, Index length) {
+        Doubles sum{};
+        for (Index done = 0; done < length; done += kFloatTerms * kLanes) {
+            Floats block{};
+            for_vectors(std::min(kFloatTerms * kLanes, length - done), [&](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
+                prefetch(x, done + i + 4096 / sizeof(T));
+                block += load(x + done + i, lanes);
+            });
+            sum += widen(block);
+        }
+        return total(sum);
+    }
+
+    // With one channel the vectors lie along a row: add the window's rows, then pool that one row.
+    void forward_planar(const T* x, T* y, int threads) const {
+        parallel_for(images * out_height, elements(), threads, [&](Index begin, Index end) {
+            std::vector<double> sums(round_up(width, kLanes));
+            std::vector<float> means(out_width);
+            for (Index row = begin; row < end; ++row) {
+                const Span span = rows[row % out_height];
+                const T* from = x + (row / out_height * height + span.begin) * width;
+                if (out_width == 1) {
+                    store_one(y + row, sum_of_run(from, span.size() * width) / (span.size() * width));
+                    continue;
+                }
+                for_vectors(width, [&](Index w, auto lanes) {
+                    Doubles sum{};
+                    for (Index h = 0; h < span.size(); ++h) sum += load_wide(from + h * width + w, lanes);
+                    store(&sums[w], sum);
+                });
+                for (Index w = 0; w < out_width; ++w) {
+                    double sum = 0;
+                    for (Index i = columns[w].begin; i < columns[w].end; ++i) sum += sums[i];
+                    means[w] = sum / (span.size() * columns[w].size());
+                }
+                convert(means.data(), y + row * out_width, out_width);
+            }
+        });
+    }
+
+    // Adds up, for one input row, the rows of grad_y that read it, each element divided by its window's area.
+    void gather_rows(const T* grad_y, Span readers, float* shares) const {
+        const Index pitch = channels;
+        for (Index h = readers.begin; h < readers.end; ++h) {
+            const bool first = h == readers.begin;
+            for (Index w = 0; w < out_width; ++w) {
+                const T* from = grad_y + (h * out_width + w) * pitch;
+                float *to = shares + w * pitch, area = rows[h].size() * columns[w].size();
+                if (pitch == 1) {
+                    *to = (first ? 0.0f : *to) + load_one(from) / area;
+                    continue;
+                }
+                for_vectors(pitch, [=](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+                    prefetch(from, c + 2048 / sizeof(T));
+                    const Floats share = load(from + c, lanes) / area;
+                    store(to + c, first ? share : share + load(to + c, lanes), lanes);
+                });
+            }
+        }
+    }
+
+    void spread_row(const float* shares, const std::vector<Span>& readers, T* grad_x) const {
+        const Index pitch = channels;
+        for (Index w = 0; w < width; ++w, grad_x += pitch) {
+            const float* from = shares + readers[w].begin * pitch;
+            const Index terms = readers[w].size();
+            if (pitch == 1) {
+                float sum = *from;
+                for (Index i = 1; i < terms; ++i) sum += from[i];
+                store_one(grad_x, sum);
+                continue;
+            }
+            for_vectors(pitch, [=](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+                Floats sum = load(from + c, lanes);
+                for (Index i = 1; i < terms; ++i) sum += load(from + i * pitch + c, lanes);
+                prefetch(grad_x, c + 2048 / sizeof(T));
+                store(grad_x + c, sum, lanes);
+            });
+        }
+    }
+
+    void backward(const T* grad_y, T* grad_x, int threads) const {
+        const std::vector<Span> row_readers = windows(out_height, height), column_readers = windows(out_width, width);
+        const Index row_size = width * channels;
+        parallel_for(images * height, elements(), threads, [&](Index begin, Index end) {
+            std::vector<float> shares(out_width * channels);
+            for (Index row = begin, h = begin % height; row < end; ++row, h = h + 1 < height ? h + 1 : 0) {
+                const Span readers = row_readers[h];
+                const bool as_above = row > begin && h > 0 && readers.begin == row_readers[h - 1].begin &&
+                                      readers.end == row_readers[h - 1].end;
+                T* to = grad_x + row * row_size;
+                if (as_above && channels < kLanes) {
+                    std::copy_n(to - row_size, row_size, to);
+                    continue;
+                }
+                if (!as_above) gather_rows(grad_y + row / height * out_height * out_width * channels, readers, &shares[0]);
+                spread_row(shares.data(), column_readers, to);
+            }
+        });
+    }
+
+    const Index images, height, width, channels, out_height, out_width;
+    const std::vector<Span> rows, columns;
+};
+
+}  // namespace
+
+void adaptive_avg_pool(DType dtype, const void* x, void* y, Index images, Index height, Index width, Index channels,
+                       Index out_height, Index out_width, int threads) {
+    with_type(dtype, [&](auto type) {
+        using T = decltype(type);
+        const Pooling<T> pooling(images, height, width, channels, out_height, out_width);
+        if (channels == 1) {
+            pooling.forward_planar(static_cast<const T*>(x), static_cast<T*>(y), threads);
+        } else {
+            pooling.forward_channels_last(static_cast<const T*>(x), static_cast<T*>(y), threads);
+        }
+    });
+}
+
+void adaptive_avg_pool_backward(DType dtype, const void* grad_y, void* grad_x, Index images, Index height, Index width,
+                                Index channels, Index out_height, Index out_width, int threads) {
+    with_type(dtype, [&](auto type) {
+        using T = decltype(type);
+        Pooling<T>(images, height, width, channels, out_height, out_width)
+            .backward(static_cast<const T*>(grad_y), static_cast<T*>(grad_x), threads);
+    });
+}
+
+}  // namespace normopt

@@ -1,0 +1,123 @@
+"""Batch norm with a residual and an activation."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, empty_like, get_num_threads, is_grad_enabled
+
+from normopt.ops import reference
+from normopt.ops.native import gradients
+from normopt.ops.native.gradients import Gradients, any_requires_grad, buffer_for, conform, pointer
+from normopt.ops.native.guards import (
+    Unsupported,
+    activation_code,
+    address,
+    channel_geometry,
+    check_eps,
+    dtype_code,
+    is_number,
+    memory_format,
+    per_channel,
+)
+
+
+def batch_norm_act(
+    kernels: ModuleType,
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    residual: Tensor | None,
+    act: str | None,
+    statistics: Tensor | None = None,
+) -> Tensor:
+    """`statistics` is for the autograd function, which calls back here with grad mode off."""
+    x_at = address(x)
+    dtype = x.dtype
+    code = dtype_code(dtype)
+    layout = memory_format(x)
+    batch, channels, pixels, channels_last = channel_geometry(x, layout)
+    parameters = per_channel(dtype, channels, weight, bias, running_mean, running_var)
+    activation = activation_code(act)
+    check_eps(eps)
+    if type(training) is not bool or not is_number(momentum):
+        raise Unsupported("`training` is not a bool, or `momentum` is not a number")
+    if training and batch * pixels == 1:
+        raise Unsupported("training needs more than one value per channel")
+    if (running_mean is None or running_var is None) and not (training and running_mean is running_var):
+        raise Unsupported("a running statistic is missing")
+    residual_at = 0
+    if residual is not None:
+        residual_at = address(residual)
+        if residual.shape != x.shape or residual.dtype is not dtype or not residual.is_contiguous(memory_format=layout):
+            raise Unsupported("the residual differs from the input in shape, dtype or layout")
+
+    if is_grad_enabled():
+        if any_requires_grad(running_mean, running_var):
+            raise Unsupported("a running statistic requires a gradient")
+        if any_requires_grad(x, weight, bias, residual):
+            settings = kernels, running_mean, running_var, training, momentum, eps, act
+            return _BatchNormAct.apply(x, weight, bias, residual, settings)
+
+    y = empty_like(x)
+    kernels.batch_norm(
+        code, x_at, residual_at, y.data_ptr(), batch, channels, pixels, channels_last, *parameters,
+        training, momentum, eps, activation, pointer(statistics), get_num_threads(),
+    )  # fmt: skip
+    return y
+
+
+class _BatchNormAct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: Any
+    ) -> Tensor:
+        kernels, running_mean, running_var, training, momentum, eps, act = settings
+        statistics = x.new_empty(2, x.shape[1], dtype=torch.float64)
+        y = batch_norm_act(
+            kernels, x, running_mean, running_var, weight, bias, training, momentum, eps, residual, act, statistics
+        )
+        running = (None, None) if training else (running_mean, running_var)
+        ctx.save_for_backward(x, weight, bias, None if act is None else residual, *running)
+        ctx.settings = kernels, training, eps, act, statistics, (x.shape, x.dtype, memory_format(x))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        *inputs, running_mean, running_var = ctx.saved_tensors
+        _, training, eps, act, _, _ = ctx.settings
+
+        def plain(x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+            return reference.batch_norm_act(x, running_mean, running_var, weight, bias, training, 0, eps, residual, act)
+
+        if act is None and not any(ctx.needs_input_grad[:3]):
+            return None, None, None, grad, None
+        try:
+            *found, grad_residual = _backward(ctx, grad, *inputs)
+        except Unsupported:
+            *found, grad_residual = gradients.through_reference(plain, inputs, ctx.needs_input_grad, grad)
+        if act is None and ctx.needs_input_grad[3]:
+            grad_residual = grad
+        return *found, grad_residual, None
+
+
+def _backward(
+    ctx: Any, grad: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+) -> Gradients:
+    kernels, training, _, act, statistics, form = ctx.settings
+    gradients.check_backward()
+    grad, x = conform(grad, *form), conform(x, *form)
+    residual = None if residual is None else conform(residual, *form)
+    found = tuple(map(buffer_for, (x, weight, bias, residual), ctx.needs_input_grad))
+    x_out, weight_out, bias_out, residual_out = map(pointer, found)
+    kernels.batch_norm_backward(
+        dtype_code(x.dtype), grad.data_ptr(), x.data_ptr(), pointer(residual), x_out, residual_out,
+        *channel_geometry(x, form[2]), *per_channel(x.dtype, x.shape[1], weight, bias), weight_out, bias_out,
+        training, activation_code(act), statistics.data_ptr(), get_num_threads(),
+    )  # fmt: skip
+    return found

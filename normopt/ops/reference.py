@@ -1,0 +1,77 @@
+"""Each operation in standard torch calls: what the kernels must match, and what tracing and export record.
+
+Nothing here branches on a tensor, so torch.fx can trace it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Dims = int | Sequence[int] | None
+OutputSize = int | Sequence[int | None]
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "hardswish": F.hardswish,
+}
+
+
+def _activation(act: str | None) -> Callable[[Tensor], Tensor]:
+    if act is None:
+        return lambda x: x
+    if not isinstance(act, str) or act not in ACTIVATIONS:
+        raise ValueError(f"unknown activation {act!r}; choose from {', '.join(ACTIVATIONS)}, or None")
+    return ACTIVATIONS[act]
+
+
+def variance(x: Tensor, dim: Dims, correction: float | None, keepdim: bool, root: bool, with_mean: bool) -> Any:
+    function: Any = (torch.std_mean if root else torch.var_mean) if with_mean else (torch.std if root else torch.var)
+    return function(x, dim, correction=1 if correction is None else correction, keepdim=keepdim)
+
+
+def standardize_weight(weight: Tensor, gain: Tensor | float | None, eps: float) -> Tensor:
+    # At least float32: the variance of small half-precision weights underflows.
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    var, mean = torch.var_mean(wide.flatten(1), 1, correction=0)
+    scale = torch.rsqrt(var + eps)
+    if gain is not None:
+        scale = scale * (gain if isinstance(gain, (int, float)) else gain.reshape(-1).expand_as(scale))
+    per_channel = (-1,) + (1,) * (weight.dim() - 1)
+    return ((wide - mean.reshape(per_channel)) * scale.reshape(per_channel)).to(weight.dtype)
+
+
+def batch_norm_act(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    residual: Tensor | None,
+    act: str | None,
+) -> Tensor:
+    activate = _activation(act)  # first, so that a bad name leaves the running statistics alone
+    y = F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    return activate(y if residual is None else y + residual)
+
+
+def group_norm_act(
+    x: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, act: str | None
+) -> Tensor:
+    return _activation(act)(F.group_norm(x, num_groups, weight, bias, eps))
+
+
+def adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Tensor:
+    return F.adaptive_avg_pool2d(x, output_size)
+
+
+def renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    return torch.renorm(x, p, dim, maxnorm)

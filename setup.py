@@ -1,0 +1,77 @@
+"""Builds the CPU kernels: one abi3 extension per instruction set, all from the same sources.
+
+Every extension is optional. Where one does not build, the install succeeds and normopt uses the next one down, or
+plain PyTorch. NORMOPT_SANITIZE=1 builds with AddressSanitizer and UndefinedBehaviorSanitizer.
+"""
+
+import copy
+import os
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError
+
+SOURCES = Path("kernels/cpu")
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
+if sysconfig.get_platform().endswith("x86_64"):
+    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
+
+# No -ffast-math: NaN and inf must propagate, and sums must keep their order.
+COMPILE = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-fno-math-errno", "-ffp-contract=fast", "-fvisibility=hidden"]
+LINK = []
+if os.environ.get("NORMOPT_SANITIZE") == "1":
+    LINK = ["-fsanitize=address,undefined"]
+    COMPILE += [*LINK, "-O1", "-g1", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
+
+
+class BuildKernels(build_ext):
+    def build_extensions(self) -> None:
+        if self.has_openmp():
+            for extension in self.extensions:
+                extension.extra_compile_args.append("-fopenmp")
+                extension.extra_link_args.append("-fopenmp")
+        self.parallel = self.parallel or True
+        super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        # The extensions compile the same files with different flags, so each needs its own object folder.
+        command = copy.copy(self)
+        command.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(command, extension)
+
+    def has_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.cpp")
+            probe.write_text("#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n")
+            try:
+                objects = self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_shared_object(
+                    objects, os.path.join(folder, "probe.so"), extra_postargs=["-fopenmp"], target_lang="c++"
+                )
+            except (CCompilerError, ExecError):
+                return False
+        return True
+
+
+setup(
+    ext_modules=[
+        Extension(
+            f"normopt.kernels._cpu_{name}",
+            sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
+            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            define_macros=[("Py_LIMITED_API", "0x030B0000"), ("NORMOPT_MODULE", f"_cpu_{name}")],
+            extra_compile_args=[*COMPILE, *flags],
+            extra_link_args=[*LINK],
+            language="c++",
+            py_limited_api=True,
+            optional=True,
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

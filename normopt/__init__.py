@@ -1,0 +1,54 @@
+"""Remove the cost of normalisation from PyTorch vision models, check the numbers, and export."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from normopt.errors import BackendMissing, CheckFailed, ExportError, InputError, NormoptError
+
+if TYPE_CHECKING:
+    from normopt import ops
+    from normopt.bundle.opening import load, verify_bundle
+    from normopt.pipeline import Result, convert
+    from normopt.report.records import Report
+    from normopt.verification.judge import verify
+    from normopt.verification.verdict import Verdict
+
+__version__ = "0.1.0"
+__all__ = [
+    "BackendMissing",
+    "CheckFailed",
+    "ExportError",
+    "InputError",
+    "NormoptError",
+    "Report",
+    "Result",
+    "Verdict",
+    "convert",
+    "load",
+    "ops",
+    "verify",
+    "verify_bundle",
+]
+
+# Imported on first use, so that `normopt --help` does not wait for torch.
+_HOMES = {
+    "convert": "pipeline",
+    "Result": "pipeline",
+    "load": "bundle.opening",
+    "verify_bundle": "bundle.opening",
+    "Report": "report.records",
+    "verify": "verification.judge",
+    "Verdict": "verification.verdict",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("normopt.ops")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"normopt.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'normopt' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""The modules that passes put into a model. Under tracing and export, each uses standard operators only."""

@@ -1,0 +1,32 @@
+"""The rewrites. To add one, write a Pass in a file of its own and list it here."""
+
+from normopt.passes.adaptive_pool import AdaptivePool
+from normopt.passes.bake_weights import BakeWeights
+from normopt.passes.base import Pass
+from normopt.passes.channels_last import ChannelsLast
+from normopt.passes.fold_bn import FoldBatchNorm
+from normopt.passes.fold_norm_affine import FoldNormAffine
+from normopt.passes.fold_scales import FoldScales
+from normopt.passes.native_norms import NativeNorms
+from normopt.passes.prepack_convs import PrepackConvs
+from normopt.passes.reparameterize import Reparameterize
+from normopt.passes.static_padding import StaticPadding
+from normopt.passes.stdconv import StdConvLayerNorm, StdConvSplit
+
+PASSES: dict[str, type[Pass]] = {
+    cls.name: cls
+    for cls in (
+        Reparameterize,
+        BakeWeights,
+        StdConvLayerNorm,
+        StdConvSplit,
+        FoldBatchNorm,
+        FoldScales,
+        FoldNormAffine,
+        StaticPadding,
+        AdaptivePool,
+        ChannelsLast,
+        PrepackConvs,
+        NativeNorms,
+    )
+}

@@ -1,0 +1,1 @@
+"""What a conversion did, as data and as a web page."""

@@ -1,0 +1,65 @@
+"""torch.export's archive. Its programs also feed the ONNX and StableHLO exporters."""
+
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from normopt import trees
+from normopt.backends.base import Backend, Runner, Subject, Written
+from normopt.backends.screening import screen_pt2
+from normopt.graph.shapes import batch_size, is_batched, with_batch
+
+
+def capture(subject: Subject, dynamic_batch: bool) -> ExportedProgram:
+    if dynamic_batch not in subject.programs:
+        example, shapes = trees.fresh(subject.example), None
+        if dynamic_batch:
+            batch = batch_size(example)
+            batched = [is_batched(x, batch) for x in example]
+            example = with_batch(example, 2) if batch == 1 else example  # a size of 1 would become a constant
+            shapes = torch.export.ShapesCollection()
+            for x in (x for x, flag in zip(example, batched, strict=True) if flag):
+                shapes[x] = {0: torch.export.Dim.DYNAMIC}
+        with torch.no_grad():
+            subject.programs[dynamic_batch] = torch.export.export(
+                subject.module, example, dynamic_shapes=shapes, strict=False
+            )
+    return subject.programs[dynamic_batch]
+
+
+def most_general(subject: Subject) -> tuple[ExportedProgram, Written]:
+    """With a dynamic batch if the model allows one, and otherwise with the example's."""
+    if subject.other_batch and not subject.value_branch:
+        try:
+            program = capture(subject, dynamic_batch=True)
+            with torch.no_grad():
+                for inputs in (subject.example, subject.other_batch):
+                    expected = trees.tensors(subject.module(*trees.fresh(inputs)))
+                    actual = trees.tensors(program.module()(*trees.fresh(inputs)))
+                    if len(inputs[0]) == 1:  # torch.export assumes that a batch of 1 takes the same path
+                        torch.testing.assert_close(
+                            actual, expected, rtol=0.05, atol=0.05 * float(expected[0].abs().max())
+                        )
+            if all(size.upper > 2**15 and size.lower <= 2 for size in program.range_constraints.values()):
+                return program, Written(dynamic_batch=True)
+        except Exception:
+            pass
+    return capture(subject, dynamic_batch=False), Written()
+
+
+def export(subject: Subject, path: Path) -> Written:
+    program, written = most_general(subject)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    with path.open("wb") as file:  # given a name, torch's own writer aborts the process on a full disk
+        torch.export.save(program, file)
+    return written
+
+
+def load(path: Path) -> Runner:
+    screen_pt2(path)
+    return torch.export.load(path).module()
+
+
+PT2 = Backend("model.pt2", "PyTorch", export, load)

@@ -1,0 +1,88 @@
+"""TorchScript: traced, or compiled from source where the model branches on tensor values."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normopt import trees
+from normopt.backends.base import Backend, Runner, Subject, Written
+from normopt.backends.screening import screen_torchscript
+from normopt.graph.shapes import batch_size, is_batched
+
+
+def _require_shape(x: Tensor, shape: list[int]) -> Tensor:
+    matches = x.dim() == len(shape)
+    for axis in range(min(x.dim(), len(shape))):
+        matches = matches and (shape[axis] < 0 or shape[axis] == x.size(axis))
+    if not matches:
+        raise ValueError(f"This file takes the shape {shape} (-1: any), not {list(x.shape)}. Convert again for it.")
+    return x
+
+
+class _Guarded(nn.Module):
+    """A trace runs on any shape, even where it has frozen a size. This refuses the shapes that it gets wrong."""
+
+    def __init__(self, model: nn.Module, shapes: list[list[int]]) -> None:
+        super().__init__()
+        self.model = model
+        self.shapes = shapes
+        self.require = torch.jit.script(_require_shape)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.model(*(self.require(x, shape) for x, shape in zip(inputs, self.shapes, strict=True)))
+
+
+def _trace(module: nn.Module, example: tuple[Tensor, ...]) -> tuple[Any, bool]:
+    """The trace, and whether it turned a size into a constant."""
+    with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        traced = torch.jit.trace(module, trees.fresh(example), strict=False, check_trace=False)
+    return traced, any(issubclass(warning.category, torch.jit.TracerWarning) for warning in caught)
+
+
+def _agrees(traced: Any, subject: Subject, inputs: tuple[Tensor, ...] | None) -> bool:
+    if inputs is None:
+        return False
+    try:
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            actual, expected = (trees.tensors(f(*trees.fresh(inputs))) for f in (traced, subject.module))
+        for a, b in zip(actual, expected, strict=True):
+            slack = max(1e-4, 4 * torch.finfo(b.dtype).eps) if b.is_floating_point() else 0
+            torch.testing.assert_close(a, b, rtol=0, atol=slack * float(b.abs().max()))
+    except Exception:
+        return False
+    return True
+
+
+def compile_source(subject: Subject) -> Any:
+    return torch.jit.script(subject.without_layout())
+
+
+def export(subject: Subject, path: Path) -> Written:
+    if subject.value_branch:
+        program = compile_source(subject)
+        written = Written(subject.other_batch is not None, subject.other_resolution is not None)
+    else:
+        program, froze_size = _trace(subject.module, subject.example)
+        dynamic_batch = _agrees(program, subject, subject.other_batch) and not subject.size_branch
+        written = Written(dynamic_batch, not froze_size and _agrees(program, subject, subject.other_resolution))
+        if not (written.dynamic_batch and written.any_resolution):
+            written = Written(dynamic_batch)
+            batch = batch_size(subject.example)
+            shapes = [
+                [-1, *x.shape[1:]] if dynamic_batch and is_batched(x, batch) else [*x.shape] for x in subject.example
+            ]
+            program, _ = _trace(_Guarded(subject.module, shapes), subject.example)
+    path.write_bytes(program.save_to_buffer())  # given a name, torch's own writer aborts the process on a full disk
+    return written
+
+
+def load(path: Path) -> Runner:
+    screen_torchscript(path)
+    return torch.jit.load(path)
+
+
+TORCHSCRIPT = Backend("model.torchscript.pt", "TorchScript", export, load)

@@ -1,0 +1,80 @@
+"""Time a bundle's module and exported files beside the original."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from normopt import trees
+from normopt.backends import BACKENDS
+from normopt.bench.timing import time_interleaved
+from normopt.bundle.opening import Architecture, Bundle
+from normopt.errors import CheckFailed, InputError
+from normopt.graph import shapes
+from normopt.graph.modules import cast
+from normopt.models.examples import require_affordable
+from normopt.progress import quiet, step
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    median: float  # seconds per batch
+    spread: float  # the interquartile range, as a fraction of the median
+    throughput: float  # items per second
+    speedup: float  # over the original
+
+
+@dataclass(frozen=True)
+class BundleTimings:
+    batch_size: int
+    threads: int
+    rows: list[Row]
+    fastest: str
+    notices: list[str]
+
+
+def time_bundle(
+    folder: str | os.PathLike[str], model: Architecture | None, batch: int | None, threads: int | None, seconds: float
+) -> BundleTimings:
+    bundle = Bundle(folder)
+    if altered := bundle.manifest.altered_files(bundle.folder):
+        raise CheckFailed(" ".join(altered.values()))
+    own_batch = shapes.batch_size(bundle.example) or 1
+    batch = batch or (1 if "batch" in bundle.probes else own_batch)
+    if batch != own_batch and "batch" not in bundle.probes:
+        raise InputError(f"This model takes only a batch of {own_batch}. Leave out --batch-size.")
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        with step("Loading"):
+            original = bundle.original(model)
+            require_affordable(original, [(batch, *x.shape[1:]) for x in trees.tensors(bundle.example)])
+            inputs = shapes.with_batch(bundle.example, batch)
+            module = bundle.checked_module(original)
+            calls: dict[str, Callable[[], Any]] = {
+                "original": functools.partial(cast(original, bundle.dtype), *inputs),
+                "module": functools.partial(module, *inputs),
+            }
+            notices = []
+            for name, written in bundle.exports.items():
+                backend = BACKENDS[name]
+                if name == "stablehlo":
+                    notices.append("stablehlo is not timed: XLA's CPU device says nothing about a TPU.")
+                elif written.dynamic_batch or batch == own_batch:
+                    with quiet():
+                        calls[backend.path] = functools.partial(
+                            backend.load(bundle.folder / backend.path), *trees.tensors(inputs)
+                        )
+                else:
+                    notices.append(f"{backend.path} is not timed: it takes only a batch of {own_batch}.")
+        with step("Timing"), torch.no_grad():
+            timings = time_interleaved(calls, seconds=seconds, warmup=3)
+    finally:
+        torch.set_num_threads(before)
+    base = timings["original"].median
+    rows = [Row(name, t.median, t.spread, batch / t.median, base / t.median) for name, t in timings.items()]
+    return BundleTimings(batch, threads or before, rows, min(rows, key=lambda row: row.median).name, notices)

@@ -1,0 +1,108 @@
+"""`manifest.json`. A bundle may come from anywhere, so nothing in it is taken on trust."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from normopt.errors import InputError, summary
+
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS, PROBES = "manifest.json", "source.safetensors", "probes.safetensors"
+_LIBRARIES = ("normopt", "torch", "torchvision", "timm", "onnx", "onnxruntime", "onnxscript", "torch-xla")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    model: str
+    source: dict[str, Any]  # kind, name and arguments
+    weights: str
+    target: str
+    dtype: str
+    train: bool
+    recipe: dict[str, Any]
+    preprocessing: dict[str, Any] | None
+    probes: dict[str, Any]
+    exports: dict[str, Any]  # by format: the shapes that the file takes
+    libraries: dict[str, str]
+    checksums: dict[str, str]  # SHA-256 of every other file, by its path within the bundle
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", "utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        if not path.is_file():
+            cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            raise InputError(f"{folder} is not a bundle: {cause}. `normopt convert` writes one.")
+        try:
+            table = json.loads(path.read_text("utf-8-sig"))
+            if (version := table["format_version"]) > FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} has bundle format {version}, which is newer than this normopt reads "
+                    f"({FORMAT_VERSION}). Upgrade normopt."
+                )
+            manifest = cls(**{field.name: table[field.name] for field in dataclasses.fields(cls)})
+            outside = [name for name in manifest.checksums if not _stays_inside(folder, name)]
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise damaged(folder, error) from error
+        if outside:
+            raise InputError(f"{path} names {outside[0]}, which is outside the bundle. Convert the model again.")
+        return manifest
+
+    def altered_files(self, folder: Path, names: Iterable[str] | None = None) -> dict[str, str]:
+        """What is wrong with each file that is not as it was written."""
+        problems = {}
+        for name in self.checksums if names is None else names:
+            if not (folder / name).is_file():
+                problems[name] = f"{name} is missing from the bundle."
+            elif checksum(folder / name) != self.checksums.get(name):
+                problems[name] = f"{name} has changed since it was written: its checksum is not the manifest's."
+        return problems
+
+
+def damaged(folder: Path, error: Exception) -> InputError:
+    return InputError(f"{folder / MANIFEST} is damaged ({summary(error)}). Convert the model again.")
+
+
+def _stays_inside(folder: Path, name: str) -> bool:
+    if PureWindowsPath(name).anchor or ".." in PurePosixPath(name.replace("\\", "/")).parts:
+        return False
+    return (folder / name).resolve().is_relative_to(folder.resolve())  # also catches a link
+
+
+def bundle_files(folder: Path) -> set[str] | None:
+    """The files that the bundle in `folder` consists of, or None if it is not a bundle of any version."""
+    try:
+        table = json.loads((folder / MANIFEST).read_text("utf-8-sig"))
+        return (
+            {MANIFEST, *table["checksums"]} if "format_version" in table and "normopt" in table["libraries"] else None
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): checksum(path) for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"normopt": "unknown"}
+    for name in _LIBRARIES:
+        for distribution in importlib.metadata.distributions(name=name):
+            versions[name] = distribution.version
+            break
+    return versions

@@ -1,0 +1,83 @@
+"""A report as a person reads it in a terminal."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from normopt.report.records import Report
+
+_MOST_REASONS = 3
+
+
+def _some(names: list[str], most: int = 2) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.0f} kB"
+
+
+def _changes(report: "Report", in_full: bool) -> Iterator[tuple[str, Text]]:
+    from normopt.report.records import CALL_NAMES
+
+    if in_full:
+        for step in report.passes:
+            counts = f"{len(step.matches)} matched, {len(step.refusals)} refused"
+            names = _some([site.module for site in step.matches], 3)
+            yield step.name, Text.assemble(counts, (f"  {names}", "dim"))
+            for reason, modules in step.refusals_by_reason().items():
+                yield "", Text.assemble((f"  {len(modules)} kept: {reason}", "yellow"), (f"  {_some(modules)}", "dim"))
+    else:
+        if report.changed:
+            yield "changed", Text(", ".join(f"{p.name} {len(p.matches)}" for p in report.passes if p.matches))
+        kept = [(p.name, reason, names) for p in report.passes for reason, names in p.refusals_by_reason().items()]
+        for name, reason, modules in kept[:_MOST_REASONS]:
+            yield "kept", Text.assemble(f"{name} {len(modules)}: {reason}", (f"  {_some(modules, 1)}", "dim"))
+        if len(kept) > _MOST_REASONS:
+            yield "kept", Text(f"{len(kept) - _MOST_REASONS} more reasons are in report.html", "dim")
+    if calls := report.calls():
+        yield "calls", Text(", ".join(f"{CALL_NAMES[kind]} {before} -> {after}" for kind, before, after in calls))
+
+
+def _mark(passed: bool) -> tuple[str, str]:
+    return ("ok      ", "green") if passed else ("FAILED  ", "bold red")
+
+
+def _checks(report: "Report") -> Iterator[tuple[str, Text]]:
+    for name, runtime, verdict, file in report.checks():
+        figures = f"error {verdict.error:.1e}, tolerance {verdict.tolerance:.1e}" if verdict.error < 1e30 else ""
+        about = f"  {runtime}; {_size(file.size)}; {file.accepts()}" if file else ""
+        yield name, Text.assemble(_mark(verdict.passed), figures, (about, "dim"))
+    for row in report.inputs:
+        top1 = f"top-1 agrees on {row.top1_text()}" if row.top1_agreement is not None else f"{row.count} inputs"
+        text = f"{row.candidate}: {top1}; worst is {row.worst_input}, error {row.worst_error:.1e}"
+        yield "your inputs", Text.assemble(_mark(row.passed), text)
+
+
+def _loading_line(report: "Report") -> str:
+    if report.target == "onnx" and any(file.format == "onnx" and file.verdict for file in report.files):
+        return f'session = onnxruntime.InferenceSession("{report.bundle}/model.onnx")'
+    return f'model = normopt.load("{report.bundle}"{", model=YourModel()" if report.source == "code" else ""})'
+
+
+def show(console: Console, report: "Report", *, changes: bool = True, in_full: bool = False) -> None:
+    """`changes=False` leaves just the checks. `in_full` lists every pass and every reason."""
+    shapes = " and ".join("x".join(map(str, shape)) for shape in report.input_shapes)
+    facts = f"  {report.dtype}, input {shapes}, weights: {report.weights}"
+    title = f"{report.model} for {report.target}" if changes else str(report.bundle)
+    console.print(Text.assemble((title, "bold"), (facts, "dim")), soft_wrap=True)
+    table = Table.grid(padding=(0, 2), pad_edge=True)
+    table.add_column(style="cyan", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in (*(_changes(report, in_full) if changes else ()), *_checks(report)):
+        table.add_row(*row)
+    console.print(table)
+    for notice in report.notices:
+        console.print(Text.assemble(("Note: ", "yellow"), notice), soft_wrap=True)
+    if changes and report.bundle:
+        console.print(Text.assemble(("Published ", "bold green"), f"{report.bundle}. Load it with:"), soft_wrap=True)
+        console.print(f"  {_loading_line(report)}", soft_wrap=True)

@@ -1,0 +1,113 @@
+"""One command's use of the terminal: progress and errors on standard error, the result on standard output."""
+
+import contextlib
+import io
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from normopt.errors import NormoptError, summary
+from normopt.progress import log
+
+
+class _Steps(logging.Handler):
+    """A spinner on a terminal; in a log file, one line for each main step."""
+
+    def __init__(self, console: Console, animate: bool) -> None:
+        super().__init__()
+        self.console = console
+        self.last = ""
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+        self.spinner = Progress(
+            *columns, console=console, transient=True, disable=not animate, redirect_stdout=False, redirect_stderr=False
+        )
+        self.task = self.spinner.add_task("Starting")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = self.format(record)
+        if not self.spinner.disable:
+            self.spinner.update(self.task, description=message)
+        elif log.isEnabledFor(logging.DEBUG) or message.partition(":")[0] != self.last:
+            self.last = message.partition(":")[0]
+            self.console.print(message if log.isEnabledFor(logging.DEBUG) else self.last, style="dim", soft_wrap=True)
+
+
+class Terminal:
+    def __init__(self, as_json: bool, verbose: bool) -> None:
+        self.as_json = as_json
+        self.verbose = verbose
+        self._stdout = sys.stdout
+        self.messages = self._console(sys.stderr)
+        # With --json, standard output belongs to the document.
+        self.out = self.messages if as_json else self._console(sys.stdout)
+
+    @staticmethod
+    def _console(file: Any) -> Console:
+        console = Console(file=file, markup=False, highlight=False, emoji=False)
+        if not console.is_terminal:
+            console.width = max(console.width, 120)
+        return console
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Show progress, and keep libraries' chatter, and the model's own prints, off the screen."""
+        steps = _Steps(self.messages, animate=self.messages.is_terminal and not self.verbose)
+        level, propagate = log.level, log.propagate
+        log.setLevel(logging.DEBUG if self.verbose else logging.INFO)
+        log.propagate = False
+        log.addHandler(steps)
+        with contextlib.ExitStack() as stack:
+            stack.callback(log.removeHandler, steps)
+            stack.callback(log.setLevel, level)
+            stack.callback(setattr, log, "propagate", propagate)
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr if self.verbose else _Discard()))
+            if not self.verbose:
+                stack.enter_context(contextlib.redirect_stderr(_Discard()))
+                stack.enter_context(warnings.catch_warnings(action="ignore"))
+            if not steps.spinner.disable:
+                stack.enter_context(steps.spinner)
+            yield
+
+    def document(self, content: Any) -> None:
+        if self.as_json:
+            print(json.dumps(content, indent=2, default=str), file=self._stdout)
+
+    def error(self, message: str) -> None:
+        self.messages.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
+
+
+class _Discard(io.TextIOBase):
+    encoding = "utf-8"
+
+    def write(self, text: str) -> int:
+        return len(text)
+
+
+@contextlib.contextmanager
+def terminal(as_json: bool = False, verbose: bool = False) -> Iterator[Terminal]:
+    """Turn an error into a message and an exit status."""
+    screen = Terminal(as_json, verbose)
+    try:
+        yield screen
+    except typer.Exit:
+        raise
+    except KeyboardInterrupt:
+        screen.messages.print("Interrupted.")
+        raise typer.Exit(130) from None
+    except Exception as error:
+        if verbose:
+            screen.messages.print_exception()
+        known = isinstance(error, NormoptError)
+        message = str(error) if known else f"Unexpected {summary(error)}. Run again with --verbose for the traceback."
+        status, report = getattr(error, "exit_code", 1), getattr(error, "report", None)
+        screen.error(message)
+        screen.document((report.to_dict() if report else {}) | {"passed": False, "error": message, "exit_code": status})
+        raise typer.Exit(status) from None

@@ -1,0 +1,200 @@
+"""Rewrite the `forward` of one module, with its children as leaves."""
+
+import hashlib
+import importlib
+import inspect
+import linecache
+import operator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from normopt.graph import code
+from normopt.graph.modules import become, shell
+from normopt.graph.recorder import Recorder
+from normopt.graph.recording import Recording
+from normopt.graph.trace import Frame, Op, Refused, Value
+
+
+class _Proxy(fx.Proxy):
+    """fx turns `x += y` into `x + y`, which is wrong when `x` has an alias. This proxy keeps it in place."""
+
+
+def _keep_in_place(name: str) -> None:
+    def method(self: _Proxy, other: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", getattr(operator, name), (self, other), {})
+
+    setattr(_Proxy, f"__{name}__", method)
+
+
+for _name in ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"):
+    _keep_in_place(_name)
+
+
+class _Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return True
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+
+class _Locator(fx.Interpreter):
+    """Runs a graph under the recorder to learn which node makes which step."""
+
+    def __init__(self, module: nn.Module, graph: fx.Graph) -> None:
+        super().__init__(module, graph=graph)
+        self.recorder = Recorder(module)
+        self.nodes: list[fx.Node] = []  # by step
+        self.varying: set[fx.Node] = set()  # the nodes that depend on an argument, if only on its size
+        self.tensors: set[fx.Node] = set()
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        self.nodes += [n] * (len(self.recorder.frame.steps) - len(self.nodes))
+        if n.op == "placeholder" or self.varying.intersection(n.all_input_nodes):
+            self.varying.add(n)
+        if isinstance(result, torch.Tensor):
+            self.tensors.add(n)
+        return result
+
+    def locate(self, frame: Frame) -> list[Any]:
+        self.recorder.run(self.run, tuple(stand_in(value) for value in frame.args))
+        return self.recorder.frame.route()
+
+
+def stand_in(value: Value) -> torch.Tensor:
+    """A tensor like the recorded one."""
+    tensor = torch.randn(value.shape) if value.dtype.is_floating_point else torch.zeros(value.shape)
+    return tensor.to(value.device, value.dtype)
+
+
+class Block:
+    """An fx graph of one module's `forward` that has been checked against the recording."""
+
+    def __init__(self, recording: Recording, module: nn.Module) -> None:
+        self.module = module
+        self._shell = shell(module)
+        self._name = type(module).__name__
+        frames = recording.calls[module]
+        self._require_plain(frames)
+        before = self._fingerprint()
+        try:
+            self.graph = _Tracer().trace(self._shell)
+            locator = _Locator(self._shell, self.graph)
+            route = locator.locate(frames[-1])
+        except Exception as error:
+            raise self._refusal("torch.fx cannot trace it") from error
+        if any(self._fingerprint().get(name) != mark for name, mark in before.items()):
+            raise self._refusal("it changes the module's attributes")
+        if route != frames[0].route():
+            raise self._refusal("torch.fx traces another path than the one it takes")
+        self._nodes = locator.nodes
+        self._varying = locator.varying
+        self._tensors = locator.tensors
+        self._prune_state = not recording.outside_use(module)
+        self._used_before = self._attributes_used()
+
+    def _refusal(self, cause: str) -> Refused:
+        return Refused(f"{self._name}.forward would have to be rewritten, but {cause}")
+
+    def _require_plain(self, frames: list[Frame]) -> None:
+        if others := code.entry_methods(self.module):
+            raise self._refusal(f"{others[0]}() runs the same layers")
+        parameters = inspect.signature(self.module.forward).parameters.values()
+        positional = all(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
+        if not positional or any(not f.tensors_only or len(f.args) != len(parameters) for f in frames):
+            raise self._refusal("it has arguments that are optional or not tensors")
+        if any(frame.route() != frames[0].route() for frame in frames):
+            raise self._refusal("it takes different paths on different calls")
+        if any(value.stored for frame in frames for value in frame.values()):
+            raise self._refusal("it handles a tensor that is stored")
+        if any("autocast" in names for f in code.methods(self.module).values() for names in code.names_used(f)):
+            raise self._refusal("it switches autocast")
+
+    def _fingerprint(self) -> dict[str, tuple[int, int]]:
+        return {
+            name: (id(value), len(value) if isinstance(value, list | dict) and not name.startswith("_") else 0)
+            for name, value in vars(self._shell).items()
+        }
+
+    def _attributes_used(self) -> set[str]:
+        return {str(n.target).split(".")[0] for n in self.graph.nodes if n.op in ("get_attr", "call_module")}
+
+    def operand(self, op: Op) -> fx.Node:
+        """The node for the op's one activation. Refuses if anything else that it takes depends on the input."""
+        node = self._nodes[op.position]
+        varying = [source for source in node.all_input_nodes if source in self._varying]
+        if node.op == "call_module" or len(varying) != 1 or varying[0] not in self._tensors:
+            raise Refused("an argument is computed from the input's size or passed in by the caller")
+        return varying[0]
+
+    def _adopt(self, layer: nn.Module, stem: str) -> str:
+        name = next(f"{stem}_{n}" for n in range(1, 1 << 30) if not hasattr(self._shell, f"{stem}_{n}"))
+        self._shell.add_module(name, layer)
+        return name
+
+    def replace(self, op: Op, layer: nn.Module | None) -> None:
+        """Call `layer` on the op's activation instead of the op; with None, hand the activation on."""
+        node, result = self._nodes[op.position], self.operand(op)
+        if layer is not None:
+            with self.graph.inserting_before(node):
+                result = self.graph.call_module(self._adopt(layer, op.name), (result,))
+            self._varying.add(result)
+            self._tensors.add(result)
+        node.replace_all_uses_with(result)
+        self._erase(node)
+
+    def _erase(self, node: fx.Node) -> None:
+        sources = node.all_input_nodes
+        self.graph.erase_node(node)
+        for source in sources:
+            if not source.users and not source._erased and source not in self._varying:
+                self._erase(source)
+
+    def redirect(self, position: int, layer: nn.Module) -> None:
+        """Make one call of a child go to `layer`."""
+        node = self._nodes[position]
+        node.target = self._adopt(layer, str(node.target).replace(".", "_"))
+
+    def install(self) -> None:
+        """Give the module a subclass of its class, whose `forward` is the edited graph."""
+        for name in self._used_before - self._attributes_used() if self._prune_state else ():
+            if name in self._shell._parameters or name in self._shell._buffers:
+                delattr(self._shell, name)
+        for node in self.graph.nodes:
+            node.type = None
+        program = self.graph.python_code("self")
+        base = getattr(type(self.module), "_original_class", type(self.module))
+        names = {
+            name: _Import(value.__name__) if isinstance(value, ModuleType) else value
+            for name, value in program.globals.items()
+            if value is not type(None)
+        }
+        self._shell.__class__ = _subclass(base, program.src, names)
+        become(self.module, self._shell)
+
+
+class _Import(str):
+    """The name of a Python module, which unlike the module can be pickled."""
+
+
+def _subclass(base: type, source: str, names: dict[str, Any]) -> type[nn.Module]:
+    filename = f"<normopt {base.__name__}.forward {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # for tracebacks
+    scope = {name: importlib.import_module(v) if isinstance(v, _Import) else v for name, v in names.items()}
+    exec(compile(source, filename, "exec"), scope)
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _restore, (base, source, names), self.__getstate__()
+
+    members = {"forward": scope["forward"], "__reduce_ex__": reduce, "_original_class": base, "__module__": __name__}
+    return type(base.__name__, (base,), members)
+
+
+def _restore(base: type, source: str, names: dict[str, Any]) -> nn.Module:
+    return object.__new__(_subclass(base, source, names))

@@ -1,0 +1,101 @@
+"""Copy modules, and swap one for another."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from normopt.errors import InputError, summary
+from normopt.layers.layout import enter_layout, restore_layout
+
+M = TypeVar("M", bound=nn.Module)
+
+WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
+
+
+def user_hooks(module: nn.Module) -> list[Any]:
+    """Hooks that may do anything: all but torch's weight hooks and normopt's layout hooks."""
+    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
+    hooks = [hook for table in tables for hook in table.values()]
+    return [hook for hook in hooks if not isinstance(hook, WEIGHT_HOOKS) and hook not in (enter_layout, restore_layout)]
+
+
+def duplicate(module: M, share_tensors: bool = False) -> M:
+    """A deep copy. Unlike `copy.deepcopy`, it accepts the computed tensors that `weight_norm` leaves on a module."""
+    memo: dict[int, Any] = {}
+    with torch.inference_mode(False):
+        for child in module.modules():
+            for attribute in vars(child).values():
+                held = attribute.values() if isinstance(attribute, dict) else attribute
+                for tensor in held if isinstance(attribute, dict | list | tuple) else [attribute]:
+                    if isinstance(tensor, Tensor) and (share_tensors or not tensor.is_leaf):
+                        memo[id(tensor)] = tensor if share_tensors else tensor.detach().clone()
+        try:
+            return copy.deepcopy(module, memo)
+        except Exception as error:
+            raise InputError(
+                f"{type(module).__name__} cannot be copied ({summary(error)}). normopt works on a copy: "
+                "remove the attribute that copy.deepcopy rejects, such as a lock or an open file."
+            ) from error
+
+
+def shell(module: M) -> M:
+    """A module with the same tensors and children, on which attributes can be set without touching `module`."""
+    twin = object.__new__(type(module))
+    for name, attribute in vars(module).items():
+        vars(twin)[name] = copy.copy(attribute) if isinstance(attribute, dict | list | set) else attribute
+    return twin
+
+
+def become(old: nn.Module, new: nn.Module) -> None:
+    """Turn `old` into `new`.
+
+    The object stays, so the swap also reaches a module that has two parents, sits in a plain list or is the root.
+    Plain attributes such as `num_features` stay too, since a parent's `forward` may read them.
+    """
+    kept = {
+        name: attribute
+        for name, attribute in vars(old).items()
+        if isinstance(attribute, int | float | str | tuple) and not name.startswith("_") and not hasattr(new, name)
+    }
+    restores_layout = restore_layout in old._forward_hooks.values()
+    state = {**kept, **vars(shell(new)), "training": old.training}
+    vars(old).clear()
+    vars(old).update(state)
+    old.__class__ = type(new)
+    if restores_layout and restore_layout not in old._forward_hooks.values():
+        old.register_forward_hook(restore_layout)
+
+
+def float_dtype(module: Any) -> torch.dtype | None:
+    """The dtype that most of a module's floating-point weights have."""
+    sizes: dict[torch.dtype, int] = {}
+    if isinstance(module, nn.Module):
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor.is_floating_point():
+                sizes[tensor.dtype] = sizes.get(tensor.dtype, 0) + tensor.numel()
+    return max(sizes, key=lambda dtype: sizes[dtype]) if sizes else None
+
+
+def cast(module: M, dtype: torch.dtype) -> M:
+    """`module.to(dtype)`, which also reaches tensors held as plain attributes."""
+    for child in module.modules():
+        for name, attribute in vars(child).items():
+            if isinstance(attribute, Tensor) and attribute.is_floating_point():
+                vars(child)[name] = attribute.to(dtype)
+    return module.to(dtype)
+
+
+@contextlib.contextmanager
+def seeded(seed: int = 0) -> Iterator[None]:
+    """Draw from a fixed seed, and put the caller's random state back afterwards."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=devices):
+        torch.default_generator.manual_seed(seed)
+        yield

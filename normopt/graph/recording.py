@@ -1,0 +1,171 @@
+"""Several traces of one model, and what they allow a pass to change."""
+
+import fnmatch
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from normopt.graph import code, shapes
+from normopt.graph.modules import WEIGHT_HOOKS, user_hooks
+from normopt.graph.recorder import Recorder
+from normopt.graph.shapes import Inputs
+from normopt.graph.trace import Frame, Op, Refused, Slot, Trace
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The calls that stand for the model's use: a trace is evidence only for the path that it took."""
+
+    example: Inputs
+    other_batch: Inputs | None = None
+    other_resolution: Inputs | None = None
+    entry_points: dict[str, Callable[..., Any]] = field(default_factory=dict)
+
+    @classmethod
+    def explore(cls, model: nn.Module, example: Inputs) -> "Workload":
+        batch = shapes.other_batch(model, example)
+        resolution = shapes.other_resolution(model, batch or example)
+        entry_points = {
+            name: entry
+            for name, entry in shapes.entry_points(model).items()
+            if shapes.accepts(functools.partial(entry, model), resolution or batch or example)
+        }
+        return cls(example, batch, resolution, entry_points)
+
+    @property
+    def second(self) -> Inputs:
+        return self.other_resolution or self.other_batch or self.example
+
+
+class Recording:
+    """What a model did on a workload. It describes the model until the next edit."""
+
+    def __init__(self, model: nn.Module, workload: Workload, exclude: Sequence[str] = ()) -> None:
+        self.model = model
+        self.workload = workload
+        self.paths = {module: path for path, module in model.named_modules()}
+        self.traces = [Recorder(model).run(model, inputs) for inputs in (workload.example, workload.second)]
+        for entry in workload.entry_points.values():
+            self.traces.append(Recorder(model).run(functools.partial(entry, model), workload.second))
+        self.calls: dict[nn.Module, list[Frame]] = defaultdict(list)
+        self.runs: dict[Slot, list[Op]] = defaultdict(list)
+        for trace in self.traces:
+            for frame in trace.frames:
+                self.calls[frame.module].append(frame)
+            for op in trace.ops:
+                self.runs[op.slot].append(op)
+        self.excluded = excluded_modules(model, exclude)
+        self._frozen: dict[nn.Module, str] = {}
+        self._pinned: dict[nn.Module, str] = {}
+        self._find_hazards()
+
+    @property
+    def main(self) -> Trace:
+        """The trace of the example input."""
+        return self.traces[0]
+
+    def path(self, module: nn.Module) -> str:
+        return self.paths.get(module) or "(model)"
+
+    def first_runs(self) -> Iterator[Op]:
+        """One op for each place in the code that `forward` reached, in order."""
+        seen: set[Slot] = set()
+        for op in (*self.traces[0].ops, *self.traces[1].ops):
+            if op.slot not in seen and op.frame.method == "forward":
+                seen.add(op.slot)
+                yield op
+
+    def require_replaceable(self, module: nn.Module) -> None:
+        """Refuse unless the module may be swapped for one that computes the same function."""
+        if module in self.excluded:
+            raise Refused("excluded by --exclude")
+        if user_hooks(module):
+            raise Refused("the layer has a hook; remove it before converting")
+        if "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule):
+            raise Refused("the layer's forward has been patched")
+        if module in self._frozen:
+            raise Refused(self._frozen[module])
+
+    def require_changeable(self, module: nn.Module) -> None:
+        """Refuse unless the module may compute something else, given that its recorded neighbours make up for it."""
+        self.require_replaceable(module)
+        if module in self._pinned:
+            raise Refused(self._pinned[module])
+
+    def outside_use(self, module: nn.Module, replacement: nn.Module | None = None) -> bool:
+        """Whether code outside the module's own calls uses its tensors or children.
+
+        Asking only for the shape or dtype of a tensor does not count if `replacement` has one like it.
+        """
+        for child in module.modules():
+            if child is not module and any(self._reaches_in(f, module) for f in self.calls.get(child, ())):
+                return True
+        hooked = any(isinstance(hook, WEIGHT_HOOKS) for hook in module._forward_pre_hooks.values())
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            if hooked and name.endswith(("_g", "_v", "_u", "_orig", "_mask")):
+                continue  # torch's weight hooks read these just before the call, and go when the layer goes
+            twin = getattr(replacement, name, None)
+            matched = twin is not None and twin.shape == tensor.shape
+            for value in (value for trace in self.traces for value in trace.state.get(id(tensor), ())):
+                frames = [op.frame for op in value.readers] + ([] if matched else value.inspectors)
+                if value.seen_by == "is returned" or any(self._reads_through(f, module, tensor) for f in frames):
+                    return True
+        attributes = [value for trace in self.traces for value in trace.attributes.get(module, ()) if value.constant]
+        return any(not op.frame.within(module) for value in attributes for op in value.readers)
+
+    @staticmethod
+    def _reaches_in(frame: Frame, module: nn.Module) -> bool:
+        """Whether a call of one of the module's children comes from a caller that does not hold that child too."""
+        assert frame.parent is not None
+        return not frame.within(module) and frame.module not in frame.parent.module.children()
+
+    @staticmethod
+    def _reads_through(frame: Frame, module: nn.Module, tensor: torch.Tensor) -> bool:
+        """Whether a read of the module's tensor may go through the module. A tied layer uses its own attribute."""
+        reader = frame.module
+        tied = any(tensor is own for own in (*reader.parameters(recurse=False), *reader.buffers(recurse=False)))
+        return not frame.within(module) and (not tied or module in set(reader.modules()))
+
+    def _find_hazards(self) -> None:
+        for module in self.paths:
+            if isinstance(module, torch.jit.ScriptModule):
+                self._freeze(module, "it is inside a scripted module; convert before scripting")
+            elif isinstance(module, nn.TransformerEncoderLayer):
+                self._freeze(module, "nn.TransformerEncoderLayer reads these weights in a fused path of its own")
+        for trace in self.traces:
+            for frame in trace.frames:
+                if frame.branch:
+                    self._protect_untaken_path(frame.module, f"{type(frame.module).__name__} {frame.branch}")
+
+    def _protect_untaken_path(self, module: nn.Module, cause: str) -> None:
+        if module in self._frozen:
+            return
+        for frame in self.calls[module]:
+            for value in frame.values():
+                value.expose(f"may be read on another path: {cause}")
+        self._frozen[module] = cause
+        sealed = code.sealed_children(module)
+        for child in module.children():
+            if child in sealed:
+                self._pinned[child] = cause
+            else:
+                self._freeze(child, cause)
+
+    def _freeze(self, module: nn.Module, reason: str) -> None:
+        for child in module.modules():
+            self._frozen.setdefault(child, reason)
+
+
+def excluded_modules(model: nn.Module, globs: Sequence[str]) -> set[nn.Module]:
+    """The modules whose path matches a glob, and all that they contain."""
+    return {
+        child
+        for path, module in model.named_modules(remove_duplicate=False)
+        if any(fnmatch.fnmatchcase(path, glob) for glob in globs)
+        for child in module.modules()
+    }

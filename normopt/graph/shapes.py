@@ -1,0 +1,94 @@
+"""Other input shapes, and other entry points, that a model accepts."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normopt import trees
+from normopt.graph import code
+
+Inputs = tuple[Any, ...]
+
+
+def batch_size(inputs: Inputs) -> int | None:
+    """The length of the first tensor argument. Other arguments of that length are taken to be batched too."""
+    return next((len(x) for x in inputs if isinstance(x, Tensor) and x.dim() > 0), None)
+
+
+def is_batched(argument: Any, batch: int | None) -> bool:
+    return isinstance(argument, Tensor) and argument.dim() > 0 and len(argument) == batch
+
+
+def with_batch(inputs: Inputs, size: int) -> Inputs:
+    """The inputs cut or repeated to another batch size."""
+    batch = batch_size(inputs)
+    return tuple(x[torch.arange(size) % len(x)] if is_batched(x, batch) else x for x in inputs)
+
+
+def _with_resolution(inputs: Inputs, resize: Callable[[int], int]) -> Inputs:
+    def resized(x: Tensor) -> Tensor:
+        for axis in range(2, x.dim()):
+            x = x.index_select(axis, torch.arange(resize(x.shape[axis]), device=x.device) % x.shape[axis])
+        return x
+
+    return trees.map_tensors(resized, inputs)
+
+
+def accepts(model: Callable[..., Any], inputs: Inputs) -> bool:
+    try:
+        with torch.no_grad():
+            model(*trees.fresh(inputs))
+    except Exception:
+        return False
+    return True
+
+
+def other_batch(model: nn.Module, inputs: Inputs) -> Inputs | None:
+    """The inputs at a second batch size, if the model takes one."""
+    batch = batch_size(inputs)
+    sizes = [] if batch is None else [size for size in (1, 3, 2) if size != batch]
+    return next((other for size in sizes if accepts(model, other := with_batch(inputs, size))), None)
+
+
+def other_resolution(model: nn.Module, inputs: Inputs) -> Inputs | None:
+    """The inputs at a second resolution, if the model takes one. An odd one is preferred: it changes the padding."""
+    if not any(x.dim() > 2 for x in trees.tensors(inputs)):
+        return None
+    resizers: list[Callable[[int], int]] = [
+        lambda n: (n // 2) | 1 if n >= 128 else n + 5,
+        lambda n: n + 32 if n >= 32 else n * 2,
+    ]
+    return next((other for resize in resizers if accepts(model, other := _with_resolution(inputs, resize))), None)
+
+
+def _variants(method: Callable[..., Any]) -> Iterator[dict[str, bool]]:
+    """No options, and then each boolean option flipped."""
+    yield {}
+    for name, parameter in inspect.signature(method).parameters.items():
+        if isinstance(parameter.default, bool):
+            yield {name: not parameter.default}
+
+
+def entry_points(model: nn.Module) -> dict[str, Callable[..., Any]]:
+    """Ways to call the model that may expose tensors which `forward` keeps inside. Each takes (model, *inputs)."""
+
+    def call(name: str, options: dict[str, bool]) -> Callable[..., Any]:
+        return lambda module, *inputs: getattr(module, name)(*inputs, **options)
+
+    if isinstance(model, torch.jit.ScriptModule):
+        return {}
+    names = code.entry_methods(model)
+    found = {f"forward({', '.join(o)})": call("forward", o) for o in _variants(model.forward) if o}
+    if "forward_features" in names and "forward_head" in names:
+        names = [name for name in names if name not in ("forward_features", "forward_head")]
+
+        def head(module: Any, *inputs: Any) -> Any:
+            features = module.forward_features(*inputs)
+            heads = [module.forward_head(trees.fresh(features), **o) for o in _variants(type(module).forward_head)]
+            return features, heads
+
+        found["forward_head"] = head
+    return found | {name: call(name, {}) for name in names}

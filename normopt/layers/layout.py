@@ -1,0 +1,26 @@
+"""The ways into and out of channels_last. They are hooks, which leave a module's class and checkpoint keys alone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normopt import trees
+
+
+def enter_layout(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A forward pre-hook for a convolution whose computed weight cannot carry the layout."""
+    return trees.map_tensors(lambda x: x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x, inputs)
+
+
+def restore_layout(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """A forward hook that returns ordinary contiguous tensors."""
+    return trees.map_tensors(lambda x: x.contiguous(), output)
+
+
+def has_channels_last_strides(weight: Tensor) -> bool:
+    """Unlike `is_contiguous`, this tells the two layouts apart for a 1x1 kernel, as a convolution does."""
+    if weight.dim() != 4:
+        return False
+    _, channels, height, width = weight.shape
+    return weight.stride() == (channels * height * width, 1, channels * width, channels)

@@ -1,0 +1,57 @@
+"""A norm and its activation on one bundled kernel."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from normopt import ops
+from normopt.layers.activation import activate
+
+
+class FusedBatchNormAct(nn.Module):
+    """Runs `normopt.ops.batch_norm_act` on fixed statistics."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(
+        self, mean: Tensor, var: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, act: str | None
+    ) -> None:
+        super().__init__()
+        for name, tensor in (("running_mean", mean), ("running_var", var), ("weight", weight), ("bias", bias)):
+            self.register_buffer(name, None if tensor is None else tensor.detach().clone())
+        self.eps = eps
+        self.act = act
+
+    def extra_repr(self) -> str:
+        return f"{len(self.running_mean)}, eps={self.eps}, act={self.act}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+            return activate(y, self.act)
+        else:
+            return ops.batch_norm_act(
+                x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps, act=self.act
+            )
+
+
+class FusedGroupNormAct(nn.Module):
+    """Runs `normopt.ops.group_norm_act`."""
+
+    def __init__(self, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, act: str | None) -> None:
+        super().__init__()
+        for name, tensor in (("weight", weight), ("bias", bias)):
+            self.register_buffer(name, None if tensor is None else tensor.detach().clone())
+        self.num_groups = groups
+        self.eps = eps
+        self.act = act
+
+    def extra_repr(self) -> str:
+        return f"{self.num_groups}, eps={self.eps}, act={self.act}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return activate(F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps), self.act)
+        else:
+            return ops.group_norm_act(x, self.num_groups, self.weight, self.bias, self.eps, act=self.act)

@@ -1,0 +1,107 @@
+"""A convolution whose weight is packed for oneDNN once, instead of on every call.
+
+This is the only place that uses torch's private oneDNN operators.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from normopt.layers.activation import activate
+from normopt.layers.same_conv import pad_same
+
+# Each activation as oneDNN's post-op: its name, scalars and algorithm.
+_EPILOGUES: dict[str | None, tuple[str, list[float], str]] = {
+    None: ("none", [], ""),
+    "relu": ("relu", [], ""),
+    "relu6": ("hardtanh", [0.0, 6.0], ""),
+    "silu": ("swish", [], ""),
+    "gelu": ("gelu", [], "none"),
+    "hardswish": ("hardswish", [], ""),
+}
+
+
+@functools.cache
+def onednn_works() -> bool:
+    """Whether this torch has the private operators, with the signatures and results that are expected here."""
+    x = torch.linspace(-1, 1, 200, dtype=torch.float32, device="cpu").view(1, 8, 5, 5)
+    weight = torch.linspace(-1, 2, 288, dtype=torch.float32, device="cpu").view(4, 8, 3, 3)
+    try:
+        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, [1, 1], [1, 1], [1, 1], 1, list(x.shape))
+        y = torch.ops.mkldnn._convolution_pointwise(x, packed, None, [1, 1], [1, 1], [1, 1], 1, "relu", [], "")
+    except (AttributeError, RuntimeError):
+        return False
+    return torch.allclose(y, F.conv2d(x, weight, padding=1).relu(), atol=1e-4)
+
+
+class _Pack:
+    """A packed weight and what it was packed from. oneDNN's tensors cannot be copied, so a copy starts empty."""
+
+    entry: tuple[tuple[int, int], Tensor, Tensor] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Pack, ()
+
+
+class PackedConv2d(nn.Conv2d):
+    """An `nn.Conv2d` followed by an optional activation, which returns channels_last tensors.
+
+    `weight` stays the source of truth: it is packed at the first call and again after it changes. With gradients,
+    autocast, tracing, another device or another dtype, the layer runs as a plain convolution.
+    """
+
+    def __init__(self, source: nn.Conv2d, same_pad: bool, act: str | None) -> None:
+        geometry = {name: getattr(source, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
+        super().__init__(source.in_channels, source.out_channels, **geometry, device="meta")
+        self.weight, self.bias = source.weight, source.bias
+        self.same_pad = same_pad
+        self.act = act
+        self._pack = _Pack()
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, same_pad={self.same_pad}, act={self.act}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        padding: list[int] = list(self.padding)  # type: ignore[arg-type]
+        if self.same_pad:
+            x, padding = pad_same(x, list(self.kernel_size), list(self.stride), list(self.dilation))
+        if not torch.jit.is_scripting():
+            fused = self._run_packed(x, padding)
+            if fused is not None:
+                return fused
+        y = F.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        return activate(y, self.act)
+
+    @torch.jit.unused
+    def _run_packed(self, x: Tensor, padding: list[int]) -> Tensor | None:
+        if torch.compiler.is_compiling() or type(x) is not Tensor:
+            return None
+        weight, bias = self._parameters["weight"], self._parameters["bias"]
+        assert weight is not None
+        if (
+            not (x.is_cpu and weight.is_cpu and x.dtype is weight.dtype is torch.float32)
+            or x.dim() != 4
+            or x.shape[1] != self.in_channels
+            or x.numel() == 0
+            or weight.is_inference()  # it has no version counter to show a change
+            or torch.overrides.has_torch_function_unary(x)
+            or torch.jit.is_tracing()
+            or torch.is_autocast_enabled("cpu")
+            or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)))
+            or not onednn_works()
+        ):
+            return None
+        stamp = weight.data_ptr(), weight._version
+        entry = self._pack.entry
+        if entry is None or entry[0] != stamp:
+            dense = weight.detach()
+            packed = torch.ops.mkldnn._reorder_convolution_weight(
+                dense, padding, self.stride, self.dilation, self.groups, list(x.shape)
+            )
+            entry = self._pack.entry = stamp, packed, dense  # holding `dense` keeps its address from being reused
+        return torch.ops.mkldnn._convolution_pointwise.default(
+            x, entry[1], bias, padding, self.stride, self.dilation, self.groups, *_EPILOGUES[self.act]
+        )

@@ -1,0 +1,67 @@
+"""Read .npy, .npz and .safetensors files a few items at a time."""
+
+import contextlib
+import math
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import safetensors
+import torch
+from torch import Tensor
+
+from normopt.errors import InputError, summary
+
+SUFFIXES = (".npy", ".npz", ".safetensors")
+
+
+@dataclass(frozen=True)
+class Array:
+    shape: tuple[int, ...]
+    rows: Callable[[int, int], Tensor]  # the items from start to stop along the first axis
+
+
+def _numpy_array(file: IO[bytes]) -> Array:
+    formats = np.lib.format
+    read_header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
+    shape, column_major, dtype = read_header(file)
+    origin = file.tell()
+
+    def rows(start: int, stop: int) -> Tensor:
+        if dtype.kind not in "fiub":
+            raise ValueError(f"it holds {dtype} values, not numbers")
+        first, last = (0, shape[0]) if column_major else (start, min(stop, shape[0]))
+        row = math.prod(shape[1:]) * dtype.itemsize
+        file.seek(origin + first * row)
+        block = np.frombuffer(file.read((last - first) * row), dtype)
+        block = block.reshape((last - first, *shape[1:]), order="F" if column_major else "C")
+        return torch.from_numpy(np.array(block[start - first : stop - first], dtype.newbyteorder("="), order="C"))
+
+    return Array(shape, rows)
+
+
+@contextlib.contextmanager
+def open_arrays(path: Path) -> Iterator[dict[str, Array]]:
+    """The file's arrays by name. Nothing is unpickled."""
+    try:
+        with contextlib.ExitStack() as files:
+            if path.suffix.lower() == ".safetensors":
+                store = files.enter_context(safetensors.safe_open(path, "pt"))
+                slices = {name: store.get_slice(name) for name in store.keys()}  # noqa: SIM118 (it is not a dict)
+                yield {
+                    name: Array(tuple(s.get_shape()), lambda a, b, s=s: s[a : min(b, s.get_shape()[0])])  # type: ignore[misc]
+                    for name, s in slices.items()
+                }
+            elif zipfile.is_zipfile(path):
+                archive = files.enter_context(zipfile.ZipFile(path))
+                members = {name: files.enter_context(archive.open(name)) for name in archive.namelist()}
+                yield {name.removesuffix(".npy"): _numpy_array(member) for name, member in members.items()}
+            else:
+                yield {path.stem: _numpy_array(files.enter_context(path.open("rb")))}
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} cannot be read as arrays ({summary(error)}). Save it again.") from error

@@ -1,0 +1,83 @@
+"""Random weights that can show a wrong rewrite.
+
+A freshly built model cannot: its BatchNorms are identities, and its residual branches are multiplied by zero.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normopt import trees
+from normopt.graph.modules import seeded
+from normopt.graph.shapes import batch_size, with_batch
+
+_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+
+
+def seed_weights(model: nn.Module, example: tuple[Any, ...]) -> None:
+    """Give every gain, bias and statistic a value of its own, and scale the layers so that activations stay near 1."""
+    with torch.no_grad(), seeded(1):
+        for module in model.modules():
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                if tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or _has_statistics(module)):
+                    _randomise(name, tensor)
+        _calibrate(model, with_batch(example, 2) if (batch_size(example) or 0) > 2 else example)
+
+
+def _has_statistics(module: nn.Module) -> bool:
+    return all(module._buffers.get(name) is not None for name in ("running_mean", "running_var"))
+
+
+def _randomise(name: str, tensor: Tensor) -> None:
+    if not tensor.numel():
+        return
+    asleep = bool(tensor.abs().max() < 1e-2)
+    if name == "running_var":
+        tensor.uniform_(0.5, 1.5)
+    elif name == "running_mean" or "bias" in name:
+        tensor.add_(0.1 * torch.randn_like(tensor))
+    elif "gain" in name or "gamma" in name or (name == "weight" and tensor.dim() == 1):
+        if asleep:
+            tensor.uniform_(0.2, 0.5)
+        else:
+            tensor.mul_(torch.empty_like(tensor).uniform_(0.6, 1.4))
+    elif not tensor.any():
+        tensor.normal_(0, 0.02)
+
+
+def _calibrate(model: nn.Module, example: tuple[Any, ...]) -> None:
+    done: set[nn.Module] = set()
+
+    def set_statistics(module: Any, inputs: tuple[Any, ...]) -> None:
+        if module in done or not inputs or inputs[0].dim() < 2 or inputs[0].shape[1] != module.running_mean.numel():
+            return
+        done.add(module)
+        x = inputs[0].float().transpose(0, 1).flatten(1)
+        # Centring exactly makes a deep random network chaotic, and then its own rounding drowns every check.
+        mean = 0.5 * x.mean(1) + 0.1 * x.square().mean().sqrt() * torch.randn(len(x))
+        spread = (x - mean[:, None]).square().mean(1)
+        module.running_mean.copy_(mean.view_as(module.running_mean))
+        module.running_var.mul_((0.7 * spread + 0.3 * spread.mean() + 1e-4).view_as(module.running_var))
+
+    def set_scale(module: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+        if module in done or "weight" not in module._parameters or not isinstance(output, Tensor) or not output.numel():
+            return None
+        done.add(module)
+        size = float(output.float().square().mean().sqrt())
+        if 0.5 < size < 2 or not 1e-12 < size < 1e12:
+            return None
+        module.weight.div_(size)
+        if module.bias is not None and size > 1:
+            module.bias.div_(size)
+        return module.forward(*inputs)
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if _has_statistics(module):
+                hooks.enter_context(module.register_forward_pre_hook(set_statistics))
+            elif isinstance(module, _LAYERS):
+                hooks.enter_context(module.register_forward_hook(set_scale))
+        with contextlib.suppress(Exception):  # the recorder reports a model that rejects its input, with advice
+            model(*trees.fresh(example))

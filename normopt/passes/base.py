@@ -1,0 +1,62 @@
+"""What every pass is made of."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import nn
+
+from normopt.graph.edits import Edits
+from normopt.graph.recording import Recording
+from normopt.graph.trace import Refused
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in the model, with what is done there or why nothing is."""
+
+    module: str
+    detail: str
+
+
+class Plan:
+    """What a pass would do to a recorded model. `dtype` is the one that the model will be given afterwards."""
+
+    def __init__(self, recording: Recording, dtype: torch.dtype) -> None:
+        self.recording = recording
+        self.dtype = dtype
+        self.edits = Edits(recording)
+        self.matches: list[Site] = []
+        self.refusals: list[Site] = []
+
+    def match(self, module: nn.Module, detail: str) -> None:
+        self.matches.append(Site(self.recording.path(module), detail))
+
+    @contextlib.contextmanager
+    def considering(self, module: nn.Module) -> Iterator[None]:
+        """Record a Refused against `module`, and go on to the next site."""
+        try:
+            yield
+        except Refused as refusal:
+            self.refusals.append(Site(self.recording.path(module), str(refusal)))
+
+
+@dataclass(frozen=True)
+class Pass(ABC):
+    """A rewrite. Its fields are its options, and the first line of its docstring describes it to users.
+
+    A pass is planned and applied again and again, on a new recording each time, until it matches nothing new.
+    """
+
+    name: ClassVar[str]
+    trainable: ClassVar[bool] = False  # whether the result trains as the original does, under the same keys
+
+    @abstractmethod
+    def plan(self, recording: Recording, plan: Plan) -> None:
+        """Fill in the plan. The model must not change."""
+
+    def apply(self, plan: Plan) -> None:
+        plan.edits.apply()

@@ -1,0 +1,129 @@
+"""Recipes: an ordered list of passes with options, and tolerances, in TOML."""
+
+import codecs
+import dataclasses
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from normopt.errors import InputError, choose
+from normopt.passes import PASSES, Pass
+from normopt.verification.compare import Tolerance
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    passes: tuple[Pass, ...]
+    tolerance: Tolerance = dataclasses.field(default_factory=Tolerance)
+    exclude: tuple[str, ...] = ()  # globs of module paths that no pass may touch
+    description: str = ""
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any], name: str, where: str) -> "Recipe":
+        """`where` names the file in errors."""
+        table = _keys(table, ("name", "description", "passes", "tolerance", "exclude"), where)
+        if "passes" not in table:
+            raise InputError(f"{where}: the key 'passes' is missing. Add, for example, passes = [\"fold-bn\"].")
+        passes = tuple(_read_pass(entry, where) for entry in _typed(table, "passes", list, [], where))
+        limits = _keys(_typed(table, "tolerance", dict, {}, where), ("rtol", "atol"), f"{where}, [tolerance]")
+        try:
+            tolerance = Tolerance(**limits)
+        except InputError as error:
+            raise InputError(f"{where}, [tolerance]: {error}") from None
+        exclude = tuple(_typed(table, "exclude", list, [], where))
+        if not all(isinstance(glob, str) for glob in exclude):
+            raise InputError(f"{where}: 'exclude' must be a list of globs, such as [\"head.*\"].")
+        description = _typed(table, "description", str, "", where)
+        return cls(_typed(table, "name", str, name, where), passes, tolerance, exclude, description)
+
+    def to_table(self) -> dict[str, Any]:
+        """With every option spelt out, so that a later default cannot change what a stored recipe means."""
+        return {
+            "name": self.name,
+            "passes": [{"name": step.name, **dataclasses.asdict(step)} for step in self.passes],
+            "tolerance": {key: value for key, value in vars(self.tolerance).items() if value is not None},
+            "exclude": list(self.exclude),
+        }
+
+    def adjusted(self, skip: Iterable[str], exclude: Iterable[str], tolerance: Tolerance) -> "Recipe":
+        skipped = {choose("pass", name, PASSES, "--skip") for name in skip}
+        return dataclasses.replace(
+            self,
+            passes=tuple(step for step in self.passes if step.name not in skipped),
+            exclude=(*self.exclude, *exclude),
+            tolerance=self.tolerance if tolerance.is_default else tolerance,
+        )
+
+    def require_trainable(self) -> None:
+        if unfit := [step.name for step in self.passes if not step.trainable]:
+            fit = ", ".join(name for name, cls in PASSES.items() if cls.trainable)
+            raise InputError(
+                f"The recipe '{self.name}' only suits inference: {', '.join(unfit)} would change how the model "
+                f"trains. Leave out --recipe, or use only these passes: {fit}."
+            )
+
+
+def _keys(table: Mapping[str, Any], valid: Iterable[str], where: str) -> dict[str, Any]:
+    """The table under the valid spellings of its keys."""
+    renamed = {choose("key", key, valid, where): value for key, value in table.items()}
+    if len(renamed) < len(table):
+        raise InputError(f"{where}: a key is given twice, in different spellings: {', '.join(table)}.")
+    return renamed
+
+
+def _typed(table: Mapping[str, Any], key: str, kind: type, default: Any, where: str) -> Any:
+    value = table.get(key, default)
+    if type(value) is not kind:
+        wanted = {list: "a list", dict: "a table", str: "a string", bool: "true or false"}.get(kind, kind.__name__)
+        raise InputError(f"{where}: '{key}' must be {wanted}, not {value!r}.")
+    return value
+
+
+def _read_pass(entry: Any, where: str) -> Pass:
+    entry = {"name": entry} if isinstance(entry, str) else entry
+    names = [value for key, value in entry.items() if key.lower() == "name"] if isinstance(entry, dict) else []
+    if not names or not isinstance(names[0], str):
+        raise InputError(f"{where}: each entry of 'passes' must be a name, or a table with a 'name', not {entry!r}.")
+    cls = PASSES[choose("pass", names[0], PASSES, where)]
+    defaults = dataclasses.asdict(cls())
+    where = f"{where}, pass '{cls.name}'"
+    options = _keys(entry, ("name", *defaults), where)
+    return cls(**{key: _typed(options, key, type(default), default, where) for key, default in defaults.items()})
+
+
+def built_in() -> dict[str, str]:
+    """The text of each built-in recipe, by name."""
+    files = sorted(resources.files("normopt.recipes").iterdir(), key=lambda file: file.name)
+    return {file.name.removesuffix(".toml"): file.read_text("utf-8") for file in files if file.name.endswith(".toml")}
+
+
+def recipe_text(recipe: str | os.PathLike[str]) -> tuple[str, str]:
+    """The name and text of a built-in recipe, or of a file as any editor saves it."""
+    path, texts = Path(recipe).expanduser(), built_in()
+    is_name = isinstance(recipe, str) and path.name == recipe and not path.suffix
+    if is_name and (recipe in texts or not path.is_file()):
+        name = choose("recipe", str(recipe), texts)
+        return name, texts[name]
+    try:
+        data = path.read_bytes()
+        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        return path.stem, data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}. Built in: {', '.join(texts)}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from None
+
+
+def load_recipe(recipe: str | os.PathLike[str] | Recipe) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    name, text = recipe_text(recipe)
+    try:
+        return Recipe.from_table(tomllib.loads(text), name, str(recipe))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{recipe} is not valid TOML: {error}. `normopt recipes cpu` prints an example.") from None

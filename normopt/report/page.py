@@ -1,0 +1,84 @@
+"""`report.html`: one page that needs no script and no other file."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from normopt.report.plot import error_by_depth
+from normopt.report.records import CALL_NAMES, PassReport, Report
+
+_STYLE = """
+:root { color-scheme: light dark; --good: #1a7f37; --bad: #cf222e; --soft: #7d8590; --rule: #8884; --blue: #3b82d6 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 880px; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.5rem; margin-bottom: 0; overflow-wrap: anywhere }
+h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid var(--rule); overflow-wrap: anywhere }
+th, .note { color: var(--soft); font-weight: normal }
+summary { cursor: pointer; padding: .2rem 0 }
+details table { margin: 0 0 1rem 1rem; width: calc(100% - 1rem); font-size: .9rem }
+.verdict { color: white; border-radius: 4px; padding: .1rem .6rem; margin-right: .4rem }
+.passed { background: var(--good) } .failed { background: var(--bad) }
+svg { width: 100% } svg text { font-size: 12px; fill: var(--soft) }
+.grid { stroke: var(--rule) } .limit { fill: none; stroke: var(--bad); stroke-dasharray: 5 4 }
+.same { fill: var(--good); color: var(--good) } .rescaled { fill: var(--blue); color: var(--blue) }
+.differs { fill: var(--bad); color: var(--bad) }
+"""
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Every cell is escaped here, so that names from users stay text."""
+    body = "".join(f"<tr>{''.join(f'<td>{escape(str(cell))}</td>' for cell in row)}</tr>" for row in rows)
+    return f"<table><tr>{''.join(f'<th>{name}</th>' for name in head)}</tr>{body}</table>" if body else ""
+
+
+def _section(title: str, content: str) -> str:
+    return f"<h2>{title}</h2>{content}" if content else ""
+
+
+def _pass(report: PassReport) -> str:
+    rows = [(site.module, site.detail) for site in report.matches]
+    rows += [(site.module, f"kept: {site.detail}") for site in report.refusals]
+    title = f"<b>{escape(report.name)}</b>: {len(report.matches)} rewritten, {len(report.refusals)} kept"
+    return f"<details><summary>{title}</summary>{_table(('module', 'what happened'), rows)}</details>" if rows else ""
+
+
+def render(report: Report) -> str:
+    word = "passed" if report.passed else "failed"
+    shapes = " and ".join("x".join(map(str, shape)) for shape in report.input_shapes)
+    facts = f"recipe {report.recipe['name']} · {report.dtype} · input {shapes} · weights: {report.weights}"
+    checks = [
+        (
+            row.name,
+            row.runtime,
+            f"{row.verdict.error:.1e}",
+            f"{row.verdict.tolerance:.1e}",
+            "ok" if row.verdict else "FAILED",
+        )
+        for row in report.checks()
+    ]
+    agreement = [
+        (row.candidate, row.count, row.top1_text(), row.worst_input, f"{row.worst_error:.1e}") for row in report.inputs
+    ]
+    calls = [(CALL_NAMES[kind], before, after) for kind, before, after in report.calls()]
+    sites = report.verdict.sites if report.verdict is not None else []
+    body = [
+        f'<h1><span class="verdict {word}">{word}</span> {escape(report.model)} for {escape(report.target)}</h1>',
+        f'<p class="note">{escape(facts)}</p>',
+        *(f"<p>{escape(text)}</p>" for text in (*report.failures(), *report.notices)),
+        _section("Against the original", _table(("what", "run on", "error", "tolerance", "result"), checks)),
+        '<p class="note">Errors are fractions of each output\'s largest magnitude, against a float64 run.</p>',
+        _section(
+            "On your inputs", _table(("what", "inputs", "top-1 agreement", "worst input", "its error"), agreement)
+        ),
+        _section("Calls in one forward pass", _table(("kind", "before", "after"), calls)),
+        _section("Changes", "".join(map(_pass, report.passes))),
+        _section("Error by depth", error_by_depth(sites) if sites else ""),
+        _section("Time to convert", _table(("step", "seconds"), ((k, f"{v:.1f}") for k, v in report.seconds.items()))),
+    ]
+    return (
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>normopt: {escape(report.model)}</title><style>{_STYLE}</style></head>\n"
+        f"<body>{chr(10).join(body)}</body></html>\n"
+    )

@@ -1,0 +1,130 @@
+"""The report's contents. Their field names are the keys of `report.json` and of `--json`."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from normopt.passes.base import Site
+from normopt.verification.dataset import Agreement
+from normopt.verification.verdict import Verdict
+
+CALL_NAMES = {
+    "batch_norm": "BatchNorm",
+    "computed_weight": "weights computed per call",
+    "group_norm": "GroupNorm",
+    "layer_norm": "LayerNorm",
+    "instance_norm": "InstanceNorm",
+}
+
+
+@dataclass(frozen=True)
+class PassReport:
+    name: str
+    matches: list[Site]
+    refusals: list[Site]
+    seconds: float
+
+    def refusals_by_reason(self) -> dict[str, list[str]]:
+        """The modules kept for each reason, the commonest reason first."""
+        groups = defaultdict(list)
+        for site in self.refusals:
+            groups[site.detail].append(site.module)
+        return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
+
+
+@dataclass(frozen=True)
+class FileReport:
+    """An export. It has a verdict if it was written and run; otherwise `problem` says why not."""
+
+    format: str
+    path: str
+    runtime: str
+    size: int = 0
+    dynamic_batch: bool = False
+    any_resolution: bool = False
+    verdict: Verdict | None = None
+    problem: str | None = None
+
+    def accepts(self) -> str:
+        batch = "any batch" if self.dynamic_batch else "fixed batch"
+        return f"{batch}, {'any' if self.any_resolution else 'fixed'} resolution"
+
+
+class Check(NamedTuple):
+    name: str
+    runtime: str
+    verdict: Verdict
+    file: FileReport | None = None
+
+
+@dataclass
+class Report:
+    model: str
+    weights: str
+    target: str
+    recipe: dict[str, Any]
+    dtype: str
+    train: bool
+    input_shapes: list[list[int]]
+    passes: list[PassReport] = field(default_factory=list)
+    calls_before: dict[str, int] = field(default_factory=dict)
+    calls_after: dict[str, int] = field(default_factory=dict)
+    verdict: Verdict | None = None  # on the module; None if it was not checked
+    files: list[FileReport] = field(default_factory=list)
+    inputs: list[Agreement] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # failures other than a verdict
+    notices: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+    bundle: str | None = None
+    source: str | None = None  # the kind of the bundle's source; "code" needs `model=` to load
+
+    @property
+    def changed(self) -> bool:
+        return any(report.matches for report in self.passes)
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures()
+
+    def calls(self) -> list[tuple[str, int, int]]:
+        """Each kind of normalisation that the model has, with its calls before and after."""
+        return [
+            (kind, n, self.calls_after[kind]) for kind, n in self.calls_before.items() if n or self.calls_after[kind]
+        ]
+
+    def checks(self) -> list[Check]:
+        """The module and each file that was run."""
+        module = [Check("module", "PyTorch", self.verdict)] if self.verdict is not None else []
+        return module + [Check(f.path, f.runtime, f.verdict, f) for f in self.files if f.verdict is not None]
+
+    def failures(self) -> list[str]:
+        verdicts = {"The converted module": self.verdict} | {file.path: file.verdict for file in self.files}
+        found = [_explain(name, verdict) for name, verdict in verdicts.items() if verdict is not None and not verdict]
+        found += [f"{row.candidate} differs from the original: {row.reason}." for row in self.inputs if not row.passed]
+        return self.problems + found
+
+    def to_dict(self) -> dict[str, Any]:
+        """Valid JSON: an infinite error becomes null."""
+        return {"passed": self.passed, "failures": self.failures(), **_finite(dataclasses.asdict(self))}
+
+
+def _explain(name: str, verdict: Verdict) -> str:
+    text = f"{name} differs from the original: {verdict.reason}."
+    if verdict.culprit:
+        text += f" The first module that diverges is {verdict.culprit}."
+    if verdict.culprit_pass:
+        narrower = f" or --exclude '{verdict.culprit}'" if verdict.culprit else ""
+        text += f" The pass {verdict.culprit_pass} causes it: avoid that with --skip {verdict.culprit_pass}{narrower}."
+    if verdict.passing_rtol is not None:
+        text += f" It would pass with --rtol {verdict.passing_rtol:.1e}."
+    return text
+
+
+def _finite(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _finite(value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_finite(value) for value in tree]
+    return None if isinstance(tree, float) and not math.isfinite(tree) else tree

@@ -1,0 +1,107 @@
+"""Apply a recipe to a copy of a model. Checks nothing: that is the pipeline's job."""
+
+import fnmatch
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from normopt import trees
+from normopt.errors import CheckFailed, InputError, summary, unknown
+from normopt.graph.modules import cast, duplicate, float_dtype, seeded
+from normopt.graph.recording import Recording, Workload
+from normopt.passes import Pass
+from normopt.passes.base import Plan, Site
+from normopt.passes.norms import count_calls
+from normopt.progress import step
+from normopt.recipe import Recipe
+from normopt.report.records import PassReport
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    model: nn.Module
+    workload: Workload
+    passes: list[PassReport]
+    calls_before: dict[str, int]
+    calls_after: dict[str, int]
+    value_branch: str | None  # where the result's Python code depends on tensor values, which a trace would freeze
+    size_branch: bool  # whether it compares an input size with a threshold
+
+
+def rewrite(
+    original: nn.Module,
+    example: tuple[Any, ...],
+    recipe: Recipe,
+    dtype: torch.dtype,
+    after_pass: Callable[[Pass, nn.Module], None] | None = None,
+) -> Rewritten:
+    """Rewrite in the model's own precision, and cast to `dtype` at the end."""
+    model = duplicate(original).eval()
+    example = trees.fresh(example, float_dtype(model))
+    _require_matching_globs(model, recipe.exclude)
+    with seeded(), torch.inference_mode(False):
+        with step("Recording"):
+            _require_runs(model, example)
+            recording = Recording(model, Workload.explore(model, example), recipe.exclude)
+        calls_before = count_calls(recording.main)
+        reports = []
+        for rewrite_pass in recipe.passes:
+            with step(f"Rewriting: {rewrite_pass.name}"):
+                recording, report = _run_pass(rewrite_pass, recording, recipe, dtype)
+            reports.append(report)
+            if after_pass and report.matches:
+                after_pass(rewrite_pass, model)
+    if any(report.matches and not done.trainable for report, done in zip(reports, recipe.passes, strict=True)):
+        model.requires_grad_(False)  # it is for inference now, also when the caller forgets no_grad
+    if float_dtype(model) not in (None, dtype):
+        cast(model, dtype)
+    branches = (f"{type(f.module).__name__} {f.branch}" for f in recording.main.frames if f.branches_on_values)
+    size_branch = any(frame.branch for frame in recording.main.frames)
+    calls_after = count_calls(recording.main)
+    return Rewritten(model, recording.workload, reports, calls_before, calls_after, next(branches, None), size_branch)
+
+
+def _run_pass(
+    rewrite_pass: Pass, recording: Recording, recipe: Recipe, dtype: torch.dtype
+) -> tuple[Recording, PassReport]:
+    start = time.perf_counter()
+    matches: dict[Site, None] = {}
+    while True:
+        plan = Plan(recording, dtype)
+        try:
+            rewrite_pass.plan(recording, plan)
+            if matches.keys() >= set(plan.matches):
+                break
+            rewrite_pass.apply(plan)
+            matches |= dict.fromkeys(plan.matches)
+            recording = Recording(recording.model, recording.workload, recipe.exclude)
+        except Exception as error:
+            raise CheckFailed(
+                f"The pass {rewrite_pass.name} fails on this model ({summary(error)}). "
+                f"Avoid it with --skip {rewrite_pass.name}."
+            ) from error
+    seconds = round(time.perf_counter() - start, 3)
+    return recording, PassReport(rewrite_pass.name, list(matches), list(dict.fromkeys(plan.refusals)), seconds)
+
+
+def _require_runs(model: nn.Module, example: tuple[Any, ...]) -> None:
+    try:
+        with torch.no_grad():
+            model(*trees.fresh(example))
+    except Exception as error:
+        shapes = " and ".join(",".join(map(str, x.shape)) for x in trees.tensors(example))
+        raise InputError(
+            f"The model fails on an input of shape {shapes} ({summary(error)}). "
+            "Give the shape that it takes with --input-shape, once for each input."
+        ) from error
+
+
+def _require_matching_globs(model: nn.Module, globs: tuple[str, ...]) -> None:
+    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    for glob in globs:
+        if not any(fnmatch.fnmatchcase(path, glob) for path in paths):
+            raise unknown("module", glob, filter(None, paths), "--exclude")

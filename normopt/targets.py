@@ -1,0 +1,27 @@
+"""The targets, formats and dtypes by name. Imports nothing heavy, so that a misspelling is answered at once."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    formats: tuple[str, ...]  # written by default
+    training_recipe: str
+    needs_export: bool  # whether the files are the point, so that a module alone is a failure
+
+
+TARGETS = {
+    "cpu": Target(("pt2",), "train", needs_export=False),
+    "cuda": Target(("pt2",), "train", needs_export=False),
+    "tpu": Target(("pt2", "stablehlo"), "stdconv-layernorm", needs_export=True),
+    "onnx": Target(("onnx",), "stdconv-layernorm", needs_export=True),
+}
+FORMATS = ("onnx", "torchscript", "pt2", "stablehlo")
+DTYPES = {
+    "float32": "float32",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+}

@@ -1,0 +1,119 @@
+"""Compare outputs with the original's, against a tolerance."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normopt import trees
+from normopt.errors import InputError
+from normopt.verification.verdict import Difference
+
+DEFAULT_RTOL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+# A correct rewrite rounds about as much as the original, at other places.
+ROUNDING_FACTOR = 4
+# Beyond this, a check could no longer tell a right result from a wrong one.
+LOOSEST_DEFAULT = 0.25
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An output may differ by `atol + rtol * scale`. If neither is set, the defaults for the dtype apply."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            number = isinstance(value, int | float) and not isinstance(value, bool)
+            if value is not None and not (number and 0 <= value < math.inf):
+                raise InputError(f"{name} must be a finite number that is not negative, such as 1e-4, not {value!r}.")
+
+    @property
+    def is_default(self) -> bool:
+        return self.rtol is None and self.atol is None
+
+    def allowed(self, dtype: torch.dtype, scale: float, rounding: float) -> float:
+        """As a fraction of `scale`. `rounding` is the original's own error in `dtype`, as such a fraction too."""
+        if self.is_default:
+            return min(max(DEFAULT_RTOL.get(dtype, 1e-4), ROUNDING_FACTOR * rounding), LOOSEST_DEFAULT)
+        return (self.rtol or 0.0) + (self.atol or 0.0) / (scale or 1.0)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the original returns for one input."""
+
+    inputs: tuple[Any, ...]
+    outputs: dict[str, Tensor]  # from the float64 run
+    rounding: dict[str, float]  # how far the original in `dtype` is from that
+    dtypes: dict[str, str]
+    outline: str
+    dtype: torch.dtype  # the precision that candidates work in
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def named_numbers(output: Any) -> dict[str, Tensor]:
+    return {
+        name: torch.as_tensor(leaf).detach()
+        for name, leaf in trees.leaves(output)
+        if isinstance(leaf, Tensor | float) or hasattr(leaf, "__array_interface__")
+    }
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to("cpu", torch.complex128 if x.is_complex() else torch.float64)
+
+
+def scale_of(x: Tensor) -> float:
+    return float(_widen(x).abs().nan_to_num(0, 0, 0).max()) if x.numel() else 0.0
+
+
+def gaps(actual: Tensor, expected: Tensor) -> Tensor:
+    """Elementwise distances. Equal infinities, as in an attention mask, agree; a NaN never does."""
+    actual, expected = _widen(actual), _widen(expected)
+    return torch.where(actual == expected, 0, (actual - expected).abs()).nan_to_num(math.inf, math.inf)
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float(gaps(actual, expected).max()) / (scale_of(expected) or 1.0) if expected.numel() else 0.0
+
+
+def compare(expected: Expected, output: Any, tolerance: Tolerance, by_order: bool = False) -> list[Difference]:
+    """`by_order` is for exported files, whose runtimes return the tensors without the containers."""
+    numbers = named_numbers(output)
+    if by_order and len(numbers) == len(expected.outputs):
+        numbers = dict(zip(expected.outputs, numbers.values(), strict=True))
+    elif trees.outline(output) != expected.outline or by_order:
+        problem = f"has the structure {trees.outline(output)[:120]}, not {expected.outline[:120]}"
+        return [Difference("output", math.inf, 0.0, problem)]
+    differences = (_difference(name, numbers[name], expected, tolerance) for name in expected.outputs)
+    return [difference for difference in differences if difference is not None]
+
+
+def _difference(name: str, actual: Tensor, expected: Expected, tolerance: Tolerance) -> Difference | None:
+    wanted = expected.outputs[name]
+    exact = not (wanted.is_floating_point() or wanted.is_complex())
+    allowed = 0.0 if exact else tolerance.allowed(expected.dtype, scale_of(wanted), expected.rounding[name])
+    problem = None
+    if actual.shape != wanted.shape:
+        problem = f"has the shape {list(actual.shape)}, not {list(wanted.shape)}"
+    elif dtype_name(actual.dtype) != expected.dtypes[name]:
+        problem = f"is {dtype_name(actual.dtype)}, not {expected.dtypes[name]}"
+    elif wanted.isnan().any():
+        problem = "is NaN in the original itself; check its weights and the inputs"
+    elif actual.isnan().any():
+        problem = "contains NaN"
+    elif wanted.numel() == 0:
+        return None
+    elif not wanted.isfinite().any():
+        problem = "is infinite in the original itself; check its weights and the inputs"
+    error = math.inf if problem else relative_error(actual, wanted)
+    if not problem and error > allowed and tolerance.is_default and expected.rounding[name] > LOOSEST_DEFAULT:
+        problem = f"cannot be judged: the original is random, or too imprecise in {dtype_name(expected.dtype)}"
+    return Difference(name, error, allowed, problem)

@@ -1,0 +1,74 @@
+"""Compare candidates with the original on a stream of the user's own inputs, keeping only running totals."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from normopt.errors import summary
+from normopt.progress import log
+from normopt.verification.compare import Expected, Tolerance, compare, gaps, named_numbers, scale_of
+from normopt.verification.reference import Reference, run
+from normopt.verification.verdict import Verdict
+
+
+@dataclass
+class Agreement:
+    """How one candidate did on the user's inputs."""
+
+    candidate: str
+    passed: bool = True
+    count: int = 0
+    top1_agreement: float | None = None  # for a model whose first output is (batch, classes)
+    worst_input: str | None = None
+    worst_error: float = 0.0
+    reason: str | None = None
+
+    def top1_text(self) -> str:
+        if self.top1_agreement is None:
+            return "-"
+        return f"{round(self.top1_agreement * self.count)} of {self.count}"
+
+
+def check_stream(
+    reference: Reference,
+    candidates: Mapping[str, Callable[..., Any]],
+    batches: Iterable[tuple[list[str], tuple[Any, ...]]],
+    tolerance: Tolerance,
+) -> list[Agreement]:
+    """Each batch comes with the names of its items. Items beyond the names only fill the batch."""
+    agreements = [Agreement(name) for name in candidates]
+    for names, inputs in batches:
+        expected = reference.expect(inputs)
+        for agreement in agreements:
+            try:
+                output = run(candidates[agreement.candidate], expected.inputs)
+            except Exception as error:
+                verdict = Verdict.failure(summary(error))
+            else:
+                verdict = Verdict.of(compare(expected, output, tolerance, by_order=agreement.candidate != "module"))
+                _tally(agreement, names, expected, list(named_numbers(output).values()))
+            agreement.count += len(names)
+            # A detector may find nothing in some images, which is no fault of the candidate's.
+            if not verdict.passed and agreement.passed and any(x.numel() for x in expected.outputs.values()):
+                agreement.passed, agreement.reason = False, f"in the batch from {names[0]}, {verdict.reason}"
+        log.info("Checking your inputs: %d done", agreements[0].count)
+    return agreements
+
+
+def _tally(agreement: Agreement, names: list[str], expected: Expected, outputs: list[Tensor]) -> None:
+    count = len(names)
+    for position, (wanted, actual) in enumerate(zip(expected.outputs.values(), outputs, strict=False)):
+        if wanted.shape != actual.shape or not wanted.numel() or not wanted.dim():
+            continue
+        errors = gaps(actual, wanted).reshape(len(wanted), -1).amax(1) / (scale_of(wanted) or 1.0)
+        batched = len(wanted) >= count and len(wanted) == len(expected.inputs[0])
+        errors = errors[:count] if batched else errors.max()[None]
+        if agreement.worst_input is None or errors.max() > agreement.worst_error:
+            agreement.worst_error = float(errors.max())
+            agreement.worst_input = names[int(errors.argmax())] if batched else f"the batch from {names[0]}"
+        if position == 0 and batched and wanted.dim() == 2 and wanted.is_floating_point():
+            hits = int((wanted.argmax(1) == actual.cpu().argmax(1))[:count].sum())
+            earlier = round((agreement.top1_agreement or 0.0) * agreement.count)
+            agreement.top1_agreement = (earlier + hits) / (agreement.count + count)

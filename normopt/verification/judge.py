@@ -1,0 +1,140 @@
+"""The verdict on a candidate: its outputs, its inner tensors, and the branches that a zero gain hides."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from normopt import trees
+from normopt.errors import InputError, summary
+from normopt.graph.modules import duplicate, float_dtype, seeded
+from normopt.verification.compare import Expected, Tolerance, compare
+from normopt.verification.reference import Reference, run
+from normopt.verification.sites import inspect_sites
+from normopt.verification.verdict import Difference, Verdict, round_up
+
+
+def verify(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any],
+    inputs: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    sites: bool = True,
+) -> Verdict:
+    """Check that `candidate` computes what `reference` does on `inputs`. Neither is changed.
+
+    With `sites=False` only the outputs count, for a candidate whose inner tensors differ by design.
+    """
+    inputs = as_inputs(inputs)
+    tolerance = Tolerance(rtol, atol)
+    if isinstance(reference, nn.Module):
+        reference = duplicate(reference)
+        if reference.training and not getattr(candidate, "training", False):
+            reference.eval()
+    if isinstance(candidate, nn.Module) and any(getattr(module, "training", False) for module in candidate.modules()):
+        candidate = duplicate(candidate)  # a forward pass in training mode updates running statistics
+    floats = [x.dtype for x in trees.tensors(inputs) if x.is_floating_point()]
+    dtype = float_dtype(candidate) or float_dtype(reference) or (floats[0] if floats else torch.float32)
+    original = Reference(reference, dtype)
+    return judge(original, candidate, [original.expect(inputs)], tolerance, sites=sites)
+
+
+def as_inputs(inputs: Any) -> tuple[Any, ...]:
+    """The positional arguments of a model. A lone tensor stands for itself."""
+    inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
+    if not isinstance(inputs, tuple | list) or not trees.tensors(inputs):
+        raise InputError("The inputs must be a tuple of the model's arguments with at least one tensor, as in (x,).")
+    return tuple(inputs)
+
+
+def differences(
+    candidate: Callable[..., Any], probes: Iterable[Expected], tolerance: Tolerance, by_order: bool = False
+) -> list[Difference]:
+    """The outputs against the original's. A candidate that raises has failed."""
+    found = []
+    for probe in probes:
+        try:
+            output = run(candidate, probe.inputs)
+        except Exception as error:
+            shape = list(trees.tensors(probe.inputs)[0].shape)
+            found.append(Difference("output", math.inf, 0.0, f"is not computed for shape {shape}: {summary(error)}"))
+        else:
+            found += compare(probe, output, tolerance, by_order)
+    return found
+
+
+def judge(
+    reference: Reference,
+    candidate: Callable[..., Any],
+    probes: Sequence[Expected],
+    tolerance: Tolerance,
+    more: Sequence[Difference] = (),
+    sites: bool = True,
+) -> Verdict:
+    """`more` holds comparisons that the caller has made, which count like the outputs."""
+    verdict = Verdict.of([*differences(candidate, probes, tolerance), *more])
+    if sites and verdict.outputs:
+        failing = (p for p in probes if not Verdict.of(differences(candidate, [p], tolerance)))
+        probe = probes[0] if verdict.passed else next(failing, probes[0])
+        verdict = _with_sites(verdict, reference, candidate, probe, tolerance)
+        if verdict.passed and (awake := _wake_gains(reference.original, candidate)):
+            awake_reference = Reference(awake[0], reference.dtype)
+            second = judge(awake_reference, awake[1], [awake_reference.expect(probe.inputs)], tolerance)
+            if not second.passed:
+                verdict = dataclasses.replace(second, reason=f"once its zero gains are not zero, {second.reason}")
+    return dataclasses.replace(verdict, notices=list(reference.notices))
+
+
+def _with_sites(
+    verdict: Verdict, reference: Reference, candidate: Any, probe: Expected, tolerance: Tolerance
+) -> Verdict:
+    loosened = 0.0 if tolerance.is_default else max(output.tolerance for output in verdict.outputs)
+    try:
+        inspection = inspect_sites(reference, candidate, probe.inputs, loosened)
+    except Exception:
+        if verdict.passed:
+            raise
+        return verdict  # the candidate does not run, which the verdict says
+    verdict = dataclasses.replace(verdict, sites=inspection.sites)
+    if fault := inspection.first_fault:
+        worst = max(site.error for site in inspection.sites if site.status == "differs")
+        fixable = verdict.passing_rtol is not None and math.isfinite(worst)
+        rtol = max(verdict.passing_rtol or 0.0, round_up(worst)) if fixable else None
+        hidden = f"the outputs agree, but {Difference(fault.module, fault.error, fault.tolerance).describe()}"
+        verdict = dataclasses.replace(verdict, passed=False, passing_rtol=rtol, reason=verdict.reason or hidden)
+    if not verdict.passed:
+        return dataclasses.replace(verdict, culprit=inspection.culprit())
+    if not inspection.informative and not any(x.any() for x in probe.outputs.values()):
+        return Verdict.failure("nothing was compared: the original returns only zeros")
+    return verdict
+
+
+def _wake_gains(original: Any, candidate: Any) -> tuple[nn.Module, nn.Module] | None:
+    """Copies in which the gains that are zero in both models, as in a fresh ResNet or NFNet, are the same noise."""
+    if not (isinstance(original, nn.Module) and isinstance(candidate, nn.Module)):
+        return None
+
+    def asleep(model: nn.Module) -> set[tuple[str, torch.Size]]:
+        return {
+            (name, gain.shape)
+            for name, gain in model.named_parameters()
+            if (name.endswith(("gain", "gamma")) or (name.endswith("weight") and gain.dim() == 1))
+            and gain.numel()
+            and not gain.any()
+        }
+
+    names = sorted(name for name, _ in asleep(original) & asleep(candidate))
+    if not names:
+        return None
+    pair = duplicate(original), duplicate(candidate)
+    for model in pair:
+        parameters = dict(model.named_parameters())
+        with torch.no_grad(), seeded():
+            for name in names:
+                parameters[name].copy_(torch.randint(8, 16, parameters[name].shape) / 32)  # exact in every dtype
+    return pair

@@ -1,0 +1,130 @@
+"""Compare two models module by module, to find a fault that the outputs hide and to name where it starts.
+
+A fold changes inner tensors on purpose: a convolution comes to return what its BatchNorm did. So where the
+structure has changed, a tensor may be a per-channel affine image of the original's, or equal a neighbour's.
+No fold crosses an activation, so an activation's output must always match.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normopt.verification.captures import Capture, capturing, watchable
+from normopt.verification.compare import DEFAULT_RTOL, LOOSEST_DEFAULT, ROUNDING_FACTOR, relative_error, scale_of
+from normopt.verification.reference import Reference, run
+from normopt.verification.verdict import SiteCheck
+
+_NEIGHBOURS = 8  # how many module calls away a fused layer may have come from
+
+
+@dataclass(frozen=True)
+class Inspection:
+    sites: list[SiteCheck]
+    weighted: set[str]  # the candidate's modules that hold weights of their own
+    informative: bool  # whether any tensor that was compared is not all zeros
+
+    @property
+    def first_fault(self) -> SiteCheck | None:
+        return next((site for site in self.sites if site.status == "differs"), None)
+
+    def culprit(self) -> str | None:
+        """Where the first fault starts; if there is none, where the tensors last stopped matching."""
+        fault = self.first_fault
+        run = self.sites[: self.sites.index(fault) + 1] if fault else self.sites
+        start = max((i + 1 for i, site in enumerate(run) if site.status in ("same", "moved")), default=0)
+        # A wrong scale passes for a fold until an activation shows it. It came from the last layer with weights.
+        holders = [site for site in run[start:] if site.module in self.weighted]
+        suspects = holders[-1:] or run[start:]
+        return suspects[0].module if suspects else None
+
+
+def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...], least_tolerance: float) -> Inspection:
+    originals, modules = watchable(reference.exact), watchable(candidate)
+    if not originals.keys() & modules.keys():
+        return Inspection([], set(), False)
+    truth: list[Capture] = reference.run_exact(inputs, capturing(originals))
+    rounded = {(c.path, c.call): c for c in reference.run_rounded(inputs, capturing(originals))}
+    rounding = [_error(rounded.get((c.path, c.call)), c) for c in truth]
+    rounding = [error if math.isfinite(error) else 0.0 for error in rounding]
+    del rounded
+    found: list[Capture] = run(lambda *args: capturing(originals)(candidate, *args), inputs, reference.dtype)
+
+    index = {(capture.path, capture.call): i for i, capture in enumerate(truth)}
+    counts, true_counts = Counter(c.path for c in found), Counter(c.path for c in truth)
+    pairs = [
+        (c, index[c.path, c.call]) for c in found if counts[c.path] == true_counts[c.path] and (c.path, c.call) in index
+    ]
+    default = DEFAULT_RTOL.get(reference.dtype, 1e-4)
+
+    def allowed(i: int) -> float:
+        own = max(rounding[max(i - 2, 0) : i + 3])
+        return max(min(max(default, ROUNDING_FACTOR * own), LOOSEST_DEFAULT), least_tolerance)
+
+    errors = [_error(capture, truth[i]) for capture, i in pairs]
+    unequal = {capture.path for (capture, i), error in zip(pairs, errors, strict=True) if error > allowed(i)}
+    agreeing = {capture.path for capture, _ in pairs} - unequal
+    restructured = _restructured(reference.original, candidate)
+    sites = []
+    for (capture, i), error in zip(pairs, errors, strict=True):
+        status = "same" if error <= allowed(i) else "differs"
+        scope = next((path for path in _ancestors(capture.path) if path in agreeing), "")
+        if status == "differs" and scope in restructured and not (capture.activated and truth[i].activated):
+            nearby = truth[max(i - _NEIGHBOURS, 0) : i + _NEIGHBOURS + 1]
+            if (moved := min(_error(capture, other) for other in nearby)) <= allowed(i):
+                status, error = "moved", moved
+            elif (residual := _affine_residual(capture, truth[i])) <= ROUNDING_FACTOR * allowed(i):
+                status, error = "rescaled", residual
+            elif capture.shape != truth[i].shape and scope:
+                continue  # its work has gone elsewhere within a block that is right
+        tolerance = allowed(i) * (ROUNDING_FACTOR if status == "rescaled" else 1)
+        sites.append(SiteCheck(capture.path, error, tolerance, status))
+    weighted = {path for path, module in modules.items() if any(_own_tensors(module))}
+    return Inspection(sites, weighted, any(bool(truth[i].sample.any()) for _, i in pairs))
+
+
+def _error(capture: Capture | None, truth: Capture) -> float:
+    if capture is None or capture.shape != truth.shape:
+        return math.inf
+    unused = capture.sample.isnan() & truth.sample.isnan()  # the outputs are where a NaN fails
+    return relative_error(capture.sample.masked_fill(unused, 0), truth.sample.masked_fill(unused, 0))
+
+
+def _ancestors(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts) - 1, -1, -1)]
+
+
+def _own_tensors(module: nn.Module) -> list[str]:
+    return [name for name, tensor in (module._parameters | module._buffers).items() if tensor is not None]
+
+
+def _restructured(original: Any, candidate: nn.Module) -> set[str]:
+    """The paths of the modules that are, or contain, a module of another class or with other tensors."""
+    before, after = (
+        {path: (type(module), set(_own_tensors(module))) for path, module in model.named_modules()}
+        for model in (original, candidate)
+    )
+    changed = {path for path in before.keys() | after.keys() if before.get(path) != after.get(path)}
+    return changed.union(*map(_ancestors, changed))
+
+
+def _affine_residual(capture: Capture, truth: Capture) -> float:
+    """What is left after the best per-channel scale and shift, in either direction: a scale may be zero."""
+    if capture.shape != truth.shape or not capture.sample.dim():
+        return math.inf
+
+    def residual(y: Tensor, x: Tensor) -> Tensor:
+        scale = scale_of(y) or 1.0
+        x, y = x - x.mean(1, keepdim=True), y - y.mean(1, keepdim=True)
+        slope = ((x * y).sum(1, keepdim=True) / x.square().sum(1, keepdim=True)).nan_to_num(0, 0, 0)
+        return ((y - slope * x).abs().amax(1) / scale).nan_to_num(math.inf)
+
+    best = math.inf
+    for axis in {min(1, capture.sample.dim() - 1), capture.sample.dim() - 1}:
+        a, b = (c.sample.double().movedim(axis, 0).reshape(c.sample.shape[axis], -1) for c in (capture, truth))
+        best = min(best, float(torch.minimum(residual(a, b), residual(b, a)).max()))
+    return best

@@ -34,6 +34,7 @@ class BuildKernels(build_ext):
             for extension in self.extensions:
                 extension.extra_compile_args.append("-fopenmp")
                 extension.extra_link_args.append("-fopenmp")
+        self.force = True  # an earlier build may have used other flags
         self.parallel = self.parallel or True
         super().build_extensions()
 

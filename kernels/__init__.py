@@ -1,12 +1,21 @@
 """The compiled CPU kernels, and the choice among their builds.
 
-The kernels take raw addresses and check nothing: call them through `normopt.ops`.
+The kernels take raw addresses and check nothing: call them through `normopt.ops`. cpu/kernels.h lists them, and
+cpu/tensors.h the functions that get an address from a tensor.
 """
 
 import importlib
 from types import ModuleType
 
+# Before any build: with torch's OpenMP runtime already loaded, the kernels bind to it and share its threads.
+import torch
+from torch.utils.dlpack import to_dlpack
+
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # fastest first
+
+
+class Unsupported(Exception):
+    """No kernel can serve this call; the message says why."""
 
 
 def runnable() -> list[str]:
@@ -39,6 +48,6 @@ def load(instruction_set: str | None = None) -> ModuleType:
 
 
 def _import(instruction_set: str) -> ModuleType:
-    # With torch's OpenMP runtime already loaded, the kernels bind to it and share its threads.
-    importlib.import_module("torch")
-    return importlib.import_module(f"{__name__}._cpu_{instruction_set}")
+    module = importlib.import_module(f"{__name__}._cpu_{instruction_set}")
+    module.recognize(torch.Tensor, torch.nn.Parameter, to_dlpack, Unsupported)
+    return module

@@ -60,12 +60,18 @@ struct Hardswish {
 template <class Body>
 NORMOPT_INLINE void with_activation(Activation act, Body body) {
     switch (act) {
-        case Activation::none: return body(Identity{});
-        case Activation::relu: return body(Relu{});
-        case Activation::relu6: return body(Relu6{});
-        case Activation::silu: return body(Silu{});
-        case Activation::gelu: return body(Gelu{});
-        case Activation::hardswish: return body(Hardswish{});
+        case Activation::none:
+            return body(Identity{});
+        case Activation::relu:
+            return body(Relu{});
+        case Activation::relu6:
+            return body(Relu6{});
+        case Activation::silu:
+            return body(Silu{});
+        case Activation::gelu:
+            return body(Gelu{});
+        case Activation::hardswish:
+            return body(Hardswish{});
     }
 }
 

@@ -6,7 +6,9 @@ namespace normopt {
 namespace {
 
 Slab whole_batch(DType dtype, Index batch, Index channels, Index pixels, bool channels_last) {
-    return channels_last ? Slab{dtype, batch * pixels, channels, 1} : Slab{dtype, batch, channels, pixels};
+    const bool uncached = outgrows_cache(dtype, batch * channels * pixels);
+    if (channels_last) return {dtype, batch * pixels, channels, 1, uncached};
+    return {dtype, batch, channels, pixels, uncached};
 }
 
 template <class Observed>
@@ -29,7 +31,7 @@ void batch_norm(DType dtype, const void* x, const void* residual, void* y, Index
 
     if (training) {
         std::vector<Moments> moments(channels);
-        Reduction({slab.outer, channels, slab.inner}, true).run(dtype, x, threads, moments.data());
+        Reduction({slab.outer, channels, slab.inner}, true, precision_for(eps)).run(dtype, x, threads, moments.data());
         const double count = batch * pixels;
         for (Index c = 0; c < channels; ++c) {
             const double mean = moments[c].sum / count, rstd = 1 / std::sqrt(moments[c].squares / count + eps);

@@ -18,12 +18,15 @@ struct Grouping {
         slab_groups = channels_last ? groups : std::clamp<Index>(kSlabElements / count, 1, groups);
         while (groups % slab_groups) --slab_groups;
         const Index width = slab_groups * group_channels;
-        slab = channels_last ? Slab{dtype, pixels, width, 1} : Slab{dtype, 1, width, pixels};
+        const bool uncached = outgrows_cache(dtype, batch * channels * pixels);
+        slab = channels_last ? Slab{dtype, pixels, width, 1, uncached} : Slab{dtype, 1, width, pixels, uncached};
         slabs = all_groups / slab_groups;
-        slab_bytes = slab.elements() * with_type(dtype, [](auto type) { return Index(sizeof type); });
+        slab_bytes = slab.elements() * element_bytes(dtype);
     }
 
-    const void* at(const void* tensor, Index index) const { return static_cast<const char*>(tensor) + index * slab_bytes; }
+    const void* at(const void* tensor, Index index) const {
+        return static_cast<const char*>(tensor) + index * slab_bytes;
+    }
     void* at(void* tensor, Index index) const { return static_cast<char*>(tensor) + index * slab_bytes; }
 
     // Calls body(channel of the slab) for each channel of one of the slab's groups.
@@ -44,9 +47,11 @@ void group_norm(DType dtype, const void* x, void* y, Index batch, Index channels
     const Grouping grouping(dtype, batch, channels, pixels, channels_last, groups);
     const Slab slab = grouping.slab;
     const Parameters parameters(parameter_dtype, weight, bias, channels);
-    const Reduction reduction({slab.outer, grouping.slab_groups, grouping.group_channels * slab.inner}, true);
+    const Reduction reduction({slab.outer, grouping.slab_groups, grouping.group_channels * slab.inner}, true,
+                              precision_for(eps));
+    const Index elements = batch * channels * pixels;
 
-    parallel_outside_or_inside(grouping.slabs, batch * channels * pixels, threads, [&](Index begin, Index end, int inside) {
+    parallel_outside_or_inside(grouping.slabs, elements, threads, [&](Index begin, Index end, int inside) {
         std::vector<Moments> moments(grouping.slab_groups);
         Coefficients coefficients(slab.channels);
         for (Index s = begin; s < end; ++s) {
@@ -68,15 +73,16 @@ void group_norm(DType dtype, const void* x, void* y, Index batch, Index channels
 
 void group_norm_backward(DType dtype, const void* grad_y, const void* x, void* grad_x, Index batch, Index channels,
                          Index pixels, bool channels_last, Index groups, DType parameter_dtype, const void* weight,
-                         const void* bias, void* grad_weight, void* grad_bias, Activation act,
-                         const double* statistics, int threads) {
+                         const void* bias, void* grad_weight, void* grad_bias, Activation act, const double* statistics,
+                         int threads) {
     const Grouping grouping(dtype, batch, channels, pixels, channels_last, groups);
     const Slab slab = grouping.slab;
     const Parameters parameters(parameter_dtype, weight, bias, channels);
     // Each sample's share of the parameters' gradients, added in order at the end.
     std::vector<double> weight_shares(batch * channels), bias_shares(batch * channels);
+    const Index elements = batch * channels * pixels;
 
-    parallel_outside_or_inside(grouping.slabs, batch * channels * pixels, threads, [&](Index begin, Index end, int inside) {
+    parallel_outside_or_inside(grouping.slabs, elements, threads, [&](Index begin, Index end, int inside) {
         std::vector<GradientSums> sums(slab.channels);
         Coefficients coefficients(slab.channels);
         for (Index s = begin; s < end; ++s) {
@@ -84,7 +90,8 @@ void group_norm_backward(DType dtype, const void* grad_y, const void* x, void* g
             const Index first = s * slab.channels % channels;
             const float *gamma = &parameters.weight[first], *beta = &parameters.bias[first];
             for (Index g = 0; g < grouping.slab_groups; ++g) {
-                grouping.for_channels(g, [&](Index c) { coefficients.set_forward(c, mean[g], rstd[g], gamma[c], beta[c]); });
+                grouping.for_channels(
+                    g, [&](Index c) { coefficients.set_forward(c, mean[g], rstd[g], gamma[c], beta[c]); });
             }
             const Upstream upstream{grouping.at(grad_y, s), grouping.at(x, s), nullptr, act};
             sum_gradients(slab, coefficients, upstream, nullptr, sums.data(), inside);

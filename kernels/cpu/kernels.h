@@ -8,12 +8,16 @@ namespace normopt {
 
 using Index = std::int64_t;
 
-// normopt/ops/native/guards.py numbers these in the same order.
 enum class DType { float32, float16, bfloat16 };
+
+constexpr Index element_bytes(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+
+// normopt/ops/native/guards.py numbers these in the same order.
 enum class Activation { none, relu, relu6, silu, gelu, hardswish };
 
 // `sizes` lists the axes in memory order, with neighbours of the same kind merged, so that kept and reduced axes
-// alternate. Writes the variance, or its `root`, and the mean unless that is null. Returns whether those means are finite.
+// alternate. Writes the variance, or its `root`, and the mean unless that is null. Returns whether those means are
+// finite.
 bool variance(DType dtype, const void* x, void* spread, void* mean, std::vector<Index> sizes, bool last_is_reduced,
               double correction, bool root, int threads);
 
@@ -38,8 +42,8 @@ void group_norm(DType dtype, const void* x, void* y, Index batch, Index channels
 
 void group_norm_backward(DType dtype, const void* grad_y, const void* x, void* grad_x, Index batch, Index channels,
                          Index pixels, bool channels_last, Index groups, DType parameter_dtype, const void* weight,
-                         const void* bias, void* grad_weight, void* grad_bias, Activation act,
-                         const double* statistics, int threads);
+                         const void* bias, void* grad_weight, void* grad_bias, Activation act, const double* statistics,
+                         int threads);
 
 // Both see x as [images, height, width, channels]. An NCHW tensor is N * C images of one channel.
 void adaptive_avg_pool(DType dtype, const void* x, void* y, Index images, Index height, Index width, Index channels,

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "simd.h"
+#include "tensors.h"
 
 namespace normopt {
 namespace {
@@ -65,10 +66,13 @@ PyObject* call(Result (*kernel)(Args...), PyObject* const* objects, Py_ssize_t c
     }
 }
 
+PyMethodDef variadic(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+    return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, nullptr};
+}
+
 template <auto kernel>
 PyMethodDef bind(const char* name) {
-    const auto function = +[](PyObject*, PyObject* const* args, Py_ssize_t count) { return call(kernel, args, count); };
-    return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, nullptr};
+    return variadic(name, [](PyObject*, PyObject* const* args, Py_ssize_t count) { return call(kernel, args, count); });
 }
 
 PyObject* processor_supports(PyObject*, PyObject* instruction_set) {
@@ -96,6 +100,10 @@ PyMethodDef methods[] = {
     bind<adaptive_avg_pool>("adaptive_avg_pool"),
     bind<adaptive_avg_pool_backward>("adaptive_avg_pool_backward"),
     bind<renorm>("renorm"),
+    variadic("recognize", recognize),
+    variadic("per_channel", per_channel),
+    {"plain", plain, METH_O, nullptr},
+    {"dense", dense, METH_O, nullptr},
     {"processor_supports", processor_supports, METH_O, nullptr},
     {},
 };

@@ -1,11 +1,13 @@
-// Deviations from a pivot, and their squares, are summed in double precision, where no float's square overflows or
-// underflows. The pivot is the first value of a part of at most kPartElements. It lies within sqrt(count) standard
-// deviations of the mean, so the final subtraction cancels at most 14 of the 53 bits. Parts are merged by the update
-// of Chan, Golub and LeVeque.
+// Deviations from a pivot, and their squares, are summed over parts of at most kPartElements, and the parts are merged
+// by the update of Chan, Golub and LeVeque. The pivot is the average of a few of the part's values, so it lies within
+// sqrt(count) standard deviations of the mean, and the final subtraction cancels at most 14 bits. Doubles can spare
+// those, and no float's square overflows or underflows in them. Floats are twice as quick; when they were used and
+// more than 3 bits cancelled, or they overflowed, the part is summed again in doubles.
 #include "moments.h"
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "parallel.h"
 
@@ -15,10 +17,14 @@ namespace {
 constexpr Index kPartElements = 16384;
 constexpr Index kMaxColumns = 1024;  // their three rows of doubles stay in the first-level cache
 constexpr Index kRowsAtOnce = 8;
-constexpr Index kPrefetchBytes = 4096;
+constexpr Index kFloatTerms = 32;
+constexpr Index kPrefetchBytes = 2048;
 
-// An infinite pivot would make the sum NaN where it should be infinite.
-NORMOPT_INLINE float pivot_from(float first) { return std::isfinite(first) ? first : 0.0f; }
+// Exact for equal values. Never infinite, which would make the sum NaN where it should be infinite.
+NORMOPT_INLINE Floats pivot_from(Floats a, Floats b, Floats c, Floats d) {
+    const Floats average = a + ((b - a) + (c - a) + (d - a)) * 0.25f;
+    return abs(average) < INFINITY ? average : Floats{};
+}
 
 NORMOPT_INLINE Moments about_mean(double pivot, double sum, double squares, double count, double inverse_count) {
     return {pivot * count + sum, squares - sum * sum * inverse_count};
@@ -29,18 +35,51 @@ Moments merge(Moments a, double count_a, Moments b, double count_b) {
     return {a.sum + b.sum, a.squares + b.squares + gap * gap * (count_a * count_b / (count_a + count_b))};
 }
 
+// Sums of deviations from a pivot, in Floats or in Doubles.
+template <class V>
 struct Sums {
-    Doubles sum{}, squares{};
+    static constexpr bool kWide = std::is_same_v<V, Doubles>;
 
-    NORMOPT_INLINE void add(Doubles deviation) {
-        sum += deviation;
-        squares += deviation * deviation;
+    static NORMOPT_INLINE V as_wide_as_sums(Floats x) {
+        if constexpr (kWide)
+            return widen(x);
+        else
+            return x;
     }
+
+    static NORMOPT_INLINE bool trustworthy(Moments moments, double squares_about_pivot) {
+        return kWide || (squares_about_pivot <= 8 * moments.squares && squares_about_pivot < INFINITY);
+    }
+
+    template <class T, class Lanes>
+    NORMOPT_INLINE V deviation(const T* from, Lanes lanes) const {
+        if constexpr (kWide)
+            return load_wide(from, lanes) - pivot;
+        else
+            return load(from, lanes) - pivot;
+    }
+
+    NORMOPT_INLINE void add(V d) {
+        sum += d;
+        squares += d * d;
+    }
+
+    // As a tree, so that only one addition in four waits for the one before.
+    template <class T, class Lanes>
+    NORMOPT_INLINE void add_four(const T* from, Index stride, Lanes lanes) {
+        const V a = deviation(from, lanes), b = deviation(from + stride, lanes);
+        const V c = deviation(from + 2 * stride, lanes), d = deviation(from + 3 * stride, lanes);
+        sum += (a + b) + (c + d);
+        squares += a * a + b * b + c * c + d * d;
+    }
+
+    V pivot, sum{}, squares{};
 };
 
 }  // namespace
 
-Reduction::Reduction(const std::vector<Index>& sizes, bool last_is_reduced) {
+Reduction::Reduction(const std::vector<Index>& sizes, bool last_is_reduced, Precision precision)
+    : precision_(precision) {
     Index stride = 1;
     int place = last_is_reduced ? 0 : 1;
     for (auto size = sizes.rbegin(); size != sizes.rend(); stride *= *size++, ++place) {
@@ -66,7 +105,7 @@ Reduction::Reduction(const std::vector<Index>& sizes, bool last_is_reduced) {
         const Index longest = std::min(std::max<Index>(enough, 512), kPartElements / run_);
         part_ = round_up(ceil_div(rows, ceil_div(rows, longest)), kRowsAtOnce) * run_;
     } else {
-        part_ = round_up(ceil_div(count_, ceil_div(count_, kPartElements)), 2 * kLanes);
+        part_ = round_up(ceil_div(count_, ceil_div(count_, kPartElements)), 4 * kLanes);
         block_ = std::clamp<Index>(kPartElements / part_, 1, kMaxColumns);
     }
     block_ = std::min(block_, width_);
@@ -82,73 +121,95 @@ Index Reduction::offset(const std::vector<Axis>& axes, Index position) {
     return offset;
 }
 
-// The moments of elements [begin, end) of each output, with one output in all lanes.
-template <class T>
-void Reduction::along_runs(const T* x, Index outputs, Index begin, Index end, Moments* moments) const {
-    const auto row_offset = [&](Index row) {
-        return row % steps_.size * steps_.stride + offset(reduced_, row / steps_.size);
-    };
-    const Index first_row = begin / run_, skipped = begin % run_, start = row_offset(first_row) + skipped;
+Index Reduction::row_offset(Index row) const {
+    if (row < steps_.size) return row * steps_.stride;
+    return row % steps_.size * steps_.stride + offset(reduced_, row / steps_.size);
+}
+
+// The moments of elements [begin, end) of each output. Returns false if sums of type V were not good enough.
+template <class V, class T>
+bool Reduction::measure(const T* x, Index outputs, Index begin, Index end, Moments* moments) const {
+    return by_columns_ ? down_columns<V>(x, outputs, begin, end, moments)
+                       : along_runs<V>(x, outputs, begin, end, moments);
+}
+
+// With one output in all lanes.
+template <class V, class T>
+bool Reduction::along_runs(const T* x, Index outputs, Index begin, Index end, Moments* moments) const {
+    const Index first_row = begin ? begin / run_ : 0, skipped = begin - first_row * run_;
+    const Index start = row_offset(first_row) + skipped;
     const double count = end - begin, inverse_count = 1 / count;
     for (Index output = 0; output < outputs; ++output, x += run_) {
         const T* from = x + start;
-        const Floats pivot = broadcast(pivot_from(load_one(from)));
-        const Doubles wide_pivot = widen(pivot);
-        Sums even, odd;
         Index length = std::min(run_ - skipped, end - begin), left = end - begin;
+        // From near the start, which has been prefetched.
+        const Index reach = std::min<Index>(length, 256);
+        const auto sample = [&](Index eighths) { return broadcast(load_one(from + reach * eighths / 8)); };
+        const Floats pivot = pivot_from(sample(1), sample(3), sample(5), sample(7));
+        Doubles sum{}, squares{};
         for (Index row = first_row;;) {
-            Index i = 0;
-            for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
-                for (Index line = 0; line < 2 * kLanes; line += 64 / sizeof(T)) {
-                    prefetch(from, i + line + kPrefetchBytes / sizeof(T));
+            for (Index i = 0; i < length;) {
+                const Index stop = std::min(length, i + kFloatTerms * kLanes);
+                Sums<V> block{Sums<V>::as_wide_as_sums(pivot)};
+                for (; i + 4 * kLanes <= stop; i += 4 * kLanes) {
+                    for (Index line = 0; line < 4 * kLanes; line += 64 / sizeof(T)) {
+                        prefetch(from, i + line + kPrefetchBytes / sizeof(T));
+                    }
+                    block.add_four(from + i, kLanes, Full{});
                 }
-                even.add(load_wide(from + i) - wide_pivot);
-                odd.add(load_wide(from + i + kLanes) - wide_pivot);
+                for_vectors(stop - i, [&](Index j, auto lanes) NORMOPT_INLINE_LAMBDA {
+                    prefetch(from, i + j + kPrefetchBytes / sizeof(T));
+                    block.add(block.as_wide_as_sums(pad(load(from + i + j, lanes), pivot, lanes)) - block.pivot);
+                });
+                i = stop;
+                sum += widen(block.sum);
+                squares += widen(block.squares);
             }
-            for_vectors(length - i, [&](Index j, auto lanes) NORMOPT_INLINE_LAMBDA {
-                even.add(widen(pad(load(from + i + j, lanes), pivot, lanes)) - wide_pivot);
-            });
             if ((left -= length) == 0) break;
             from = x + row_offset(++row);
             length = std::min(run_, left);
         }
-        moments[output] =
-            about_mean(pivot[0], total(even.sum + odd.sum), total(even.squares + odd.squares), count, inverse_count);
+        const double square = total(squares);
+        moments[output] = about_mean(pivot[0], total(sum), square, count, inverse_count);
+        if (!Sums<V>::trustworthy(moments[output], square)) return false;
     }
+    return true;
 }
 
-// The same with one column in each lane. An output's columns share a pivot, so their sums simply add.
-template <class T>
-void Reduction::down_columns(const T* x, Index outputs, Index begin, Index end, Moments* moments) const {
-    alignas(64) double pivots[kMaxColumns], sums[kMaxColumns], squares[kMaxColumns];
-    const Index columns = outputs * run_, padded = round_up(columns, kLanes), stride = steps_.stride;
-    std::fill_n(sums, padded, 0.0);
-    std::fill_n(squares, padded, 0.0);
+// With one column in each lane. An output's columns share a pivot, so their sums simply add.
+template <class V, class T>
+bool Reduction::down_columns(const T* x, Index outputs, Index begin, Index end, Moments* moments) const {
+    alignas(64) float pivots[kMaxColumns];
+    alignas(64) double sums[kMaxColumns], squares[kMaxColumns];
+    const Index columns = outputs * run_, stride = steps_.stride, first = begin / run_, last = end / run_;
 
-    for (Index row = begin / run_, last = end / run_; row < last;) {
-        const Index step = row % steps_.size, rows = std::min({kRowsAtOnce, steps_.size - step, last - row});
-        const T* from = x + step * stride + offset(reduced_, row / steps_.size);
-        if (row * run_ == begin) {
-            for_vectors(columns, [&](Index i, auto lanes) {
-                const Floats first = load(from + i, lanes);
-                store(pivots + i, widen(abs(first) < INFINITY ? first : Floats{}));
-            });
-            for (Index i = 0; run_ > 1 && i < columns; i += run_) std::fill_n(pivots + i + 1, run_ - 1, pivots[i]);
-        }
-        const auto add_rows = [&](auto how_many) NORMOPT_INLINE_LAMBDA {
+    const auto sample = [&](Index eighths) { return x + row_offset(first + (last - first) * eighths / 8); };
+    const T *a = sample(1), *b = sample(3), *c = sample(5), *d = sample(7);
+    for_vectors(columns, [&](Index i, auto lanes) {
+        store(pivots + i, pivot_from(load(a + i, lanes), load(b + i, lanes), load(c + i, lanes), load(d + i, lanes)));
+        store(sums + i, Doubles{});
+        store(squares + i, Doubles{});
+    });
+    for (Index i = 0; run_ > 1 && i < columns; i += run_) {
+        std::fill_n(pivots + i, run_, std::accumulate(pivots + i, pivots + i + run_, 0.0) / run_);
+    }
+
+    for (Index row = first, step = first % steps_.size; row < last;) {
+        const Index rows = std::min({kRowsAtOnce, steps_.size - step, last - row});
+        const T* from = x + row_offset(row);
+        with_count<kRowsAtOnce>(rows, [&](auto how_many) NORMOPT_INLINE_LAMBDA {
             for_vectors(columns, [&](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
-                const Doubles pivot = load(pivots + i);
-                Sums column{load(sums + i), load(squares + i)};
-                for (Index r = 0; r < how_many; ++r) {
-                    prefetch(from, (r + kRowsAtOnce) * stride + i);
-                    column.add(load_wide(from + r * stride + i, lanes) - pivot);
-                }
-                store(sums + i, column.sum);
-                store(squares + i, column.squares);
+                Sums<V> block{Sums<V>::as_wide_as_sums(load(pivots + i))};
+                prefetch_rows(from, stride, kRowsAtOnce, how_many, i);
+                Index r = 0;
+                for (; r + 4 <= how_many; r += 4) block.add_four(from + r * stride + i, stride, lanes);
+                for (; r < how_many; ++r) block.add(block.deviation(from + r * stride + i, lanes));
+                store(sums + i, load(sums + i) + widen(block.sum));
+                store(squares + i, load(squares + i) + widen(block.squares));
             });
-        };
-        rows == kRowsAtOnce ? add_rows(std::integral_constant<Index, kRowsAtOnce>{}) : add_rows(rows);
+        });
         row += rows;
+        step = step + rows < steps_.size ? step + rows : 0;
     }
 
     const double count = end - begin, inverse_count = 1 / count;
@@ -156,7 +217,9 @@ void Reduction::down_columns(const T* x, Index outputs, Index begin, Index end, 
         double sum = 0, square = 0;
         for (const Index next = i + run_; i < next; ++i) sum += sums[i], square += squares[i];
         moments[output] = about_mean(pivots[i - 1], sum, square, count, inverse_count);
+        if (!Sums<V>::trustworthy(moments[output], square)) return false;
     }
+    return true;
 }
 
 template <class T>
@@ -175,10 +238,8 @@ void Reduction::run(const T* x, int threads, const Sink& sink) const {
             const Index begin = part * part_, end = std::min(begin + part_, count_);
             const T* from = x + offset(kept_, tile) + column * run_;
             Moments* moments = parts_ > 1 ? &partial[part * outputs_ + first] : whole;
-            if (by_columns_) {
-                down_columns(from, outputs, begin, end, moments);
-            } else {
-                along_runs(from, outputs, begin, end, moments);
+            if (precision_ == Precision::exact || !measure<Floats>(from, outputs, begin, end, moments)) {
+                measure<Doubles>(from, outputs, begin, end, moments);
             }
             if (parts_ == 1) sink.receive(first, outputs, whole);
         }

@@ -12,11 +12,19 @@ struct Moments {
     double squares;  // of the deviations from the mean
 };
 
+enum class Precision {
+    exact,  // sums in doubles: the results are right to the last bit of a float, or nearly
+    quick,  // short sums in floats: right to about 1e-6, and a variance below 1e-30 may be lost
+};
+
+// A normalisation needs no more than quick, provided that eps hides what it may lose.
+constexpr Precision precision_for(double eps) { return eps >= 1e-20 ? Precision::quick : Precision::exact; }
+
 // A reduction of a dense tensor, arranged for reading. Its outputs are numbered in memory order.
 class Reduction {
 public:
     // `sizes` lists the axes in memory order; kept and reduced axes alternate.
-    Reduction(const std::vector<Index>& sizes, bool last_is_reduced);
+    Reduction(const std::vector<Index>& sizes, bool last_is_reduced, Precision precision);
 
     Index outputs() const { return outputs_; }
     Index count() const { return count_; }  // of the elements behind each output
@@ -36,12 +44,17 @@ private:
 
     template <class T>
     void run(const T* x, int threads, const Sink& sink) const;
-    template <class T>
-    void along_runs(const T* x, Index outputs, Index begin, Index end, Moments* moments) const;
-    template <class T>
-    void down_columns(const T* x, Index outputs, Index begin, Index end, Moments* moments) const;
+    template <class V, class T>
+    bool measure(const T* x, Index outputs, Index begin, Index end, Moments* moments) const;
+    template <class V, class T>
+    bool along_runs(const T* x, Index outputs, Index begin, Index end, Moments* moments) const;
+    template <class V, class T>
+    bool down_columns(const T* x, Index outputs, Index begin, Index end, Moments* moments) const;
 
     static Index offset(const std::vector<Axis>& axes, Index position);
+    Index row_offset(Index row) const;
+
+    Precision precision_;
 
     // The tensor is a grid of tiles. A tile holds `width_` outputs, `run_` adjacent elements apiece, and each output
     // goes on for `steps_.size` steps. Further axes, innermost first, are in `kept_` and `reduced_`.

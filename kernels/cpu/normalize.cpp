@@ -9,6 +9,7 @@ namespace normopt {
 namespace {
 
 constexpr Index kPrefetchBytes = 2048;
+constexpr Index kLineFloats = 16;
 
 // Kernels reach a coefficient through one of these, so that one body serves both layouts.
 struct OneChannel {
@@ -28,15 +29,18 @@ void for_each_vector(Slab slab, int threads, const Body& shared_body) {
         parallel_for(slab.outer, slab.elements(), threads, [&, channels](Index begin, Index end) {
             const Body body = shared_body;  // a local copy cannot alias the output, so it stays in registers
             for (Index row = begin * channels; row < end * channels; row += channels) {
-                for_vectors(channels, [&](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
-                    body(row + i, AdjacentChannels{i}, lanes);
-                });
+                for_vectors(channels, [&](Index i, auto lanes)
+                                          NORMOPT_INLINE_LAMBDA { body(row + i, AdjacentChannels{i}, lanes); });
             }
+            if (slab.uncached) finish_streaming();
         });
         return;
     }
-    parallel_for(slab.elements(), slab.elements(), threads, [&, channels, inner](Index begin, Index end) {
+    // Threads divide cache lines, not runs, of which there may be few.
+    const Index elements = slab.elements();
+    parallel_for(ceil_div(elements, kLineFloats), elements, threads, [&, channels, inner](Index first, Index last) {
         const Body body = shared_body;
+        const Index begin = first * kLineFloats, end = std::min(last * kLineFloats, elements);
         Index channel = begin ? begin / inner % channels : 0, length = begin ? inner - begin % inner : inner;
         for (Index start = begin; start < end; start += length, length = inner) {
             for_vectors(std::min(length, end - start), [&](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
@@ -44,8 +48,29 @@ void for_each_vector(Slab slab, int threads, const Body& shared_body) {
             });
             if (++channel == channels) channel = 0;
         }
+        if (slab.uncached) finish_streaming();
     });
 }
+
+// Writes a result, past the cache if it would not stay there. That saves first reading what is about to be overwritten.
+template <class T>
+struct Output {
+    Output(Slab slab, void* to)
+        : to(static_cast<T*>(to)),
+          streaming(slab.uncached && (slab.inner == 1 ? slab.channels : slab.inner) % kLineFloats == 0 &&
+                    std::uintptr_t(to) % (kLineFloats * sizeof(float)) == 0) {}
+
+    template <class Lanes>
+    NORMOPT_INLINE void put(Index i, Floats value, Lanes lanes) const {
+        if constexpr (std::is_same_v<T, float> && std::is_same_v<Lanes, Full>) {
+            if (streaming) return stream(to + i, value);
+        }
+        store(to + i, value, lanes);
+    }
+
+    T* to;
+    bool streaming;  // only ever of whole cache lines
+};
 
 // Works out what the activation was given.
 template <class T>
@@ -158,7 +183,8 @@ void sum_per_channel(Slab slab, int threads, const TermsAt& terms, GradientSums*
 
 std::vector<float> read_floats(DType dtype, const void* from, Index count, float absent) {
     std::vector<float> values(count, absent);
-    if (from) with_type(dtype, [&](auto type) { convert(static_cast<const decltype(type)*>(from), &values[0], count); });
+    if (from)
+        with_type(dtype, [&](auto type) { convert(static_cast<const decltype(type)*>(from), &values[0], count); });
     return values;
 }
 
@@ -174,10 +200,9 @@ void normalize(Slab slab, const Coefficients& coefficients, const void* x, const
     with_types(slab.dtype, act, [&](auto type, auto activation) {
         using T = decltype(type);
         const Preactivation<T> input(coefficients, x, residual);
-        T* out = static_cast<T*>(y);
+        const Output<T> out(slab, y);
         for_each_vector(slab, threads, [=](Index i, auto of, auto lanes) NORMOPT_INLINE_LAMBDA {
-            prefetch(out, i + kPrefetchBytes / sizeof(T));
-            store(out + i, activation.forward(input.from(input.centred(i, of, lanes), i, of, lanes)), lanes);
+            out.put(i, activation.forward(input.from(input.centred(i, of, lanes), i, of, lanes)), lanes);
         });
     });
 }
@@ -193,10 +218,7 @@ void sum_gradients(Slab slab, const Coefficients& coefficients, Upstream upstrea
             prefetch(grad_y, i + kPrefetchBytes / sizeof(T));
             const Floats centred = input.centred(i, of, lanes);
             const Floats g = activation.backward(input.from(centred, i, of, lanes), load(grad_y + i, lanes));
-            if (out) {
-                prefetch(out, i + kPrefetchBytes / sizeof(T));
-                store(out + i, g, lanes);
-            }
+            if (out) store(out + i, g, lanes);
             return Terms{g, g * centred};
         };
         sum_per_channel(slab, threads, terms, sums);
@@ -209,16 +231,15 @@ void input_gradient(Slab slab, const Coefficients& coefficients, Upstream upstre
         using T = decltype(type);
         const Preactivation<T> input(coefficients, upstream.x, upstream.residual);
         const T* grad_y = static_cast<const T*>(upstream.grad_y);
-        T* out = static_cast<T*>(grad_x);
+        const Output<T> out(slab, grad_x);
         const float *rstd = coefficients[Coefficients::rstd], *slope = coefficients[Coefficients::slope];
         const float* offset = coefficients[Coefficients::offset];
         for_each_vector(slab, threads, [=](Index i, auto of, auto lanes) NORMOPT_INLINE_LAMBDA {
             prefetch(grad_y, i + kPrefetchBytes / sizeof(T));
-            prefetch(out, i + kPrefetchBytes / sizeof(T));
             const Floats centred = input.centred(i, of, lanes);
             const Floats g = activation.backward(input.from(centred, i, of, lanes), load(grad_y + i, lanes));
             const Floats through_statistics = frozen ? Floats{} : centred * of(rstd) * of(slope) + of(offset);
-            store(out + i, g * of(input.scale) + through_statistics, lanes);
+            out.put(i, g * of(input.scale) + through_statistics, lanes);
         });
     });
 }

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "aligned_floats.h"
 #include "moments.h"
 
 namespace normopt {
@@ -11,9 +12,13 @@ namespace normopt {
 struct Slab {
     DType dtype;
     Index outer, channels, inner;
+    bool uncached;  // the whole tensor is too large to stay in cache
 
     Index elements() const { return outer * channels * inner; }
 };
+
+// With its input, a tensor of this size fills a 32 MB last-level cache.
+constexpr bool outgrows_cache(DType dtype, Index elements) { return elements * element_bytes(dtype) >= 16 << 20; }
 
 // A layer's weight and bias as floats, or ones and zeros where it has none.
 struct Parameters {
@@ -54,7 +59,7 @@ public:
 
 private:
     Index pitch_;  // whole vectors, so that no load of a coefficient needs a mask
-    std::vector<float> values_;
+    AlignedFloats values_;
 };
 
 // Per channel, the sums of g and of g * (x - centre).

@@ -1,6 +1,7 @@
 // Adaptive average pooling. Both directions gather, so each element has one writer and nothing needs an atomic.
 #include <algorithm>
 
+#include "aligned_floats.h"
 #include "parallel.h"
 
 namespace normopt {
@@ -21,30 +22,41 @@ std::vector<Span> windows(Index inputs, Index outputs) {
 // Sums are kept in floats for about this many additions, and then moved to doubles.
 constexpr Index kFloatTerms = 16;
 constexpr Index kMaxChannels = 2048;
+constexpr Index kPrefetchBytes = 2048;
+// The processor follows one stream per page by itself.
+constexpr std::size_t kPageBytes = 4096;
 
 template <class T>
 struct Pooling {
     Pooling(Index images, Index height, Index width, Index channels, Index out_height, Index out_width)
-        : images(images), height(height), width(width), channels(channels), out_height(out_height),
-          out_width(out_width), rows(windows(height, out_height)), columns(windows(width, out_width)) {}
+        : images(images),
+          height(height),
+          width(width),
+          channels(channels),
+          out_height(out_height),
+          out_width(out_width),
+          rows(windows(height, out_height)),
+          columns(windows(width, out_width)) {}
 
     Index elements() const { return images * channels * (height * width + out_height * out_width); }
 
     // Averages `count` channels of a window that starts at x.
     void small_window(const T* x, Index tall, Index wide, Index count, T* y) const {
-        const Index pitch = channels, row_pitch = width * pitch, ahead = wide * pitch;
-        const float area = tall * wide;
-        for_vectors(count, [=](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
-            Floats sum{};
-            for (Index h = 0; h < tall; ++h) {
-                for (Index w = 0; w < wide; ++w) {
-                    const T* from = x + h * row_pitch + w * pitch + c;
-                    prefetch(from, 2 * ahead);
-                    sum += load(from, lanes);
+        const T* pixels[kFloatTerms];
+        for (Index h = 0; h < tall; ++h) {
+            for (Index w = 0; w < wide; ++w) pixels[h * wide + w] = x + (h * width + w) * channels;
+        }
+        const Index next_window = wide * channels;
+        const float inverse_area = 1.0f / (tall * wide);
+        with_count<1, 2, 4>(tall * wide, [&](auto area) NORMOPT_INLINE_LAMBDA {
+            for_vectors(count, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+                Floats sum{};
+                for (Index i = 0; i < area; ++i) {
+                    if (area >= 4) prefetch(pixels[i], c + next_window);
+                    sum += load(pixels[i] + c, lanes);
                 }
-            }
-            prefetch(y, c + 2 * pitch);
-            store(y + c, sum / area, lanes);
+                store(y + c, sum * inverse_area, lanes);
+            });
         });
     }
 
@@ -59,17 +71,14 @@ struct Pooling {
         for (Index h = 0; h < tall; ++h) {
             for (Index w = 0; w < wide; w += kPixels) {
                 const T* from = x + (h * width + w) * pitch;
-                const auto add_pixels = [&](auto pixels) NORMOPT_INLINE_LAMBDA {
+                with_count<kPixels>(std::min(kPixels, wide - w), [&](auto pixels) NORMOPT_INLINE_LAMBDA {
                     for_vectors(count, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+                        if (pitch * sizeof(T) < kPageBytes) prefetch_rows(from, pitch, kPixels, pixels, c);
                         Floats sum{};
-                        for (Index i = 0; i < pixels; ++i) {
-                            prefetch(from, (i + kPixels) * pitch + c);
-                            sum += load(from + i * pitch + c, lanes);
-                        }
+                        for (Index i = 0; i < pixels; ++i) sum += load(from + i * pitch + c, lanes);
                         store(sums + c, load(sums + c) + widen(sum));
                     });
-                };
-                wide - w >= kPixels ? add_pixels(std::integral_constant<Index, kPixels>{}) : add_pixels(wide - w);
+                });
             }
         }
         alignas(64) float means[kMaxChannels];
@@ -107,7 +116,7 @@ struct Pooling {
         for (Index done = 0; done < length; done += kFloatTerms * kLanes) {
             Floats block{};
             for_vectors(std::min(kFloatTerms * kLanes, length - done), [&](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
-                prefetch(x, done + i + 4096 / sizeof(T));
+                prefetch(x, done + i + kPrefetchBytes / sizeof(T));
                 block += load(x + done + i, lanes);
             });
             sum += widen(block);
@@ -149,14 +158,15 @@ struct Pooling {
             const bool first = h == readers.begin;
             for (Index w = 0; w < out_width; ++w) {
                 const T* from = grad_y + (h * out_width + w) * pitch;
-                float *to = shares + w * pitch, area = rows[h].size() * columns[w].size();
+                float* to = shares + w * pitch;
+                const float inverse_area = 1.0f / (rows[h].size() * columns[w].size());
                 if (pitch == 1) {
-                    *to = (first ? 0.0f : *to) + load_one(from) / area;
+                    *to = (first ? 0.0f : *to) + load_one(from) * inverse_area;
                     continue;
                 }
                 for_vectors(pitch, [=](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
-                    prefetch(from, c + 2048 / sizeof(T));
-                    const Floats share = load(from + c, lanes) / area;
+                    prefetch(from, c + kPrefetchBytes / sizeof(T));
+                    const Floats share = load(from + c, lanes) * inverse_area;
                     store(to + c, first ? share : share + load(to + c, lanes), lanes);
                 });
             }
@@ -174,11 +184,12 @@ struct Pooling {
                 store_one(grad_x, sum);
                 continue;
             }
-            for_vectors(pitch, [=](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
-                Floats sum = load(from + c, lanes);
-                for (Index i = 1; i < terms; ++i) sum += load(from + i * pitch + c, lanes);
-                prefetch(grad_x, c + 2048 / sizeof(T));
-                store(grad_x + c, sum, lanes);
+            with_count<1, 2, 3>(terms, [=](auto count) NORMOPT_INLINE_LAMBDA {
+                for_vectors(pitch, [=](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+                    Floats sum = load(from + c, lanes);
+                    for (Index i = 1; i < count; ++i) sum += load(from + i * pitch + c, lanes);
+                    store(grad_x + c, sum, lanes);
+                });
             });
         }
     }
@@ -187,7 +198,7 @@ struct Pooling {
         const std::vector<Span> row_readers = windows(out_height, height), column_readers = windows(out_width, width);
         const Index row_size = width * channels;
         parallel_for(images * height, elements(), threads, [&](Index begin, Index end) {
-            std::vector<float> shares(out_width * channels);
+            const AlignedFloats shares(out_width * channels);
             for (Index row = begin, h = begin % height; row < end; ++row, h = h + 1 < height ? h + 1 : 0) {
                 const Span readers = row_readers[h];
                 const bool as_above = row > begin && h > 0 && readers.begin == row_readers[h - 1].begin &&
@@ -197,7 +208,8 @@ struct Pooling {
                     std::copy_n(to - row_size, row_size, to);
                     continue;
                 }
-                if (!as_above) gather_rows(grad_y + row / height * out_height * out_width * channels, readers, &shares[0]);
+                if (!as_above)
+                    gather_rows(grad_y + row / height * out_height * out_width * channels, readers, shares.data());
                 spread_row(shares.data(), column_readers, to);
             }
         });

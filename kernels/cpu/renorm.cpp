@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "aligned_floats.h"
 #include "exponential.h"
 #include "parallel.h"
 
@@ -11,7 +12,9 @@ namespace {
 // A norm folds a term of each element together, and takes a root at the end. Zero is neutral in every one.
 struct Summed {
     template <class V>
-    static NORMOPT_INLINE V fold(V a, V b) { return a + b; }
+    static NORMOPT_INLINE V fold(V a, V b) {
+        return a + b;
+    }
 };
 struct OneNorm : Summed {
     NORMOPT_INLINE Floats term(Floats x) const { return abs(x); }
@@ -58,7 +61,8 @@ struct Renorm {
                 for (int k = 0; k < 4; ++k) chains[k] = norm.fold(chains[k], norm.term(load(from + i + k * kLanes)));
             }
             Floats all = norm.fold(norm.fold(chains[0], chains[1]), norm.fold(chains[2], chains[3]));
-            for_vectors(end - i, [&](Index j, auto lanes) { all = norm.fold(all, norm.term(load(from + i + j, lanes))); });
+            for_vectors(end - i,
+                        [&](Index j, auto lanes) { all = norm.fold(all, norm.term(load(from + i + j, lanes))); });
             if constexpr (std::is_base_of_v<Summed, Norm>) {
                 result += total(widen(all));
             } else {
@@ -86,7 +90,8 @@ struct Renorm {
     float factor_of(Index slice, double folded) const {
         constexpr double kUnderflow = 1e-25;
         double length = norm.root(folded);
-        if (std::isinf(folded) || (folded < kUnderflow && maxnorm < norm.root(kUnderflow))) length = careful_norm(slice);
+        if (std::isinf(folded) || (folded < kUnderflow && maxnorm < norm.root(kUnderflow)))
+            length = careful_norm(slice);
         if (norms) norms[slice] = length;
         return length > maxnorm ? maxnorm / (length + 1e-7) : 1;  // torch's formula
     }
@@ -116,16 +121,16 @@ struct Renorm {
         for (Index row = begin; row < end;) {
             std::fill_n(block, round_up(columns, kLanes), 0.0f);
             for (const Index stop = std::min(end, row + kFloatTerms * kRowsAtOnce); row < stop;) {
-                const auto fold_rows = [&](auto rows) NORMOPT_INLINE_LAMBDA {
+                with_count<kRowsAtOnce>(std::min(kRowsAtOnce, stop - row), [&](auto rows) NORMOPT_INLINE_LAMBDA {
                     const T* top = from + row * pitch;
                     for_vectors(columns, [&](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
                         Floats terms = norm.term(load(top + i, lanes));
-                        for (Index r = 1; r < rows; ++r) terms = norm.fold(terms, norm.term(load(top + r * pitch + i, lanes)));
+                        for (Index r = 1; r < rows; ++r)
+                            terms = norm.fold(terms, norm.term(load(top + r * pitch + i, lanes)));
                         store(block + i, norm.fold(load(block + i), terms));
                     });
                     row += rows;
-                };
-                stop - row >= kRowsAtOnce ? fold_rows(std::integral_constant<Index, kRowsAtOnce>{}) : fold_rows(stop - row);
+                });
             }
             for (Index i = 0; i < columns; ++i) folded[i] = norm.fold(folded[i], double(block[i]));
         }
@@ -151,7 +156,8 @@ struct Renorm {
 
         // The factors repeat until they fill whole vectors, so narrow rows are scaled several at a time.
         const Index rows_at_once = columns < 512 && outer >= 4 * kLanes ? kLanes : 1;
-        std::vector<float> factors(rows_at_once * columns);
+        const AlignedFloats storage(rows_at_once * columns);
+        float* factors = storage.data();
         for (Index slice = 0; slice < slices; ++slice) {
             double all = 0;
             for (Index i = 0; i < inner; ++i) all = norm.fold(all, folded[slice * inner + i]);
@@ -160,13 +166,12 @@ struct Renorm {
         for (Index row = 1; row < rows_at_once; ++row) std::copy_n(&factors[0], columns, &factors[row * columns]);
 
         parallel_for(ceil_div(outer, rows_at_once), elements, threads, [&](Index begin, Index end) {
-            const Index period = factors.size();
-            const float* factor = factors.data();
+            const Index period = rows_at_once * columns;
             for (Index start = begin * period; start < end * period; start += period) {
                 const T* from = x + start;
                 T* to = y + start;
                 for_vectors(std::min(period, elements - start), [=](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
-                    store(to + i, load(from + i, lanes) * load(factor + i, lanes), lanes);
+                    store(to + i, load(from + i, lanes) * load(factors + i, lanes), lanes);
                 });
             }
         });
@@ -174,7 +179,8 @@ struct Renorm {
 
     void run(int threads) const {
         if (inner < kShortRun && (outer > 1 || inner == 1)) return down_columns(threads);
-        parallel_for(slices, outer * slices * inner, threads, [&](Index first, Index last) { along_runs(first, last); });
+        parallel_for(slices, outer * slices * inner, threads,
+                     [&](Index first, Index last) { along_runs(first, last); });
     }
 };
 
@@ -186,7 +192,8 @@ void renorm(DType dtype, const void* x, void* y, Index outer, Index slices, Inde
         using T = decltype(type);
         const auto run = [&](auto norm) {
             const T* from = static_cast<const T*>(x);
-            Renorm<T, decltype(norm)>{from, static_cast<T*>(y), outer, slices, inner, norm, p, maxnorm, norms}.run(threads);
+            Renorm<T, decltype(norm)>{from, static_cast<T*>(y), outer, slices, inner, norm, p, maxnorm, norms}.run(
+                threads);
         };
         if (p == 1) return run(OneNorm{});
         if (p == 2) return run(TwoNorm{});

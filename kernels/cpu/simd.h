@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(__AVX2__)
 // GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
@@ -61,6 +62,17 @@ NORMOPT_INLINE void for_vectors(Index count, Body body) {
     if (i < count) body(i, Partial{int(count - i)});
 }
 
+// Calls body(count), with a compile-time constant if it is one of the usual counts, so that loops over it unroll.
+template <Index usual, Index... others, class Body>
+NORMOPT_INLINE void with_count(Index count, Body body) {
+    if (count == usual) return body(std::integral_constant<Index, usual>{});
+    if constexpr (sizeof...(others) > 0) {
+        with_count<others...>(count, body);
+    } else {
+        body(count);
+    }
+}
+
 // Calls body with a value of the element type that `dtype` names.
 template <class Body>
 NORMOPT_INLINE auto with_type(DType dtype, Body body) {
@@ -100,7 +112,18 @@ NORMOPT_INLINE Floats pad(Floats x, Floats other, Partial lanes) { return lane_n
 // The address may lie outside any tensor, so it is worked out as an integer.
 template <class T>
 NORMOPT_INLINE void prefetch(const T* base, Index elements_ahead) {
-    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + elements_ahead * sizeof(T)), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + elements_ahead * sizeof(T)));
+}
+
+// Prefetches a column of several rows, once per cache line of columns. Only as far as the second-level cache: rows a
+// power of two apart share a set of the first, and would evict each other.
+template <class T>
+NORMOPT_INLINE void prefetch_rows(const T* base, Index stride, Index first_row, Index rows, Index column) {
+    if (column & (64 / sizeof(T) - 1)) return;
+    for (Index row = first_row; row < first_row + rows; ++row) {
+        const std::uintptr_t address = std::uintptr_t(base) + (row * stride + column) * sizeof(T);
+        __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    }
 }
 
 // Moving bits
@@ -225,6 +248,18 @@ NORMOPT_INLINE void store(BFloat16* to, Floats x, Lanes lanes = {}) {
     write(to, truncate(x == x ? rounded : Bits{} + 0x7fc0u), lanes);
 }
 
+// A store that bypasses the cache, to an address aligned to the vector. `finish_streaming` publishes such stores.
+#if defined(__AVX512F__)
+NORMOPT_INLINE void stream(float* to, Floats x) { _mm512_stream_ps(to, x); }
+NORMOPT_INLINE void finish_streaming() { _mm_sfence(); }
+#elif defined(__AVX2__)
+NORMOPT_INLINE void stream(float* to, Floats x) { _mm256_stream_ps(to, x); }
+NORMOPT_INLINE void finish_streaming() { _mm_sfence(); }
+#else
+NORMOPT_INLINE void stream(float* to, Floats x) { store(to, x); }
+NORMOPT_INLINE void finish_streaming() {}
+#endif
+
 NORMOPT_INLINE float load_one(const float* from) { return *from; }
 NORMOPT_INLINE void store_one(float* to, float x) { *to = x; }
 
@@ -271,6 +306,8 @@ NORMOPT_INLINE Doubles widen(Floats x) {
     return {HalfOfDoubles{wide[0], wide[1]}, HalfOfDoubles{wide[2], wide[3]}};
 #endif
 }
+
+NORMOPT_INLINE Doubles widen(Doubles x) { return x; }
 
 template <class T, class Lanes = Full>
 NORMOPT_INLINE Doubles load_wide(const T* from, Lanes lanes = {}) {

@@ -37,7 +37,7 @@ struct VarianceWriter : Reduction::Sink {
 
 bool variance(DType dtype, const void* x, void* spread, void* mean, std::vector<Index> sizes, bool last_is_reduced,
               double correction, bool root, int threads) {
-    const Reduction reduction(sizes, last_is_reduced);
+    const Reduction reduction(sizes, last_is_reduced, Precision::exact);
     return with_type(dtype, [&](auto type) {
         using T = decltype(type);
         VarianceWriter<T> writer;

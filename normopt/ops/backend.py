@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from torch.compiler import is_dynamo_compiling
 
 import normopt.kernels
-from normopt.ops.native.guards import Unsupported, observer
+from normopt.kernels import Unsupported
+from normopt.ops.native.guards import observer
 
 T = TypeVar("T")
 
@@ -93,7 +94,7 @@ def use_backend(name: str, *, instruction_set: str | None = None) -> Iterator[No
 def refuse(operation: str, reason: str) -> None:
     """Notes that no kernel can serve a call, which is an error only if the backend is forced."""
     if _choice.forced:
-        raise BackendError(f"the native backend cannot serve {operation}: {reason}") from None
+        raise BackendError(f"the native backend cannot serve {operation}: {reason}")
 
 
 def run(native: Callable[..., T], reference: Callable[..., T], *args: Any) -> T:

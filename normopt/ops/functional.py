@@ -29,7 +29,8 @@ def _variance(
         correction = int(unbiased)
     if out is not None:
         refuse("std" if root else "var", "`out` was given")
-        return (torch.std if root else torch.var)(x, dim, correction=correction, keepdim=keepdim, out=out)
+        function: Any = torch.std if root else torch.var
+        return function(x, dim, correction=correction, keepdim=keepdim, out=out)
     return run(native.variance, reference.variance, x, dim, correction, keepdim, root, with_mean)
 
 

@@ -6,20 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, empty_like, get_num_threads, is_grad_enabled
 
+from normopt.kernels import Unsupported
 from normopt.ops import reference
 from normopt.ops.native import gradients
 from normopt.ops.native.gradients import Gradients, any_requires_grad, buffer_for, conform, pointer
-from normopt.ops.native.guards import (
-    Unsupported,
-    activation_code,
-    address,
-    channel_geometry,
-    check_eps,
-    dtype_code,
-    is_number,
-    memory_format,
-    per_channel,
-)
+from normopt.ops.native.guards import activation_code, channel_geometry, check_eps, is_number
 
 
 def batch_norm_act(
@@ -34,15 +25,12 @@ def batch_norm_act(
     eps: float,
     residual: Tensor | None,
     act: str | None,
-    statistics: Tensor | None = None,
+    statistics: int = 0,
 ) -> Tensor:
     """`statistics` is for the autograd function, which calls back here with grad mode off."""
-    x_at = address(x)
-    dtype = x.dtype
-    code = dtype_code(dtype)
-    layout = memory_format(x)
-    batch, channels, pixels, channels_last = channel_geometry(x, layout)
-    parameters = per_channel(dtype, channels, weight, bias, running_mean, running_var)
+    x_at, dtype, shape, elements, layout = kernels.dense(x)
+    batch, channels, pixels, channels_last = channel_geometry(shape, elements, layout)
+    parameters = kernels.per_channel(dtype, channels, weight, bias, running_mean, running_var)
     activation = activation_code(act)
     check_eps(eps)
     if type(training) is not bool or not is_number(momentum):
@@ -53,8 +41,8 @@ def batch_norm_act(
         raise Unsupported("a running statistic is missing")
     residual_at = 0
     if residual is not None:
-        residual_at = address(residual)
-        if residual.shape != x.shape or residual.dtype is not dtype or not residual.is_contiguous(memory_format=layout):
+        residual_at, *form = kernels.dense(residual)
+        if form != [dtype, shape, elements, layout]:
             raise Unsupported("the residual differs from the input in shape, dtype or layout")
 
     if is_grad_enabled():
@@ -66,8 +54,8 @@ def batch_norm_act(
 
     y = empty_like(x)
     kernels.batch_norm(
-        code, x_at, residual_at, y.data_ptr(), batch, channels, pixels, channels_last, *parameters,
-        training, momentum, eps, activation, pointer(statistics), get_num_threads(),
+        dtype, x_at, residual_at, y.data_ptr(), batch, channels, pixels, channels_last, *parameters,
+        training, momentum, eps, activation, statistics, get_num_threads(),
     )  # fmt: skip
     return y
 
@@ -79,12 +67,11 @@ class _BatchNormAct(torch.autograd.Function):
     ) -> Tensor:
         kernels, running_mean, running_var, training, momentum, eps, act = settings
         statistics = x.new_empty(2, x.shape[1], dtype=torch.float64)
-        y = batch_norm_act(
-            kernels, x, running_mean, running_var, weight, bias, training, momentum, eps, residual, act, statistics
-        )
+        arguments = x, running_mean, running_var, weight, bias, training, momentum, eps, residual, act
+        y = batch_norm_act(kernels, *arguments, statistics.data_ptr())
         running = (None, None) if training else (running_mean, running_var)
         ctx.save_for_backward(x, weight, bias, None if act is None else residual, *running)
-        ctx.settings = kernels, training, eps, act, statistics, (x.shape, x.dtype, memory_format(x))
+        ctx.settings = kernels, training, eps, act, statistics, kernels.dense(x)[1:]
         return y
 
     @staticmethod
@@ -111,13 +98,14 @@ def _backward(
 ) -> Gradients:
     kernels, training, _, act, statistics, form = ctx.settings
     gradients.check_backward()
-    grad, x = conform(grad, *form), conform(x, *form)
-    residual = None if residual is None else conform(residual, *form)
+    grad, x = conform(kernels, grad, form), conform(kernels, x, form)
+    residual = None if residual is None else conform(kernels, residual, form)
+    dtype, geometry = form[0], channel_geometry(*form[1:])
     found = tuple(map(buffer_for, (x, weight, bias, residual), ctx.needs_input_grad))
     x_out, weight_out, bias_out, residual_out = map(pointer, found)
     kernels.batch_norm_backward(
-        dtype_code(x.dtype), grad.data_ptr(), x.data_ptr(), pointer(residual), x_out, residual_out,
-        *channel_geometry(x, form[2]), *per_channel(x.dtype, x.shape[1], weight, bias), weight_out, bias_out,
+        dtype, grad.data_ptr(), x.data_ptr(), pointer(residual), x_out, residual_out,
+        *geometry, *kernels.per_channel(dtype, geometry[1], weight, bias), weight_out, bias_out,
         training, activation_code(act), statistics.data_ptr(), get_num_threads(),
     )  # fmt: skip
     return found

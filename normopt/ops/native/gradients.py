@@ -1,14 +1,17 @@
 """What the autograd functions share."""
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normopt.ops.native.guards import Unsupported, address, observer
+from normopt.kernels import Unsupported
+from normopt.ops.native.guards import observer
 
 Gradients = tuple[Tensor | None, ...]
+Form = tuple[int, tuple[int, ...], int, bool]  # what the kernels' `dense` says of a tensor, less its address
 
 
 def any_requires_grad(*values: Any) -> bool:
@@ -18,16 +21,18 @@ def any_requires_grad(*values: Any) -> bool:
 
 def check_backward() -> None:
     """A kernel's gradient is a constant to autograd, and invisible to whatever watches torch's operators."""
-    if torch.is_grad_enabled() or observer():
+    if torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or observer():
         raise Unsupported("the backward pass is itself being differentiated or recorded")
 
 
-def conform(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
+def conform(kernels: ModuleType, tensor: Tensor, form: Form) -> Tensor:
     """`tensor` as a kernel expects it. A gradient may have any strides, and hooks can replace a saved tensor."""
-    address(tensor)
-    if tensor.shape != shape or tensor.dtype is not dtype:
+    dtype, shape, _, channels_last = form
+    if kernels.plain(tensor)[1] != dtype or tensor.shape != shape:
         raise Unsupported("a tensor changed between the forward and backward passes")
-    return tensor.contiguous(memory_format=layout)
+    if not channels_last:
+        return tensor.contiguous()
+    return tensor.contiguous(memory_format=torch.channels_last if len(shape) == 4 else torch.channels_last_3d)
 
 
 def buffer_for(tensor: Tensor | None, needed: bool) -> Tensor | None:

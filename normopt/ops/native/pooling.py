@@ -1,29 +1,29 @@
 """Adaptive average pooling."""
 
+from math import prod
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
+from normopt.kernels import Unsupported
 from normopt.ops import reference
 from normopt.ops.native import gradients
 from normopt.ops.native.gradients import Gradients
-from normopt.ops.native.guards import Unsupported, address, dtype_code, memory_format
 
 
 def adaptive_avg_pool2d(kernels: ModuleType, x: Tensor, output_size: Any) -> Tensor:
-    x_at = address(x)
-    code = dtype_code(x.dtype)
-    shape = x.shape
+    x_at, dtype, shape, _, channels_last = kernels.dense(x)
     if len(shape) not in (3, 4):
         raise Unsupported("the input has neither three nor four dimensions")
-    size = _resolve(output_size, shape[-2], shape[-1])
-    layout = _layout(x)
+    rows, columns = size = _resolve(output_size, shape[-2], shape[-1])
+    # A single pixel fits both layouts; only its strides say which a larger output should have.
+    channels_last = channels_last or (shape[2:] == (1, 1) and x.stride()[3] > 1)
     if x.requires_grad and is_grad_enabled():
-        return _AdaptiveAvgPool.apply(x, kernels, size)
-    y = torch.empty((*shape[:-2], *size), dtype=x.dtype, device=x.device, memory_format=layout)
-    kernels.adaptive_avg_pool(code, x_at, y.data_ptr(), *_images(shape, layout), *size, get_num_threads())
+        return _AdaptiveAvgPool.apply(x, kernels, size, dtype, channels_last)
+    y = _new_images(x, shape, rows, columns, channels_last)
+    kernels.adaptive_avg_pool(dtype, x_at, y.data_ptr(), *_as_images(shape, channels_last), *size, get_num_threads())
     return y
 
 
@@ -40,40 +40,42 @@ def _resolve(output_size: Any, height: int, width: int) -> tuple[int, int]:
     return rows, columns
 
 
-def _layout(x: Tensor) -> torch.memory_format:
-    layout = memory_format(x)
-    # A single pixel is both contiguous and channels_last; only its strides say what a larger output should be.
-    if x.dim() == 4 and x.shape[2:] == (1, 1) and x.stride(3) > 1 and x.is_contiguous():
-        return torch.channels_last
-    return layout
+def _new_images(like: Tensor, shape: tuple[int, ...], rows: int, columns: int, channels_last: bool) -> Tensor:
+    if not channels_last:
+        return like.new_empty(*shape[:-2], rows, columns)
+    batch, channels, _, _ = shape
+    row = columns * channels
+    return like.new_empty_strided((batch, channels, rows, columns), (rows * row, 1, row, channels))
 
 
-def _images(shape: torch.Size, layout: torch.memory_format) -> tuple[int, int, int, int]:
+def _as_images(shape: tuple[int, ...], channels_last: bool) -> tuple[int, int, int, int]:
     """The input as the kernels see it: images, height, width, channels."""
-    if layout is torch.channels_last:
+    if channels_last:
         return shape[0], shape[2], shape[3], shape[1]
-    return shape[:-2].numel(), shape[-2], shape[-1], 1
+    return prod(shape[:-2]), shape[-2], shape[-1], 1
 
 
 class _AdaptiveAvgPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kernels: ModuleType, size: tuple[int, int]) -> Tensor:
-        ctx.settings = kernels, size, x.shape, x.dtype, _layout(x)
-        return adaptive_avg_pool2d(kernels, x, size)
+    def forward(ctx: Any, x: Tensor, kernels: ModuleType, size: tuple[int, int], dtype: int, layout: bool) -> Tensor:
+        y = adaptive_avg_pool2d(kernels, x, size)
+        ctx.settings = kernels, size, tuple(x.shape), (dtype, tuple(y.shape), y.numel(), layout)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        kernels, size, shape, dtype, layout = ctx.settings
-        grad_x = torch.empty(shape, dtype=dtype, device=grad.device, memory_format=layout)
+        kernels, size, shape, grad_form = ctx.settings
+        dtype, _, _, channels_last = grad_form
         try:
             gradients.check_backward()
-            grad = gradients.conform(grad, (*shape[:-2], *size), dtype, layout)
+            grad = gradients.conform(kernels, grad, grad_form)
         except Unsupported:
             # Pooling is linear, so any input gives the same gradient.
-            inputs = [grad_x.zero_().requires_grad_()]
+            inputs = [torch.zeros(shape, dtype=grad.dtype, device=grad.device, requires_grad=True)]
             found = gradients.through_reference(lambda x: reference.adaptive_avg_pool2d(x, size), inputs, [True], grad)
-            return *found, None, None
+            return *found, None, None, None, None
+        grad_x = _new_images(grad, shape, shape[-2], shape[-1], channels_last)
         kernels.adaptive_avg_pool_backward(
-            dtype_code(dtype), grad.data_ptr(), grad_x.data_ptr(), *_images(shape, layout), *size, get_num_threads()
+            dtype, grad.data_ptr(), grad_x.data_ptr(), *_as_images(shape, channels_last), *size, get_num_threads()
         )
-        return grad_x, None, None
+        return grad_x, None, None, None, None

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
+from normopt.kernels import Unsupported
 from normopt.ops.native.gradients import Gradients, pointer
-from normopt.ops.native.guards import Unsupported, address, dtype_code, is_number
+from normopt.ops.native.guards import is_number
 
 
 class _Plan(NamedTuple):
@@ -57,7 +58,7 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], dims: tuple[int, ...
 def variance(
     kernels: ModuleType, x: Tensor, dim: Any, correction: Any, keepdim: bool, root: bool, with_mean: bool
 ) -> Any:
-    address(x)
+    _, dtype = kernels.plain(x)
     dims = () if dim is None else tuple(dim) if isinstance(dim, (tuple, list)) else (dim,)
     correction = 1 if correction is None else correction
     if not (all(type(d) is int for d in dims) and type(keepdim) is bool and is_number(correction)):
@@ -68,9 +69,9 @@ def variance(
     if x.requires_grad and is_grad_enabled():
         if plan.elements <= correction:
             raise Unsupported("there is no gradient without degrees of freedom")
-        spread, mean = _Variance.apply(x, kernels, plan, correction, root, with_mean)
+        spread, mean = _Variance.apply(x, kernels, dtype, plan, correction, root, with_mean)
     else:
-        spread, mean = _forward(x, kernels, plan, correction, root, with_mean)
+        spread, mean = _forward(x, kernels, dtype, plan, correction, root, with_mean)
     if plan.elements <= correction:
         name = ("std" if root else "var") + ("_mean" if with_mean else "")
         warnings.warn(f"{name}(): degrees of freedom is <= 0; the correction is too large for the input", stacklevel=5)
@@ -78,13 +79,12 @@ def variance(
 
 
 def _forward(
-    x: Tensor, kernels: ModuleType, plan: _Plan, correction: float, root: bool, with_mean: bool
+    x: Tensor, kernels: ModuleType, dtype: int, plan: _Plan, correction: float, root: bool, with_mean: bool
 ) -> tuple[Tensor, Tensor | None]:
-    code = dtype_code(x.dtype)
     spread = x.new_empty_strided(plan.shape, plan.strides)
     mean = torch.empty_like(spread) if with_mean else None
     finite = kernels.variance(
-        code, x.data_ptr(), spread.data_ptr(), pointer(mean), plan.sizes, plan.last_is_reduced,
+        dtype, x.data_ptr(), spread.data_ptr(), pointer(mean), plan.sizes, plan.last_is_reduced,
         correction, root, get_num_threads(),
     )  # fmt: skip
     if mean is not None and not finite:
@@ -96,9 +96,16 @@ def _forward(
 class _Variance(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, kernels: ModuleType, plan: _Plan, correction: float, root: bool, with_mean: bool
+        ctx: Any,
+        x: Tensor,
+        kernels: ModuleType,
+        dtype: int,
+        plan: _Plan,
+        correction: float,
+        root: bool,
+        with_mean: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        spread, mean = _forward(x, kernels, plan, correction, root, with_mean)
+        spread, mean = _forward(x, kernels, dtype, plan, correction, root, with_mean)
         ctx.save_for_backward(x, spread if root else None)
         ctx.set_materialize_grads(False)
         ctx.plan, ctx.freedom = plan, plan.elements - correction
@@ -116,4 +123,4 @@ class _Variance(torch.autograd.Function):
             wide = x.float()
             through_spread = (wide - wide.mean(ctx.plan.dims, keepdim=True)) * slope.reshape(kept)
             grad = through_spread if grad is None else through_spread + grad
-        return None if grad is None else grad.to(x.dtype), None, None, None, None, None
+        return None if grad is None else grad.to(x.dtype), None, None, None, None, None, None

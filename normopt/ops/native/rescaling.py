@@ -1,38 +1,42 @@
 """renorm: rescaling the slices whose norm is too large."""
 
-from math import inf
+from functools import lru_cache
+from math import inf, prod
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, empty_like, get_num_threads, is_grad_enabled
 
+from normopt.kernels import Unsupported
 from normopt.ops import reference
 from normopt.ops.native import gradients
 from normopt.ops.native.gradients import Gradients
-from normopt.ops.native.guards import Unsupported, address, dtype_code, is_number
+from normopt.ops.native.guards import is_number
 
 
 def renorm(kernels: ModuleType, x: Tensor, p: float, dim: int, maxnorm: float, norms: int = 0) -> Tensor:
     """`norms` is for the autograd function, which calls back here with grad mode off."""
-    x_at = address(x)
-    code = dtype_code(x.dtype)
-    shape = x.shape
+    x_at, dtype, shape, _, channels_last = kernels.dense(x)
+    if channels_last:  # torch's result would be contiguous
+        raise Unsupported("the input is not contiguous")
+    outer, slices, inner = _geometry(shape, p, dim, maxnorm)
+    if x.requires_grad and is_grad_enabled():
+        return _Renorm.apply(x, kernels, p, dim % len(shape), maxnorm)
+    y = empty_like(x)
+    kernels.renorm(dtype, x_at, y.data_ptr(), outer, slices, inner, p, maxnorm, norms, get_num_threads())
+    return y
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _geometry(shape: tuple[int, ...], p: float, dim: int, maxnorm: float) -> tuple[int, int, int]:
+    """Checks the arguments; cached because on a small tensor that takes longer than the kernel."""
     rank = len(shape)
     if not (type(dim) is int and rank > 1 and -rank <= dim < rank):
         raise Unsupported("`dim` is out of range, or the input has fewer than two dimensions")
     if not (is_number(p) and is_number(maxnorm) and (1e-37 < p < 1e37 or p == inf) and maxnorm >= 0):
         raise Unsupported("`p` is not a positive number, or `maxnorm` is negative")
-    if not x.is_contiguous():
-        raise Unsupported("the input is not contiguous")
-    if x.requires_grad and is_grad_enabled():
-        return _Renorm.apply(x, kernels, p, dim % rank, maxnorm)
-    slices = shape[dim]
-    inner = x.stride()[dim] if slices > 1 else x.numel()
-    y = empty_like(x)
-    outer = x.numel() // (slices * inner)
-    kernels.renorm(code, x_at, y.data_ptr(), outer, slices, inner, p, maxnorm, norms, get_num_threads())
-    return y
+    return prod(shape[:dim]), shape[dim], prod(shape[dim:][1:])
 
 
 class _Renorm(torch.autograd.Function):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 # Shorter turns would measure the clock, and the cache that the previous callable left behind.
-_SHORTEST_TURN = 2e-3
+_SHORTEST_TURN = 0.01
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,11 @@ def step(name: str, seconds: dict[str, float] | None = None) -> Iterator[None]:
             seconds[name] = round(seconds.get(name, 0) + time.perf_counter() - start, 3)
 
 
+def detail(message: str) -> None:
+    """Say how far a step has got. A live display shows it; a log file is spared."""
+    log.info(message, extra={"detail": True})
+
+
 def verbose() -> bool:
     return log.isEnabledFor(logging.DEBUG)
 

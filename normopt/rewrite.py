@@ -16,7 +16,7 @@ from normopt.graph.recording import Recording, Workload
 from normopt.passes import Pass
 from normopt.passes.base import Plan, Site
 from normopt.passes.norms import count_calls
-from normopt.progress import step
+from normopt.progress import detail
 from normopt.recipe import Recipe
 from normopt.report.records import PassReport
 
@@ -44,14 +44,14 @@ def rewrite(
     example = trees.fresh(example, float_dtype(model))
     _require_matching_globs(model, recipe.exclude)
     with seeded(), torch.inference_mode(False):
-        with step("Recording"):
-            _require_runs(model, example)
-            recording = Recording(model, Workload.explore(model, example), recipe.exclude)
+        detail("Recording")
+        _require_runs(model, example)
+        recording = Recording(model, Workload.explore(model, example), recipe.exclude)
         calls_before = count_calls(recording.main)
         reports = []
         for rewrite_pass in recipe.passes:
-            with step(f"Rewriting: {rewrite_pass.name}"):
-                recording, report = _run_pass(rewrite_pass, recording, recipe, dtype)
+            detail(f"Rewriting: {rewrite_pass.name}")
+            recording, report = _run_pass(rewrite_pass, recording, recipe, dtype)
             reports.append(report)
             if after_pass and report.matches:
                 after_pass(rewrite_pass, model)

@@ -1,4 +1,4 @@
-"""Tiny models for trying normopt and for its tests, named on the command line as `sample:NAME`. They ship no weights."""
+"""Tiny models for trying normopt, named on the command line as `sample:NAME`. They ship no weights."""
 
 from collections.abc import Callable
 

@@ -1,6 +1,7 @@
 """timm's own architectures at toy size, one for each way of normalising."""
 
 from functools import partial
+from typing import Any
 
 from timm.layers import GroupNormAct, StdConv2d
 from timm.models.densenet import DenseNet
@@ -12,14 +13,15 @@ from torch import nn
 
 def tiny_resnet(num_classes: int = 10, in_chans: int = 3) -> nn.Module:
     """BatchNorm after every convolution."""
-    return ResNet(BasicBlock, (1, 1), channels=(16, 24), num_classes=num_classes, in_chans=in_chans)
+    block: Any = BasicBlock  # timm's annotation asks for an instance
+    return ResNet(block, (1, 1, 1, 1), channels=(16, 16, 24, 24), num_classes=num_classes, in_chans=in_chans)
 
 
 def tiny_nfnet(num_classes: int = 10, in_chans: int = 3) -> nn.Module:
     """Scaled standardised convolutions with "same" padding, squeeze-and-excite, and constant gains."""
     config = NfCfg(
-        depths=(1, 1),
-        channels=(32, 48),
+        depths=(1, 1),  # type: ignore[arg-type]
+        channels=(32, 48),  # type: ignore[arg-type]
         stem_type="deep_quad",
         stem_chs=32,
         group_size=8,

@@ -34,6 +34,9 @@ def export(subject: Subject, path: Path) -> Written:
         assert exported is not None
         model = exported.model
     onnxscript.optimizer.optimize(model)
+    # Knowing more shapes lets a second round drop the Shape nodes that a dynamic batch brings.
+    if ir.passes.common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model).modified:
+        onnxscript.optimizer.optimize(model)
     ir.passes.common.ClearMetadataAndDocStringPass()(model)  # it holds this machine's paths
     if written.dynamic_batch:
         _name_batch_axis(model)

@@ -1,6 +1,7 @@
 """torch.export's archive. Its programs also feed the ONNX and StableHLO exporters."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -13,7 +14,8 @@ from normopt.graph.shapes import batch_size, is_batched, with_batch
 
 def capture(subject: Subject, dynamic_batch: bool) -> ExportedProgram:
     if dynamic_batch not in subject.programs:
-        example, shapes = trees.fresh(subject.example), None
+        example = trees.fresh(subject.example)
+        shapes: Any = None
         if dynamic_batch:
             batch = batch_size(example)
             batched = [is_batched(x, batch) for x in example]

@@ -4,6 +4,7 @@ import functools
 import os
 import pickle
 import sys
+from pathlib import Path
 from typing import Any
 
 
@@ -11,7 +12,7 @@ def export(program: str, folder: str) -> None:
     import torch
     from torch_xla.stablehlo import save_as_stablehlo
 
-    save_as_stablehlo(torch.export.load(program), folder)
+    save_as_stablehlo(torch.export.load(program), Path(folder))
 
 
 @functools.lru_cache(maxsize=1)

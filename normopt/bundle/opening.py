@@ -154,7 +154,8 @@ def verify_bundle(
 def _check_module(opened: Bundle, model: Any, data: UserInputs | None, tolerance: Tolerance, report: Report) -> None:
     with step("Rebuilding the source", report.seconds):
         original = opened.original(model)
-    rewritten = opened.rewrite(original)
+    with step("Rewriting", report.seconds):
+        rewritten = opened.rewrite(original)
     report.passes, report.calls_before, report.calls_after = (
         rewritten.passes,
         rewritten.calls_before,

@@ -95,8 +95,10 @@ def write_bundle(
 
 def _export(conversion: Conversion, names: list[str], folder: Path, report: Report) -> list[FileReport]:
     rewritten, probes = conversion.rewritten, conversion.probes
-    others = (probes[kind].inputs if kind in probes else None for kind in ("batch", "resolution"))
-    subject = Subject(rewritten.model, probes["example"].inputs, *others, rewritten.value_branch, rewritten.size_branch)
+    batch, resolution = (probes[kind].inputs if kind in probes else None for kind in ("batch", "resolution"))
+    subject = Subject(
+        rewritten.model, probes["example"].inputs, batch, resolution, rewritten.value_branch, rewritten.size_branch
+    )
     files = []
     for name in names:
         backend = BACKENDS[name]

@@ -6,6 +6,7 @@ from rich.table import Table
 from typer import Argument, Option
 
 from normopt.cli import options as o
+from normopt.cli.tables import print_table
 from normopt.cli.terminal import Terminal, terminal
 from normopt.errors import InputError
 
@@ -43,7 +44,7 @@ def _bench_bundle(
     for row in result.rows:
         figures = f"{row.median * 1e3:.2f} ms", f"{row.spread:.0%}", f"{row.throughput:.1f}", f"{row.speedup:.2f}x"
         table.add_row(row.name, *figures)
-    screen.out.print(table)
+    print_table(screen.out, table)
     for notice in result.notices:
         screen.out.print(f"Note: {notice}", soft_wrap=True)
     screen.out.print(f"Fastest here: {result.fastest}.")

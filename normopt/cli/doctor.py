@@ -2,6 +2,7 @@ from rich.table import Table
 from rich.text import Text
 
 from normopt.cli import options as o
+from normopt.cli.tables import print_table
 from normopt.cli.terminal import terminal
 
 
@@ -35,4 +36,4 @@ def doctor(as_json: o.Json = False) -> None:
         table = Table.grid(padding=(0, 2), pad_edge=True)
         for name, (ok, text) in parts.items():
             table.add_row(name, Text("ok", "green") if ok else Text("missing", "yellow"), text)
-        screen.out.print(table)
+        print_table(screen.out, table)

@@ -5,6 +5,7 @@ import typer
 from rich.table import Table
 
 from normopt.cli import options as o
+from normopt.cli.tables import print_table
 from normopt.cli.terminal import terminal
 
 
@@ -43,4 +44,4 @@ def recipes(
         for entry in passes:
             options = "".join(f" Option: {key} = {str(value).lower()}." for key, value in entry["options"].items())  # type: ignore[attr-defined]
             table.add_row(str(entry["name"]), f"{entry['description']}{options}")
-        screen.out.print(table)
+        print_table(screen.out, table)

@@ -64,6 +64,14 @@ def _loading_line(report: "Report") -> str:
     return f'model = normopt.load("{report.bundle}"{", model=YourModel()" if report.source == "code" else ""})'
 
 
+def print_table(console: Console, table: Table) -> None:
+    """Without the padding at the ends of lines, which wraps in a narrow log viewer."""
+    for segments in console.render_lines(table, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
 def show(console: Console, report: "Report", *, changes: bool = True, in_full: bool = False) -> None:
     """`changes=False` leaves just the checks. `in_full` lists every pass and every reason."""
     shapes = " and ".join("x".join(map(str, shape)) for shape in report.input_shapes)
@@ -75,7 +83,7 @@ def show(console: Console, report: "Report", *, changes: bool = True, in_full: b
     table.add_column(overflow="fold")
     for row in (*(_changes(report, in_full) if changes else ()), *_checks(report)):
         table.add_row(*row)
-    console.print(table)
+    print_table(console, table)
     for notice in report.notices:
         console.print(Text.assemble(("Note: ", "yellow"), notice), soft_wrap=True)
     if changes and report.bundle:

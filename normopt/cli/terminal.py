@@ -24,7 +24,6 @@ class _Steps(logging.Handler):
     def __init__(self, console: Console, animate: bool) -> None:
         super().__init__()
         self.console = console
-        self.last = ""
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
         self.spinner = Progress(
             *columns, console=console, transient=True, disable=not animate, redirect_stdout=False, redirect_stderr=False
@@ -35,9 +34,8 @@ class _Steps(logging.Handler):
         message = self.format(record)
         if not self.spinner.disable:
             self.spinner.update(self.task, description=message)
-        elif log.isEnabledFor(logging.DEBUG) or message.partition(":")[0] != self.last:
-            self.last = message.partition(":")[0]
-            self.console.print(message if log.isEnabledFor(logging.DEBUG) else self.last, style="dim", soft_wrap=True)
+        elif log.isEnabledFor(logging.DEBUG) or not getattr(record, "detail", False):
+            self.console.print(message, style="dim", soft_wrap=True)
 
 
 class Terminal:

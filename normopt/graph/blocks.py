@@ -63,7 +63,7 @@ class _Locator(fx.Interpreter):
         return result
 
     def locate(self, frame: Frame) -> list[Any]:
-        self.recorder.run(self.run, tuple(stand_in(value) for value in frame.args))
+        self.recorder.follow(self.run, tuple(stand_in(value) for value in frame.args))
         return self.recorder.frame.route()
 
 

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from normopt import trees
 from normopt.graph import code
 from normopt.graph.modules import user_hooks
-from normopt.graph.trace import Frame, Memory, Op, Trace, Value, values_in
+from normopt.graph.trace import HOOKED, Frame, Memory, Op, Trace, Value, values_in
 
 _SIZES = {"size", "shape", "numel", "nelement", "len", "stride", "is_contiguous"}
 _METADATA = _SIZES | {
@@ -22,6 +22,7 @@ _METADATA = _SIZES | {
     "is_cpu", "is_meta", "is_nested", "is_sparse", "is_mkldnn", "is_quantized", "is_floating_point", "is_complex",
     "element_size", "get_device", "type", "hash", "version",
 }  # fmt: skip
+_TEMPLATED = {"view_as", "reshape_as", "expand_as", "type_as"}  # the second tensor lends its shape or dtype alone
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "poisson", "exponential")
 _RAGGED = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
 _LIBRARIES = ("timm.", "torchvision.", "normopt.layers.", "normopt.ops.")
@@ -66,15 +67,20 @@ class Recorder(TorchFunctionMode):
         self._time = 0
         self._busy = False
 
-    def run(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Trace:
-        """Record `function(*inputs)`, which calls the model or some of its modules."""
+    def follow(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+        """Record the ops of `function(*inputs)`, which calls the model or some of its modules. Returns its result."""
         with torch.inference_mode(False), torch.no_grad():
-            inputs = trees.fresh(inputs)
             trees.map_tensors(lambda x: self._bind(x, Value(x, Memory(), constant=False)), inputs)
             for module in self.model.modules():
                 self._note_attributes(module)
             with self._watching_modules(), _HiddenOps(self), self:
-                output = function(*inputs)
+                return function(*inputs)
+
+    def run(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Trace:
+        """`follow` on a copy of the inputs, and then note which tensors got out."""
+        with torch.inference_mode(False):
+            inputs = trees.fresh(inputs)
+        output = self.follow(function, inputs)
         self.trace.outputs = self._expose(output, "is returned")
         self._expose(inputs, "belongs to the caller")
         del output, inputs
@@ -137,13 +143,20 @@ class Recorder(TorchFunctionMode):
         before = [vars(module).get(name) for module, name, _ in wrappers]
         for module, name, wrapper in wrappers:
             vars(module)[name] = wrapper
+        handles = [m.register_forward_hook(self._after_hooks) for m in self.model.modules() if user_hooks(m)]
         try:
             yield
         finally:
+            for handle in handles:
+                handle.remove()
             for (module, name, _), previous in zip(wrappers, before, strict=True):
                 del vars(module)[name]
                 if previous is not None:
                     vars(module)[name] = previous
+
+    def _after_hooks(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        with self._paused():
+            self._expose(output, HOOKED)
 
     def _public(self, name: str) -> Callable[..., Any]:
         method = getattr(self.model, name)
@@ -188,7 +201,7 @@ class Recorder(TorchFunctionMode):
                 parent.branch = parent.branch or frame.branch  # the caller may act on the decision
             if hooked or scripted:
                 for value in frame.inputs + frame.outputs:
-                    value.expose("is seen by a hook" if hooked else "is seen by a scripted module")
+                    value.expose(HOOKED if hooked else "is seen by a scripted module")
             return output
 
         return wrapper
@@ -226,7 +239,9 @@ class Recorder(TorchFunctionMode):
         memories = {}
         for tensor, value in zip(tensors, op.inputs, strict=False):
             memories[_address(tensor)] = value.memory
-            if id(tensor) not in untouched and op not in value.readers[-1:]:
+            if op.name in _TEMPLATED and tensor is not tensors[0] and not value.constant:
+                op.frame.reads_sizes = True
+            elif id(tensor) not in untouched and op not in value.readers[-1:]:
                 value.readers.append(op)
             if value.constant and not constant and value.data is None:
                 value.data = tensor.detach().clone() if value.memory.writes else tensor

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+HOOKED = "is seen by a hook"
+
 
 class Refused(Exception):
     """A site cannot be rewritten. The message is the reason that the user reads."""

@@ -8,18 +8,19 @@ from normopt import ops
 from normopt.layers.activation import activate
 
 
+def _buffer(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else nn.Buffer(tensor.detach().clone())
+
+
 class FusedBatchNormAct(nn.Module):
     """Runs `normopt.ops.batch_norm_act` on fixed statistics."""
-
-    running_mean: Tensor
-    running_var: Tensor
 
     def __init__(
         self, mean: Tensor, var: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, act: str | None
     ) -> None:
         super().__init__()
-        for name, tensor in (("running_mean", mean), ("running_var", var), ("weight", weight), ("bias", bias)):
-            self.register_buffer(name, None if tensor is None else tensor.detach().clone())
+        self.running_mean, self.running_var = (nn.Buffer(t.detach().clone()) for t in (mean, var))
+        self.weight, self.bias = _buffer(weight), _buffer(bias)
         self.eps = eps
         self.act = act
 
@@ -41,8 +42,7 @@ class FusedGroupNormAct(nn.Module):
 
     def __init__(self, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, act: str | None) -> None:
         super().__init__()
-        for name, tensor in (("weight", weight), ("bias", bias)):
-            self.register_buffer(name, None if tensor is None else tensor.detach().clone())
+        self.weight, self.bias = _buffer(weight), _buffer(bias)
         self.num_groups = groups
         self.eps = eps
         self.act = act

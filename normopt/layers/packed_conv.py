@@ -77,7 +77,7 @@ class PackedConv2d(nn.Conv2d):
 
     @torch.jit.unused
     def _run_packed(self, x: Tensor, padding: list[int]) -> Tensor | None:
-        if torch.compiler.is_compiling() or type(x) is not Tensor:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function_unary(x):
             return None
         weight, bias = self._parameters["weight"], self._parameters["bias"]
         assert weight is not None
@@ -87,8 +87,7 @@ class PackedConv2d(nn.Conv2d):
             or x.shape[1] != self.in_channels
             or x.numel() == 0
             or weight.is_inference()  # it has no version counter to show a change
-            or torch.overrides.has_torch_function_unary(x)
-            or torch.jit.is_tracing()
+            or type(x) is not Tensor
             or torch.is_autocast_enabled("cpu")
             or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)))
             or not onednn_works()

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import timm.data
@@ -46,7 +47,7 @@ class ImageReader:
             tuple(values) if len(values) == shape[0] else (statistics.fmean(values),) * shape[0]
             for values in (preprocessing.mean, preprocessing.std)
         )
-        settings = vars(preprocessing) | {"input_size": shape, "mean": mean, "std": std}
+        settings: dict[str, Any] = vars(preprocessing) | {"input_size": shape, "mean": mean, "std": std}
         self._transform = timm.data.create_transform(**settings)
 
     def read(self, path: Path) -> Tensor | None:

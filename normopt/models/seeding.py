@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.graph.modules import seeded
+from normopt.graph.recorder import Recorder
 from normopt.graph.shapes import batch_size, with_batch
+from normopt.graph.trace import Op
 
+_DAMPING = 0.3
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
 
@@ -23,7 +26,16 @@ def seed_weights(model: nn.Module, example: tuple[Any, ...]) -> None:
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or _has_statistics(module)):
                     _randomise(name, tensor)
-        _calibrate(model, with_batch(example, 2) if (batch_size(example) or 0) > 2 else example)
+        example = with_batch(example, 2) if (batch_size(example) or 0) > 2 else example
+        with contextlib.suppress(Exception):  # the recorder reports a model that rejects its input, with advice
+            _calibrate(model, trees.map_tensors(_spread, example), _damped_layers(model, example))
+
+
+def _spread(x: Tensor) -> Tensor:
+    """One brighter and one darker item. Statistics from plain noise are so narrow that other inputs blow up."""
+    if not x.is_floating_point() or x.dim() < 2:
+        return x
+    return x + 0.4 * x.new_tensor([(-1) ** item for item in range(len(x))]).view(-1, *[1] * (x.dim() - 1))
 
 
 def _has_statistics(module: nn.Module) -> bool:
@@ -47,15 +59,41 @@ def _randomise(name: str, tensor: Tensor) -> None:
         tensor.normal_(0, 0.02)
 
 
-def _calibrate(model: nn.Module, example: tuple[Any, ...]) -> None:
+def _damped_layers(model: nn.Module, example: tuple[Any, ...]) -> set[nn.Module]:
+    """The layers that end a residual branch or drive a gate.
+
+    At full strength they make a deep random network chaotic, and then its own rounding drowns every check.
+    """
+    damped = set()
+    for op in Recorder(model).run(model, example).ops:
+        producers = [value.producer for value in op.activations if value.producer is not None]
+        if op.name.endswith("sigmoid") or (op.name == "add" and len(op.activations) == 2):
+            last: Op | None = max(producers, key=lambda producer: producer.time, default=None)
+            while (
+                last is not None
+                and "weight" not in last.frame.module._parameters
+                and last.activations
+                and last.name != "add"
+            ):
+                last = last.activations[0].producer
+            if last is not None and "weight" in last.frame.module._parameters:
+                damped.add(last.frame.module)
+    return damped
+
+
+def _calibrate(model: nn.Module, example: tuple[Any, ...], damped: set[nn.Module]) -> None:
     done: set[nn.Module] = set()
+    for norm in damped:
+        gain: Any = norm.weight
+        if gain is not None and gain.dim() == 1:
+            gain.mul_(min(1.0, _DAMPING / float(gain.abs().mean())))
 
     def set_statistics(module: Any, inputs: tuple[Any, ...]) -> None:
         if module in done or not inputs or inputs[0].dim() < 2 or inputs[0].shape[1] != module.running_mean.numel():
             return
         done.add(module)
         x = inputs[0].float().transpose(0, 1).flatten(1)
-        # Centring exactly makes a deep random network chaotic, and then its own rounding drowns every check.
+        # Centring exactly would make it chaotic too.
         mean = 0.5 * x.mean(1) + 0.1 * x.square().mean().sqrt() * torch.randn(len(x))
         spread = (x - mean[:, None]).square().mean(1)
         module.running_mean.copy_(mean.view_as(module.running_mean))
@@ -65,7 +103,7 @@ def _calibrate(model: nn.Module, example: tuple[Any, ...]) -> None:
         if module in done or "weight" not in module._parameters or not isinstance(output, Tensor) or not output.numel():
             return None
         done.add(module)
-        size = float(output.float().square().mean().sqrt())
+        size = float(output.float().square().mean().sqrt()) / (_DAMPING if module in damped else 1.0)
         if 0.5 < size < 2 or not 1e-12 < size < 1e12:
             return None
         module.weight.div_(size)
@@ -79,5 +117,4 @@ def _calibrate(model: nn.Module, example: tuple[Any, ...]) -> None:
                 hooks.enter_context(module.register_forward_pre_hook(set_statistics))
             elif isinstance(module, _LAYERS):
                 hooks.enter_context(module.register_forward_hook(set_scale))
-        with contextlib.suppress(Exception):  # the recorder reports a model that rejects its input, with advice
-            model(*trees.fresh(example))
+        model(*trees.fresh(example))

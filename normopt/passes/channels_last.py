@@ -50,7 +50,7 @@ def _way_in(recording: Recording, op: Op) -> str | None:
     """How this convolution gets the layout, or None if it has it."""
     module, weight = op.frame.module, op.arg(1, "weight")
     recording.require_replaceable(module)
-    if weight.data is module._parameters.get("weight") and not weight.computed:
+    if not weight.computed and module._parameters.get("weight") is weight.data is not None:
         return None if has_channels_last_strides(weight.data) else _WEIGHT
     if op.frame.tensors_only and len(op.frame.inputs) == 1:
         return None if enter_layout in module._forward_pre_hooks.values() else _INPUT

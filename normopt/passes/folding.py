@@ -101,7 +101,7 @@ class Folding:
             self.plan.match(self.plan.edits.untie(shared.frames), "untied: each use has a copy of its own")
             return False
         reasons = [refusal for refusal in refusals if not isinstance(refusal, DeadEnd)]
-        raise reasons[0] if reasons else Refused("no convolution or Linear is next to it that could absorb it")
+        raise reasons[0] if reasons else Refused(f"no layer can absorb it: it {' and '.join(map(str, refusals))}")
 
     def _routes(self, sites: list[AffineRun], direction: Callable[[AffineRun], Route]) -> list[Route]:
         routes: list[Route] = []
@@ -157,8 +157,8 @@ class Folding:
         return {key: group[0].affine for key, group in groups.items()}
 
     def _fits(self, layer: WeightedLayer, side: str, affine: Affine) -> bool:
-        maps = (affine, None) if side == "input" else (None, affine)
-        folded = algebra.absorb(layer.weight, layer.bias, *maps, layer.groups, layer.transposed)
+        before, after = (affine, None) if side == "input" else (None, affine)
+        folded = algebra.absorb(layer.weight, layer.bias, before, after, layer.groups, layer.transposed)
         return all(tensor is None or bool(tensor.abs().max() <= self._largest) for tensor in folded)
 
     def _layer(self, op: Op) -> WeightedLayer:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from normopt.graph.trace import Op, Refused, Value
+from normopt.graph.trace import HOOKED, Op, Refused, Value
 from normopt.passes import weighted
 from normopt.passes.algebra import Affine
 from normopt.passes.norms import affine_of
@@ -16,7 +16,7 @@ _MAXIMA = {f"{kind}max_pool{n}d": n for kind in ("", "adaptive_") for n in (1, 2
 
 
 class DeadEnd(Refused):
-    """There is no layer in this direction. Any other refusal is more worth reporting."""
+    """There is no layer in this direction. The message says what there is, as a phrase that follows 'it'."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class Route:
         """Make `value` arrive at `reader` with the map already applied."""
         op = value.producer
         if op is None or value.constant:
-            raise DeadEnd("there is no convolution or Linear before it")
+            raise DeadEnd("follows the input")
+        if value.seen_by == HOOKED:
+            raise Refused(f"the tensor before it {HOOKED}")
         self._upstream(op, value, affine)
         if value.escape:
             raise Refused(f"the tensor before it {value.escape}")
@@ -78,21 +80,24 @@ class Route:
                 self.backward(sources[0], affine, op)
                 self.backward(sources[1], affine.without_shift(), op)
             except Refused:
-                raise DeadEnd("it follows an addition, not a convolution or Linear") from None
+                raise DeadEnd("follows add") from None
         elif op.name == "mul" and len(sources) == 2 and sources[0] is not sources[1] and not affine.shifts:
             factor = next((source for source in sources if source.shape == value.shape), None)
             if factor is None:
-                raise DeadEnd("it follows a product, not a convolution or Linear")
+                raise DeadEnd("follows mul")
             self.backward(factor, affine, op)
         elif len(sources) == 1 and (moved := _cross(op, affine, forward=False)) is not None:
             self.backward(sources[0], moved, op)
+        elif any(isinstance(step, Op) and weighted.is_weighted(step) for step in op.frame.steps):
+            owner = type(op.frame.module).__name__
+            raise Refused(f"{owner} has a forward of its own, which is not linear: it ends in {op.name}")
         else:
-            raise DeadEnd(f"it follows {op.name}, not a convolution or Linear")
+            raise DeadEnd(f"follows {op.name}")
 
     def forward(self, value: Value, affine: Affine) -> None:
         """Let `value` go without the map: every reader makes up for it."""
         if not value.readers:
-            raise DeadEnd("no convolution or Linear follows it")
+            raise DeadEnd(value.escape or "is not read")
         for reader in value.readers:
             self._downstream(reader, value, affine)
         if value.escape:
@@ -110,7 +115,7 @@ class Route:
         elif op.activations == [value] and len(op.outputs) == 1:
             moved = _cross(op, affine, forward=True)
         if moved is None:
-            raise DeadEnd(f"it feeds {op.name}")
+            raise DeadEnd(f"feeds {op.name}")
         self.forward(op.outputs[0], moved)
 
     def _absorb(self, op: Op, side: str, affine: Affine) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from normopt import trees
 from normopt.errors import InputError
+from normopt.verification.detections import align, detection_groups
 from normopt.verification.verdict import Difference
 
 DEFAULT_RTOL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -92,12 +93,14 @@ def compare(expected: Expected, output: Any, tolerance: Tolerance, by_order: boo
     elif trees.outline(output) != expected.outline or by_order:
         problem = f"has the structure {trees.outline(output)[:120]}, not {expected.outline[:120]}"
         return [Difference("output", math.inf, 0.0, problem)]
-    differences = (_difference(name, numbers[name], expected, tolerance) for name in expected.outputs)
-    return [difference for difference in differences if difference is not None]
+    wanted, numbers = align(expected.outputs, numbers)
+    # An empty tensor is no evidence, except that a detector is right to find nothing where the original does.
+    detections = tuple(detection_groups(wanted))
+    names = [name for name in wanted if wanted[name].numel() or numbers[name].numel() or name.startswith(detections)]
+    return [_difference(name, numbers[name], wanted[name], expected, tolerance) for name in names]
 
 
-def _difference(name: str, actual: Tensor, expected: Expected, tolerance: Tolerance) -> Difference | None:
-    wanted = expected.outputs[name]
+def _difference(name: str, actual: Tensor, wanted: Tensor, expected: Expected, tolerance: Tolerance) -> Difference:
     exact = not (wanted.is_floating_point() or wanted.is_complex())
     allowed = 0.0 if exact else tolerance.allowed(expected.dtype, scale_of(wanted), expected.rounding[name])
     problem = None
@@ -109,9 +112,7 @@ def _difference(name: str, actual: Tensor, expected: Expected, tolerance: Tolera
         problem = "is NaN in the original itself; check its weights and the inputs"
     elif actual.isnan().any():
         problem = "contains NaN"
-    elif wanted.numel() == 0:
-        return None
-    elif not wanted.isfinite().any():
+    elif wanted.numel() and not wanted.isfinite().any():
         problem = "is infinite in the original itself; check its weights and the inputs"
     error = math.inf if problem else relative_error(actual, wanted)
     if not problem and error > allowed and tolerance.is_default and expected.rounding[name] > LOOSEST_DEFAULT:

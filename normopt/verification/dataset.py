@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from normopt.errors import summary
-from normopt.progress import log
-from normopt.verification.compare import Expected, Tolerance, compare, gaps, named_numbers, scale_of
+from normopt.graph.shapes import batch_size
+from normopt.progress import detail
+from normopt.verification.compare import Tolerance, compare, gaps, named_numbers, scale_of
+from normopt.verification.detections import align
 from normopt.verification.reference import Reference, run
 from normopt.verification.verdict import Verdict
 
@@ -48,22 +50,24 @@ def check_stream(
                 verdict = Verdict.failure(summary(error))
             else:
                 verdict = Verdict.of(compare(expected, output, tolerance, by_order=agreement.candidate != "module"))
-                _tally(agreement, names, expected, list(named_numbers(output).values()))
+                actual = dict(zip(expected.outputs, named_numbers(output).values(), strict=False))
+                _tally(agreement, names, batch_size(expected.inputs), *align(expected.outputs, actual))
             agreement.count += len(names)
-            # A detector may find nothing in some images, which is no fault of the candidate's.
-            if not verdict.passed and agreement.passed and any(x.numel() for x in expected.outputs.values()):
+            if not verdict.passed and agreement.passed:
                 agreement.passed, agreement.reason = False, f"in the batch from {names[0]}, {verdict.reason}"
-        log.info("Checking your inputs: %d done", agreements[0].count)
+        detail(f"Checking your inputs: {agreements[0].count} done")
     return agreements
 
 
-def _tally(agreement: Agreement, names: list[str], expected: Expected, outputs: list[Tensor]) -> None:
+def _tally(
+    agreement: Agreement, names: list[str], batch: int | None, expected: dict[str, Tensor], outputs: dict[str, Tensor]
+) -> None:
     count = len(names)
-    for position, (wanted, actual) in enumerate(zip(expected.outputs.values(), outputs, strict=False)):
+    for position, (wanted, actual) in enumerate(zip(expected.values(), outputs.values(), strict=False)):
         if wanted.shape != actual.shape or not wanted.numel() or not wanted.dim():
             continue
         errors = gaps(actual, wanted).reshape(len(wanted), -1).amax(1) / (scale_of(wanted) or 1.0)
-        batched = len(wanted) >= count and len(wanted) == len(expected.inputs[0])
+        batched = len(wanted) == batch
         errors = errors[:count] if batched else errors.max()[None]
         if agreement.worst_input is None or errors.max() > agreement.worst_error:
             agreement.worst_error = float(errors.max())

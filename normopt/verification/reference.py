@@ -10,12 +10,17 @@ from normopt import trees
 from normopt.errors import InputError, summary
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
 from normopt.verification.compare import Expected, dtype_name, named_numbers, relative_error
+from normopt.verification.detections import align
 
 
 def run(function: Callable[..., Any], inputs: tuple[Any, ...], dtype: torch.dtype | None = None) -> Any:
     """Call a model on its own copy of the inputs, without gradients and without touching the random state."""
     with torch.no_grad(), seeded():
         return function(*trees.fresh(inputs, dtype))
+
+
+def _same_choices(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and (a.is_floating_point() or a.is_complex() or torch.equal(a, b))
 
 
 class Reference:
@@ -26,7 +31,7 @@ class Reference:
         self.dtype = dtype
         self.notices: list[str] = []
         self.exact, self._exact_dtype = original, float_dtype(original) or dtype
-        self.rounded = original
+        self.rounded: Any = original
         if isinstance(original, nn.Module):
             if float_dtype(original) not in (None, dtype):
                 self.rounded = cast(duplicate(original), dtype)
@@ -62,14 +67,10 @@ class Reference:
         output = self.run_rounded(inputs, call)
         rounded = named_numbers(output)
         exact = rounded if self.exact is self.rounded else named_numbers(self.run_exact(inputs, call))
-        if any(
-            name not in exact
-            or exact[name].shape != x.shape
-            or not (x.is_floating_point() or x.is_complex() or torch.equal(x, exact[name]))
-            for name, x in rounded.items()
-        ):
-            exact = rounded  # the precision changed a selection, such as which boxes are kept
-        rounding = {name: relative_error(x, exact[name]) for name, x in rounded.items()}
+        truth, own = align(exact, rounded)
+        if not all(name in truth and _same_choices(x, truth[name]) for name, x in own.items()):
+            exact = truth = own = rounded  # the precision changed a choice, such as an argmax
+        rounding = {name: relative_error(x, truth[name]) for name, x in own.items()}
         return Expected(
             inputs,
             {name: exact[name].cpu() for name in rounded},

@@ -1,7 +1,7 @@
 """Compare two models module by module, to find a fault that the outputs hide and to name where it starts.
 
 A fold changes inner tensors on purpose: a convolution comes to return what its BatchNorm did. So where the
-structure has changed, a tensor may be a per-channel affine image of the original's, or equal a neighbour's.
+structure has changed, a tensor may be the original's or a neighbour's, up to a per-channel scale and shift.
 No fold crosses an activation, so an activation's output must always match.
 """
 
@@ -72,11 +72,11 @@ def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...],
     for (capture, i), error in zip(pairs, errors, strict=True):
         status = "same" if error <= allowed(i) else "differs"
         scope = next((path for path in _ancestors(capture.path) if path in agreeing), "")
-        if status == "differs" and scope in restructured and not (capture.activated and truth[i].activated):
+        if status == "differs" and scope in restructured and not truth[i].activated:
             nearby = truth[max(i - _NEIGHBOURS, 0) : i + _NEIGHBOURS + 1]
             if (moved := min(_error(capture, other) for other in nearby)) <= allowed(i):
                 status, error = "moved", moved
-            elif (residual := _affine_residual(capture, truth[i])) <= ROUNDING_FACTOR * allowed(i):
+            elif (residual := _least_residual(capture, truth[i], nearby, allowed(i))) <= ROUNDING_FACTOR * allowed(i):
                 status, error = "rescaled", residual
             elif capture.shape != truth[i].shape and scope:
                 continue  # its work has gone elsewhere within a block that is right
@@ -87,7 +87,8 @@ def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...],
 
 
 def _error(capture: Capture | None, truth: Capture) -> float:
-    if capture is None or capture.shape != truth.shape:
+    # The first axis may count proposals, of which rounding can keep one more.
+    if capture is None or capture.shape[1:] != truth.shape[1:] or capture.sample.shape != truth.sample.shape:
         return math.inf
     unused = capture.sample.isnan() & truth.sample.isnan()  # the outputs are where a NaN fails
     return relative_error(capture.sample.masked_fill(unused, 0), truth.sample.masked_fill(unused, 0))
@@ -110,6 +111,12 @@ def _restructured(original: Any, candidate: nn.Module) -> set[str]:
     )
     changed = {path for path in before.keys() | after.keys() if before.get(path) != after.get(path)}
     return changed.union(*map(_ancestors, changed))
+
+
+def _least_residual(capture: Capture, own: Capture, nearby: list[Capture], enough: float) -> float:
+    """A layer that took over an activation, and shed the gain after it, is an affine image of a neighbour."""
+    residual = _affine_residual(capture, own)
+    return residual if residual <= enough else min(_affine_residual(capture, other) for other in nearby)
 
 
 def _affine_residual(capture: Capture, truth: Capture) -> float:

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install demo test test-models lint
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml setup.py $(wildcard kernels/cpu/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[xla,test,lint]'
+	$(BIN)/normopt doctor
+	touch $@
+
+demo: install
+	$(BIN)/normopt convert nfnet_f0 --target tpu
+	$(BIN)/normopt verify
+
+test: install
+	$(BIN)/pytest
+
+# Full-size models, one of them with published weights, so this needs the network.
+test-models: install
+	$(BIN)/pytest acceptance
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPY=$(abspath $(BIN)/mypy) .ci/typecheck
+
+-include kernels.mk

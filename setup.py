@@ -6,6 +6,7 @@ plain PyTorch. NORMOPT_SANITIZE=1 builds with AddressSanitizer and UndefinedBeha
 
 import copy
 import os
+import sys
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -30,7 +31,8 @@ if os.environ.get("NORMOPT_SANITIZE") == "1":
 
 class BuildKernels(build_ext):
     def build_extensions(self) -> None:
-        if self.has_openmp():
+        # On macOS a second OpenMP runtime beside torch's aborts the process.
+        if sys.platform != "darwin" and self.has_openmp():
             for extension in self.extensions:
                 extension.extra_compile_args.append("-fopenmp")
                 extension.extra_link_args.append("-fopenmp")

@@ -17,7 +17,9 @@ struct Relu {
 
 struct Relu6 {
     static NORMOPT_INLINE Floats forward(Floats x) { return at_most(Relu::forward(x), broadcast(6.0f)); }
-    static NORMOPT_INLINE Floats backward(Floats x, Floats grad) { return (x <= 0.0f) | (x >= 6.0f) ? Floats{} : grad; }
+    static NORMOPT_INLINE Floats backward(Floats x, Floats grad) {
+        return ((x <= 0.0f) | (x >= 6.0f)) ? Floats{} : grad;
+    }
 };
 
 struct Silu {

@@ -44,6 +44,6 @@ NORMOPT_INLINE Floats log2(Floats x) {
 }
 
 // For x >= 0 or NaN, and p > 0.
-NORMOPT_INLINE Floats pow(Floats x, float p) { return (x > 0.0f) & (x < INFINITY) ? exp2(log2(x) * p) : x; }
+NORMOPT_INLINE Floats pow(Floats x, float p) { return ((x > 0.0f) & (x < INFINITY)) ? exp2(log2(x) * p) : x; }
 
 }  // namespace normopt

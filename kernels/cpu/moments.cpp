@@ -41,10 +41,11 @@ struct Sums {
     static constexpr bool kWide = std::is_same_v<V, Doubles>;
 
     static NORMOPT_INLINE V as_wide_as_sums(Floats x) {
-        if constexpr (kWide)
+        if constexpr (kWide) {
             return widen(x);
-        else
+        } else {
             return x;
+        }
     }
 
     static NORMOPT_INLINE bool trustworthy(Moments moments, double squares_about_pivot) {
@@ -53,10 +54,11 @@ struct Sums {
 
     template <class T, class Lanes>
     NORMOPT_INLINE V deviation(const T* from, Lanes lanes) const {
-        if constexpr (kWide)
+        if constexpr (kWide) {
             return load_wide(from, lanes) - pivot;
-        else
+        } else {
             return load(from, lanes) - pivot;
+        }
     }
 
     NORMOPT_INLINE void add(V d) {

@@ -118,18 +118,19 @@ struct Renorm {
     // Folds rows [begin, end) of a matrix into one value per column.
     void fold_columns(const T* from, Index pitch, Index begin, Index end, Index columns, double* folded) const {
         alignas(64) float block[kMaxColumns];
-        for (Index row = begin; row < end;) {
+        for (Index start = begin; start < end; start += kFloatTerms * kRowsAtOnce) {
+            const Index stop = std::min(end, start + kFloatTerms * kRowsAtOnce);
             std::fill_n(block, round_up(columns, kLanes), 0.0f);
-            for (const Index stop = std::min(end, row + kFloatTerms * kRowsAtOnce); row < stop;) {
+            for (Index row = start; row < stop; row += kRowsAtOnce) {
                 with_count<kRowsAtOnce>(std::min(kRowsAtOnce, stop - row), [&](auto rows) NORMOPT_INLINE_LAMBDA {
                     const T* top = from + row * pitch;
                     for_vectors(columns, [&](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
                         Floats terms = norm.term(load(top + i, lanes));
-                        for (Index r = 1; r < rows; ++r)
+                        for (Index r = 1; r < rows; ++r) {
                             terms = norm.fold(terms, norm.term(load(top + r * pitch + i, lanes)));
+                        }
                         store(block + i, norm.fold(load(block + i), terms));
                     });
-                    row += rows;
                 });
             }
             for (Index i = 0; i < columns; ++i) folded[i] = norm.fold(folded[i], double(block[i]));

@@ -68,7 +68,7 @@ def test_extreme_offsets_and_scales(mean, spread, last):
 @pytest.mark.parametrize("last", [False, True])
 def test_outliers_where_the_pivot_is_sampled(last):
     # Sums of floats about such a pivot would cancel, so the kernel has to notice and use doubles.
-    x = random(1, 1, 128, 128) * 1e-2 + 0.7
+    x = torch.full((1, 1, 128, 128), 0.7)  # constant, so that rounding errors add up and do not average out
     x.view(-1)[[2048, 6144, 10240, 14336] if last else [32, 96, 160, 224]] = 1000.0
     x = x.expand(1, 2, 128, 128).contiguous(memory_format=torch.channels_last) if last else x
     check_group_norm(x, x.shape[1], None, None, None)

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Passive waiting keeps the idle threads of one worker from slowing the other.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2
 
 .PHONY: install demo test test-models lint
 
@@ -17,7 +19,7 @@ demo: install
 	$(BIN)/normopt verify
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Full-size models, one of them with published weights, so this needs the network.
 test-models: install
@@ -28,4 +30,4 @@ lint: install
 	$(BIN)/ruff format --check .
 	MYPY=$(abspath $(BIN)/mypy) .ci/typecheck
 
--include kernels.mk
+include kernels.mk

@@ -39,8 +39,9 @@ def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> Inpu
     """The error for a misspelt name: the nearest valid one, and all of them when they are few."""
     names = sorted(valid)
     message = f"{where + ': ' if where else ''}unknown {kind} '{name}'."
-    if nearest := difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5):
-        message += f" Did you mean '{nearest[0]}'?"
+    by_lower = {candidate.lower(): candidate for candidate in names}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5):
+        message += f" Did you mean '{by_lower[nearest[0]]}'?"
     if 0 < len(names) <= 16:
         message += f" Choose from: {', '.join(names)}."
     return InputError(message)

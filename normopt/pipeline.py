@@ -83,10 +83,13 @@ def convert(
     name = getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__)
     example = trees.fresh(as_inputs(inputs))
     loaded = LoadedModel(duplicate(model).eval(), example, name, None, "the caller's", preprocessing_of(model, None))
-    if model.training and not train:
-        loaded.notices.append("The model is in training mode. It was converted as it behaves in eval mode.")
+    if any(getattr(module, "training", False) for module in model.modules()) and not train:
+        loaded.notices.append(
+            "The model, or a part of it, is in training mode. It was converted as it behaves in eval mode."
+        )
     result = convert_loaded(loaded, target, resolved, train, dtype)
-    result.model.train(train and model.training)
+    if train:
+        result.model.train(model.training)
     return result
 
 
@@ -130,6 +133,8 @@ def inspect_loaded(
         rewritten.calls_after,
     )
     report.notices += loaded.notices
+    if any(isinstance(module, torch.jit.ScriptModule) for module in loaded.module.modules()):
+        report.notices.append("Scripted modules are left as they are, and not counted. Convert before scripting.")
     if not report.changed:
         report.notices.append("Nothing to change: no pass of this recipe applies to the model.")
     return rewritten, report

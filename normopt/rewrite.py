@@ -29,7 +29,7 @@ class Rewritten:
     calls_before: dict[str, int]
     calls_after: dict[str, int]
     value_branch: str | None  # where the result's Python code depends on tensor values, which a trace would freeze
-    size_branch: bool  # whether it compares an input size with a threshold
+    batch_branch: bool  # whether it makes a decision from the batch size
 
 
 def rewrite(
@@ -60,9 +60,9 @@ def rewrite(
     if float_dtype(model) not in (None, dtype):
         cast(model, dtype)
     branches = (f"{type(f.module).__name__} {f.branch}" for f in recording.main.frames if f.branches_on_values)
-    size_branch = any(frame.branch for frame in recording.main.frames)
+    batch_branch = any(trace.branches_on_batch for trace in recording.traces)
     calls_after = count_calls(recording.main)
-    return Rewritten(model, recording.workload, reports, calls_before, calls_after, next(branches, None), size_branch)
+    return Rewritten(model, recording.workload, reports, calls_before, calls_after, next(branches, None), batch_branch)
 
 
 def _run_pass(

@@ -5,7 +5,7 @@ torch's pytree is private, and treats an unregistered dataclass as one leaf, whi
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -69,12 +69,16 @@ def fresh(tree: Any, dtype: torch.dtype | None = None) -> Any:
     return map_tensors(lambda x: x.detach().to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True), tree)
 
 
-def plain(tree: Any) -> Any:
-    """The same tensors in tuples, lists and dicts alone, which every exporter understands."""
+def plain(tree: Any, keep: Collection[str], name: str = "output") -> Any:
+    """The leaves with these names, in tuples, lists and dicts alone, which every exporter understands."""
     children = branches(tree)
     if children is None:
         return tree
-    kept = {key: plain(child) for key, child in children.items() if tensors(child)}
+    kept = {
+        key: plain(child, keep, f"{name}.{key}")
+        for key, child in children.items()
+        if any(leaf in keep for leaf, _ in leaves(child, f"{name}.{key}"))
+    }
     if isinstance(tree, tuple | list):
         return list(kept.values()) if isinstance(tree, list) else tuple(kept.values())
     return {str(key): child for key, child in kept.items()}

@@ -1,5 +1,6 @@
 """What a format provides, and the model in the form that exporters take."""
 
+import inspect
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,14 +29,33 @@ class Written:
 class _Adapter(nn.Module):
     """Takes only tensors, and returns only tuples, lists and dicts of them."""
 
-    def __init__(self, model: nn.Module, example: tuple[Any, ...]) -> None:
+    def __init__(self, model: nn.Module, example: tuple[Any, ...], outputs: list[str], flat: bool) -> None:
         super().__init__()
         self.model = model
         self.template = trees.map_tensors(lambda _: ..., example)
+        self.outputs = outputs  # by name: under tracing, a size that the model returns looks like a tensor too
+        self.flat = flat
 
     def forward(self, *tensors: Tensor) -> Any:
         supply = iter(tensors)
-        return trees.plain(self.model(*trees.map_leaves(lambda x: next(supply) if x is ... else x, self.template)))
+        output = self.model(*trees.map_leaves(lambda x: next(supply) if x is ... else x, self.template))
+        # An output that is an input would take over that input's name in an ONNX file.
+        output = trees.map_tensors(lambda y: y.clone() if any(y is x for x in tensors) else y, output)
+        if self.flat:
+            return tuple(leaf for name, leaf in trees.leaves(output) if name in self.outputs)
+        return trees.plain(output, self.outputs)
+
+
+def _adapted(model: nn.Module, example: tuple[Any, ...], outputs: list[str], flat: bool = False) -> nn.Module:
+    """An adapter whose arguments have names: torch 2.9 writes broken shape guards for `*args`."""
+
+    def forward(self: _Adapter, *tensors: Tensor) -> Any:
+        return _Adapter.forward(self, *tensors)
+
+    names = ["self", *(f"input_{n}" for n in range(len(trees.tensors(example))))]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    vars(forward)["__signature__"] = inspect.Signature(parameters)
+    return type("Adapter", (_Adapter,), {"forward": forward})(model, example, outputs, flat).eval()
 
 
 class Subject:
@@ -48,21 +68,41 @@ class Subject:
         other_batch: tuple[Any, ...] | None,
         other_resolution: tuple[Any, ...] | None,
         value_branch: str | None,
-        size_branch: bool,
+        batch_branch: bool,
     ) -> None:
         with torch.no_grad():
-            output = model(*trees.fresh(example))
+            output = model(*(arguments := trees.fresh(example)))
         self.output_names = [name for name, leaf in trees.leaves(output) if isinstance(leaf, Tensor)]
-        plain = all(isinstance(x, Tensor) for x in example) and trees.outline(trees.plain(output)) == trees.outline(
-            output
+        plain = trees.outline(trees.plain(output, self.output_names)) == trees.outline(output)
+        plain = plain and all(
+            isinstance(x, Tensor) and all(x is not y for y in trees.tensors(output)) for x in arguments
         )
-        self.module = model if plain else _Adapter(model, example).eval()
+        self._arguments = model, example, self.output_names
+        self.module = model if plain else _adapted(*self._arguments)
         self.example = tuple(trees.tensors(example))
         self.other_batch = other_batch and tuple(trees.tensors(other_batch))
         self.other_resolution = other_resolution and tuple(trees.tensors(other_resolution))
         self.value_branch = value_branch
-        self.size_branch = size_branch
+        self.batch_branch = batch_branch
         self.programs: dict[bool, torch.export.ExportedProgram] = {}  # by whether the batch is dynamic
+
+    def flattened(self) -> nn.Module:
+        """The model with all its outputs in one tuple."""
+        return _adapted(*self._arguments, flat=True)
+
+    def agrees(self, program: Runner, inputs: tuple[Tensor, ...] | None) -> bool:
+        """Whether a captured program still does what the module does at another shape."""
+        if inputs is None:
+            return False
+        try:
+            with torch.no_grad(), torch.jit.optimized_execution(False):
+                actual, expected = (trees.tensors(f(*trees.fresh(inputs))) for f in (program, self.module))
+            for a, b in zip(actual, expected, strict=True):
+                slack = max(1e-4, 4 * torch.finfo(b.dtype).eps) * float(b.abs().max()) if b.is_floating_point() else 0
+                torch.testing.assert_close(a, b, rtol=0, atol=slack)
+        except Exception:
+            return False
+        return True
 
     def without_layout(self) -> nn.Module:
         """A copy without channels_last and its hooks, which TorchScript's compiler cannot read."""

@@ -1,5 +1,6 @@
 """torch.export's archive. Its programs also feed the ONNX and StableHLO exporters."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -32,30 +33,31 @@ def capture(subject: Subject, dynamic_batch: bool) -> ExportedProgram:
 
 def most_general(subject: Subject) -> tuple[ExportedProgram, Written]:
     """With a dynamic batch if the model allows one, and otherwise with the example's."""
-    if subject.other_batch and not subject.value_branch:
+    if subject.other_batch and not subject.value_branch and not subject.batch_branch:
         try:
             program = capture(subject, dynamic_batch=True)
-            with torch.no_grad():
-                for inputs in (subject.example, subject.other_batch):
-                    expected = trees.tensors(subject.module(*trees.fresh(inputs)))
-                    actual = trees.tensors(program.module()(*trees.fresh(inputs)))
-                    if len(inputs[0]) == 1:  # torch.export assumes that a batch of 1 takes the same path
-                        torch.testing.assert_close(
-                            actual, expected, rtol=0.05, atol=0.05 * float(expected[0].abs().max())
-                        )
-            if all(size.upper > 2**15 and size.lower <= 2 for size in program.range_constraints.values()):
+            # torch.export assumes, without looking, that a batch of 1 takes the same path as any other.
+            single = next((x for x in (subject.example, subject.other_batch) if batch_size(x) == 1), None)
+            unbounded = all(size.upper > 2**15 and size.lower <= 2 for size in program.range_constraints.values())
+            if unbounded and subject.agrees(program.module(), single or subject.other_batch):
                 return program, Written(dynamic_batch=True)
         except Exception:
             pass
     return capture(subject, dynamic_batch=False), Written()
 
 
+def save(program: ExportedProgram, path: Path) -> None:
+    """Through memory: torch's writer aborts the process if the disk fills up under it."""
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer)
+    path.write_bytes(buffer.getbuffer())
+
+
 def export(subject: Subject, path: Path) -> Written:
     program, written = most_general(subject)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds this machine's paths
-    with path.open("wb") as file:  # given a name, torch's own writer aborts the process on a full disk
-        torch.export.save(program, file)
+    save(program, path)
     return written
 
 

@@ -90,8 +90,7 @@ def export(subject: Subject, path: Path) -> Written:
         raise ExportError("torch-xla saves weights through NumPy, which has no bfloat16; use float32")
     program = path.with_name("stablehlo.pt2")
     try:
-        with program.open("wb") as file:
-            torch.export.save(pt2.capture(subject, dynamic_batch=False), file)
+        pt2.save(pt2.capture(subject, dynamic_batch=False), program)
         _worker.ask("export", str(program.resolve()), str(path.resolve()))
     finally:
         program.unlink(missing_ok=True)

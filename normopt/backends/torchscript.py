@@ -1,6 +1,8 @@
 """TorchScript: traced, or compiled from source where the model branches on tensor values."""
 
+import io
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -43,20 +45,6 @@ def _trace(module: nn.Module, example: tuple[Tensor, ...]) -> tuple[Any, bool]:
     return traced, any(issubclass(warning.category, torch.jit.TracerWarning) for warning in caught)
 
 
-def _agrees(traced: Any, subject: Subject, inputs: tuple[Tensor, ...] | None) -> bool:
-    if inputs is None:
-        return False
-    try:
-        with torch.no_grad(), torch.jit.optimized_execution(False):
-            actual, expected = (trees.tensors(f(*trees.fresh(inputs))) for f in (traced, subject.module))
-        for a, b in zip(actual, expected, strict=True):
-            slack = max(1e-4, 4 * torch.finfo(b.dtype).eps) if b.is_floating_point() else 0
-            torch.testing.assert_close(a, b, rtol=0, atol=slack * float(b.abs().max()))
-    except Exception:
-        return False
-    return True
-
-
 def compile_source(subject: Subject) -> Any:
     return torch.jit.script(subject.without_layout())
 
@@ -66,18 +54,31 @@ def export(subject: Subject, path: Path) -> Written:
         program = compile_source(subject)
         written = Written(subject.other_batch is not None, subject.other_resolution is not None)
     else:
-        program, froze_size = _trace(subject.module, subject.example)
-        dynamic_batch = _agrees(program, subject, subject.other_batch) and not subject.size_branch
-        written = Written(dynamic_batch, not froze_size and _agrees(program, subject, subject.other_resolution))
+        module = subject.module
+        try:
+            program, froze_size = _trace(module, subject.example)
+        except RuntimeError:  # a TorchScript dict or list holds one type only
+            module = subject.flattened()
+            program, froze_size = _trace(module, subject.example)
+        dynamic_batch = subject.agrees(program, subject.other_batch) and not subject.batch_branch
+        written = Written(dynamic_batch, not froze_size and subject.agrees(program, subject.other_resolution))
         if not (written.dynamic_batch and written.any_resolution):
             written = Written(dynamic_batch)
             batch = batch_size(subject.example)
             shapes = [
                 [-1, *x.shape[1:]] if dynamic_batch and is_batched(x, batch) else [*x.shape] for x in subject.example
             ]
-            program, _ = _trace(_Guarded(subject.module, shapes), subject.example)
-    path.write_bytes(program.save_to_buffer())  # given a name, torch's own writer aborts the process on a full disk
+            program, _ = _trace(_Guarded(module, shapes), subject.example)
+    _save(program, path)
     return written
+
+
+def _save(program: Any, path: Path) -> None:
+    """Without the debug records, which hold this machine's paths and copies of the source files."""
+    with zipfile.ZipFile(io.BytesIO(program.save_to_buffer())) as full, zipfile.ZipFile(path, "w") as lean:
+        for entry in full.infolist():
+            if not entry.filename.endswith(".debug_pkl"):
+                lean.writestr(entry.filename, full.read(entry), entry.compress_type)
 
 
 def load(path: Path) -> Runner:

@@ -49,10 +49,10 @@ class Manifest:
                     f"({FORMAT_VERSION}). Upgrade normopt."
                 )
             manifest = cls(**{field.name: table[field.name] for field in dataclasses.fields(cls)})
-            outside = [name for name in manifest.checksums if not _stays_inside(folder, name)]
+            outside = [name for name, _ in manifest.checksums.items() if not _stays_inside(folder, name)]
         except InputError:
             raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise damaged(folder, error) from error
         if outside:
             raise InputError(f"{path} names {outside[0]}, which is outside the bundle. Convert the model again.")

@@ -53,13 +53,17 @@ class Bundle:
                 name: Written(entry["dynamic_batch"], entry["any_resolution"])
                 for name, entry in manifest.exports.items()
             }
-            unlisted = [
-                BACKENDS[name].path
-                for name in self.exports
-                if not any(file.partition("/")[0] == BACKENDS[name].path for file in manifest.checksums)
-            ]
-            if unlisted or self.source.kind not in ("timm", "torchvision", "sample", "code"):
-                raise ValueError(f"no checksum for {unlisted[0]}" if unlisted else "unknown kind of source")
+            listed = {file.partition("/")[0] for file in manifest.checksums}
+            for name, backend in BACKENDS.items():
+                if (name in self.exports) != (backend.path in listed):
+                    raise ValueError(f"no {'checksum' if name in self.exports else 'export'} for {backend.path}")
+            if self.exports.keys() - BACKENDS.keys() or self.source.kind not in (
+                "timm",
+                "torchvision",
+                "sample",
+                "code",
+            ):
+                raise ValueError("an unknown format or kind of source")
             if self.source.kind != "code" and ":" in self.source.name:
                 raise ValueError("the source is not a plain architecture name")
         except InputError:
@@ -88,7 +92,8 @@ class Bundle:
             module = duplicate(model) if isinstance(model, nn.Module) else model()
         if not isinstance(module, nn.Module):
             raise InputError(f"model= must be a torch.nn.Module or return one, not {type(module).__name__}.")
-        return tensors.load_weights(module.cpu(), safetensors.torch.load_file(self.folder / WEIGHTS))
+        tensors.load_weights(module.cpu(), safetensors.torch.load_file(self.folder / WEIGHTS))
+        return tensors.load_buffers(module, self.folder)
 
     def rewrite(self, original: nn.Module) -> Rewritten:
         return rewrite(original, self.example, self.recipe, self.dtype)

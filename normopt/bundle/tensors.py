@@ -82,9 +82,23 @@ def _decode(tree: Any, store: dict[str, Tensor]) -> Any:
     )
 
 
-def save_probes(probes: dict[str, Expected], folder: Path) -> dict[str, Any]:
-    """Returns the manifest's description of them."""
-    store: dict[str, Tensor] = {}
+def _transient_buffers(model: nn.Module) -> dict[str, Tensor]:
+    kept = model.state_dict().keys()
+    return {f"buffer.{name}": buffer for name, buffer in model.named_buffers() if name not in kept}
+
+
+def load_buffers(model: nn.Module, folder: Path) -> nn.Module:
+    """Restore the buffers that are not in a state_dict, which the constructor may not reproduce."""
+    store = safetensors.torch.load_file(folder / PROBES)
+    for name, buffer in _transient_buffers(model).items():
+        if name in store and store[name].shape == buffer.shape:
+            buffer.copy_(store[name])
+    return model
+
+
+def save_probes(probes: dict[str, Expected], model: nn.Module, folder: Path) -> dict[str, Any]:
+    """Returns the manifest's description of them. The model's buffers that are not in its state_dict go here too."""
+    store = _transient_buffers(model)
     table = {}
     for kind, probe in probes.items():
         store |= {f"{kind}.{name}": output for name, output in probe.outputs.items()}

@@ -71,7 +71,7 @@ def write_bundle(
         with staged(destination, force) as folder, seeded():
             model.eval()
             tensors.save_weights(conversion.loaded.module, folder)
-            stored_probes = tensors.save_probes(probes, folder)
+            stored_probes = tensors.save_probes(probes, conversion.loaded.module, folder)
             source = _rebuildable_source(conversion, report)
             report.files = _export(conversion, names, folder, report)
             if inputs is not None and report.passed:
@@ -97,7 +97,7 @@ def _export(conversion: Conversion, names: list[str], folder: Path, report: Repo
     rewritten, probes = conversion.rewritten, conversion.probes
     batch, resolution = (probes[kind].inputs if kind in probes else None for kind in ("batch", "resolution"))
     subject = Subject(
-        rewritten.model, probes["example"].inputs, batch, resolution, rewritten.value_branch, rewritten.size_branch
+        rewritten.model, probes["example"].inputs, batch, resolution, rewritten.value_branch, rewritten.batch_branch
     )
     files = []
     for name in names:

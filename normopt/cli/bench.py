@@ -8,25 +8,65 @@ from typer import Argument, Option
 from normopt.cli import options as o
 from normopt.cli.tables import print_table
 from normopt.cli.terminal import Terminal, terminal
-from normopt.errors import InputError
+from normopt.errors import BackendMissing, InputError
+from normopt.progress import log
 
 
 def bench(
     bundle: Annotated[Path | None, Argument(metavar="[BUNDLE]", help="The bundle to time.")] = None,
     model: o.Architecture = None,
+    kernels: Annotated[bool, Option("--kernels", help="Time the bundled kernels beside PyTorch instead.")] = False,
+    only: Annotated[str | None, Option(metavar="NAME", help="With --kernels: one operation.")] = None,
+    no_compile: Annotated[bool, Option("--no-compile", help="With --kernels: leave out torch.compile.")] = False,
     batch_size: Annotated[
         int | None, Option(min=1, metavar="N", help="Default: 1, or the one the model needs.")
     ] = None,
-    threads: Annotated[int | None, Option(min=1, max=1024, metavar="N", help="Default: torch's.")] = None,
-    seconds: Annotated[float, Option(min=0, metavar="S", help="How long to time a bundle for.")] = 10.0,
+    threads: Annotated[
+        int | None, Option(min=1, max=1024, metavar="N", help="Default: torch's; for kernels, 1 and 2.")
+    ] = None,
+    seconds: Annotated[float | None, Option(min=0, metavar="S", help="Default: 10 a bundle, 1 a kernel case.")] = None,
     as_json: o.Json = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Time a bundle's module and files beside the original."""
+    """Time a bundle's module and files beside the original, or the kernels beside PyTorch."""
     with terminal(as_json, verbose) as screen:
+        if kernels == (bundle is not None):
+            raise InputError("Name the bundle to time, or pass --kernels; one of the two.")
+        if (model or batch_size) if kernels else (only or no_compile):
+            raise InputError("--only and --no-compile go with --kernels; --model and --batch-size go with a bundle.")
         if bundle is None:
-            raise InputError("Name the bundle to time: normopt bench BUNDLE.")
-        _bench_bundle(screen, bundle, model, batch_size, threads, seconds)
+            _bench_kernels(screen, only, not no_compile, threads, 1.0 if seconds is None else seconds)
+        else:
+            _bench_bundle(screen, bundle, model, batch_size, threads, 10.0 if seconds is None else seconds)
+
+
+def _bench_kernels(screen: Terminal, only: str | None, with_compile: bool, threads: int | None, seconds: float) -> None:
+    with screen.working():
+        from normopt.bench.kernels import benchmark_kernels
+        from normopt.ops import BackendError
+
+        counts = (threads,) if threads else (1, 2)
+        try:
+            rows = benchmark_kernels(
+                threads=counts, only=only, with_compile=with_compile, progress=log.info, seconds=seconds
+            )
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        except BackendError as error:
+            raise BackendMissing(f"{error}. `normopt doctor` says how to get the kernels.") from error
+    screen.document({"rows": [dataclasses.asdict(row) for row in rows]})
+    table = Table("microseconds", box=None)
+    for title in ("threads", "normopt", "PyTorch", "compiled", "floor", "speed-up", "goal"):
+        table.add_column(title, justify="right")
+    for row in rows:
+        times = (
+            f"{t * 1e6:,.{int(t < 1e-4)}f}" if t else "-" for t in (row.ours, row.pytorch, row.compiled, row.floor)
+        )
+        goal = f"{row.goal:g}x{', missed' if row.speedup < row.goal else ''}" if row.goal else ""
+        table.add_row(f"{row.operation} {row.case}", str(row.threads), *times, f"{row.speedup:.2f}x", goal)
+    print_table(screen.out, table)
+    for cause in {row.compile_error for row in rows} - {None}:
+        screen.out.print(f"Note: torch.compile failed: {cause}", soft_wrap=True)
 
 
 def _bench_bundle(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from normopt import trees
 from normopt.graph import code
 from normopt.graph.modules import become, shell
 from normopt.graph.recorder import Recorder
@@ -35,6 +36,29 @@ for _name in ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "
 
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
+    trace_asserts = True
+
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        super().__init__()
+        self._args = args
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        """fx cannot loop over a list of tensors, such as the levels of a pyramid: give it the items."""
+        forward, (module, *proxies) = super().create_args_for_root(root_fn, is_module, concrete_args)
+
+        def unpacked(proxy: Any, recorded: Any) -> Any:
+            if isinstance(recorded, Value):
+                return proxy
+            length = self.create_proxy("call_function", len, (proxy,), {})
+            torch._assert(length == len(recorded), f"this module was converted for {len(recorded)} tensors")
+            return type(recorded)(proxy[index] for index in range(len(recorded)))
+
+        arguments = list(map(unpacked, proxies, self._args))
+        self.lists = [(items, list(items)) for items in arguments if isinstance(items, list)]
+        return forward, [module, *arguments]
+
+    def changed_a_list(self) -> bool:
+        return any(list(map(id, items)) != list(map(id, before)) for items, before in self.lists)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
@@ -63,7 +87,7 @@ class _Locator(fx.Interpreter):
         return result
 
     def locate(self, frame: Frame) -> list[Any]:
-        self.recorder.follow(self.run, tuple(stand_in(value) for value in frame.args))
+        self.recorder.follow(self.run, trees.map_leaves(stand_in, frame.args))
         return self.recorder.frame.route()
 
 
@@ -71,6 +95,11 @@ def stand_in(value: Value) -> torch.Tensor:
     """A tensor like the recorded one."""
     tensor = torch.randn(value.shape) if value.dtype.is_floating_point else torch.zeros(value.shape)
     return tensor.to(value.device, value.dtype)
+
+
+def _are_tensors(args: tuple[Any, ...]) -> bool:
+    """Whether each argument is a tensor, or a plain list or tuple of them."""
+    return all(isinstance(x, Value) for arg in args for x in (arg if type(arg) in (list, tuple) else [arg]))
 
 
 class Block:
@@ -82,15 +111,17 @@ class Block:
         self._name = type(module).__name__
         frames = recording.calls[module]
         self._require_plain(frames)
-        before = self._fingerprint()
+        before, tracer = self._fingerprint(), _Tracer(frames[0].args)
         try:
-            self.graph = _Tracer().trace(self._shell)
+            self.graph = tracer.trace(self._shell)
             locator = _Locator(self._shell, self.graph)
             route = locator.locate(frames[-1])
         except Exception as error:
             raise self._refusal("torch.fx cannot trace it") from error
         if any(self._fingerprint().get(name) != mark for name, mark in before.items()):
             raise self._refusal("it changes the module's attributes")
+        if tracer.changed_a_list():
+            raise self._refusal("it changes a list that it is given")
         if route != frames[0].route():
             raise self._refusal("torch.fx traces another path than the one it takes")
         self._nodes = locator.nodes
@@ -107,7 +138,9 @@ class Block:
             raise self._refusal(f"{others[0]}() runs the same layers")
         parameters = inspect.signature(self.module.forward).parameters.values()
         positional = all(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
-        if not positional or any(not f.tensors_only or len(f.args) != len(parameters) for f in frames):
+        if not positional or any(
+            f.keywords or len(f.args) != len(parameters) or not _are_tensors(f.args) for f in frames
+        ):
             raise self._refusal("it has arguments that are optional or not tensors")
         if any(frame.route() != frames[0].route() for frame in frames):
             raise self._refusal("it takes different paths on different calls")
@@ -168,6 +201,10 @@ class Block:
                 delattr(self._shell, name)
         for node in self.graph.nodes:
             node.type = None
+        if isinstance(self.module, fx.GraphModule):  # it already has a class of its own, and its own ways to copy it
+            become(self.module, self._shell)
+            self.module.graph = self.graph
+            return
         program = self.graph.python_code("self")
         base = getattr(type(self.module), "_original_class", type(self.module))
         names = {

@@ -3,18 +3,24 @@
 import dis
 import functools
 import inspect
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
-from typing import Any
 
 from torch import nn
 
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _REFLECTION = {
     "modules", "named_modules", "children", "named_children", "_modules", "get_submodule", "get_parameter",
     "parameters", "named_parameters", "state_dict", "getattr", "vars", "__dict__",
 }  # fmt: skip
+
+
+def is_library(name: str) -> bool:
+    """Whether the Python module of this name is torch's, timm's, torchvision's or normopt's."""
+    return name.startswith(("torch.", "timm.", "torchvision.", "normopt."))
 
 
 def methods(module: nn.Module) -> dict[str, FunctionType]:
@@ -47,6 +53,20 @@ def names_used(function: FunctionType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(called), frozenset(other)
 
 
+def names_reached(module: nn.Module, method: str) -> tuple[set[str], set[str]]:
+    """`names_used` by a method and by the methods that it calls, other than `forward`."""
+    defined = methods(module)
+    called: set[str] = set()
+    other: set[str] = set()
+    pending = [method] if method in defined else []
+    while pending:
+        more_called, more_other = names_used(defined[pending.pop()])
+        pending += [name for name in more_called - called if name in defined and name != "forward"]
+        called |= more_called
+        other |= more_other
+    return called, other
+
+
 def sealed_children(module: nn.Module) -> set[nn.Module]:
     """The children that the module's code only ever calls, so that it cannot see their insides on any path."""
     called: set[str] = set()
@@ -62,10 +82,22 @@ def sealed_children(module: nn.Module) -> set[nn.Module]:
     return {child for name, child in module.named_children() if name in called and name not in other}
 
 
+def _computes(method: FunctionType) -> bool:
+    """Whether a user's method takes an argument and returns something other than weights, unlike a setter."""
+    function = inspect.unwrap(method)
+    if is_library(method.__module__ or "") or function.__code__.co_argcount < 2 or names_used(method)[0] & _REFLECTION:
+        return False
+    steps = list(dis.get_instructions(function))
+    returned = [before for before, step in itertools.pairwise(steps) if step.opname == "RETURN_VALUE"]
+    return any(step.opname != "LOAD_CONST" and step.argval != "self" for step in returned)
+
+
 def entry_methods(module: nn.Module) -> list[str]:
     """The public methods besides `forward` that run the module's layers, such as timm's `forward_features`."""
     defined = methods(module)
     running = {name for name, _ in module.named_children()}
+    containers = {name for name, child in module.named_children() if isinstance(child, _CONTAINERS)}
+    running |= {name for name, f in defined.items() if names_used(f)[1] & containers and _computes(f)}
     while True:
         more = {name for name, f in defined.items() if names_used(f)[0] & running or name.startswith("forward")}
         if more <= running:
@@ -85,33 +117,30 @@ def line_of(frame: FrameType) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
-class WatchedSize(int):
-    """A tensor's size that reports being compared with a threshold, as in `if x.shape[-1] > 256`.
-
-    Recording at a few shapes cannot be trusted to land on both sides of one. Comparisons with 0 and 1 are
-    left alone: they are padding arithmetic and batch checks, which the recorded shapes do cover.
-    """
-
-    report: Callable[[], None]
-
-    def __new__(cls, size: int, report: Callable[[], None]) -> "WatchedSize":
-        self = super().__new__(cls, size)
-        self.report = report
-        return self
-
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return int, (int(self),)
+def _is_conditional(instruction: dis.Instruction) -> bool:
+    return "JUMP" in instruction.opname and "_IF_" in instruction.opname
 
 
-def _watch(name: str, comparison: bool) -> None:
-    def method(self: WatchedSize, other: Any) -> Any:
-        result = getattr(int, name)(self, other)
-        if comparison and isinstance(other, int | float) and other > 1:
-            self.report()
-        return WatchedSize(result, self.report) if type(result) is int else result
-
-    setattr(WatchedSize, name, method)
+def decides(module: nn.Module) -> bool:
+    """Whether code of the module's own, not a library's, has an `if` in it."""
+    own = [f for f in methods(module).values() if not is_library(f.__module__ or "")]
+    return any(_is_conditional(i) for f in own for i in _instructions(inspect.unwrap(f).__code__))
 
 
-for _name in ("lt", "le", "gt", "ge", "add", "radd", "sub", "rsub", "mul", "rmul", "floordiv"):
-    _watch(f"__{_name}__", comparison=len(_name) == 2)
+def _ahead(frame: FrameType) -> Iterator[dis.Instruction]:
+    """The instructions from the running one to the end of its statement, on the path that takes no jump."""
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset >= frame.f_lasti:
+            yield instruction
+            if instruction.opname.startswith(("STORE_", "RETURN", "POP_TOP", "JUMP_FORWARD", "JUMP_BACKWARD", "RAISE")):
+                return
+
+
+def only_guards(frame: FrameType) -> bool:
+    """Whether the running test is that of an `assert`, or of an `if` that just raises."""
+    return any(instruction.opname == "RAISE_VARARGS" for instruction in _ahead(frame))
+
+
+def in_condition(frame: FrameType) -> bool:
+    """Whether the running expression is part of a test that chooses between two paths."""
+    return any(map(_is_conditional, _ahead(frame))) and not only_guards(frame)

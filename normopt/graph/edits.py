@@ -57,7 +57,7 @@ class Edits:
                     self._calls[caller][position] = module
                 return module
             frames = [frame.parent for frame in frames if frame.parent]
-        raise Refused("the layer is used in several ways from one line, or by another method than forward")
+        raise Refused("the uses come from one line, an optional argument, or another method than forward")
 
     def _block(self, module: nn.Module) -> Block:
         if module not in self._blocks:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -26,23 +27,59 @@ def user_hooks(module: nn.Module) -> list[Any]:
     return [hook for hook in hooks if not isinstance(hook, WEIGHT_HOOKS) and hook not in (enter_layout, restore_layout)]
 
 
+def _held(module: nn.Module) -> Iterator[Any]:
+    """The attributes of the module and of all that it contains, and the items of those that are containers."""
+    for child in module.modules():
+        for attribute in vars(child).values():
+            yield attribute
+            if isinstance(attribute, dict | list | tuple):
+                yield from attribute.values() if isinstance(attribute, dict) else attribute
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
 def duplicate(module: M, share_tensors: bool = False) -> M:
-    """A deep copy. Unlike `copy.deepcopy`, it accepts the computed tensors that `weight_norm` leaves on a module."""
+    """A deep copy that owes nothing to the original.
+
+    `copy.deepcopy` alone rejects the computed tensors that `weight_norm` leaves on a module, and shares functions,
+    so that a hook or lambda that closes over `self` would go on using the original.
+    """
     memo: dict[int, Any] = {}
+    held = list(_held(module))
+    if any(map(nn.parameter.is_lazy, held)):
+        raise InputError("The model has lazy layers that have no weights yet. Run it once before converting it.")
+    own = {id(x) for x in (module, *held) if isinstance(x, nn.Module | Tensor | dict | list)}
+    cells: list[CellType] = []
     with torch.inference_mode(False):
-        for child in module.modules():
-            for attribute in vars(child).values():
-                held = attribute.values() if isinstance(attribute, dict) else attribute
-                for tensor in held if isinstance(attribute, dict | list | tuple) else [attribute]:
-                    if isinstance(tensor, Tensor) and (share_tensors or not tensor.is_leaf):
-                        memo[id(tensor)] = tensor if share_tensors else tensor.detach().clone()
+        for x in held:
+            if isinstance(x, Tensor) and (share_tensors or not x.is_leaf):
+                memo[id(x)] = x if share_tensors else x.detach().clone()
+            elif isinstance(x, FunctionType) and any(id(_contents(cell)) in own for cell in x.__closure__ or ()):
+                closure = tuple(CellType(_contents(cell)) for cell in x.__closure__ or ())
+                memo[id(x)] = FunctionType(x.__code__, x.__globals__, x.__name__, x.__defaults__, closure)
+                memo[id(x)].__kwdefaults__ = x.__kwdefaults__
+                cells += closure
         try:
-            return copy.deepcopy(module, memo)
+            with torch.no_grad():
+                twin = copy.deepcopy(module, memo)
         except Exception as error:
             raise InputError(
                 f"{type(module).__name__} cannot be copied ({summary(error)}). normopt works on a copy: "
                 "remove the attribute that copy.deepcopy rejects, such as a lock or an open file."
             ) from error
+    for cell in cells:
+        if id(cell.cell_contents) in own:
+            cell.cell_contents = memo.get(id(cell.cell_contents), cell.cell_contents)
+    modes = {path: getattr(child, "training", None) for path, child in module.named_modules()}
+    for path, child in twin.named_modules():
+        if (mode := modes.get(path)) is not None:  # an fx GraphModule's copy comes back in training mode
+            child.training = mode
+    return twin
 
 
 def shell(module: M) -> M:

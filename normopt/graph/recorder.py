@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from normopt import trees
 from normopt.graph import code
 from normopt.graph.modules import user_hooks
+from normopt.graph.sizes import WatchedSize
 from normopt.graph.trace import HOOKED, Frame, Memory, Op, Trace, Value, values_in
 
 _SIZES = {"size", "shape", "numel", "nelement", "len", "stride", "is_contiguous"}
@@ -23,9 +25,11 @@ _METADATA = _SIZES | {
     "element_size", "get_device", "type", "hash", "version",
 }  # fmt: skip
 _TEMPLATED = {"view_as", "reshape_as", "expand_as", "type_as"}  # the second tensor lends its shape or dtype alone
-_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "poisson", "exponential")
+_RANDOM = {
+    "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "random", "normal", "uniform",
+    "bernoulli", "multinomial", "poisson", "exponential",
+}  # fmt: skip
 _RAGGED = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
-_LIBRARIES = ("timm.", "torchvision.", "normopt.layers.", "normopt.ops.")
 
 
 def _name(function: Any) -> str:
@@ -165,6 +169,7 @@ class Recorder(TorchFunctionMode):
             with self._paused():
                 self._expose((args, kwargs), f"is an argument of {name}()")
             output = method(*args, **kwargs)
+            self.trace.methods.add(name)
             with self._paused():
                 self._expose(output, f"is returned by {name}()")
             return output
@@ -185,6 +190,7 @@ class Recorder(TorchFunctionMode):
                     self._note_attributes(module)
                 frame = Frame(module, parent, trees.map_tensors(self._value, args))
                 frame.inputs = [self._value(tensor) for tensor in trees.tensors((args, kwargs))]
+                frame.keywords = bool(kwargs)
                 frame.tensors_only = not kwargs and all(isinstance(arg, Tensor) for arg in args)
             self.frame = frame
             try:
@@ -221,7 +227,7 @@ class Recorder(TorchFunctionMode):
             result = function(*args, **kwargs)
             made = trees.tensors(result)
             if name in _METADATA and not made:
-                return self._inspected(name, values_in(recorded), result)
+                return self._inspected(name, values_in(recorded), (*args, *kwargs.values()), result)
             written = [t for t, version in zip(tensors, versions, strict=True) if _version(t) != version]
             if name == "set":  # `tensor.data = ...` leaves the version alone
                 written = tensors[:1] if len(tensors) == 2 else []
@@ -232,7 +238,7 @@ class Recorder(TorchFunctionMode):
             return result
 
     def _connect(self, op: Op, tensors: list[Tensor], made: list[Tensor], written: list[Tensor]) -> None:
-        constant = not op.activations and not op.name.startswith(_RANDOM)
+        constant = not op.activations and op.name not in _RANDOM
         changed = {id(tensor) for tensor in written}
         # An op that hands back its argument, as dropout does in eval mode, has not read it.
         untouched = {id(tensor) for tensor in made} & {id(tensor) for tensor in tensors} - changed
@@ -268,7 +274,7 @@ class Recorder(TorchFunctionMode):
             if not op.outputs and op.name not in ("repr", "format", "set"):
                 self._branch("tensor values")
 
-    def _inspected(self, name: str, values: list[Value], result: Any) -> Any:
+    def _inspected(self, name: str, values: list[Value], args: tuple[Any, ...], result: Any) -> Any:
         if not values:
             return result
         value = values[0]
@@ -278,18 +284,27 @@ class Recorder(TorchFunctionMode):
             self.frame.reads_sizes = True
             if value.ragged:
                 self._branch("tensor values")
-            elif name in ("size", "shape") and not code.caller().f_globals.get("__name__", "").startswith(_LIBRARIES):
-                return self._watched(result)
+            elif not code.is_library((reader := code.caller()).f_globals.get("__name__", "")):
+                return self._watched(name, value, args, result, reader)
         return result
 
-    def _watched(self, size: torch.Size | int) -> torch.Size | int:
-        def report() -> None:
-            if not self._busy:
+    def _watched(self, name: str, value: Value, args: tuple[Any, ...], size: Any, reader: FrameType) -> Any:
+        def report(batch: bool) -> None:
+            if not self._busy or name == "len":
                 self._branch("the input size")
+                self.trace.branches_on_batch |= batch
 
-        if isinstance(size, int):
-            return code.WatchedSize(size, report)
-        return torch.Size([code.WatchedSize(n, report) for n in size])
+        def watch(axis: int) -> int:
+            channels = axis == 1 and len(value.shape) > 3  # the weights fix it
+            return value.shape[axis] if channels else WatchedSize(value.shape[axis], report, batch=axis == 0)
+
+        if name == "len" and code.in_condition(reader):  # `len` always gives a plain int
+            report(batch=True)
+        if name in ("numel", "nelement"):
+            return WatchedSize(size, report, batch=True)
+        if name == "size" and isinstance(size, int):
+            return watch(args[-1] % len(value.shape)) if isinstance(args[-1], int) else size
+        return torch.Size(map(watch, range(len(size)))) if name in ("size", "shape") else size
 
     def _branch(self, cause: str) -> None:
         on_values = cause == "tensor values"

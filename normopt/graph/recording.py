@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from normopt.graph import code, shapes
+from normopt.graph import shapes
+from normopt.graph.hazards import Hazards
 from normopt.graph.modules import WEIGHT_HOOKS, user_hooks
 from normopt.graph.recorder import Recorder
 from normopt.graph.shapes import Inputs
@@ -60,9 +61,9 @@ class Recording:
             for op in trace.ops:
                 self.runs[op.slot].append(op)
         self.excluded = excluded_modules(model, exclude)
-        self._frozen: dict[nn.Module, str] = {}
-        self._pinned: dict[nn.Module, str] = {}
-        self._find_hazards()
+        self.calls = dict(self.calls)
+        methods_run = {name for trace in self.traces for name in trace.methods}
+        self._hazards = Hazards(model, self.calls, methods_run)
 
     @property
     def main(self) -> Trace:
@@ -88,14 +89,14 @@ class Recording:
             raise Refused("the layer has a hook; remove it before converting")
         if "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule):
             raise Refused("the layer's forward has been patched")
-        if module in self._frozen:
-            raise Refused(self._frozen[module])
+        if module in self._hazards.frozen:
+            raise Refused(self._hazards.frozen[module])
 
     def require_changeable(self, module: nn.Module) -> None:
         """Refuse unless the module may compute something else, given that its recorded neighbours make up for it."""
         self.require_replaceable(module)
-        if module in self._pinned:
-            raise Refused(self._pinned[module])
+        if module in self._hazards.pinned:
+            raise Refused(self._hazards.pinned[module])
 
     def outside_use(self, module: nn.Module, replacement: nn.Module | None = None) -> bool:
         """Whether code outside the module's own calls uses its tensors or children.
@@ -130,35 +131,6 @@ class Recording:
         reader = frame.module
         tied = any(tensor is own for own in (*reader.parameters(recurse=False), *reader.buffers(recurse=False)))
         return not frame.within(module) and (not tied or module in set(reader.modules()))
-
-    def _find_hazards(self) -> None:
-        for module in self.paths:
-            if isinstance(module, torch.jit.ScriptModule):
-                self._freeze(module, "it is inside a scripted module; convert before scripting")
-            elif isinstance(module, nn.TransformerEncoderLayer):
-                self._freeze(module, "nn.TransformerEncoderLayer reads these weights in a fused path of its own")
-        for trace in self.traces:
-            for frame in trace.frames:
-                if frame.branch:
-                    self._protect_untaken_path(frame.module, f"{type(frame.module).__name__} {frame.branch}")
-
-    def _protect_untaken_path(self, module: nn.Module, cause: str) -> None:
-        if module in self._frozen:
-            return
-        for frame in self.calls[module]:
-            for value in frame.values():
-                value.expose(f"may be read on another path: {cause}")
-        self._frozen[module] = cause
-        sealed = code.sealed_children(module)
-        for child in module.children():
-            if child in sealed:
-                self._pinned[child] = cause
-            else:
-                self._freeze(child, cause)
-
-    def _freeze(self, module: nn.Module, reason: str) -> None:
-        for child in module.modules():
-            self._frozen.setdefault(child, reason)
 
 
 def excluded_modules(model: nn.Module, globs: Sequence[str]) -> set[nn.Module]:

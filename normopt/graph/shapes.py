@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 
 from normopt import trees
 from normopt.graph import code
@@ -39,7 +40,7 @@ def _with_resolution(inputs: Inputs, resize: Callable[[int], int]) -> Inputs:
 
 def accepts(model: Callable[..., Any], inputs: Inputs) -> bool:
     try:
-        with torch.no_grad():
+        with torch.no_grad(), BaseTorchFunctionMode():  # as under the recorder, where torch's fused paths are off
             model(*trees.fresh(inputs))
     except Exception:
         return False

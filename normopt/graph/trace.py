@@ -104,6 +104,7 @@ class Frame:
     steps: list[Op | Frame] = field(default_factory=list)  # the ops and calls that touch an activation
     method: str = "forward"
     tensors_only: bool = False  # called with positional tensors and nothing else
+    keywords: bool = False
     returns_tensor: bool = False
     reads_sizes: bool = False
     branch: str | None = None  # where Python code chose a path by tensor values or by input size
@@ -139,6 +140,8 @@ class Trace:
     frames: list[Frame] = field(default_factory=list)
     state: dict[int, list[Value]] = field(default_factory=dict)  # by id() of each parameter or buffer that was used
     attributes: dict[nn.Module, list[Value]] = field(default_factory=dict)  # plain tensor attributes
+    methods: set[str] = field(default_factory=set)  # the model's public methods that ran
+    branches_on_batch: bool = False
     outputs: list[Value] = field(default_factory=list)
 
 

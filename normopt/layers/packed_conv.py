@@ -49,8 +49,9 @@ class _Pack:
 class PackedConv2d(nn.Conv2d):
     """An `nn.Conv2d` followed by an optional activation, which returns channels_last tensors.
 
-    `weight` stays the source of truth: it is packed at the first call and again after it changes. With gradients,
-    autocast, tracing, another device or another dtype, the layer runs as a plain convolution.
+    `weight` stays the source of truth. It is packed at the first call, and again after any change that torch counts,
+    which an edit through `.data` is not. With gradients, autocast, tracing, another device or another dtype, the
+    layer runs as a plain convolution.
     """
 
     def __init__(self, source: nn.Conv2d, same_pad: bool, act: str | None) -> None:

@@ -6,7 +6,9 @@ import datetime
 import pathlib
 import pickle
 import re
+import types
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,11 +29,20 @@ def _inert_types() -> list[Any]:
         for function in (scalar, array)
         for core in ("core", "_core")
     ]
-    dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
+    dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"}
     paths = [(pathlib.PurePosixPath, f"pathlib.{name}Path") for name in ("Posix", "Windows", "PurePosix")]
-    containers = [argparse.Namespace, collections.defaultdict, dict, list, int, float]
+    containers = [argparse.Namespace, types.SimpleNamespace, collections.defaultdict, dict, list, int, float, range]
     times = [datetime.datetime, datetime.date, datetime.timedelta]
-    return [*numpy_spellings, np.ndarray, np.dtype, *dtypes, *paths, *containers, *times]
+    return [
+        *numpy_spellings,
+        np.ndarray,
+        np.dtype,
+        *dtypes,
+        *paths,
+        *containers,
+        *times,
+        torch.torch_version.TorchVersion,
+    ]
 
 
 def read(path: Path) -> dict[str, Tensor]:
@@ -68,6 +79,11 @@ def _load(path: Path, is_safetensors: bool) -> Any:
             ) from error
         if "TorchScript" in str(error):
             raise InputError(f"{path} is a TorchScript program. Pass the state_dict that it was made from.") from error
+        if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
+            raise InputError(
+                f"{path} uses objects or a pickle protocol that torch's safe loader does not read. If you trust "
+                "the file, load it yourself and save only its state_dict, with torch.save's default protocol."
+            ) from error
         cause = "not a readable pickle" if isinstance(error, pickle.UnpicklingError) else summary(error)[:100]
         raise InputError(
             f"{path} is truncated, damaged or not a checkpoint ({cause}). Save or download it again."

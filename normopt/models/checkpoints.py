@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from normopt.errors import InputError, unknown
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-_EMA = re.compile(r"(^|[._])ema($|[._\d])|averaged", re.IGNORECASE)
+_EMA = re.compile(r"(?<![a-z])ema(?![a-z])|EMA|Ema(?![a-z])|averaged")
 _COUNTERS = ("num_batches_tracked", "n_averaged")  # no output depends on them
 
 
@@ -34,6 +34,7 @@ def select(
     """The tensors under the one prefix that holds this model, by the model's keys; and what to tell the user."""
     slots = _slots(model)
     tensors = {_plain(name): tensor for name, tensor in tensors.items()}
+    tensors = _with_named_ema(tensors, model)
     votes: Counter[str] = Counter()
     for name in tensors:
         starts = [0, *(match.end() for match in re.finditer(r"\.", name))]
@@ -60,6 +61,22 @@ def select(
     return {slots.get(name, name): tensor for name, tensor in inside.items()}, remarks
 
 
+def _with_named_ema(tensors: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Turn torch_ema's list of `shadow_params`, and mmcv's `ema_conv1_weight` buffers, into a whole EMA copy."""
+    parameters = [_plain(name) for name, _ in model.named_parameters()]
+    shadows = [name for name in tensors if re.search(r"(^|\.)shadow_params\.\d+$", name)]
+    flat = {f"ema_{name.replace('.', '_')}": name for name in _slots(model)}
+    averaged = {flat[last]: name for name in tensors if (last := name.rpartition(".")[2]) in flat}
+    averaged = dict(zip(parameters, shadows, strict=True)) if len(shadows) == len(parameters) else averaged
+    rest = {name: tensor for name, tensor in tensors.items() if name not in set(averaged.values())} if averaged else {}
+    prefixes = [name.removesuffix(parameters[0]) for name in rest if f".{name}".endswith(f".{parameters[0]}")]
+    if not prefixes:
+        return tensors
+    prefix = min(prefixes, key=len)
+    buffers = {f"ema.{name}": rest[prefix + name] for name in _slots(model) if prefix + name in rest}
+    return rest | buffers | {f"ema.{name}": tensors[stored] for name, stored in averaged.items()}
+
+
 def _choose(prefixes: list[str], key: str | None, ema: bool, path: Path) -> tuple[str, list[str]]:
     if key is not None:
         wanted = _plain(key.strip("."))
@@ -67,7 +84,7 @@ def _choose(prefixes: list[str], key: str | None, ema: bool, path: Path) -> tupl
         if len(fitting) != 1:
             raise unknown("key", key, (prefix[:-1] for prefix in prefixes), f"--checkpoint-key for {path}")
         return fitting[0], []
-    averaged = [prefix for prefix in prefixes if _EMA.search(prefix)]
+    averaged = [prefix for prefix in prefixes if _EMA.search(prefix) and "online" not in prefix]
     raw = [prefix for prefix in prefixes if prefix not in averaged]
     if not ema and not raw:
         raise InputError(f"{path} holds only EMA weights. Leave out --no-ema.")
@@ -113,6 +130,16 @@ def load_into(model: nn.Module, state: dict[str, Tensor], path: Path) -> None:
             f"{path} does not fit the model. Keys: {'; '.join(found)}. Name the architecture that it was trained as, "
             "with --model-arg KEY=VALUE for its constructor's arguments; --no-ema avoids an incomplete EMA copy."
         )
+    floats = [name for name in state if name in own and own[name].is_floating_point()]
+    if hollow := [name for name in floats if state[name].is_meta or not state[name].is_floating_point()]:
+        raise InputError(f"{path} has quantised or empty tensors for {_some(hollow)}. Pass the floating-point weights.")
     if broken := [name for name, tensor in state.items() if name in own and tensor.isnan().any()]:
         raise InputError(f"{path} has NaN in {_some(broken)}. Use a checkpoint from before the training diverged.")
     model.load_state_dict({name: tensor for name, tensor in state.items() if name in own}, strict=False)
+
+
+def cut_down(whole: nn.Module, part: nn.Module) -> dict[str, Tensor]:
+    """The tensors of a classifier that its headless form has, which timm may rename from `stages.0` to `stages_0`."""
+    state = {name.replace("_", "."): tensor for name, tensor in whole.state_dict().items()}
+    names = {name: name.replace("_", ".").removeprefix("model.") for name in part.state_dict()}
+    return {name: state[stored] for name, stored in names.items() if stored in state}

@@ -28,6 +28,7 @@ class UserInputs:
         self._skipped = 0
         self._first_skipped: list[str] = []
         self._images = 0
+        self._fed: list[str] = []
         if not self.path.exists():
             raise InputError(f"--inputs: there is no file or folder {self.path}.")
         if not self._batched:
@@ -49,6 +50,8 @@ class UserInputs:
         if self._skipped:
             names = ", ".join(self._first_skipped) + (", ..." if self._skipped > len(self._first_skipped) else "")
             notices.append(f"Skipped {self._skipped} file(s) that are not readable images: {names}")
+        if self._fed:
+            notices.append(f"The arrays were passed to the model in this order: {', '.join(self._fed)}.")
         if self._images and self._preprocessing is None:
             notices.append("The model has no preprocessing config, so the images got ImageNet's.")
         return notices
@@ -101,7 +104,7 @@ class UserInputs:
         fitting = {n: a for n, a in arrays.items() if a.shape and (a.shape[1:] in shapes or a.shape in shapes)}
         if len(fitting) > len(shapes):
             raise InputError(f"{path} has more arrays that fit than the model has inputs: {', '.join(fitting)}.")
-        chosen = []
+        chosen = {}
         for shape in shapes:
             name = next((name for name, array in fitting.items() if shape in (array.shape[1:], array.shape)), None)
             if name is None:
@@ -110,8 +113,9 @@ class UserInputs:
                     f"{path} holds {held}, but the model takes items of shape {list(shape)}. "
                     "Put channels before height and width, or convert at the data's size with --input-shape."
                 )
-            chosen.append(fitting.pop(name))
-        return chosen
+            chosen[name] = fitting.pop(name)
+        self._fed = list(chosen) if len(chosen) > 1 else []
+        return list(chosen.values())
 
 
 def _checked(x: Tensor, like: Tensor, name: str) -> Tensor:

@@ -1,8 +1,9 @@
 """From a MODEL argument and the weight options to a model that is ready to convert."""
 
+import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,16 @@ def _require_published_head(source: Source, model: nn.Module) -> None:
 def _load_checkpoint(
     source: Source, path: Path, key: str | None, ema: bool, notices: list[str]
 ) -> tuple[nn.Module, Source]:
+    cuts: tuple[str, ...] = ("features_only", "out_indices") if source.arguments.get("features_only") else ()
+    cuts += ("num_classes",) if source.arguments.get("num_classes") == 0 else ()
+    if cuts and source.kind == "timm":
+        with contextlib.suppress(InputError):  # otherwise it was saved without its head, or is refused below
+            arguments = {name: value for name, value in source.arguments.items() if name not in cuts}
+            whole, found = _load_checkpoint(replace(source, arguments=arguments), path, key, ema, notices)
+            source = source.with_arguments({name: n for name, n in found.arguments.items() if name == "in_chans"})
+            model = sources.build(source)
+            checkpoints.load_into(model, checkpoints.cut_down(whole, model), path)
+            return model, source
     tensors = checkpoint_files.read(path)
     model = sources.build(source)
     state, remarks = checkpoints.select(tensors, model, key, ema, path)

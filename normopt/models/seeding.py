@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from normopt import trees
 from normopt.graph.modules import seeded
 from normopt.graph.recorder import Recorder
-from normopt.graph.shapes import batch_size, with_batch
+from normopt.graph.shapes import accepts, with_batch
 from normopt.graph.trace import Op
 
 _DAMPING = 0.3
@@ -26,16 +26,20 @@ def seed_weights(model: nn.Module, example: tuple[Any, ...]) -> None:
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or _has_statistics(module)):
                     _randomise(name, tensor)
-        example = with_batch(example, 2) if (batch_size(example) or 0) > 2 else example
+        # Small images end in maps of a pixel or two, whose statistics need more items.
+        small = all(x[:1].numel() < 2**16 for x in trees.tensors(example))
+        example = batch if accepts(model, batch := with_batch(example, 8 if small else 2)) else example
         with contextlib.suppress(Exception):  # the recorder reports a model that rejects its input, with advice
             _calibrate(model, trees.map_tensors(_spread, example), _damped_layers(model, example))
 
 
 def _spread(x: Tensor) -> Tensor:
-    """One brighter and one darker item. Statistics from plain noise are so narrow that other inputs blow up."""
+    """Brighter and darker items. Statistics from plain noise are so narrow that other inputs blow up."""
     if not x.is_floating_point() or x.dim() < 2:
         return x
-    return x + 0.4 * x.new_tensor([(-1) ** item for item in range(len(x))]).view(-1, *[1] * (x.dim() - 1))
+    return torch.randn_like(x) + 0.4 * x.new_tensor([(-1) ** item for item in range(len(x))]).view(
+        -1, *[1] * (x.dim() - 1)
+    )
 
 
 def _has_statistics(module: nn.Module) -> bool:
@@ -60,7 +64,7 @@ def _randomise(name: str, tensor: Tensor) -> None:
 
 
 def _damped_layers(model: nn.Module, example: tuple[Any, ...]) -> set[nn.Module]:
-    """The layers that end a residual branch or drive a gate.
+    """The layers that end a residual branch, drive a gate, or give a detector the logarithms of its box sizes.
 
     At full strength they make a deep random network chaotic, and then its own rounding drowns every check.
     """
@@ -78,6 +82,14 @@ def _damped_layers(model: nn.Module, example: tuple[Any, ...]) -> set[nn.Module]
                 last = last.activations[0].producer
             if last is not None and "weight" in last.frame.module._parameters:
                 damped.add(last.frame.module)
+        pending, seen = list(producers) if op.name == "exp" else [], set()
+        while pending:
+            if (source := pending.pop()) not in seen:
+                seen.add(source)
+                if "weight" in source.frame.module._parameters:
+                    damped.add(source.frame.module)
+                else:
+                    pending += [value.producer for value in source.activations if value.producer is not None]
     return damped
 
 

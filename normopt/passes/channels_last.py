@@ -7,6 +7,7 @@ from torch import nn
 from normopt import trees
 from normopt.errors import summary
 from normopt.graph import code
+from normopt.graph.hazards import FEATURE_EXTRACTORS
 from normopt.graph.modules import duplicate, user_hooks
 from normopt.graph.recorder import Recorder
 from normopt.graph.recording import Recording
@@ -69,6 +70,11 @@ def _change(model: nn.Module, changes: list[Site]) -> None:
             module.register_forward_hook(restore_layout)
 
 
+def _at_risk(value: Value) -> bool:
+    """Whether it is not in the ordinary layout; or is so only because it has one pixel, as it may not always."""
+    return not value.contiguous or (value.channels_last and value.shape[1] > 1)
+
+
 class _Trial(Recorder):
     """Notes the ops that need the ordinary layout, and gives it to them so that the run goes on."""
 
@@ -92,8 +98,9 @@ class _Trial(Recorder):
             return function(x.contiguous(), *rest, **options)
 
         result = super().call(name, patient, args, kwargs)
-        if needs_copy and self.trace.ops and self.trace.ops[-1].function is patient:
-            self.sensitive.append(self.trace.ops[-1])
+        op = self.trace.ops[-1] if self.trace.ops else None
+        if op and op.function is patient and (needs_copy or (op.inputs[0].contiguous and _at_risk(op.inputs[0]))):
+            self.sensitive.append(op)
         return result
 
 
@@ -115,11 +122,12 @@ def _confine(recording: Recording, changes: list[Site]) -> list[Site]:
             for op in trial.sensitive:
                 borders |= _producers(trace, op.inputs[0], op.frame)
             for value in (value for op in trace.ops for value in op.outputs):
-                if value.seen_by == "is returned by forward_features()" and not value.contiguous:
-                    borders |= _producers(trace, value, trace.frames[-1]) if value.channels_last else {}
-            if any(
-                old.contiguous and not new.contiguous for old, new in zip(before.outputs, trace.outputs, strict=False)
-            ):
+                if value.seen_by == "is returned by forward_features()" and value.channels_last:
+                    borders |= _producers(trace, value, trace.frames[-1])
+            for frame in trace.frames:
+                if paths[frame.module] in FEATURE_EXTRACTORS and any(value.channels_last for value in frame.outputs):
+                    borders[frame.module] = None
+            if any(old.contiguous and _at_risk(new) for old, new in zip(before.outputs, trace.outputs, strict=False)):
                 borders[twin] = None
         restores = [Site(paths[module], _RESTORE) for module in borders]
         _change(twin, restores)
@@ -139,7 +147,7 @@ def _producers(trace: Trace, value: Value, consumer: Frame) -> dict[nn.Module, N
     pending, seen = [value], {value}
     while pending:
         current = pending.pop()
-        if current.contiguous:
+        if not _at_risk(current):
             continue
         if current in returned_by:
             found[returned_by[current].module] = None

@@ -20,7 +20,7 @@ class Shared(Refused):
     """The fold would be exact if each of these calls had a layer of its own."""
 
     def __init__(self, ops: list[Op]) -> None:
-        super().__init__("the layer is also used where the fold does not apply")
+        super().__init__("the layer's output is also used where the fold does not apply")
         self.frames = [op.frame for op in ops]
 
 
@@ -98,7 +98,11 @@ class Folding:
             self.plan.match(module, f"folded into {', '.join(targets)}")
             return True
         if shared := next((refusal for refusal in refusals if isinstance(refusal, Shared)), None):
-            self.plan.match(self.plan.edits.untie(shared.frames), "untied: each use has a copy of its own")
+            try:
+                untied = self.plan.edits.untie(shared.frames)
+            except Refused as obstacle:
+                raise Refused(f"{shared}, and it cannot be untied: {obstacle}") from None
+            self.plan.match(untied, "untied: each use has a copy of its own")
             return False
         reasons = [refusal for refusal in refusals if not isinstance(refusal, DeadEnd)]
         raise reasons[0] if reasons else Refused(f"no layer can absorb it: it {' and '.join(map(str, refusals))}")
@@ -152,6 +156,10 @@ class Folding:
                 raise Shared(layer.runs)
             if not (affine.scale.isfinite().all() and affine.shift.isfinite().all()):
                 raise Refused("its scale or shift is not finite; check the running variance")
+            if side == "input" and affine.shift.abs().max() > (4 if self.plan.dtype.itemsize == 2 else 256):
+                raise Refused(
+                    "it removes a large mean, which the next layer would have to cancel at a loss of precision"
+                )
             if self._largest < 1e30 and not self._fits(layer, side, affine):
                 raise Refused(f"the folded weights would overflow {str(self.plan.dtype).removeprefix('torch.')}")
         return {key: group[0].affine for key, group in groups.items()}

@@ -29,6 +29,8 @@ class PrepackConvs(Pass):
                 recording.require_changeable(module)
                 if type(module) not in (nn.Conv2d, Conv2dSame, SameConv2d) or "weight" not in module._parameters:
                     raise Refused("it is not a plain convolution")
+                if any(frame.keywords for frame in frames):
+                    raise Refused("it is called with a keyword argument")
                 if not onednn_works():
                     raise Refused("this build of torch has no oneDNN convolutions")
                 if plan.dtype != torch.float32 or not module.weight.is_cpu:

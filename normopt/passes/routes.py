@@ -41,6 +41,8 @@ class Route:
     def backward(self, value: Value, affine: Affine, reader: Op) -> None:
         """Make `value` arrive at `reader` with the map already applied."""
         op = value.producer
+        if value.memory.escape:
+            raise Refused(f"the tensor before it {value.memory.escape}")
         if op is None or value.constant:
             raise DeadEnd("follows the input")
         if value.seen_by == HOOKED:

@@ -91,9 +91,13 @@ class WeightedLayer:
 
     def _probes_as_same(self) -> bool:
         """Whether a class of its own pads as TensorFlow's "same" does, tried at every remainder of the stride."""
-        frames = self.edits.recording.calls[self.module]
+        frames = self.edits.recording.calls.get(self.module, [])
         routes = {tuple(frame.route()) for frame in frames}
-        if self._op.name != "conv2d" or not routes or not routes <= {("pad", "conv2d"), ("conv2d",)}:
+        if (
+            self._op.name != "conv2d"
+            or ("pad", "conv2d") not in routes
+            or not routes <= {("pad", "conv2d"), ("conv2d",)}
+        ):
             return False
         if not all(f.reads_sizes and f.tensors_only and f.returns_tensor and len(f.inputs) == 1 for f in frames):
             return False
@@ -102,6 +106,7 @@ class WeightedLayer:
         period = max(layer.stride)
         least = max(d * k for d, k in zip(layer.dilation, layer.kernel_size, strict=True)) + 1
         sizes = [(1, layer.in_channels, least + n, least + 2 * period - n) for n in range(period + 1)]
+        sizes += [(1, layer.in_channels, 515, least), (1, layer.in_channels, least, 515)]  # is the weight the same?
         try:
             with torch.no_grad():
                 for x in (example[:1], *(torch.randn(size).to(example) for size in sizes)):

@@ -22,7 +22,7 @@ class Capture:
 
 def _sample(x: Tensor) -> Tensor:
     """Two items and four rows, borders included. Axis 2 is spatial in NCHW and in NHWC, so every channel stays."""
-    x = x[:2] if x.dim() > 1 else x
+    x = x[: 2 if x.dim() > 2 else 8] if x.dim() > 1 else x
     for axis in range(2, x.dim() - 1):
         if (size := x.shape[axis]) > 4:
             x = x.index_select(axis, torch.tensor([0, size // 3, size // 2, size - 1], device=x.device))

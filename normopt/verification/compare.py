@@ -17,6 +17,7 @@ DEFAULT_RTOL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 5e-3, t
 ROUNDING_FACTOR = 4
 # Beyond this, a check could no longer tell a right result from a wrong one.
 LOOSEST_DEFAULT = 0.25
+NOT_A_TENSOR = "python"  # the dtype of a float or an array among the outputs, which exports leave out
 
 
 @dataclass(frozen=True)
@@ -82,31 +83,42 @@ def gaps(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    return float(gaps(actual, expected).max()) / (scale_of(expected) or 1.0) if expected.numel() else 0.0
+    """For labels, masks and other exact types: the fraction of elements that differ."""
+    if not expected.numel():
+        return 0.0
+    if _is_exact(expected):
+        return float((gaps(actual, expected) > 0).double().mean())
+    return float(gaps(actual, expected).max()) / (scale_of(expected) or 1.0)
+
+
+def _is_exact(x: Tensor) -> bool:
+    return not (x.is_floating_point() or x.is_complex())
 
 
 def compare(expected: Expected, output: Any, tolerance: Tolerance, by_order: bool = False) -> list[Difference]:
     """`by_order` is for exported files, whose runtimes return the tensors without the containers."""
     numbers = named_numbers(output)
-    if by_order and len(numbers) == len(expected.outputs):
-        numbers = dict(zip(expected.outputs, numbers.values(), strict=True))
+    names = [name for name in expected.outputs if not by_order or expected.dtypes[name] != NOT_A_TENSOR]
+    if by_order and len(numbers) == len(names):
+        numbers = dict(zip(names, numbers.values(), strict=True))
     elif trees.outline(output) != expected.outline or by_order:
         problem = f"has the structure {trees.outline(output)[:120]}, not {expected.outline[:120]}"
         return [Difference("output", math.inf, 0.0, problem)]
     wanted, numbers = align(expected.outputs, numbers)
     # An empty tensor is no evidence, except that a detector is right to find nothing where the original does.
     detections = tuple(detection_groups(wanted))
-    names = [name for name in wanted if wanted[name].numel() or numbers[name].numel() or name.startswith(detections)]
+    names = [name for name in names if wanted[name].numel() or numbers[name].numel() or name.startswith(detections)]
     return [_difference(name, numbers[name], wanted[name], expected, tolerance) for name in names]
 
 
 def _difference(name: str, actual: Tensor, wanted: Tensor, expected: Expected, tolerance: Tolerance) -> Difference:
-    exact = not (wanted.is_floating_point() or wanted.is_complex())
-    allowed = 0.0 if exact else tolerance.allowed(expected.dtype, scale_of(wanted), expected.rounding[name])
+    allowed = tolerance.allowed(expected.dtype, 1.0 if _is_exact(wanted) else scale_of(wanted), expected.rounding[name])
+    if _is_exact(wanted) and tolerance.is_default and wanted.numel() >= 1000:
+        allowed = max(allowed, 2.5 / wanted.numel())  # in a map of labels, a pixel or two are ties
     problem = None
     if actual.shape != wanted.shape:
         problem = f"has the shape {list(actual.shape)}, not {list(wanted.shape)}"
-    elif dtype_name(actual.dtype) != expected.dtypes[name]:
+    elif expected.dtypes[name] not in (dtype_name(actual.dtype), NOT_A_TENSOR):
         problem = f"is {dtype_name(actual.dtype)}, not {expected.dtypes[name]}"
     elif wanted.isnan().any():
         problem = "is NaN in the original itself; check its weights and the inputs"

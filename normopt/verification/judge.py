@@ -1,8 +1,11 @@
 """The verdict on a candidate: its outputs, its inner tensors, and the branches that a zero gain hides."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +14,13 @@ from torch import nn
 from normopt import trees
 from normopt.errors import InputError, summary
 from normopt.graph.modules import duplicate, float_dtype, seeded
+from normopt.verification.captures import watchable
 from normopt.verification.compare import Expected, Tolerance, compare
 from normopt.verification.reference import Reference, run
 from normopt.verification.sites import inspect_sites
 from normopt.verification.verdict import Difference, Verdict, round_up
+
+_HIDDEN = "the outputs agree, but"
 
 
 def verify(
@@ -34,14 +40,50 @@ def verify(
     tolerance = Tolerance(rtol, atol)
     if isinstance(reference, nn.Module):
         reference = duplicate(reference)
-        if reference.training and not getattr(candidate, "training", False):
+        if getattr(reference, "training", False) and not getattr(candidate, "training", False):
             reference.eval()
     if isinstance(candidate, nn.Module) and any(getattr(module, "training", False) for module in candidate.modules()):
         candidate = duplicate(candidate)  # a forward pass in training mode updates running statistics
     floats = [x.dtype for x in trees.tensors(inputs) if x.is_floating_point()]
     dtype = float_dtype(candidate) or float_dtype(reference) or (floats[0] if floats else torch.float32)
     original = Reference(reference, dtype)
-    return judge(original, candidate, [original.expect(inputs)], tolerance, sites=sites)
+    probes = [original.expect(inputs)]
+    verdict = judge(original, candidate, probes, tolerance, sites=sites)
+    if sites and verdict.outputs and not verdict.sites:
+        verdict = _look_inside_wrappers(verdict, reference, candidate, inputs, tolerance, dtype)
+    if verdict.reason and verdict.reason.startswith(_HIDDEN):
+        hint = "Pass sites=False if the two models differ inside by design."
+        verdict = dataclasses.replace(verdict, notices=[*verdict.notices, hint])
+    return verdict
+
+
+def _cores(model: Any) -> Iterator[Any]:
+    """The model, and what it wraps if it is DataParallel, torch.compile's wrapper or the like."""
+    yield model
+    if isinstance(model, nn.Module) and len(children := list(model.children())) == 1:
+        yield from _cores(children[0])
+
+
+def _look_inside_wrappers(
+    verdict: Verdict, reference: Any, candidate: Any, inputs: tuple[Any, ...], tolerance: Tolerance, dtype: torch.dtype
+) -> Verdict:
+    """No module names were shared. Judge what the two wrap, and warn if a hidden branch stays unchecked."""
+    for original, inner in itertools.product(_cores(reference), _cores(candidate)):
+        if watchable(original).keys() & watchable(inner).keys():
+            with contextlib.suppress(InputError):
+                core = Reference(original, dtype)
+                probes = [core.expect(inputs)]
+                # If the outputs pass only with the wrapper, it does some of the work, and the cores do not compare.
+                if bool(Verdict.of(differences(inner, probes, tolerance))) == verdict.passed:
+                    return judge(core, inner, probes, tolerance)
+    if verdict.passed and _zero_gains(reference) - _zero_gains(candidate):
+        notice = (
+            "The original multiplies some branches by zero, and the candidate has no modules of the same names, "
+            "so those branches were not checked. Verify with trained or random non-zero gains."
+        )
+        warnings.warn(notice, stacklevel=3)
+        return dataclasses.replace(verdict, notices=[*verdict.notices, notice])
+    return verdict
 
 
 def as_inputs(inputs: Any) -> tuple[Any, ...]:
@@ -105,7 +147,7 @@ def _with_sites(
         worst = max(site.error for site in inspection.sites if site.status == "differs")
         fixable = verdict.passing_rtol is not None and math.isfinite(worst)
         rtol = max(verdict.passing_rtol or 0.0, round_up(worst)) if fixable else None
-        hidden = f"the outputs agree, but {Difference(fault.module, fault.error, fault.tolerance).describe()}"
+        hidden = f"{_HIDDEN} {Difference(fault.module, fault.error, fault.tolerance).describe()}"
         verdict = dataclasses.replace(verdict, passed=False, passing_rtol=rtol, reason=verdict.reason or hidden)
     if not verdict.passed:
         return dataclasses.replace(verdict, culprit=inspection.culprit())
@@ -114,21 +156,19 @@ def _with_sites(
     return verdict
 
 
+def _zero_gains(model: Any) -> set[tuple[str, torch.Size]]:
+    return {
+        (name, gain.shape)
+        for name, gain in (model.named_parameters() if isinstance(model, nn.Module) else ())
+        if (name.endswith(("gain", "gamma")) or (name.endswith("weight") and gain.dim() == 1))
+        and gain.numel()
+        and not gain.any()
+    }
+
+
 def _wake_gains(original: Any, candidate: Any) -> tuple[nn.Module, nn.Module] | None:
     """Copies in which the gains that are zero in both models, as in a fresh ResNet or NFNet, are the same noise."""
-    if not (isinstance(original, nn.Module) and isinstance(candidate, nn.Module)):
-        return None
-
-    def asleep(model: nn.Module) -> set[tuple[str, torch.Size]]:
-        return {
-            (name, gain.shape)
-            for name, gain in model.named_parameters()
-            if (name.endswith(("gain", "gamma")) or (name.endswith("weight") and gain.dim() == 1))
-            and gain.numel()
-            and not gain.any()
-        }
-
-    names = sorted(name for name, _ in asleep(original) & asleep(candidate))
+    names = sorted(name for name, _ in _zero_gains(original) & _zero_gains(candidate))
     if not names:
         return None
     pair = duplicate(original), duplicate(candidate)

@@ -9,7 +9,7 @@ from torch import nn
 from normopt import trees
 from normopt.errors import InputError, summary
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
-from normopt.verification.compare import Expected, dtype_name, named_numbers, relative_error
+from normopt.verification.compare import NOT_A_TENSOR, Expected, dtype_name, named_numbers, relative_error
 from normopt.verification.detections import align
 
 
@@ -17,10 +17,6 @@ def run(function: Callable[..., Any], inputs: tuple[Any, ...], dtype: torch.dtyp
     """Call a model on its own copy of the inputs, without gradients and without touching the random state."""
     with torch.no_grad(), seeded():
         return function(*trees.fresh(inputs, dtype))
-
-
-def _same_choices(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and (a.is_floating_point() or a.is_complex() or torch.equal(a, b))
 
 
 class Reference:
@@ -68,14 +64,15 @@ class Reference:
         rounded = named_numbers(output)
         exact = rounded if self.exact is self.rounded else named_numbers(self.run_exact(inputs, call))
         truth, own = align(exact, rounded)
-        if not all(name in truth and _same_choices(x, truth[name]) for name, x in own.items()):
-            exact = truth = own = rounded  # the precision changed a choice, such as an argmax
+        if not all(name in truth and x.shape == truth[name].shape for name, x in own.items()):
+            exact = truth = own = rounded  # the precision changed a choice, such as which boxes are kept
         rounding = {name: relative_error(x, truth[name]) for name, x in own.items()}
+        tensors = {name for name, leaf in trees.leaves(output) if isinstance(leaf, torch.Tensor)}
         return Expected(
             inputs,
             {name: exact[name].cpu() for name in rounded},
             {name: min(error, 1.0) for name, error in rounding.items()},
-            {name: dtype_name(x.dtype) for name, x in rounded.items()},
+            {name: dtype_name(x.dtype) if name in tensors else NOT_A_TENSOR for name, x in rounded.items()},
             trees.outline(output),
             self.dtype,
         )

@@ -25,6 +25,7 @@ _NEIGHBOURS = 8  # how many module calls away a fused layer may have come from
 class Inspection:
     sites: list[SiteCheck]
     weighted: set[str]  # the candidate's modules that hold weights of their own
+    restructured: set[str]
     informative: bool  # whether any tensor that was compared is not all zeros
 
     @property
@@ -38,14 +39,15 @@ class Inspection:
         start = max((i + 1 for i, site in enumerate(run) if site.status in ("same", "moved")), default=0)
         # A wrong scale passes for a fold until an activation shows it. It came from the last layer with weights.
         holders = [site for site in run[start:] if site.module in self.weighted]
-        suspects = holders[-1:] or run[start:]
+        changed = [site for site in holders if site.module in self.restructured or site is fault]
+        suspects = changed[-1:] or holders[-1:] or run[start:]
         return suspects[0].module if suspects else None
 
 
 def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...], least_tolerance: float) -> Inspection:
     originals, modules = watchable(reference.exact), watchable(candidate)
     if not originals.keys() & modules.keys():
-        return Inspection([], set(), False)
+        return Inspection([], set(), set(), False)
     truth: list[Capture] = reference.run_exact(inputs, capturing(originals))
     rounded = {(c.path, c.call): c for c in reference.run_rounded(inputs, capturing(originals))}
     rounding = [_error(rounded.get((c.path, c.call)), c) for c in truth]
@@ -72,26 +74,25 @@ def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...],
     for (capture, i), error in zip(pairs, errors, strict=True):
         status = "same" if error <= allowed(i) else "differs"
         scope = next((path for path in _ancestors(capture.path) if path in agreeing), "")
-        if status == "differs" and scope in restructured and not truth[i].activated:
-            nearby = truth[max(i - _NEIGHBOURS, 0) : i + _NEIGHBOURS + 1]
-            if (moved := min(_error(capture, other) for other in nearby)) <= allowed(i):
-                status, error = "moved", moved
-            elif (residual := _least_residual(capture, truth[i], nearby, allowed(i))) <= ROUNDING_FACTOR * allowed(i):
-                status, error = "rescaled", residual
-            elif capture.shape != truth[i].shape and scope:
+        if status == "differs" and scope in restructured:
+            emptied = type(modules[capture.path]) is nn.Identity
+            status, error = _explain(capture, truth, i, allowed(i), emptied) or (status, error)
+            if status == "differs" and capture.shape != truth[i].shape and scope:
                 continue  # its work has gone elsewhere within a block that is right
         tolerance = allowed(i) * (ROUNDING_FACTOR if status == "rescaled" else 1)
         sites.append(SiteCheck(capture.path, error, tolerance, status))
     weighted = {path for path, module in modules.items() if any(_own_tensors(module))}
-    return Inspection(sites, weighted, any(bool(truth[i].sample.any()) for _, i in pairs))
+    return Inspection(sites, weighted, restructured, any(bool(truth[i].sample.any()) for _, i in pairs))
 
 
 def _error(capture: Capture | None, truth: Capture) -> float:
     # The first axis may count proposals, of which rounding can keep one more.
     if capture is None or capture.shape[1:] != truth.shape[1:] or capture.sample.shape != truth.sample.shape:
         return math.inf
-    unused = capture.sample.isnan() & truth.sample.isnan()  # the outputs are where a NaN fails
-    return relative_error(capture.sample.masked_fill(unused, 0), truth.sample.masked_fill(unused, 0))
+    # Two rows are enough, and further down a detector's list they swap places at the last bit of a score.
+    actual, expected = (c.sample[:2] if c.sample.dim() > 1 else c.sample for c in (capture, truth))
+    unused = actual.isnan() & expected.isnan()  # the outputs are where a NaN fails
+    return relative_error(actual.masked_fill(unused, 0), expected.masked_fill(unused, 0))
 
 
 def _ancestors(path: str) -> list[str]:
@@ -100,7 +101,7 @@ def _ancestors(path: str) -> list[str]:
 
 
 def _own_tensors(module: nn.Module) -> list[str]:
-    return [name for name, tensor in (module._parameters | module._buffers).items() if tensor is not None]
+    return [name for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))]
 
 
 def _restructured(original: Any, candidate: nn.Module) -> set[str]:
@@ -113,10 +114,22 @@ def _restructured(original: Any, candidate: nn.Module) -> set[str]:
     return changed.union(*map(_ancestors, changed))
 
 
-def _least_residual(capture: Capture, own: Capture, nearby: list[Capture], enough: float) -> float:
-    """A layer that took over an activation, and shed the gain after it, is an affine image of a neighbour."""
-    residual = _affine_residual(capture, own)
-    return residual if residual <= enough else min(_affine_residual(capture, other) for other in nearby)
+def _explain(capture: Capture, truth: list[Capture], i: int, allowed: float, emptied: bool) -> tuple[str, float] | None:
+    """The status and error of a tensor that differs from `truth[i]` in a way that a correct rewrite can cause."""
+    if truth[i].activated and emptied:
+        return None
+    by_distance = sorted(range(len(truth)), key=lambda j: abs(j - i))
+    nearby = [truth[j] for j in by_distance[: 2 * _NEIGHBOURS + 1]]
+    distant = [truth[j] for j in by_distance[len(nearby) :]]  # a compacted Sequential renumbers its layers
+    for status, measure, others, limit in (
+        ("moved", _error, nearby, allowed),
+        ("rescaled", _affine_residual, [] if truth[i].activated else nearby, ROUNDING_FACTOR * allowed),
+        ("moved", _error, distant, allowed),
+    ):
+        for other in others:
+            if (error := measure(capture, other)) <= limit:
+                return status, error
+    return None
 
 
 def _affine_residual(capture: Capture, truth: Capture) -> float:

@@ -1,0 +1,44 @@
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from normopt.cli import app
+from normopt.passes import PASSES
+from normopt.passes.fold_bn import FoldBatchNorm
+
+os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs a command line in an empty folder, and requires its exit status."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        result = CliRunner().invoke(app, line.split() if isinstance(line, str) else line, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        assert "Traceback" not in result.output and "Unexpected" not in result.output
+        return result
+
+    return run
+
+
+@pytest.fixture
+def wrong_fold(monkeypatch):
+    """Makes fold-bn leave the second convolution of the model 1% too large."""
+
+    @dataclass(frozen=True)
+    class WrongFold(FoldBatchNorm):
+        def apply(self, plan):
+            super().apply(plan)
+            [m for m in plan.recording.model.modules() if isinstance(m, torch.nn.Conv2d)][1].weight.data *= 1.01
+
+    monkeypatch.setitem(PASSES, "fold-bn", WrongFold)

@@ -1,0 +1,170 @@
+import argparse
+import pathlib
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+from normopt.sample_models import SAMPLES
+
+from normopt import InputError
+from normopt.models.loading import load_model
+
+NAME = "sample:tiny_resnet"
+
+
+@pytest.fixture(scope="module")
+def state():
+    return load_model(NAME).module.state_dict()
+
+
+def under(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def other(state):
+    return {key: value + 1 for key, value in state.items()}
+
+
+def load(tmp_path, content, name="model.pth", model=NAME, **options):
+    path = tmp_path / name
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        (safetensors.torch.save_file if name.endswith("safetensors") else torch.save)(content, path)
+    return load_model(model, checkpoint=path, **options)
+
+
+def assert_holds(loaded, state):
+    torch.testing.assert_close(dict(loaded.module.state_dict()), dict(state), rtol=0, atol=0)
+
+
+OPTIMIZER = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"lr": 0.1, "params": [0]}]}
+FORMS = {
+    "bare.safetensors": lambda s: dict(s),
+    "bare.bin": lambda s: s,
+    "timm.pth.tar": lambda s: {
+        "state_dict": s,
+        "optimizer": OPTIMIZER,
+        "args": argparse.Namespace(out=pathlib.Path("a")),
+    },
+    "numpy.pt": lambda s: {"model": s, "best": np.float64(0.7), "curve": np.arange(3.0), "epoch": np.int64(3)},
+    "parallel.pth": lambda s: {"model_state_dict": under("module.", s)},
+    "stacked.ckpt": lambda s: {
+        "state_dict": under("net._orig_mod.module.backbone.", s) | {"loss.weight": torch.ones(2)}
+    },
+    "inner.pth": lambda s: {key.replace("layer1.", "layer1._orig_mod."): value for key, value in s.items()},
+    "list.pth": lambda s: [s, OPTIMIZER, 12],
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_forms(tmp_path, state, name):
+    assert_holds(load(tmp_path, FORMS[name](state), name), state)
+
+
+def test_the_format_before_zip(tmp_path, state):
+    torch.save(state, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    assert_holds(load_model(NAME, checkpoint=tmp_path / "old.pth"), state)
+
+
+def test_half_precision_weights_make_a_float32_model(tmp_path, state):
+    half = {key: value.half() if value.is_floating_point() else value for key, value in state.items()}
+    assert_holds(load(tmp_path, half), {key: value.to(state[key].dtype) for key, value in half.items()})
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda raw, ema: {"state_dict": raw, "state_dict_ema": ema},
+        lambda raw, ema: {"model": raw, "model_ema": under("module.", ema) | {"n_averaged": torch.tensor(5)}},
+        lambda raw, ema: {"state_dict": under("model.", raw) | under("ema.module.", ema)},
+        lambda raw, ema: raw | under("ema_model.", ema),
+    ],
+)
+def test_ema_is_preferred_and_said(tmp_path, state, form):
+    loaded = load(tmp_path, form(state, other(state)))
+    assert_holds(loaded, other(state))
+    assert "EMA" in " ".join(loaded.notices)
+    assert_holds(load(tmp_path, form(state, other(state)), ema=False), state)
+
+
+def test_two_equal_claims_need_a_choice(tmp_path, state):
+    content = {"student": state, "teacher": other(state)}
+    with pytest.raises(InputError, match=r"student, teacher.*--checkpoint-key"):
+        load(tmp_path, content)
+    assert_holds(load(tmp_path, content, checkpoint_key="teacher"), other(state))
+
+
+def test_class_and_channel_counts_are_inferred_and_said(tmp_path):
+    state = SAMPLES["tiny_resnet"](num_classes=5, in_chans=1).state_dict()
+    loaded = load(tmp_path, state)
+    assert_holds(loaded, state)
+    assert loaded.example[0].shape[1] == 1
+    assert "num_classes=5" in " ".join(loaded.notices) and "in_chans=1" in " ".join(loaded.notices)
+
+
+def test_a_torchvision_stem_that_was_replaced(tmp_path):
+    model = torchvision.models.squeezenet1_1(num_classes=3)
+    model.features[0] = torch.nn.Conv2d(4, 64, 3, 2)
+    assert_holds(load(tmp_path, model.state_dict(), model="torchvision:squeezenet1_1"), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda s: {k: v for k, v in s.items() if k != "fc.bias"}, r"1 missing \(fc.bias\)"),
+        (lambda s: s | {"layer1.1.conv1.weight": torch.ones(1)}, "1 unexpected"),
+        (lambda s: s | {"layer1.0.conv1.weight": torch.ones(1)}, "of another shape"),
+        (lambda s: s | {"fc.bias": s["fc.bias"] * torch.nan}, "NaN in fc.bias"),
+        (lambda s: {"model": s, "ema": {k: v for k, v in s.items() if "running" not in k}}, "missing.*--no-ema"),
+        (lambda s: {"encoder.weight": torch.ones(1)}, "another architecture"),
+        (lambda s: {"epoch": 3}, "no named tensors"),
+        (lambda s: SAMPLES["tiny_resnet"](), "pickled timm.*state_dict"),
+        (lambda s: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
+        (lambda s: b"", "empty"),
+        (lambda s: b"just some text", "not a checkpoint"),
+    ],
+)
+def test_a_model_is_never_partly_loaded(tmp_path, state, damage, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, damage(state))
+
+
+@pytest.mark.parametrize("name", ["model.pth", "model.safetensors"])
+def test_a_truncated_file(tmp_path, state, name):
+    load(tmp_path, dict(state), name)
+    with pytest.raises(InputError, match="truncated"):
+        load(tmp_path, (tmp_path / name).read_bytes()[:-2000], name)
+
+
+def test_a_checkpoint_cannot_run_code(tmp_path, state):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    with pytest.raises(InputError, match="could run code"):
+        load(tmp_path, {"state_dict": state, "extra": Trap()})
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda raw, ema: {"model": raw, "ema": {"shadow_params": list(ema.values())}},
+        lambda raw, ema: {"state_dict": raw | {f"ema_{key.replace('.', '_')}": value for key, value in ema.items()}},
+        lambda raw, ema: {"ema": under("online_model.", raw) | under("ema_model.", raw | ema)},
+        lambda raw, ema: {"model": raw, "modelEMA": raw | ema, "torch": torch.__version__},
+    ],
+)
+def test_ema_as_other_libraries_keep_it(tmp_path, state, form):
+    ema = {name: state[name] + 1 for name, _ in SAMPLES["tiny_resnet"]().named_parameters()}
+    assert_holds(load(tmp_path, form(dict(state), ema)), state | ema)
+    assert_holds(load(tmp_path, form(dict(state), ema), ema=False), state)
+
+
+def test_a_classifiers_checkpoint_serves_its_feature_extractor(tmp_path):
+    state = load_model("test_convnext", random_weights=True, arguments={"num_classes": 3}).module.state_dict()
+    loaded = load(tmp_path, state, model="test_convnext", arguments={"features_only": True})
+    assert torch.equal(loaded.module.stages_1.blocks[0].gamma, state["stages.1.blocks.0.gamma"])

@@ -1,0 +1,45 @@
+import torch
+from timm.layers import StdConv2d
+from torch import nn
+from toys import chain, conv, converted, images, matched, net, reasons
+
+
+def layouts_seen(model, layer, x):
+    seen = []
+    layer.register_forward_hook(lambda m, i, y: seen.append(y.is_contiguous(memory_format=torch.channels_last)))
+    return seen, model(x)
+
+
+def test_the_inside_is_channels_last_and_the_outside_is_not():
+    for first in (conv(), conv(kernel=1), StdConv2d(3, 8, 3)):
+        model = converted(chain(first, nn.ReLU(), conv(8, 8)), recipe="channels-last").model
+        seen, output = layouts_seen(model, model[1], images())
+        assert seen == [True] and output.view(2, -1).shape == (2, 8 * 144)
+
+
+def test_it_is_confined_to_what_comes_before_a_view():
+    def forward(self, x):
+        y = self.body(x)
+        y = y + self.side(x)
+        return self.fc(y.view(len(y), -1))
+
+    result = converted(
+        net(forward, body=chain(conv(), nn.ReLU(), conv(8, 8)), side=conv(), fc=nn.Linear(1152, 2)), "cpu"
+    )
+    assert layouts_seen(result.model, result.model.body[1], images())[0] == [True]
+
+
+def test_it_is_declined_where_a_copy_would_lose_a_write():
+    def forward(self, x):
+        y = self.conv(x)
+        y.flatten(1).relu_()
+        return y
+
+    result = converted(net(forward, conv=conv()), "cpu")
+    assert "another result" in reasons(result, "channels-last") and not matched(result, "prepack-convs")
+
+
+def test_other_ranks_are_untouched():
+    model = chain(conv(), nn.Unflatten(1, (2, 4)), nn.Conv3d(2, 2, 3), nn.Flatten(2), nn.Conv1d(2, 2, 3))
+    result = converted(model, "cpu")
+    assert result.model[2].weight.is_contiguous() and "0" in matched(result, "channels-last")

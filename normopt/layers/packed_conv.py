@@ -37,30 +37,40 @@ def onednn_works() -> bool:
     return torch.allclose(y, F.conv2d(x, weight, padding=1).relu(), atol=1e-4)
 
 
-class _Pack:
-    """A packed weight and what it was packed from. oneDNN's tensors cannot be copied, so a copy starts empty."""
+class _Packs:
+    """A weight packed for each of the last few input shapes.
 
-    entry: tuple[tuple[int, int], Tensor, Tensor] | None = None
+    oneDNN chooses the layout by shape, and given another it reorders on every call, more slowly than from scratch.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.entries: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Pack, ()
+        return _Packs, (self.capacity,)  # oneDNN's tensors cannot be copied
+
+    def add(self, key: tuple[Any, ...], packed: Tensor, weight: Tensor) -> None:
+        """Holding the weight keeps its address, which is in the key, from being reused."""
+        entries = [*self.entries.items(), (key, (packed, weight.detach()))]
+        self.entries = dict(entries[-self.capacity :])  # a new dict, as other threads may be reading the old one
 
 
 class PackedConv2d(nn.Conv2d):
     """An `nn.Conv2d` followed by an optional activation, which returns channels_last tensors.
 
-    `weight` stays the source of truth. It is packed at the first call, and again after any change that torch counts,
-    which an edit through `.data` is not. With gradients, autocast, tracing, another device or another dtype, the
-    layer runs as a plain convolution.
+    `weight` stays the source of truth. It is packed at the first call with each shape, and again after any change
+    that torch counts, which an edit through `.data` is not. With gradients, autocast, tracing, another device or
+    another dtype, the layer runs as a plain convolution.
     """
 
-    def __init__(self, source: nn.Conv2d, same_pad: bool, act: str | None) -> None:
+    def __init__(self, source: nn.Conv2d, same_pad: bool, act: str | None, shapes: int) -> None:
         geometry = {name: getattr(source, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
         super().__init__(source.in_channels, source.out_channels, **geometry, device="meta")
         self.weight, self.bias = source.weight, source.bias
         self.same_pad = same_pad
         self.act = act
-        self._pack = _Pack()
+        self._packs = _Packs(shapes)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, same_pad={self.same_pad}, act={self.act}"
@@ -94,14 +104,14 @@ class PackedConv2d(nn.Conv2d):
             or not onednn_works()
         ):
             return None
-        stamp = weight.data_ptr(), weight._version
-        entry = self._pack.entry
-        if entry is None or entry[0] != stamp:
-            dense = weight.detach()
+        key = weight.data_ptr(), weight._version, x.shape, torch.get_num_threads()
+        if entry := self._packs.entries.get(key):
+            packed = entry[0]
+        else:
             packed = torch.ops.mkldnn._reorder_convolution_weight(
-                dense, padding, self.stride, self.dilation, self.groups, list(x.shape)
+                weight.detach(), padding, self.stride, self.dilation, self.groups, list(x.shape)
             )
-            entry = self._pack.entry = stamp, packed, dense  # holding `dense` keeps its address from being reused
+            self._packs.add(key, packed, weight)
         return torch.ops.mkldnn._convolution_pointwise.default(
-            x, entry[1], bias, padding, self.stride, self.dilation, self.groups, *_EPILOGUES[self.act]
+            x, packed, bias, padding, self.stride, self.dilation, self.groups, *_EPILOGUES[self.act]
         )

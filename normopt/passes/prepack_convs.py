@@ -22,6 +22,7 @@ class PrepackConvs(Pass):
     fuse_activation: bool = True
 
     def plan(self, recording: Recording, plan: Plan) -> None:
+        main = set(recording.main.frames)
         for module, frames in recording.calls.items():
             if not isinstance(module, nn.Conv2d) or type(module) is PackedConv2d:
                 continue
@@ -41,5 +42,8 @@ class PrepackConvs(Pass):
                     raise Refused("its padding is not a number of zeros")
                 results = [frame.outputs[0] for frame in frames]
                 act = take_activation(plan.edits, results) if self.fuse_activation else None
-                plan.edits.swap(module, PackedConv2d(module, type(module) is not nn.Conv2d, act), equivalent=True)
+                # Room for each shape of one forward pass, and for one more: a last, smaller batch.
+                shapes = len({frame.inputs[0].shape for frame in frames if frame in main}) + 1
+                layer = PackedConv2d(module, type(module) is not nn.Conv2d, act, shapes)
+                plan.edits.swap(module, layer, equivalent=True)
                 plan.match(module, f"packed, with {act}" if act else "packed")

@@ -53,6 +53,13 @@ def test_a_packed_conv_follows_its_weight():
     assert x.grad.abs().sum() > 0
 
 
+@needs_onednn
+def test_a_weight_is_packed_once_for_each_shape():
+    model = converted(chain(conv(), BN(8)), "cpu").model
+    packs = ["mkldnn::_reorder_convolution_weight" in operators(model, images(n, 20)) for n in (1, 4, 1, 4, 2)]
+    assert packs == [True, True, False, False, True]
+
+
 def test_several_threads_share_one_module():
     model = sample("densenet")
     tuned, inputs = converted(model, "cpu", images(size=32)).model, [images(n % 3 + 1, 32 + n) for n in range(8)]

@@ -19,6 +19,19 @@ void update_running(DType dtype, void* running, Index channels, double momentum,
     write_floats(dtype, values, running);
 }
 
+// In floats, and in loops that vectorise: on a small tensor this is as much work as the tensor itself.
+void set_from_running(Coefficients& coefficients, Index channels, const Parameters& parameters, DType dtype,
+                      const void* running_mean, const void* running_var, double eps, double* statistics) {
+    const std::vector<float> mean = read_floats(dtype, running_mean, channels, 0.0f);
+    std::vector<float> rstd = read_floats(dtype, running_var, channels, 1.0f);
+    for (float& value : rstd) value = 1 / std::sqrt(value + float(eps));
+    float* scale = coefficients[Coefficients::scale];
+    for (Index c = 0; c < channels; ++c) scale[c] = rstd[c] * parameters.weight[c];
+    convert(mean.data(), coefficients[Coefficients::centre], channels);
+    convert(parameters.bias.data(), coefficients[Coefficients::shift], channels);
+    for (Index c = 0; statistics && c < channels; ++c) statistics[c] = mean[c], statistics[channels + c] = rstd[c];
+}
+
 }  // namespace
 
 void batch_norm(DType dtype, const void* x, const void* residual, void* y, Index batch, Index channels, Index pixels,
@@ -43,17 +56,19 @@ void batch_norm(DType dtype, const void* x, const void* residual, void* y, Index
         update_running(parameter_dtype, running_var, channels, momentum,
                        [&](Index c) { return moments[c].squares / (count - 1); });
     } else {
-        // In floats, and in loops that vectorise: on a small tensor this is as much work as the tensor itself.
-        const std::vector<float> mean = read_floats(parameter_dtype, running_mean, channels, 0.0f);
-        std::vector<float> rstd = read_floats(parameter_dtype, running_var, channels, 1.0f);
-        for (float& value : rstd) value = 1 / std::sqrt(value + float(eps));
-        float* scale = coefficients[Coefficients::scale];
-        for (Index c = 0; c < channels; ++c) scale[c] = rstd[c] * parameters.weight[c];
-        convert(mean.data(), coefficients[Coefficients::centre], channels);
-        convert(parameters.bias.data(), coefficients[Coefficients::shift], channels);
-        for (Index c = 0; statistics && c < channels; ++c) statistics[c] = mean[c], statistics[channels + c] = rstd[c];
+        set_from_running(coefficients, channels, parameters, parameter_dtype, running_mean, running_var, eps,
+                         statistics);
     }
     normalize(slab, coefficients, x, residual, act, y, threads);
+}
+
+void concat_batch_norm(DType dtype, std::vector<Index> addresses, std::vector<Index> widths, void* y, Index rows,
+                       Index channels, DType parameter_dtype, const void* weight, const void* bias,
+                       const void* running_mean, const void* running_var, double eps, Activation act, int threads) {
+    const Parameters parameters(parameter_dtype, weight, bias, channels);
+    Coefficients coefficients(channels + kLanes);  // a piece may start anywhere, and is still loaded in whole vectors
+    set_from_running(coefficients, channels, parameters, parameter_dtype, running_mean, running_var, eps, nullptr);
+    normalize_pieces({dtype, rows, channels, 1, false}, coefficients, addresses, widths, act, y, threads);
 }
 
 void batch_norm_backward(DType dtype, const void* grad_y, const void* x, const void* residual, void* grad_x,

@@ -31,6 +31,12 @@ void batch_norm(DType dtype, const void* x, const void* residual, void* y, Index
                 void* running_var, bool training, double momentum, double eps, Activation act, double* statistics,
                 int threads);
 
+// Inference on channels-last tensors that are joined along the channels on the way. Piece i is at `addresses[i]`, and
+// is [rows, widths[i]].
+void concat_batch_norm(DType dtype, std::vector<Index> addresses, std::vector<Index> widths, void* y, Index rows,
+                       Index channels, DType parameter_dtype, const void* weight, const void* bias,
+                       const void* running_mean, const void* running_var, double eps, Activation act, int threads);
+
 void batch_norm_backward(DType dtype, const void* grad_y, const void* x, const void* residual, void* grad_x,
                          void* grad_residual, Index batch, Index channels, Index pixels, bool channels_last,
                          DType parameter_dtype, const void* weight, const void* bias, void* grad_weight,

@@ -94,6 +94,7 @@ PyObject* processor_supports(PyObject*, PyObject* instruction_set) {
 PyMethodDef methods[] = {
     bind<variance>("variance"),
     bind<batch_norm>("batch_norm"),
+    bind<concat_batch_norm>("concat_batch_norm"),
     bind<batch_norm_backward>("batch_norm_backward"),
     bind<group_norm>("group_norm"),
     bind<group_norm_backward>("group_norm_backward"),

@@ -207,6 +207,28 @@ void normalize(Slab slab, const Coefficients& coefficients, const void* x, const
     });
 }
 
+void normalize_pieces(Slab slab, const Coefficients& coefficients, const std::vector<Index>& addresses,
+                      const std::vector<Index>& widths, Activation act, void* y, int threads) {
+    with_types(slab.dtype, act, [&](auto type, auto activation) {
+        using T = decltype(type);
+        parallel_for(slab.outer, slab.elements(), threads, [&](Index begin, Index end) {
+            Preactivation<T> input(coefficients, nullptr, nullptr);
+            for (Index row = begin; row < end; ++row) {
+                T* to = static_cast<T*>(y) + row * slab.channels;
+                Index first = 0;
+                for (std::size_t piece = 0; piece < widths.size(); first += widths[piece++]) {
+                    input.x = reinterpret_cast<const T*>(addresses[piece]) + row * widths[piece];
+                    for_vectors(widths[piece], [&](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
+                        const AdjacentChannels of{first + i};
+                        const Floats value = input.from(input.centred(i, of, lanes), i, of, lanes);
+                        store(to + first + i, activation.forward(value), lanes);
+                    });
+                }
+            }
+        });
+    });
+}
+
 void sum_gradients(Slab slab, const Coefficients& coefficients, Upstream upstream, void* grad_sum, GradientSums* sums,
                    int threads) {
     with_types(slab.dtype, upstream.act, [&](auto type, auto activation) {

@@ -80,6 +80,10 @@ struct Upstream {
 void normalize(Slab slab, const Coefficients& coefficients, const void* x, const void* residual, Activation act,
                void* y, int threads);
 
+// The same for channels-last data whose channels lie in several tensors, of these addresses and widths.
+void normalize_pieces(Slab slab, const Coefficients& coefficients, const std::vector<Index>& addresses,
+                      const std::vector<Index>& widths, Activation act, void* y, int threads);
+
 // Also writes g to `grad_sum` unless that is null.
 void sum_gradients(Slab slab, const Coefficients& coefficients, Upstream upstream, void* grad_sum, GradientSums* sums,
                    int threads);

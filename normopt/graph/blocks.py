@@ -103,13 +103,18 @@ def _are_tensors(args: tuple[Any, ...]) -> bool:
 
 
 class Block:
-    """An fx graph of one module's `forward` that has been checked against the recording."""
+    """An fx graph of one module's `forward` that has been checked against the recording.
 
-    def __init__(self, recording: Recording, module: nn.Module) -> None:
+    `equivalent` promises that the module's children stay as they are, so that its other methods are safe.
+    """
+
+    def __init__(self, recording: Recording, module: nn.Module, equivalent: bool = False) -> None:
         self.module = module
         self._shell = shell(module)
         self._name = type(module).__name__
         frames = recording.calls[module]
+        if not equivalent and (others := code.entry_methods(module)):
+            raise self._refusal(f"{others[0]}() runs the same layers")
         self._require_plain(frames)
         before, tracer = self._fingerprint(), _Tracer(frames[0].args)
         try:
@@ -134,8 +139,6 @@ class Block:
         return Refused(f"{self._name}.forward would have to be rewritten, but {cause}")
 
     def _require_plain(self, frames: list[Frame]) -> None:
-        if others := code.entry_methods(self.module):
-            raise self._refusal(f"{others[0]}() runs the same layers")
         parameters = inspect.signature(self.module.forward).parameters.values()
         positional = all(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
         if not positional or any(
@@ -188,6 +191,16 @@ class Block:
         for source in sources:
             if not source.users and not source._erased and source not in self._varying:
                 self._erase(source)
+
+    def merge(self, op: Op, layer: nn.Module) -> None:
+        """Call `layer` on the op's first argument, instead of the op and the child that is called on its result."""
+        first, second = self._nodes[op.position], self._nodes[op.position + 1]
+        if list(first.users) != [second] or second.op != "call_module" or not first.args:
+            raise self._refusal("it also uses the size of the tensor in between")
+        with self.graph.inserting_before(first):
+            second.replace_all_uses_with(self.graph.call_module(self._adopt(layer, op.name), (first.args[0],)))
+        self.graph.erase_node(second)
+        self.graph.erase_node(first)
 
     def redirect(self, position: int, layer: nn.Module) -> None:
         """Make one call of a child go to `layer`."""

@@ -20,6 +20,7 @@ class Edits:
         self._equivalent: set[nn.Module] = set()
         self._ops: dict[nn.Module, dict[int, nn.Module | None]] = defaultdict(dict)
         self._calls: dict[nn.Module, dict[int, nn.Module]] = defaultdict(dict)
+        self._edited: dict[nn.Module, Block] = {}
         self._blocks: dict[nn.Module, Block | Refused] = {}
 
     def swap(self, module: nn.Module, replacement: nn.Module, equivalent: bool = False) -> None:
@@ -31,6 +32,10 @@ class Edits:
     def replace(self, op: Op, layer: nn.Module | None) -> None:
         """Call `layer` in place of an op, in every call of its module; with None, drop the op."""
         self._ops[op.frame.module][op.position] = layer
+
+    def install(self, block: Block) -> None:
+        """Put in a `forward` that the caller has edited."""
+        self._edited[block.module] = block
 
     def require_editable(self, ops: list[Op]) -> None:
         """Refuse unless these ops, all from one module, can be replaced or dropped."""
@@ -110,6 +115,7 @@ class Edits:
         chains = {m for m, ops in self._ops.items() if m not in self._calls and self.is_chain(m, set(ops))}
         blocks = {m: self._block(m) for m in {*self._ops, *self._calls} - chains if type(m) is not nn.Sequential}
         changed = {*self._swaps, *chains} - self._equivalent
+        blocks |= self._edited
         reached = {m for m in changed if recording.outside_use(m, self._swaps.get(m))}
         # Children first: a chain that shrinks to one child takes over that child as it is by then.
         for module in dict.fromkeys(frame.module for trace in recording.traces for frame in trace.frames):

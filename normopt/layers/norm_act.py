@@ -37,6 +37,23 @@ class FusedBatchNormAct(nn.Module):
             )
 
 
+class ConcatBatchNormAct(nn.Module):
+    """Runs `normopt.ops.concat_batch_norm_act` on a list of tensors, with another layer's statistics."""
+
+    def __init__(self, norm: FusedBatchNormAct) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, pieces: list[Tensor]) -> Tensor:
+        if torch.jit.is_scripting():
+            return self.norm(torch.cat(pieces, 1))
+        else:
+            norm = self.norm
+            return ops.concat_batch_norm_act(
+                pieces, norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps, act=norm.act
+            )
+
+
 class FusedGroupNormAct(nn.Module):
     """Runs `normopt.ops.group_norm_act`."""
 

@@ -4,6 +4,7 @@ from normopt.ops.backend import BackendError, NativeStatus, native_status, use_b
 from normopt.ops.functional import (
     adaptive_avg_pool2d,
     batch_norm_act,
+    concat_batch_norm_act,
     group_norm_act,
     renorm,
     standardize_weight,
@@ -20,6 +21,7 @@ __all__ = [
     "NativeStatus",
     "adaptive_avg_pool2d",
     "batch_norm_act",
+    "concat_batch_norm_act",
     "group_norm_act",
     "native_status",
     "renorm",

@@ -1,5 +1,6 @@
 """The public operations. Each names its kernel and its reference, and leaves the choice to `backend.run`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -120,6 +121,21 @@ def batch_norm_act(
         residual,
         act,
     )
+
+
+def concat_batch_norm_act(
+    pieces: Sequence[Tensor],
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    act: str | None = None,
+) -> Tensor:
+    """`batch_norm_act` in inference form on `torch.cat(pieces, 1)`, without writing the concatenation first."""
+    arguments = pieces, running_mean, running_var, weight, bias, eps, act
+    return run(native.concat_batch_norm_act, reference.concat_batch_norm_act, *arguments)
 
 
 def group_norm_act(

@@ -63,6 +63,20 @@ def batch_norm_act(
     return activate(y if residual is None else y + residual)
 
 
+def concat_batch_norm_act(
+    pieces: Sequence[Tensor],
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    act: str | None,
+) -> Tensor:
+    return batch_norm_act(
+        torch.cat(list(pieces), 1), running_mean, running_var, weight, bias, False, 0.1, eps, None, act
+    )
+
+
 def group_norm_act(
     x: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, act: str | None
 ) -> Tensor:

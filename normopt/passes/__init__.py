@@ -7,6 +7,7 @@ from normopt.passes.channels_last import ChannelsLast
 from normopt.passes.fold_bn import FoldBatchNorm
 from normopt.passes.fold_norm_affine import FoldNormAffine
 from normopt.passes.fold_scales import FoldScales
+from normopt.passes.fuse_concat import FuseConcat
 from normopt.passes.native_norms import NativeNorms
 from normopt.passes.prepack_convs import PrepackConvs
 from normopt.passes.reparameterize import Reparameterize
@@ -28,5 +29,6 @@ PASSES: dict[str, type[Pass]] = {
         ChannelsLast,
         PrepackConvs,
         NativeNorms,
+        FuseConcat,
     )
 }

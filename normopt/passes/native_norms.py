@@ -4,7 +4,7 @@ import torch
 
 from normopt.graph.recording import Recording
 from normopt.graph.trace import Op, Refused, Value, same_constant
-from normopt.layers.norm_act import FusedBatchNormAct, FusedGroupNormAct
+from normopt.layers.norm_act import ConcatBatchNormAct, FusedBatchNormAct, FusedGroupNormAct
 from normopt.passes.base import Pass, Plan
 from normopt.passes.fusion import take_activation
 from normopt.passes.norms import batch_norm_arguments, batch_norm_starts, run_at
@@ -22,7 +22,7 @@ class NativeNorms(Pass):
         ops = list(recording.first_runs())
         for op in batch_norm_starts(ops) + [op for op in ops if op.name == "group_norm"]:
             module = op.frame.module
-            if type(module) not in (FusedBatchNormAct, FusedGroupNormAct):
+            if type(module) not in (FusedBatchNormAct, ConcatBatchNormAct, FusedGroupNormAct):
                 with plan.considering(module):
                     recording.require_changeable(module)
                     kernel = "group_norm_act" if op.name == "group_norm" else "batch_norm_act"

@@ -89,3 +89,12 @@ def test_the_norms_that_remain_run_on_the_bundled_kernels(name):
 def test_a_separate_activation_joins_the_norm(norm):
     model = converted(chain(norm(3), nn.SiLU(), conv()), "cpu").model
     assert isinstance(model[0], FusedBatchNormAct) and model[0].act == "silu"
+
+
+def test_a_dense_layer_does_not_concatenate_and_keeps_its_other_methods():
+    model = sample("densenet")
+    result = converted(model, "cpu", images(size=32))
+    assert len(matched(result, "fuse-concat")) == 4
+    layer, pieces = result.model.features.denseblock1.denselayer2, [images(channels=16), images(channels=8)]
+    torch.testing.assert_close(layer.conv2(layer.norm2(layer.bottleneck_fn(pieces))), layer(pieces))
+    assert not converted(result.model, "cpu", images(size=32)).report.changed

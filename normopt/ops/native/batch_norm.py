@@ -1,5 +1,6 @@
 """Batch norm with a residual and an activation."""
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -56,6 +57,37 @@ def batch_norm_act(
     kernels.batch_norm(
         dtype, x_at, residual_at, y.data_ptr(), batch, channels, pixels, channels_last, *parameters,
         training, momentum, eps, activation, statistics, get_num_threads(),
+    )  # fmt: skip
+    return y
+
+
+def concat_batch_norm_act(
+    kernels: ModuleType,
+    pieces: Sequence[Tensor],
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    act: str | None,
+) -> Tensor:
+    if not pieces or running_mean is None or running_var is None:
+        raise Unsupported("there is nothing to concatenate, or a running statistic is missing")
+    addresses, dtypes, shapes, _, layouts = zip(*map(kernels.dense, pieces), strict=True)
+    if len(shapes[0]) != 4 or not all(layouts) or len({(s[0], *s[2:]) for s in shapes}) > 1 or len(set(dtypes)) > 1:
+        raise Unsupported("the pieces are not channels_last images of one size and dtype")
+    widths = tuple(shape[1] for shape in shapes)
+    (batch, _, height, width), channels = shapes[0], sum(widths)
+    parameters = kernels.per_channel(dtypes[0], channels, weight, bias, running_mean, running_var)
+    activation = activation_code(act)
+    check_eps(eps)
+    if is_grad_enabled() and any_requires_grad(*pieces, running_mean, running_var, weight, bias):
+        raise Unsupported("the kernel has no backward pass")
+    strides = height * width * channels, 1, width * channels, channels
+    y = pieces[0].new_empty_strided((batch, channels, height, width), strides)
+    kernels.concat_batch_norm(
+        dtypes[0], addresses, widths, y.data_ptr(), batch * height * width, channels, *parameters,
+        eps, activation, get_num_threads(),
     )  # fmt: skip
     return y
 

@@ -69,10 +69,12 @@ def _damped_layers(model: nn.Module, example: tuple[Any, ...]) -> set[nn.Module]
     At full strength they make a deep random network chaotic, and then its own rounding drowns every check.
     """
     damped = set()
+    depth: dict[Op, int] = {}
     for op in Recorder(model).run(model, example).ops:
         producers = [value.producer for value in op.activations if value.producer is not None]
+        depth[op] = 1 + max((depth[producer] for producer in producers), default=0)
         if op.name.endswith("sigmoid") or (op.name == "add" and len(op.activations) == 2):
-            last: Op | None = max(producers, key=lambda producer: producer.time, default=None)
+            last: Op | None = max(producers, key=depth.__getitem__, default=None)  # the branch, not the shortcut
             while (
                 last is not None
                 and "weight" not in last.frame.module._parameters

@@ -35,7 +35,7 @@ def error_by_depth(sites: list[SiteCheck]) -> str:
         parts.append(f'<circle class="{kind}" cx="{x(i)}" cy="{y(site.error)}" r="3"><title>{label}</title></circle>')
     for position, anchor, text in ((_LEFT, "start", sites[0].module), (_WIDTH - _MARGIN, "end", sites[-1].module)):
         parts.append(f'<text x="{position}" y="{_HEIGHT - 12}" text-anchor="{anchor}">{escape(text[-40:])}</text>')
-    legend = " ".join(f'<span class="{kind}">●</span> {text}' for kind, text in _LEGEND.items())
+    legend = " ".join(f'<span class="{kind}">●</span>&nbsp;{text}' for kind, text in _LEGEND.items())
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Error by depth">{"".join(parts)}</svg>'
         f'<p class="note">{len(sites)} module calls in the order they run; point at one for its name. '

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from normopt import trees
+from normopt import trees, tuning
 from normopt.bundle.writing import Conversion, write_bundle
 from normopt.errors import CheckFailed, InputError, choose
+from normopt.gpu.checking import check_on_gpu
 from normopt.graph.modules import cast, duplicate, float_dtype
 from normopt.graph.shapes import batch_size, with_batch
 from normopt.models.data import UserInputs
@@ -71,11 +72,13 @@ def convert(
     exclude: Sequence[str] = (),
     rtol: float | None = None,
     atol: float | None = None,
+    tune: bool = True,
 ) -> Result:
     """Rewrite a copy of `model` for a target, and check it. Raises CheckFailed if it is not the same function.
 
     `inputs` is a tuple of example arguments. The model is converted as it behaves in eval mode, unless `train`
-    asks for a result that also trains as the original does.
+    asks for a result that also trains as the original does. With `tune`, a result for inference on the CPU is timed
+    beside the original, and optional passes that clearly lose are dropped.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -87,7 +90,7 @@ def convert(
         loaded.notices.append(
             "The model, or a part of it, is in training mode. It was converted as it behaves in eval mode."
         )
-    result = convert_loaded(loaded, target, resolved, train, dtype)
+    result = convert_loaded(loaded, target, resolved, train, dtype, tune=tune)
     if train:
         result.model.train(model.training)
     return result
@@ -111,7 +114,7 @@ def resolve_recipe(
 
 
 def inspect_loaded(
-    loaded: LoadedModel, target: str, recipe: Recipe, train: bool, dtype: str | torch.dtype | None
+    loaded: LoadedModel, target: str, recipe: Recipe, train: bool, dtype: str | torch.dtype | None, tune: bool = False
 ) -> tuple[Rewritten, Report]:
     """Rewrite without checking."""
     target = choose("target", target, TARGETS)
@@ -125,8 +128,13 @@ def inspect_loaded(
         raise InputError(f"dtype must be float32, float16 or bfloat16, not {working}.")
     shapes = [list(x.shape) for x in trees.tensors(loaded.example)]
     report = Report(loaded.name, loaded.weights, target, recipe.to_table(), dtype_name(working), train, shapes)
-    with step("Rewriting", report.seconds):
-        rewritten = rewrite(loaded.module, loaded.example, recipe, working)
+    if tune and target == "cpu" and not train and all(x.is_cpu for x in trees.tensors(loaded.example)):
+        with step("Rewriting and timing", report.seconds):
+            rewritten, report.speed = tuning.tune(loaded.module, loaded.example, recipe, working)
+        report.recipe = rewritten.recipe.to_table()
+    else:
+        with step("Rewriting", report.seconds):
+            rewritten = rewrite(loaded.module, loaded.example, recipe, working)
     report.passes, report.calls_before, report.calls_after = (
         rewritten.passes,
         rewritten.calls_before,
@@ -141,18 +149,20 @@ def inspect_loaded(
 
 
 def convert_loaded(
-    loaded: LoadedModel, target: str, recipe: Recipe, train: bool, dtype: str | torch.dtype | None
+    loaded: LoadedModel, target: str, recipe: Recipe, train: bool, dtype: str | torch.dtype | None, *, tune: bool = False
 ) -> Result:
-    rewritten, report = inspect_loaded(loaded, target, recipe, train, dtype)
+    rewritten, report = inspect_loaded(loaded, target, recipe, train, dtype, tune)
+    recipe = rewritten.recipe
     with step("Checking the module", report.seconds):
         check = _Check(loaded, rewritten, getattr(torch, report.dtype), recipe.tolerance, train)
         report.verdict = check(rewritten.model)
     report.notices += report.verdict.notices
-    if report.target == "cuda" and not any(x.is_cuda for x in trees.tensors(loaded.example)):
-        report.notices.append("The module was checked on the CPU, not on a GPU. Move it there with .cuda().")
     if not report.verdict.passed:
         with step("Finding the pass at fault", report.seconds):
             report.verdict = _blame(report.verdict, loaded, recipe, check)
+    elif report.target == "cuda":
+        check_on_gpu(rewritten, check.reference, check.probes, report)
+    if not report.passed:
         raise CheckFailed(" ".join(report.failures()), report)
     return Result(Conversion(loaded, recipe, rewritten, check.probes, report))
 

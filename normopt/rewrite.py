@@ -24,6 +24,7 @@ from normopt.report.records import PassReport
 @dataclass(frozen=True)
 class Rewritten:
     model: nn.Module
+    recipe: Recipe
     workload: Workload
     passes: list[PassReport]
     calls_before: dict[str, int]
@@ -38,6 +39,7 @@ def rewrite(
     recipe: Recipe,
     dtype: torch.dtype,
     after_pass: Callable[[Pass, nn.Module], None] | None = None,
+    before_pass: Callable[[Pass, nn.Module], None] | None = None,
 ) -> Rewritten:
     """Rewrite in the model's own precision, and cast to `dtype` at the end."""
     model = duplicate(original).eval()
@@ -51,6 +53,8 @@ def rewrite(
         reports = []
         for rewrite_pass in recipe.passes:
             detail(f"Rewriting: {rewrite_pass.name}")
+            if before_pass:
+                before_pass(rewrite_pass, model)
             recording, report = _run_pass(rewrite_pass, recording, recipe, dtype)
             reports.append(report)
             if after_pass and report.matches:
@@ -62,7 +66,9 @@ def rewrite(
     branches = (f"{type(f.module).__name__} {f.branch}" for f in recording.main.frames if f.branches_on_values)
     batch_branch = any(trace.branches_on_batch for trace in recording.traces)
     calls_after = count_calls(recording.main)
-    return Rewritten(model, recording.workload, reports, calls_before, calls_after, next(branches, None), batch_branch)
+    return Rewritten(
+        model, recipe, recording.workload, reports, calls_before, calls_after, next(branches, None), batch_branch
+    )
 
 
 def _run_pass(

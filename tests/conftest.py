@@ -5,9 +5,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from normopt import tuning
 from normopt.cli import app
 from normopt.passes import PASSES
 from normopt.passes.fold_bn import FoldBatchNorm
+from normopt.timing import Timing
 
 os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
 
@@ -15,6 +17,12 @@ os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_clock(monkeypatch):
+    """No test depends on a timing: to tuning, every model takes as long as any other."""
+    monkeypatch.setattr(tuning, "measure", lambda models, inputs: dict.fromkeys(models, Timing(0.01, 0.0, 5)))
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ import normopt
 
 # Imports point down this list, never up.
 LAYERS = [
-    "cli", "bench", "pipeline", "bundle", "rewrite", "report", "recipe", "passes", "backends", "verification",
-    "models", "graph", "layers", "ops", "kernels", "sample_models", "recipes", "targets", "progress", "trees", "errors",
+    "cli", "gate", "bench", "pipeline", "tuning", "bundle", "tpu", "gpu", "rewrite", "report", "recipe", "passes",
+    "backends", "verification", "models", "graph", "layers", "ops", "kernels", "sample_models", "recipes", "targets",
+    "timing", "progress", "trees", "errors",
 ]  # fmt: skip
 
 

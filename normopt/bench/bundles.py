@@ -10,7 +10,7 @@ import torch
 
 from normopt import trees
 from normopt.backends import BACKENDS
-from normopt.bench.timing import time_interleaved
+from normopt.timing import time_interleaved
 from normopt.bundle.opening import Architecture, Bundle
 from normopt.errors import CheckFailed, InputError
 from normopt.graph import shapes

@@ -7,7 +7,7 @@ import torch
 
 from normopt import ops
 from normopt.bench.kernel_cases import Case, Contest, Function, cases
-from normopt.bench.timing import time_interleaved
+from normopt.timing import time_interleaved
 
 
 @dataclass(frozen=True)

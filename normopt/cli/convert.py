@@ -39,6 +39,7 @@ def convert(
     exclude: o.Exclude = None,
     train: o.Train = False,
     dtype: o.Dtype = None,
+    no_tune: o.NoTune = False,
     inputs: o.Inputs = None,
     rtol: o.Rtol = None,
     atol: o.Atol = None,
@@ -81,7 +82,7 @@ def convert(
                     )
                     if inputs:
                         UserInputs(inputs, loaded.example, loaded.preprocessing)
-                result = pipeline.convert_loaded(loaded, target, resolved, train, dtype)
+                result = pipeline.convert_loaded(loaded, target, resolved, train, dtype, tune=not no_tune)
                 result.save(destination, formats, force=force, inputs=inputs)
         except NormoptError as error:
             if error.report is not None:

@@ -53,6 +53,7 @@ class Pass(ABC):
 
     name: ClassVar[str]
     trainable: ClassVar[bool] = False  # whether the result trains as the original does, under the same keys
+    optional: ClassVar[bool] = False  # whether it is there for speed alone, so that tuning may drop it
 
     @abstractmethod
     def plan(self, recording: Recording, plan: Plan) -> None:
@@ -60,3 +61,10 @@ class Pass(ABC):
 
     def apply(self, plan: Plan) -> None:
         plan.edits.apply()
+
+    def alternatives(self) -> list["Pass"]:
+        """The same pass with other options, which may be faster on this machine."""
+        return []
+
+    def options(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in vars(self).items())

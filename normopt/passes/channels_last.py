@@ -25,6 +25,7 @@ class ChannelsLast(Pass):
 
     name = "channels-last"
     trainable = True
+    optional = True
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         sites: dict[nn.Module, str] = {}

@@ -15,6 +15,7 @@ class FuseConcat(Pass):
     """Let the BatchNorm kernel read the pieces of a concatenation directly, as DenseNet's layers need."""
 
     name = "fuse-concat"
+    optional = True
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         blocks: dict[nn.Module, Block] = {}

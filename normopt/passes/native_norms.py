@@ -15,6 +15,7 @@ class NativeNorms(Pass):
     """Run each BatchNorm that could not be folded, and each GroupNorm, with its activation on a bundled kernel."""
 
     name = "native-norms"
+    optional = True
 
     fuse_activation: bool = True
 

@@ -18,6 +18,7 @@ class PrepackConvs(Pass):
     """Pack each 2-D convolution's weight for oneDNN once, and run the activation after it in its epilogue."""
 
     name = "prepack-convs"
+    optional = True
 
     fuse_activation: bool = True
 

@@ -70,6 +70,7 @@ def render(report: Report) -> str:
         _section(
             "On your inputs", _table(("what", "inputs", "top-1 agreement", "worst input", "its error"), agreement)
         ),
+        _section("Speed", f"<p>{escape(report.speed.text())}</p>" if report.speed else ""),
         _section("Calls in one forward pass", _table(("kind", "before", "after"), calls)),
         _section("Changes", "".join(map(_pass, report.passes))),
         _section("Error by depth", error_by_depth(sites) if sites else ""),

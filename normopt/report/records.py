@@ -52,6 +52,24 @@ class FileReport:
         return f"{batch}, {'any' if self.any_resolution else 'fixed'} resolution"
 
 
+@dataclass(frozen=True)
+class Speed:
+    """The module beside the original, on the machine that converted it."""
+
+    original: float  # median seconds per call
+    converted: float
+    speedup: float
+    batch_size: int | None
+    threads: int
+    changes: list[str]  # what tuning did to the recipe
+
+    def text(self) -> str:
+        batch = f"batch {self.batch_size}, " if self.batch_size else ""
+        times = f"{self.original * 1e3:.1f} ms -> {self.converted * 1e3:.1f} ms"
+        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        return "; ".join([f"{self.speedup:.2f}x the original ({times}, {batch}{threads})", *self.changes])
+
+
 class Check(NamedTuple):
     name: str
     runtime: str
@@ -72,6 +90,7 @@ class Report:
     calls_before: dict[str, int] = field(default_factory=dict)
     calls_after: dict[str, int] = field(default_factory=dict)
     verdict: Verdict | None = None  # on the module; None if it was not checked
+    speed: Speed | None = None  # None if it was not tuned
     files: list[FileReport] = field(default_factory=list)
     inputs: list[Agreement] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # failures other than a verdict

@@ -3,8 +3,8 @@ import itertools
 
 import pytest
 
-from normopt.bench import timing
-from normopt.bench.timing import Timing, time_interleaved
+from normopt import timing
+from normopt.timing import Timing, time_interleaved
 
 
 class Clock:

@@ -1,0 +1,1 @@
+"""The `cuda` target on a GPU."""

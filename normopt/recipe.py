@@ -1,9 +1,7 @@
 """Recipes: an ordered list of passes with options, and tolerances, in TOML."""
 
-import codecs
 import dataclasses
 import os
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import resources
@@ -12,6 +10,7 @@ from typing import Any
 
 from normopt.errors import InputError, choose
 from normopt.passes import PASSES, Pass
+from normopt.toml_files import parse, read_text, typed, with_keys
 from normopt.verification.compare import Tolerance
 
 
@@ -26,20 +25,20 @@ class Recipe:
     @classmethod
     def from_table(cls, table: Mapping[str, Any], name: str, where: str) -> "Recipe":
         """`where` names the file in errors."""
-        table = _keys(table, ("name", "description", "passes", "tolerance", "exclude"), where)
+        table = with_keys(table, ("name", "description", "passes", "tolerance", "exclude"), where)
         if "passes" not in table:
             raise InputError(f"{where}: the key 'passes' is missing. Add, for example, passes = [\"fold-bn\"].")
-        passes = tuple(_read_pass(entry, where) for entry in _typed(table, "passes", list, [], where))
-        limits = _keys(_typed(table, "tolerance", dict, {}, where), ("rtol", "atol"), f"{where}, [tolerance]")
+        passes = tuple(_read_pass(entry, where) for entry in typed(table, "passes", list, [], where))
+        limits = with_keys(typed(table, "tolerance", dict, {}, where), ("rtol", "atol"), f"{where}, [tolerance]")
         try:
             tolerance = Tolerance(**limits)
         except InputError as error:
             raise InputError(f"{where}, [tolerance]: {error}") from None
-        exclude = tuple(_typed(table, "exclude", list, [], where))
+        exclude = tuple(typed(table, "exclude", list, [], where))
         if not all(isinstance(glob, str) for glob in exclude):
             raise InputError(f"{where}: 'exclude' must be a list of globs, such as [\"head.*\"].")
-        description = _typed(table, "description", str, "", where)
-        return cls(_typed(table, "name", str, name, where), passes, tolerance, exclude, description)
+        description = typed(table, "description", str, "", where)
+        return cls(typed(table, "name", str, name, where), passes, tolerance, exclude, description)
 
     def to_table(self) -> dict[str, Any]:
         """With every option spelt out, so that a later default cannot change what a stored recipe means."""
@@ -68,22 +67,6 @@ class Recipe:
             )
 
 
-def _keys(table: Mapping[str, Any], valid: Iterable[str], where: str) -> dict[str, Any]:
-    """The table under the valid spellings of its keys."""
-    renamed = {choose("key", key, valid, where): value for key, value in table.items()}
-    if len(renamed) < len(table):
-        raise InputError(f"{where}: a key is given twice, in different spellings: {', '.join(table)}.")
-    return renamed
-
-
-def _typed(table: Mapping[str, Any], key: str, kind: type, default: Any, where: str) -> Any:
-    value = table.get(key, default)
-    if type(value) is not kind:
-        wanted = {list: "a list", dict: "a table", str: "a string", bool: "true or false"}.get(kind, kind.__name__)
-        raise InputError(f"{where}: '{key}' must be {wanted}, not {value!r}.")
-    return value
-
-
 def _read_pass(entry: Any, where: str) -> Pass:
     entry = {"name": entry} if isinstance(entry, str) else entry
     names = [value for key, value in entry.items() if key.lower() == "name"] if isinstance(entry, dict) else []
@@ -92,8 +75,8 @@ def _read_pass(entry: Any, where: str) -> Pass:
     cls = PASSES[choose("pass", names[0], PASSES, where)]
     defaults = dataclasses.asdict(cls())
     where = f"{where}, pass '{cls.name}'"
-    options = _keys(entry, ("name", *defaults), where)
-    return cls(**{key: _typed(options, key, type(default), default, where) for key, default in defaults.items()})
+    options = with_keys(entry, ("name", *defaults), where)
+    return cls(**{key: typed(options, key, type(default), default, where) for key, default in defaults.items()})
 
 
 def built_in() -> dict[str, str]:
@@ -109,21 +92,11 @@ def recipe_text(recipe: str | os.PathLike[str]) -> tuple[str, str]:
     if is_name and (recipe in texts or not path.is_file()):
         name = choose("recipe", str(recipe), texts)
         return name, texts[name]
-    try:
-        data = path.read_bytes()
-        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        return path.stem, data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except OSError as error:
-        raise InputError(f"Cannot read the recipe {path}: {error.strerror}. Built in: {', '.join(texts)}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from None
+    return path.stem, read_text(path, "recipe", f"Built in: {', '.join(texts)}.")
 
 
 def load_recipe(recipe: str | os.PathLike[str] | Recipe) -> Recipe:
     if isinstance(recipe, Recipe):
         return recipe
     name, text = recipe_text(recipe)
-    try:
-        return Recipe.from_table(tomllib.loads(text), name, str(recipe))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{recipe} is not valid TOML: {error}. `normopt recipes cpu` prints an example.") from None
+    return Recipe.from_table(parse(text, str(recipe), "`normopt recipes cpu` prints an example."), name, str(recipe))

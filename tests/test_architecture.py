@@ -9,7 +9,7 @@ import normopt
 LAYERS = [
     "cli", "gate", "bench", "pipeline", "tuning", "bundle", "tpu", "gpu", "rewrite", "report", "recipe", "passes",
     "backends", "verification", "models", "graph", "layers", "ops", "kernels", "sample_models", "recipes", "targets",
-    "timing", "progress", "trees", "errors",
+    "timing", "child", "progress", "trees", "toml_files", "machine", "errors",
 ]  # fmt: skip
 
 

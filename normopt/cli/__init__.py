@@ -8,6 +8,7 @@ import normopt
 from normopt.cli.bench import bench
 from normopt.cli.convert import convert
 from normopt.cli.doctor import doctor
+from normopt.cli.gate import gate, gate_merge
 from normopt.cli.inspect import inspect
 from normopt.cli.recipes import recipes
 from normopt.cli.verify import verify
@@ -15,7 +16,7 @@ from normopt.cli.verify import verify
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for _command in (convert, verify, inspect, bench, recipes, doctor):
+for _command in (convert, verify, inspect, bench, gate, gate_merge, recipes, doctor):
     app.command()(_command)
 
 

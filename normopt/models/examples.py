@@ -1,9 +1,7 @@
 """Make the example input, if the machine can afford it."""
 
 import math
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from normopt import trees
 from normopt.errors import InputError
 from normopt.graph.modules import duplicate, float_dtype, seeded
+from normopt.machine import memory
 from normopt.models.images import Preprocessing
 
 _DEFAULT_SHAPE = (2, 3, 224, 224)
@@ -30,15 +29,6 @@ def example_inputs(
         return tuple(torch.randn(tuple(shape)).to(float_dtype(model)) for shape in shapes)
 
 
-def _memory() -> int:
-    """In bytes: the machine's, or the container's if that is less."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**36
-    try:
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return total
-
-
 class _Largest(TorchFunctionMode):
     elements = 0
 
@@ -53,7 +43,7 @@ class _Largest(TorchFunctionMode):
 def require_affordable(model: nn.Module, shapes: Sequence[Sequence[int]]) -> None:
     """Refuse a shape that would exhaust the memory, judging by a run on the meta device, which allocates nothing."""
     elements = sum(math.prod(shape) for shape in shapes)
-    if _SURELY_FITS < elements < _memory():
+    if _SURELY_FITS < elements < memory():
         largest = _Largest()
         try:
             hollow = duplicate(model).to("meta")
@@ -62,10 +52,10 @@ def require_affordable(model: nn.Module, shapes: Sequence[Sequence[int]]) -> Non
         except Exception:
             largest.elements = max(largest.elements, 4 * elements)  # it needs real values: assume a typical stem
         elements = max(elements, largest.elements)
-    if elements * _BYTES_PER_ELEMENT > _memory():
+    if elements * _BYTES_PER_ELEMENT > memory():
         given = " and ".join(",".join(map(str, shape)) for shape in shapes)
         raise InputError(
             f"An input of shape {given} needs an estimated {elements * _BYTES_PER_ELEMENT // 2**30:,} GiB to convert, "
-            f"and this machine has {_memory() // 2**30} GiB. Use a smaller --input-shape: "
+            f"and this machine has {memory() // 2**30} GiB. Use a smaller --input-shape: "
             "the module, and most exports, take other batch sizes afterwards."
         )

@@ -1,0 +1,87 @@
+"""How much each entry was rewritten before. A pass that does nothing is numerically perfect, so only this shows it."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from normopt.errors import InputError
+from normopt.gate import files, fingerprints
+from normopt.gate.entry import Entry
+from normopt.gate.outcome import Failure, Outcome
+from normopt.toml_files import parse, read_text, typed, with_keys
+
+VERSION = 1
+_ADVICE = "Restore it, or delete it and run with --update-baseline."
+# The libraries that decide what a model is made of.
+_LIBRARIES = ("normopt", "torch", "torchvision", "timm")
+
+
+@dataclass(frozen=True)
+class Counts:
+    rewrites: dict[str, int]  # by pass
+    calls_left: dict[str, int]  # by kind of normalisation
+
+    @classmethod
+    def of(cls, entry: Entry, outcome: Outcome) -> "Counts":
+        rewrites = {name: n for name, n in (outcome.rewrites or {}).items() if n and name not in entry.uncounted}
+        return cls(rewrites, {kind: n for kind, n in outcome.calls_after.items() if n})
+
+
+@dataclass
+class Baseline:
+    entries: dict[str, Counts] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Baseline":
+        table = parse(read_text(path, "baseline", "--update-baseline writes one."), str(path), _ADVICE)
+        if type(version := table.get("version")) is not int:
+            raise InputError(f"{path} is not a baseline: it has no 'version'. {_ADVICE}")
+        if version > VERSION:
+            raise InputError(f"{path} has baseline version {version}, and this normopt reads {VERSION}. Upgrade it.")
+        table = with_keys(table, ("version", "libraries", "entry"), str(path))
+        entries, tables = {}, typed(table, "entry", dict, {}, str(path))
+        for name in tables:
+            where = f"{path}, '{name}'"
+            parts = with_keys(typed(tables, name, dict, None, str(path)), ("rewrites", "calls_left"), where)
+            counts = [typed(parts, key, dict, {}, where) for key in ("rewrites", "calls_left")]
+            entries[name] = Counts(*({key: typed(part, key, int, 0, where) for key in part} for part in counts))
+        return cls(entries, typed(table, "libraries", dict, {}, str(path)))
+
+    def write(self, path: Path) -> None:
+        """One count on a line, so that a diff shows just what has changed."""
+        lines = ["# Written by `normopt gate --update-baseline`.", f"version = {VERSION}", "", "[libraries]"]
+        lines += [f"{name} = {json.dumps(version)}" for name, version in _libraries().items()]
+        for name, counts in sorted(self.entries.items()):
+            lines += ["", f"[entry.{json.dumps(name, ensure_ascii=False)}]"]
+            lines += [f"{part}.{key} = {n}" for part, table in vars(counts).items() for key, n in sorted(table.items())]
+        files.write(path, "\n".join(lines) + "\n")
+
+    def losses(self, entry: Entry, outcome: Outcome) -> list[Failure]:
+        if entry.id not in self.entries or outcome.rewrites is None:
+            return []
+        old, new = self.entries[entry.id], Counts.of(entry, outcome)
+        found = []
+        for name, before in old.rewrites.items():
+            if (now := new.rewrites.get(name, 0)) < before and name not in entry.uncounted:
+                cause = f" It refused {outcome.refusals[name]}." if name in outcome.refusals else ""
+                cause = cause if name in outcome.rewrites else " The recipe no longer runs it."
+                found.append(f"{name} made {now} rewrites, and the baseline has {before}.{cause}")
+        for kind, now in new.calls_left.items():
+            if now > (before := old.calls_left.get(kind, 0)):
+                left = f"{now} of {outcome.calls_before.get(kind, 0)} {kind} calls are left"
+                found.append(f"{left}, and the baseline has {before}.")
+        if not found:
+            return []
+        if upgrades := self.libraries and fingerprints.changes(self.libraries, _libraries()):
+            found.append(f"Since the baseline: {upgrades}.")
+        return [Failure("rewrites", " ".join([*found, "If that is intended, run with --update-baseline."]))]
+
+    def is_behind(self, entry: Entry, outcome: Outcome) -> bool:
+        """Whether the entry is now rewritten further, so that the baseline would let that be lost again."""
+        old, new = self.entries[entry.id], Counts.of(entry, outcome)
+        return any(n > old.rewrites.get(name, 0) for name, n in new.rewrites.items())
+
+
+def _libraries() -> dict[str, str]:
+    return {name: version for name, version in fingerprints.libraries().items() if name in _LIBRARIES}

@@ -1,0 +1,57 @@
+"""One model for one target, as a zoo describes it."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The fields from `formats` on are the zoo's keys. Paths are absolute."""
+
+    id: str  # names it in reports and in the baseline
+    model: str
+    target: str
+    formats: tuple[str, ...] | None = None  # None for the target's
+    recipe: str | None = None
+    skip: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    dtype: str | None = None
+    train: bool = False
+    checkpoint: str | None = None
+    checkpoint_key: str | None = None
+    ema: bool = True
+    random_weights: bool = False
+    model_args: dict[str, Any] = field(default_factory=dict)
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    inputs: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    load_bundle: bool = True
+    min_speedup: float | None = None
+    timeout: float = 1800.0  # seconds
+    memory_gb: float | None = None  # None for a fair share of the machine's
+    uncounted: tuple[str, ...] = ()  # passes that the baseline leaves out
+    expected_failure: str | None = None  # the reason
+    expected_error: str | None = None  # text that each failure must contain to be the expected one
+
+    def command(self) -> str:
+        """The command line that repeats this conversion alone."""
+        options: dict[str, Any] = {
+            "--target": [self.target],
+            "--format": self.formats or (),
+            "--skip": self.skip,
+            "--exclude": self.exclude,
+            "--model-arg": [f"{key}={value!r}" for key, value in self.model_args.items()],
+            "--input-shape": [",".join(map(str, shape)) for shape in self.input_shapes],
+        }
+        for key in ("recipe", "dtype", "checkpoint", "checkpoint_key", "inputs", "rtol", "atol"):
+            options[f"--{key.replace('_', '-')}"] = [] if (value := getattr(self, key)) is None else [value]
+        flags = {
+            "--train": self.train,
+            "--no-ema": not self.ema,
+            "--random-weights": self.random_weights,
+            "--no-tune": self.target == "cpu",
+        }
+        words = [word for flag, values in options.items() for value in values for word in (flag, str(value))]
+        return shlex.join(["normopt", "convert", self.model, *words, *(flag for flag, on in flags.items() if on)])

@@ -1,0 +1,92 @@
+"""Check the keys of one table of a zoo, and turn them into fields of an Entry."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from normopt.errors import InputError, choose
+from normopt.passes import PASSES
+from normopt.targets import DTYPES, FORMATS, TARGETS
+from normopt.toml_files import typed, with_keys
+
+_ALIASES = {"names": "name", "target": "targets", "format": "formats", "input_shape": "input_shapes"}
+
+
+def read_settings(table: Mapping[str, Any], folder: Path, where: str) -> dict[str, Any]:
+    """Paths are relative to `folder`. `where` names the table in errors."""
+    reader = _Reader(table, folder, where)
+    return {key: _KEYS[key](reader, key) for key in reader.table}
+
+
+class _Reader:
+    def __init__(self, table: Mapping[str, Any], folder: Path, where: str) -> None:
+        spelt = with_keys(table, [*_KEYS, *_ALIASES], where)
+        self.table = {_ALIASES.get(key, key): value for key, value in spelt.items()}
+        self.folder, self.where = folder, where
+        if len(self.table) < len(spelt):
+            raise InputError(f"{where}: a key is given both in the singular and in the plural: {', '.join(spelt)}.")
+
+    def wrong(self, key: str, wanted: str) -> InputError:
+        return InputError(f"{self.where}: '{key}' must be {wanted}, not {self.table[key]!r}.")
+
+    def flag(self, key: str) -> bool:
+        return typed(self.table, key, bool, None, self.where)
+
+    def arguments(self, key: str) -> dict[str, Any]:
+        return typed(self.table, key, dict, None, self.where)
+
+    def text(self, key: str, wanted: str = "a string that is not empty") -> str:
+        if not isinstance(value := self.table[key], str) or not value.strip():
+            raise self.wrong(key, wanted)
+        return value.strip()
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        values = value if isinstance(value := self.table[key], list) else [value]
+        if not all(isinstance(value, str) and value.strip() for value in values):
+            raise self.wrong(key, "a string or a list of strings")
+        return tuple(dict.fromkeys(value.strip() for value in values))
+
+    def choices(self, key: str, kind: str, valid: Any) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(choose(kind, name, valid, self.where) for name in self.texts(key)))
+
+    def number(self, key: str, zero: bool = False) -> float:
+        value = self.table[key]
+        if type(value) not in (int, float) or not 0 <= value < math.inf or (value == 0 and not zero):
+            raise self.wrong(key, "a number that is not negative" if zero else "a number above 0")
+        return float(value)
+
+    def path(self, key: str) -> str:
+        path = self.folder / Path(self.text(key)).expanduser()
+        if not path.exists():
+            raise InputError(f"{self.where}: '{key}' names {path}, which does not exist. Paths start at the zoo.")
+        return str(path)
+
+    def recipe(self, key: str) -> str:
+        name = self.text(key)
+        return name if Path(name).name == name and not Path(name).suffix else self.path(key)
+
+    def shapes(self, key: str) -> tuple[tuple[int, ...], ...]:
+        value = self.table[key]
+        shapes = value if isinstance(value, list) and all(isinstance(shape, list) for shape in value) else [value]
+        if not all(isinstance(s, list) and s and all(type(n) is int and n > 0 for n in s) for s in shapes):
+            raise self.wrong(key, "a shape such as [2, 3, 224, 224], or a list of one for each input")
+        return tuple(map(tuple, shapes))
+
+
+_KEYS: dict[str, Callable[[_Reader, str], Any]] = {
+    **dict.fromkeys(("name", "except", "exclude"), _Reader.texts),
+    **dict.fromkeys(("train", "ema", "random_weights", "load_bundle"), _Reader.flag),
+    **dict.fromkeys(("checkpoint_key", "expected_error"), _Reader.text),
+    **dict.fromkeys(("checkpoint", "inputs"), _Reader.path),
+    **dict.fromkeys(("min_speedup", "timeout", "memory_gb"), _Reader.number),
+    **dict.fromkeys(("rtol", "atol"), lambda reader, key: reader.number(key, zero=True)),
+    **dict.fromkeys(("skip", "uncounted"), lambda reader, key: reader.choices(key, "pass", PASSES)),
+    "targets": lambda reader, key: reader.choices(key, "target", TARGETS),
+    "formats": lambda reader, key: reader.choices(key, "format", FORMATS),
+    "dtype": lambda reader, key: DTYPES[choose("dtype", reader.text(key), DTYPES, reader.where)],
+    "expected_failure": lambda reader, key: reader.text(key, "the reason why it fails, in words"),
+    "recipe": _Reader.recipe,
+    "model_args": _Reader.arguments,
+    "input_shapes": _Reader.shapes,
+}

@@ -15,7 +15,6 @@ from normopt.bundle.writing import Conversion, write_bundle
 from normopt.errors import CheckFailed, InputError, choose
 from normopt.gpu.checking import check_on_gpu
 from normopt.graph.modules import cast, duplicate, float_dtype
-from normopt.graph.shapes import batch_size, with_batch
 from normopt.models.data import UserInputs
 from normopt.models.loading import LoadedModel, preprocessing_of
 from normopt.passes import Pass
@@ -24,11 +23,13 @@ from normopt.recipe import Recipe, load_recipe
 from normopt.report.records import Report
 from normopt.rewrite import Rewritten, rewrite
 from normopt.targets import DTYPES, TARGETS
+from normopt.tpu import audit as tpu_audit
+from normopt.tpu import compiler
 from normopt.verification.compare import Expected, Tolerance, dtype_name
 from normopt.verification.judge import as_inputs, differences, judge
 from normopt.verification.probes import make_probe
 from normopt.verification.reference import Reference
-from normopt.verification.training import training_differences
+from normopt.verification.training import training_batch, training_differences
 from normopt.verification.verdict import Verdict
 
 RecipeLike = str | os.PathLike[str] | Recipe
@@ -49,14 +50,17 @@ class Result:
         *,
         force: bool = False,
         inputs: str | os.PathLike[str] | None = None,
+        tpu: str | None = None,
     ) -> Path:
         """Export, check each file on its runtime, and publish a bundle. `report` then covers the files too.
 
         `formats` defaults to the target's. `inputs` is a folder of images or a file of arrays to check on as well.
+        `tpu`, such as "v5e", has the TPU compiler build the StableHLO, and puts its estimates in the report.
         """
         loaded, destination = self._conversion.loaded, Path(directory).expanduser()
+        prepare_tpu(self.report.target, audit=False, strict=False, chip=tpu)
         data = None if inputs is None else UserInputs(inputs, loaded.example, loaded.preprocessing)
-        self.report = write_bundle(self._conversion, destination, formats, force, data)
+        self.report = write_bundle(self._conversion, destination, formats, force, data, tpu)
         return destination
 
 
@@ -73,16 +77,20 @@ def convert(
     rtol: float | None = None,
     atol: float | None = None,
     tune: bool = True,
+    audit: bool = True,
+    strict: bool = False,
 ) -> Result:
     """Rewrite a copy of `model` for a target, and check it. Raises CheckFailed if it is not the same function.
 
     `inputs` is a tuple of example arguments. The model is converted as it behaves in eval mode, unless `train`
     asks for a result that also trains as the original does. With `tune`, a result for inference on the CPU is timed
-    beside the original, and optional passes that clearly lose are dropped.
+    beside the original, and optional passes that clearly lose are dropped. With `audit`, a result for the tpu
+    target is run on torch-xla; with `strict`, a host fallback, a host sync or a recompilation there raises CheckFailed.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     resolved = resolve_recipe(target, recipe, train, skip, exclude, Tolerance(rtol, atol))
+    prepare_tpu(target, audit, strict)
     name = getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__)
     example = trees.fresh(as_inputs(inputs))
     loaded = LoadedModel(duplicate(model).eval(), example, name, None, "the caller's", preprocessing_of(model, None))
@@ -90,7 +98,7 @@ def convert(
         loaded.notices.append(
             "The model, or a part of it, is in training mode. It was converted as it behaves in eval mode."
         )
-    result = convert_loaded(loaded, target, resolved, train, dtype, tune=tune)
+    result = convert_loaded(loaded, target, resolved, train, dtype, tune=tune, audit=audit, strict=strict)
     if train:
         result.model.train(model.training)
     return result
@@ -111,6 +119,22 @@ def resolve_recipe(
     if train:
         resolved.require_trainable()
     return resolved
+
+
+def prepare_tpu(target: str, audit: bool, strict: bool, chip: str | None = None) -> None:
+    """Refuse options that cannot be met, and let torch-xla load while the model does."""
+    if choose("target", target, TARGETS) != "tpu":
+        if strict or chip:
+            raise InputError(f"{'--strict' if strict else '--tpu'} is for the tpu target. Add --target tpu.")
+        return
+    if strict and not audit:
+        raise InputError("--strict judges the audit, which --no-audit leaves out. Pass one of them.")
+    if strict:
+        tpu_audit.require_installed()
+    if chip:
+        compiler.require_installed(chip)
+    if audit:
+        tpu_audit.warm_up()
 
 
 def inspect_loaded(
@@ -148,9 +172,33 @@ def inspect_loaded(
     return rewritten, report
 
 
+def inspect_for_tpu(
+    loaded: LoadedModel, rewritten: Rewritten, report: Report, audit: bool, strict: bool, chip: str | None
+) -> None:
+    """Add the audit and the TPU compiler's estimates to an inspection."""
+    dtype = getattr(torch, report.dtype)
+    original, example = cast(duplicate(loaded.module), dtype), trees.fresh(loaded.example, dtype)
+    if audit:
+        inputs = training_batch(example, rewritten.workload.other_batch) if report.train else example
+        tpu_audit.audit(original, rewritten.model, trees.fresh(inputs, dtype), report, strict)
+    if chip:
+        compiler.estimate(original, rewritten.model, example, chip, report)
+
+
 def convert_loaded(
-    loaded: LoadedModel, target: str, recipe: Recipe, train: bool, dtype: str | torch.dtype | None, *, tune: bool = False
+    loaded: LoadedModel,
+    target: str,
+    recipe: Recipe,
+    train: bool,
+    dtype: str | torch.dtype | None,
+    *,
+    tune: bool = False,
+    audit: bool = True,
+    strict: bool = False,
 ) -> Result:
+    """`audit` and `strict` mean nothing for other targets than tpu."""
+    if choose("target", target, TARGETS) == "tpu":
+        prepare_tpu(target, audit, strict)
     rewritten, report = inspect_loaded(loaded, target, recipe, train, dtype, tune)
     recipe = rewritten.recipe
     with step("Checking the module", report.seconds):
@@ -162,6 +210,10 @@ def convert_loaded(
             report.verdict = _blame(report.verdict, loaded, recipe, check)
     elif report.target == "cuda":
         check_on_gpu(rewritten, check.reference, check.probes, report)
+    elif report.target == "tpu" and audit:
+        probe = None if train else check.probes["example"]
+        inputs = probe.inputs if probe else check.training_inputs
+        tpu_audit.audit(check.reference.rounded, rewritten.model, inputs, report, strict, probe, recipe.tolerance)
     if not report.passed:
         raise CheckFailed(" ".join(report.failures()), report)
     return Result(Conversion(loaded, recipe, rewritten, check.probes, report))
@@ -181,6 +233,8 @@ class _Check:
         self.probes: dict[str, Expected] = {
             kind: make_probe(self.reference, like, number) for number, (kind, like) in enumerate(shapes.items()) if like
         }
+        batch = self.probes["batch"].inputs if "batch" in self.probes else None
+        self.training_inputs = training_batch(self.probes["example"].inputs, batch)
         last = list(self.probes.values())[-1].inputs
         self._entries = {
             name: (call, self.reference.expect(last, call)) for name, call in workload.entry_points.items()
@@ -195,10 +249,7 @@ class _Check:
             for difference in differences(functools.partial(call, module), [expected], self._tolerance)
         ]
         if self._train:
-            inputs = self.probes["example"].inputs
-            inputs = with_batch(inputs, 2) if "batch" in self.probes and (batch_size(inputs) or 0) > 2 else inputs
-            inputs = self.probes["batch"].inputs if batch_size(inputs) == 1 and "batch" in self.probes else inputs
-            more += training_differences(self.reference.rounded, module, inputs)
+            more += training_differences(self.reference.rounded, module, self.training_inputs)
         return judge(self.reference, module, [*self.probes.values(), *self._given], self._tolerance, more)
 
 

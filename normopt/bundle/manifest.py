@@ -13,7 +13,7 @@ from normopt.errors import InputError, summary
 
 FORMAT_VERSION = 1
 MANIFEST, WEIGHTS, PROBES = "manifest.json", "source.safetensors", "probes.safetensors"
-_LIBRARIES = ("normopt", "torch", "torchvision", "timm", "onnx", "onnxruntime", "onnxscript", "torch-xla")
+_LIBRARIES = ("normopt", "torch", "torchvision", "timm", "onnx", "onnxruntime", "onnxscript", "torch-xla", "libtpu")
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from normopt.backends import BACKENDS
 from normopt.backends.base import Subject
+from normopt.backends.stablehlo import STABLEHLO
 from normopt.bundle import manifest, tensors
 from normopt.bundle.checking import check_export, check_user_inputs
 from normopt.bundle.publish import staged
 from normopt.errors import BackendMissing, CheckFailed, ExportError, NormoptError, choose
-from normopt.graph.modules import cast, seeded
+from normopt.graph.modules import cast, duplicate, seeded
 from normopt.models import sources
 from normopt.models.data import UserInputs
 from normopt.models.loading import LoadedModel
@@ -26,6 +27,7 @@ from normopt.report.page import render
 from normopt.report.records import FileReport, Report
 from normopt.rewrite import Rewritten
 from normopt.targets import TARGETS
+from normopt.tpu import compiler
 from normopt.verification.compare import Expected, Tolerance
 from normopt.verification.judge import differences
 from normopt.verification.reference import Reference
@@ -58,12 +60,19 @@ def resolve_formats(target: str, formats: Iterable[str] | None) -> tuple[list[st
 
 
 def write_bundle(
-    conversion: Conversion, destination: Path, formats: Iterable[str] | None, force: bool, inputs: UserInputs | None
+    conversion: Conversion,
+    destination: Path,
+    formats: Iterable[str] | None,
+    force: bool,
+    inputs: UserInputs | None,
+    chip: str | None = None,
 ) -> Report:
     """A file that is wrong stops everything. A format that cannot hold the model does not stop the others."""
     report = copy.deepcopy(conversion.report)
     required = formats is not None or TARGETS[report.target].needs_export
     names, notices = resolve_formats(report.target, formats)
+    if chip and "stablehlo" not in names:
+        names.append("stablehlo")
     report.notices += notices
     model, probes, tolerance = conversion.rewritten.model, conversion.probes, conversion.recipe.tolerance
     mode = model.training
@@ -77,6 +86,9 @@ def write_bundle(
             if inputs is not None and report.passed:
                 reference = Reference(conversion.loaded.module, probes["example"].dtype)
                 check_user_inputs(report, folder, reference, model, probes, inputs, tolerance)
+            if chip and any(file.format == "stablehlo" and file.verdict for file in report.files):
+                original = cast(duplicate(conversion.loaded.module), probes["example"].dtype)
+                compiler.estimate(original, folder / STABLEHLO.path, probes["example"].inputs, chip, report)
             if not report.passed:
                 raise CheckFailed(" ".join([*report.failures(), "Nothing was published."]), report)
             unwritten = [f"{file.path} was not written: {file.problem}." for file in report.files if file.problem]

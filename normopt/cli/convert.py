@@ -9,7 +9,7 @@ from normopt.cli.tables import show
 from normopt.cli.terminal import terminal
 from normopt.errors import NormoptError, choose
 from normopt.progress import step
-from normopt.targets import DTYPES, FORMATS, TARGETS
+from normopt.targets import DTYPES, FORMATS, TARGETS, TPUS
 
 
 def _default_folder(model: str, target: str) -> Path:
@@ -43,6 +43,9 @@ def convert(
     inputs: o.Inputs = None,
     rtol: o.Rtol = None,
     atol: o.Atol = None,
+    strict: o.Strict = False,
+    no_audit: o.NoAudit = False,
+    tpu: o.Tpu = None,
     as_json: o.Json = False,
     verbose: o.Verbose = False,
 ) -> None:
@@ -51,6 +54,7 @@ def convert(
         target = choose("target", target, TARGETS)
         formats = [choose("format", name, FORMATS) for name in formats] if formats else None
         dtype = dtype and choose("dtype", dtype, DTYPES)
+        tpu = tpu and choose("TPU", tpu, TPUS)
         shapes, arguments = o.parse_shapes(input_shapes), o.parse_arguments(model_args)
         destination, force = (output or _default_folder(model, target)).expanduser(), force or output is None
         try:
@@ -69,6 +73,7 @@ def convert(
                     )
                     resolve_formats(target, formats)
                     require_available(destination, force)
+                    pipeline.prepare_tpu(target, not no_audit, strict, tpu)
                     if inputs and not shapes and (item := stored_shape(inputs)):
                         shapes = [(2, *item)]
                     loaded = load_model(
@@ -82,8 +87,10 @@ def convert(
                     )
                     if inputs:
                         UserInputs(inputs, loaded.example, loaded.preprocessing)
-                result = pipeline.convert_loaded(loaded, target, resolved, train, dtype, tune=not no_tune)
-                result.save(destination, formats, force=force, inputs=inputs)
+                result = pipeline.convert_loaded(
+                    loaded, target, resolved, train, dtype, tune=not no_tune, audit=not no_audit, strict=strict
+                )
+                result.save(destination, formats, force=force, inputs=inputs, tpu=tpu)
         except NormoptError as error:
             if error.report is not None:
                 show(screen.out, error.report)

@@ -4,6 +4,7 @@ from rich.text import Text
 from normopt.cli import options as o
 from normopt.cli.tables import print_table
 from normopt.cli.terminal import terminal
+from normopt.targets import TPUS
 
 
 def doctor(as_json: o.Json = False) -> None:
@@ -14,11 +15,14 @@ def doctor(as_json: o.Json = False) -> None:
             from normopt.bundle.manifest import library_versions
             from normopt.layers.packed_conv import onednn_works
             from normopt.ops import native_status
+            from normopt.tpu import audit, compiler
 
             native, packed, versions = native_status(), onednn_works(), library_versions()
         parts = {
             name: (not backend.missing(), backend.missing() or backend.runtime) for name, backend in BACKENDS.items()
         }
+        parts["xla-audit"] = not audit.missing(), audit.missing() or f"torch-xla's {audit.device_name()} device"
+        parts["tpu-compiler"] = not compiler.missing(), compiler.missing() or f"compiles for {', '.join(TPUS)}"
         rebuild = "install a C++ compiler, then in normopt's source folder: pip install --force-reinstall --no-deps ."
         threads = "torch's threads" if native.threaded else "one thread (the compiler had no OpenMP)"
         parts["cpu-kernels"] = (

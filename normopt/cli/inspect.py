@@ -1,9 +1,9 @@
 from normopt.cli import options as o
 from normopt.cli.tables import show
 from normopt.cli.terminal import terminal
-from normopt.errors import choose
+from normopt.errors import CheckFailed, choose
 from normopt.progress import step
-from normopt.targets import TARGETS
+from normopt.targets import TARGETS, TPUS
 
 
 def inspect(
@@ -20,12 +20,16 @@ def inspect(
     exclude: o.Exclude = None,
     train: o.Train = False,
     dtype: o.Dtype = None,
+    strict: o.Strict = False,
+    no_audit: o.NoAudit = False,
+    tpu: o.Tpu = None,
     as_json: o.Json = False,
     verbose: o.Verbose = False,
 ) -> None:
     """Show what would be rewritten, and what would be kept and why. Writes nothing."""
     with terminal(as_json, verbose) as screen:
         target = choose("target", target, TARGETS)
+        tpu = tpu and choose("TPU", tpu, TPUS)
         shapes, arguments = o.parse_shapes(input_shapes), o.parse_arguments(model_args)
         with screen.working():
             with step(f"Loading {model}"):
@@ -34,6 +38,7 @@ def inspect(
                 from normopt.verification.compare import Tolerance
 
                 resolved = pipeline.resolve_recipe(target, recipe, train, skip or (), exclude or (), Tolerance())
+                pipeline.prepare_tpu(target, not no_audit, strict, tpu)
                 loaded = load_model(
                     model,
                     checkpoint=checkpoint,
@@ -43,7 +48,11 @@ def inspect(
                     arguments=arguments,
                     input_shapes=shapes,
                 )
-            _, report = pipeline.inspect_loaded(loaded, target, resolved, train, dtype)
+            rewritten, report = pipeline.inspect_loaded(loaded, target, resolved, train, dtype)
+            if target == "tpu":
+                pipeline.inspect_for_tpu(loaded, rewritten, report, not no_audit, strict, tpu)
         show(screen.out, report, in_full=True)
+        if not report.passed:
+            raise CheckFailed(" ".join(report.failures()), report)
         unchecked = ("passed", "failures", "verdict", "files", "inputs", "problems", "bundle", "source")
         screen.document({key: value for key, value in report.to_dict().items() if key not in unchecked})

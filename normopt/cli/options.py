@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from normopt.errors import InputError
-from normopt.targets import TARGETS
+from normopt.targets import TARGETS, TPUS
 
-_MODEL, _REWRITE, _CHECK = "The model", "The rewrite", "The check"
+_MODEL, _REWRITE, _CHECK, _TPU = "The model", "The rewrite", "The check", "For the tpu target"
 
 
 def _option(flag: str, metavar: str | None, panel: str, text: str) -> Any:
@@ -57,6 +57,13 @@ Inputs = Annotated[
 ]
 Rtol = Annotated[float | None, _option("--rtol", "X", _CHECK, "Error allowed, as a fraction of each output's scale.")]
 Atol = Annotated[float | None, _option("--atol", "X", _CHECK, "Absolute error allowed, on top of --rtol.")]
+Strict = Annotated[
+    bool, _option("--strict", None, _TPU, "Fail if a host fallback, a host sync or a recompilation remains.")
+]
+NoAudit = Annotated[bool, _option("--no-audit", None, _TPU, "Do not run the model on torch-xla.")]
+Tpu = Annotated[
+    str | None, _option("--tpu", "|".join(TPUS), _TPU, "Compile for this chip, and show the compiler's estimates.")
+]
 Architecture = Annotated[
     str | None, Option("--model", metavar="MODEL", help="The architecture, for a bundle made from your own code.")
 ]

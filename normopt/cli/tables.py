@@ -1,5 +1,6 @@
 """A report as a person reads it in a terminal."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from normopt.report.records import Report
+    from normopt.report.tpu import Audit, Compilation
 
 _MOST_REASONS = 3
 
@@ -43,6 +45,29 @@ def _changes(report: "Report", in_full: bool) -> Iterator[tuple[str, Text]]:
         yield "calls", Text(", ".join(f"{CALL_NAMES[kind]} {before} -> {after}" for kind, before, after in calls))
     if report.speed:
         yield "speed", Text(report.speed.text())
+    if report.audit:
+        yield from _audit(report.audit, in_full)
+    if report.compilation:
+        yield from _estimates(report.compilation)
+
+
+def _audit(audit: "Audit", in_full: bool) -> Iterator[tuple[str, Text]]:
+    counts = ", ".join(f"{kind} {before} -> {after}" for kind, before, after in audit.counts())
+    yield "XLA audit", Text.assemble(counts, (f"  in one {audit.step} step, on the {audit.device} device", "dim"))
+    groups = defaultdict(list)
+    for when, kind, event in audit.events():
+        groups[when, kind, event.operation].append(event.place())
+    for (when, kind, operation), places in groups.items():
+        names = ", ".join(places) if in_full else _some(places, 3)
+        yield "", Text(f"  {when}: {kind} {operation} in {names}", "yellow" if when == "after" else "dim")
+
+
+def _estimates(compilation: "Compilation") -> Iterator[tuple[str, Text]]:
+    rows = [("", "original", "converted"), *compilation.rows()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield f"TPU {compilation.chip}", Text(f"{compilation.label}; nothing ran on a TPU")
+    for name, original, converted in rows:
+        yield "", Text(f"  {name:{widths[0]}}  {original:>{widths[1]}}  {converted:>{widths[2]}}")
 
 
 def _mark(passed: bool) -> tuple[str, str]:

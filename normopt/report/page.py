@@ -5,6 +5,7 @@ from html import escape
 
 from normopt.report.plot import error_by_depth
 from normopt.report.records import CALL_NAMES, PassReport, Report
+from normopt.report.tpu import Audit, Compilation
 
 _STYLE = """
 :root { color-scheme: light dark; --good: #1a7f37; --bad: #cf222e; --soft: #7d8590; --rule: #8884; --blue: #3b82d6 }
@@ -42,6 +43,16 @@ def _pass(report: PassReport) -> str:
     return f"<details><summary>{title}</summary>{_table(('module', 'what happened'), rows)}</details>" if rows else ""
 
 
+def _audit(audit: Audit) -> str:
+    events = [(when, kind, e.operation, e.place(), e.phase, e.count) for when, kind, e in audit.events()]
+    counts = _table((f"in one {audit.step} step, on the {audit.device} device", "before", "after"), audit.counts())
+    return counts + _table(("model", "kind", "operation", "module", "pass", "calls"), events)
+
+
+def _estimates(compilation: Compilation) -> str:
+    return _table((f"TPU {compilation.chip}: {compilation.label}", "original", "converted"), compilation.rows())
+
+
 def render(report: Report) -> str:
     word = "passed" if report.passed else "failed"
     shapes = " and ".join("x".join(map(str, shape)) for shape in report.input_shapes)
@@ -71,6 +82,8 @@ def render(report: Report) -> str:
             "On your inputs", _table(("what", "inputs", "top-1 agreement", "worst input", "its error"), agreement)
         ),
         _section("Speed", f"<p>{escape(report.speed.text())}</p>" if report.speed else ""),
+        _section("Audit on torch-xla", _audit(report.audit) if report.audit else ""),
+        _section("Compiled for a TPU, not run on one", _estimates(report.compilation) if report.compilation else ""),
         _section("Calls in one forward pass", _table(("kind", "before", "after"), calls)),
         _section("Changes", "".join(map(_pass, report.passes))),
         _section("Error by depth", error_by_depth(sites) if sites else ""),

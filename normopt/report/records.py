@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from normopt.passes.base import Site
+from normopt.report.tpu import Audit, Compilation
 from normopt.verification.dataset import Agreement
 from normopt.verification.verdict import Verdict
 
@@ -91,6 +92,8 @@ class Report:
     calls_after: dict[str, int] = field(default_factory=dict)
     verdict: Verdict | None = None  # on the module; None if it was not checked
     speed: Speed | None = None  # None if it was not tuned
+    audit: Audit | None = None  # None unless the target is tpu and torch-xla is installed
+    compilation: Compilation | None = None  # None unless a TPU was named
     files: list[FileReport] = field(default_factory=list)
     inputs: list[Agreement] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # failures other than a verdict
@@ -116,10 +119,13 @@ class Report:
     def checks(self) -> list[Check]:
         """The module and each file that was run."""
         module = [Check("module", "PyTorch", self.verdict)] if self.verdict is not None else []
+        if self.audit and self.audit.verdict is not None:
+            module.append(Check("module on XLA", "XLA on the CPU", self.audit.verdict))
         return module + [Check(f.path, f.runtime, f.verdict, f) for f in self.files if f.verdict is not None]
 
     def failures(self) -> list[str]:
-        verdicts = {"The converted module": self.verdict} | {file.path: file.verdict for file in self.files}
+        verdicts = {"The converted module": self.verdict, "On XLA, the module": self.audit and self.audit.verdict}
+        verdicts |= {file.path: file.verdict for file in self.files}
         found = [_explain(name, verdict) for name, verdict in verdicts.items() if verdict is not None and not verdict]
         found += [f"{row.candidate} differs from the original: {row.reason}." for row in self.inputs if not row.passed]
         return self.problems + found

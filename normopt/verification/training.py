@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from normopt import trees
 from normopt.errors import InputError, summary
 from normopt.graph.modules import cast, duplicate, seeded
+from normopt.graph.shapes import Inputs, batch_size, with_batch
 from normopt.verification.compare import DEFAULT_RTOL, gaps, named_numbers, scale_of
 from normopt.verification.verdict import Difference
 
@@ -35,6 +36,13 @@ def _one_step(model: nn.Module, inputs: tuple[Any, ...]) -> dict[str, Tensor]:
     gradients = {f"gradient of {name}": p.grad for name, p in model.named_parameters() if p.grad is not None}
     buffers = {f"buffer {name}": buffer for name, buffer in model.named_buffers()}
     return {f"training {name}": y for name, y in named_numbers(output).items()} | gradients | buffers
+
+
+def training_batch(example: Inputs, other_batch: Inputs | None) -> Inputs:
+    """The inputs for a training step: few items, but more than one for BatchNorm, if the model lets the batch vary."""
+    if other_batch is None:
+        return example
+    return other_batch if batch_size(example) == 1 else with_batch(example, 2)
 
 
 def training_differences(original: nn.Module, candidate: nn.Module, inputs: tuple[Any, ...]) -> list[Difference]:

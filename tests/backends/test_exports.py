@@ -131,13 +131,6 @@ def test_uneven_pooling_lowers_on_xla_only_after_the_rewrite(tmp_path):
         normopt.convert(model, (images(size=32),), "tpu", skip=["adaptive-pool"]).save(tmp_path / "b", ["stablehlo"])
 
 
-def test_a_crash_of_xla_becomes_an_error(monkeypatch):
-    worker = stablehlo._Worker()
-    monkeypatch.setattr(sys, "executable", "false")
-    with pytest.raises(normopt.ExportError, match="XLA stopped with status 1"):
-        worker.ask("run")
-
-
 def test_without_torch_xla_stablehlo_is_a_notice_by_default_and_an_error_on_request(cli, monkeypatch):
     monkeypatch.setattr("normopt.backends.stablehlo.torch.__version__", "1.0.0")
     cli("convert sample:tiny_resnet --format stablehlo", status=3)

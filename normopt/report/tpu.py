@@ -1,0 +1,114 @@
+"""What torch-xla and the TPU compiler said about a model."""
+
+from dataclasses import dataclass, field
+
+from normopt.verification.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class HostEvent:
+    """An operation that leaves the device, at one place in the model."""
+
+    operation: str
+    module: str
+    phase: str  # "forward" or "backward"
+    line: str | None  # in the model's code, unless that is torch's own
+    count: int  # in one step
+
+    def place(self) -> str:
+        return self.module + (f" ({self.line})" if self.line else "")
+
+    def text(self) -> str:
+        return f"{self.operation} in {self.place()}" + (", backward" if self.phase == "backward" else "")
+
+
+@dataclass(frozen=True)
+class XlaRun:
+    """One model's steps on torch-xla. If there is a `problem`, they did not finish, and the lists prove nothing."""
+
+    fallbacks: list[HostEvent] = field(default_factory=list)  # run on the host, for want of a lowering
+    syncs: list[HostEvent] = field(default_factory=list)  # Python waits for a value from the device
+    recompilations: int = 0  # in a step that follows two equal ones
+    cpu_only: list[HostEvent] = field(default_factory=list)  # fallbacks of XLA's CPU device that a TPU does not have
+    problem: str | None = None
+
+    def findings(self) -> list[str]:
+        """Everything that would slow the model on a TPU, or keep it from running, one phrase for each kind."""
+        found = [self.problem] if self.problem else []
+        for kind, events in (("host fallback", self.fallbacks), ("host sync", self.syncs)):
+            if events:
+                more = f", and {len(events) - 1} more" if len(events) > 1 else ""
+                found.append(f"{kind}: {events[0].text()}{more}")
+        if self.recompilations:
+            found.append(f"it is compiled again in every step ({self.recompilations} in the last)")
+        return found
+
+
+@dataclass(frozen=True)
+class Audit:
+    device: str  # "CPU" or "TPU"
+    step: str  # "inference" or "training"
+    before: XlaRun
+    after: XlaRun
+    verdict: Verdict | None = None  # on the converted module's outputs there; None if they were not compared
+
+    def counts(self) -> list[tuple[str, str, str]]:
+        """Each kind of finding, with its number in one step before and after."""
+
+        def numbers(run: XlaRun) -> list[str]:
+            totals = (sum(e.count for e in run.fallbacks), sum(e.count for e in run.syncs), run.recompilations)
+            return ["?" if run.problem else str(total) for total in totals]
+
+        kinds = ("host fallbacks", "host syncs", "recompilations")
+        return list(zip(kinds, numbers(self.before), numbers(self.after), strict=True))
+
+    def events(self) -> list[tuple[str, str, HostEvent]]:
+        """Each event as ("before" or "after", its kind, the event)."""
+        return [
+            (when, kind, event)
+            for when, run in (("before", self.before), ("after", self.after))
+            for kind, events in (("fallback", run.fallbacks), ("sync", run.syncs))
+            for event in events
+        ]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The TPU compiler's figures for one call of a program. None of them is a timing."""
+
+    compiles: bool
+    problem: str | None = None
+    memory_bytes: int | None = None  # arguments, outputs, temporaries and code
+    flops: int | None = None
+    bytes_moved: int | None = None
+    estimated_cycles: int | None = None
+
+
+@dataclass(frozen=True)
+class Compilation:
+    chip: str
+    chip_memory_bytes: int  # of one device
+    original: Estimate
+    converted: Estimate
+    label: str = "the compiler's estimates, not timings"
+
+    def rows(self) -> list[tuple[str, str, str]]:
+        """Each figure in words, for the original and the converted model."""
+
+        def column(estimate: Estimate) -> list[str]:
+            memory = _scaled(estimate.memory_bytes, "B")
+            if estimate.memory_bytes is not None:
+                memory += f" ({estimate.memory_bytes / self.chip_memory_bytes:.1%})"
+            figures = _scaled(estimate.flops), _scaled(estimate.bytes_moved, "B"), _scaled(estimate.estimated_cycles)
+            return ["yes" if estimate.compiles else "no", memory, *figures]
+
+        memory = f"memory, of {self.chip_memory_bytes / 2**30:.0f} GiB"
+        names = ("compiles", memory, "FLOPs", "bytes moved", "estimated cycles")
+        return list(zip(names, column(self.original), column(self.converted), strict=True))
+
+
+def _scaled(number: int | None, unit: str = "") -> str:
+    if number is None:
+        return "-"
+    power = min((len(str(number)) - 1) // 3, 4)
+    return f"{number / 1000**power:.4g} {('', 'k', 'M', 'G', 'T')[power]}{unit}".strip()

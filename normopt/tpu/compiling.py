@@ -1,0 +1,33 @@
+"""Runs in the compiler's child: build StableHLO for a TPU that is not there. This needs jax's private modules."""
+
+import re
+from pathlib import Path
+
+from jax._src import compiler
+from jax._src.interpreters import mlir
+from jax._src.lib import xla_client
+from jax._src.lib.mlir import ir
+from jax.experimental import topologies
+
+
+def build(program: str, topology: str) -> dict[str, int | None]:
+    """The fields of an Estimate, for one device of the slice."""
+    device = topologies.get_topology_desc(topology, "tpu").devices[0]
+    options = compiler.get_compile_options(num_replicas=1, num_partitions=1, device_assignment=[[device.id]])
+    with mlir.make_ir_context():
+        module = ir.Module.parse(Path(program).read_text("utf-8"))
+        executable = device.client.compile(module, xla_client.DeviceList((device,)), options)
+    memory, costs = executable.get_compiled_memory_stats(), executable.cost_analysis()
+    buffers = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    # The analysis also has `optimal_seconds`, which is negative on v5e and v6e.
+    cycles = re.findall(r'"estimated_cycles":"(\d+)"', executable.hlo_modules()[0].to_string())
+    return {
+        "memory_bytes": buffers + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes,
+        "flops": _count(costs.get("flops")),
+        "bytes_moved": _count(costs.get("bytes accessed")),
+        "estimated_cycles": sum(map(int, cycles)) if cycles else None,
+    }
+
+
+def _count(cost: float | None) -> int | None:
+    return None if cost is None or cost < 0 else round(cost)

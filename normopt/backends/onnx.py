@@ -1,6 +1,8 @@
 """ONNX, run on ONNX Runtime."""
 
+import contextlib
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,18 @@ from normopt.progress import verbose
 # A protobuf message ends at 2 GiB. Leave room for the graph.
 LARGEST_SINGLE_FILE = 2**31 - 2**26
 
+_aten = torch.ops.aten
+_OUT_OF_PLACE = {
+    **{
+        getattr(_aten, f"{name}_").default: getattr(_aten, name).default
+        for name in ("relu", "relu6", "hardtanh", "hardswish", "hardsigmoid", "silu", "leaky_relu", "mish", "sigmoid")
+    },
+    _aten.add_.Tensor: _aten.add.Tensor,
+    _aten.mul_.Tensor: _aten.mul.Tensor,
+}
+# Schemas cannot tell which ops return new memory: dropout's promises that, and returns its input in eval mode.
+_FRESH = {_aten.conv2d.default, _aten.linear.default, _aten.batch_norm.default, *_OUT_OF_PLACE.values()}
+
 
 def export(subject: Subject, path: Path) -> Written:
     import onnxscript.optimizer
@@ -28,9 +42,11 @@ def export(subject: Subject, path: Path) -> Written:
         model, written = _from_source(subject, names)
     else:
         program, written = pt2.most_general(subject)
-        exported = torch.onnx.export(
-            program, input_names=names, output_names=subject.output_names, dynamo=True, optimize=False, verbose=False
-        )
+        with _out_of_place(program.graph_module):
+            exported = torch.onnx.export(
+                program, input_names=names, output_names=subject.output_names, dynamo=True, optimize=False,
+                verbose=False,
+            )  # fmt: skip
         assert exported is not None
         model = exported.model
     onnxscript.optimizer.optimize(model)
@@ -43,6 +59,35 @@ def export(subject: Subject, path: Path) -> Written:
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
     ir.save(model, path, external_data=f"{path.name}.data" if size > LARGEST_SINGLE_FILE else None)
     return written
+
+
+@contextlib.contextmanager
+def _out_of_place(module: torch.fx.GraphModule) -> Iterator[None]:
+    """For the length of the block, drop the in-place form of ops whose write nobody can see.
+
+    The exporter does the same, but with a dynamic batch it takes most of the export's time over it.
+    """
+    before = {}
+    for node in module.graph.nodes:
+        if (plain := _OUT_OF_PLACE.get(node.target)) and _is_private(written := node.args[0]):
+            if all(x.meta["val"].dtype == written.meta["val"].dtype for x in node.all_input_nodes if _is_tensor(x)):
+                before[node], node.target = node.target, plain
+    module.recompile()
+    try:
+        yield
+    finally:
+        for node, target in before.items():
+            node.target = target
+        module.recompile()
+
+
+def _is_tensor(node: torch.fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), Tensor)
+
+
+def _is_private(node: Any) -> bool:
+    """Whether a tensor has memory of its own, and just one reader."""
+    return node.target in _FRESH and len(node.users) == 1
 
 
 def _from_source(subject: Subject, names: list[str]) -> tuple[Any, Written]:

@@ -21,11 +21,17 @@ from normopt.models.loading import LoadedModel, load_model
 from normopt.pipeline import convert_loaded
 from normopt.progress import step
 from normopt.report.records import PassReport, Report
+from normopt.tpu import audit
 
 _TIMING_SECONDS = 3.0
 _EXPORTER_MODULES = {
     "pt2": ("torch.export._trace", "torch._export.serde.serialize", "torch.export.pt2_archive._package"),
-    "onnx": ("onnx", "onnxscript.optimizer", "torch.onnx._internal.exporter._compat"),
+    "onnx": (
+        "onnx",
+        "onnxscript.optimizer",
+        "onnxscript.function_libs.torch_lib.ops",
+        "torch.onnx._internal.exporter._compat",
+    ),
 }
 
 
@@ -35,6 +41,14 @@ def preload(entry: Entry) -> None:
         for module in (*_EXPORTER_MODULES["pt2"], *_EXPORTER_MODULES.get(name, ())):
             with contextlib.suppress(Exception):  # only time is lost: the exporter reports what it really lacks
                 importlib.import_module(module)
+
+
+def unchecked(entry: Entry) -> list[str]:
+    """The checks that this install cannot make. Raises if the entry asks for one of them by name."""
+    cause = audit.missing() if entry.target == "tpu" else None
+    return resolve_formats(entry.target, entry.formats)[1] + [f"XLA fallbacks are not looked for: {cause}."] * bool(
+        cause
+    )
 
 
 def check(entry: Entry, scratch: Path) -> Outcome:
@@ -54,15 +68,15 @@ def check(entry: Entry, scratch: Path) -> Outcome:
 def _check(entry: Entry, bundle: Path, outcome: Outcome) -> None:
     with step("Loading the model"), _noting_sources(entry, outcome):
         loaded = _load(entry)
+    strict = not audit.missing()
     # Tuning would make the passes, and so the counts, depend on the clock.
-    result = convert_loaded(loaded, entry.target, recipe_of(entry), entry.train, entry.dtype, tune=False)
+    result = convert_loaded(loaded, entry.target, recipe_of(entry), entry.train, entry.dtype, tune=False, strict=strict)
     _record(result.report, outcome)
     # Naming the formats makes each one required, also where `convert` would settle for a notice.
-    formats, notices = resolve_formats(entry.target, entry.formats)
+    formats, _ = resolve_formats(entry.target, entry.formats)
     if formats or entry.inputs or entry.load_bundle or entry.min_speedup:
         result.save(bundle, formats, inputs=entry.inputs)
         _record(result.report, outcome)
-    outcome.notices += notices
     architecture = loaded.module if result.report.source == "code" else None
     del loaded, result
     if entry.load_bundle:
@@ -129,6 +143,8 @@ def _kind(error: NormoptError) -> str:
         return "input"
     if report is None:
         return "rewrite"
+    if report.audit and report.problems:
+        return "fallback"
     if any(file.verdict is not None and not file.verdict.outputs for file in report.files):
         return "reload"
     return "numerics"

@@ -51,6 +51,7 @@ class Entry:
             "--train": self.train,
             "--no-ema": not self.ema,
             "--random-weights": self.random_weights,
+            "--strict": self.target == "tpu",
             "--no-tune": self.target == "cpu",
         }
         words = [word for flag, values in options.items() for value in values for word in (flag, str(value))]

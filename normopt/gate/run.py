@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from normopt.bundle.writing import resolve_formats
 from normopt.errors import BackendMissing, InputError
 from normopt.gate import fingerprints
 from normopt.gate.baseline import Baseline, Counts
+from normopt.gate.checking import unchecked
 from normopt.gate.entry import Entry
 from normopt.gate.executors import Executor
 from normopt.gate.journal import Journal
@@ -38,9 +38,10 @@ class Gate:
         self._baseline = Baseline.read(path) if path.exists() or (baseline and not update) else Baseline()
         if update and not os.access(next(folder for folder in path.resolve().parents if folder.exists()), os.W_OK):
             raise InputError(f"Cannot write {path}. Choose another place with --baseline FILE.")
+        self._unchecked: dict[str, None] = {}
         for entry in self.entries:
             try:
-                resolve_formats(entry.target, entry.formats)
+                self._unchecked |= dict.fromkeys(unchecked(entry))
             except BackendMissing as error:
                 raise BackendMissing(f"{entry.id}: {error}") from None
 
@@ -66,8 +67,6 @@ class Gate:
 
         entries = [done[entry.id] for entry in self.entries]
         problems, notices = ([], self._update_baseline(done)) if self._update else self._review_baseline(done)
-        # A check that this install cannot make must not pass unremarked.
-        notices += dict.fromkeys(n for entry in self.entries for n in resolve_formats(entry.target, entry.formats)[1])
         return Results(
             zoo=str(self._zoo.path),
             selection=[entry.id for entry in self._selection],
@@ -77,7 +76,7 @@ class Gate:
             seconds=round(time.monotonic() - start, 1),
             entries=entries,
             problems=problems,
-            notices=notices,
+            notices=[*notices, *self._unchecked],
         )
 
     def _update_baseline(self, done: dict[str, Result]) -> list[str]:

@@ -69,9 +69,8 @@ def _out_of_place(module: torch.fx.GraphModule) -> Iterator[None]:
     """
     before = {}
     for node in module.graph.nodes:
-        if (plain := _OUT_OF_PLACE.get(node.target)) and _is_private(written := node.args[0]):
-            if all(x.meta["val"].dtype == written.meta["val"].dtype for x in node.all_input_nodes if _is_tensor(x)):
-                before[node], node.target = node.target, plain
+        if node.target in _OUT_OF_PLACE and _writes_unseen(node):
+            before[node], node.target = node.target, _OUT_OF_PLACE[node.target]
     module.recompile()
     try:
         yield
@@ -81,13 +80,10 @@ def _out_of_place(module: torch.fx.GraphModule) -> Iterator[None]:
         module.recompile()
 
 
-def _is_tensor(node: torch.fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), Tensor)
-
-
-def _is_private(node: Any) -> bool:
-    """Whether a tensor has memory of its own, and just one reader."""
-    return node.target in _FRESH and len(node.users) == 1
+def _writes_unseen(node: Any) -> bool:
+    """Whether the written tensor has memory of its own and no other reader, and the write casts nothing."""
+    dtypes = {value.dtype for x in node.all_input_nodes if isinstance(value := x.meta.get("val"), Tensor)}
+    return node.args[0].target in _FRESH and len(node.args[0].users) == 1 and len(dtypes) == 1
 
 
 def _from_source(subject: Subject, names: list[str]) -> tuple[Any, Written]:

@@ -1,6 +1,5 @@
 """Where jobs run: on this machine, or on the workers of a Dask scheduler."""
 
-import contextlib
 import functools
 import threading
 import time
@@ -15,6 +14,7 @@ from normopt.gate.isolation import Share
 from normopt.gate.outcome import Job, Outcome
 
 Finished = Generator[tuple[Job, Outcome], None, None]
+_CONNECT_SECONDS = 30
 
 
 class Executor(Protocol):
@@ -52,7 +52,7 @@ class DaskExecutor:
                 "--scheduler needs Dask. In normopt's source folder, run: pip install '.[dask]'"
             ) from None
         try:
-            client = distributed.Client(self.address, set_as_default=False)
+            client = distributed.Client(self.address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"No Dask scheduler answers at {self.address} ({summary(error)}). Start one with `dask scheduler`."
@@ -62,8 +62,7 @@ class DaskExecutor:
             futures = {client.submit(_on_worker, job, software, pure=False): job for job in jobs}
             staffed = time.monotonic()
             while futures:
-                with contextlib.suppress(TimeoutError, distributed.client.CancelledError):
-                    distributed.wait(list(futures), timeout=1, return_when="FIRST_COMPLETED")
+                time.sleep(0.25)  # Dask's own waiting would not notice that the last worker has gone
                 try:
                     if client.status != "running":
                         raise OSError(client.status)

@@ -167,6 +167,12 @@ def inspect_loaded(
     report.notices += loaded.notices
     if any(isinstance(module, torch.jit.ScriptModule) for module in loaded.module.modules()):
         report.notices.append("Scripted modules are left as they are, and not counted. Convert before scripting.")
+    if calibrated := [site for done in report.passes for site in done.matches if site.error is not None]:
+        worst = max(calibrated, key=lambda site: site.error or 0.0)
+        report.notices.append(
+            f"The rewrite of {len(calibrated)} layers is not exact: their eps was calibrated for the present weights. "
+            f"The largest error that remains is {worst.error:.1e}, in {worst.module}. stdconv-split is exact."
+        )
     if not report.changed:
         report.notices.append("Nothing to change: no pass of this recipe applies to the model.")
     return rewritten, report
@@ -249,7 +255,7 @@ class _Check:
             for difference in differences(functools.partial(call, module), [expected], self._tolerance)
         ]
         if self._train:
-            more += training_differences(self.reference.rounded, module, self.training_inputs)
+            more += training_differences(self.reference.rounded, module, self.training_inputs, self._tolerance)
         return judge(self.reference, module, [*self.probes.values(), *self._given], self._tolerance, more)
 
 

@@ -76,8 +76,9 @@ def _run_pass(
 ) -> tuple[Recording, PassReport]:
     start = time.perf_counter()
     matches: dict[Site, None] = {}
+    trainable = all(step.trainable for step in recipe.passes)
     while True:
-        plan = Plan(recording, dtype)
+        plan = Plan(recording, dtype, recipe.tolerance.allowed(dtype, 1.0, 0.0), trainable)
         try:
             rewrite_pass.plan(recording, plan)
             if matches.keys() >= set(plan.matches):

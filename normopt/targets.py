@@ -12,9 +12,9 @@ class Target:
 
 TARGETS = {
     "cpu": Target(("pt2",), "train", needs_export=False),
-    "cuda": Target(("pt2",), "train", needs_export=False),
-    "tpu": Target(("pt2", "stablehlo"), "stdconv-layernorm", needs_export=True),
-    "onnx": Target(("onnx",), "stdconv-layernorm", needs_export=True),
+    "cuda": Target(("pt2",), "train-cuda", needs_export=False),
+    "tpu": Target(("pt2", "stablehlo"), "train-tpu", needs_export=True),
+    "onnx": Target(("onnx",), "train-onnx", needs_export=True),
 }
 FORMATS = ("onnx", "torchscript", "pt2", "stablehlo")
 # For each TPU: a slice of it, as the compiler names it, and the GiB of memory that one of its devices has.

@@ -1,50 +1,87 @@
-"""Trainable weight-standardised convolutions, with timm's checkpoint keys."""
+"""Trainable weight-standardised convolutions, under the checkpoint keys of the layer that they replace."""
+
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from normopt import ops
 from normopt.layers.same_conv import pad_same
 
 
+@dataclass(frozen=True)
+class Standardization:
+    """The weight is `gain * factor * (w - mean) / sqrt(biased variance + eps)`, for each output channel."""
+
+    eps: float
+    factor: float = 1.0
+    gain_name: str | None = None
+    same_pad: bool = False
+    calibrated: bool = False  # whether `eps` stands in for one that the original puts elsewhere
+
+
 class StandardizedConv2d(nn.Conv2d):
-    """Takes over the parameters of one of timm's four StdConv classes. Subclasses spell the standardisation."""
+    """Takes over the parameters and buffers of `source`. Subclasses spell the standardisation."""
 
-    gain: nn.Parameter | None
+    def __init__(self, source: nn.Module, geometry: dict[str, Any], form: Standardization) -> None:
+        outputs, inputs, height, width = source.get_parameter("weight").shape
+        super().__init__(inputs * geometry["groups"], outputs, (height, width), **geometry, device="meta")
+        self._parameters, self._buffers = dict(source._parameters), dict(source._buffers)
+        self._non_persistent_buffers_set = set(source._non_persistent_buffers_set)
+        for name in ("bias", "gain") if form.gain_name is None else ("bias",):
+            self._parameters.setdefault(name, None)
+        self.root_eps, self.factor, self.gain_name = form.eps, form.factor, form.gain_name or "gain"
+        self.same_pad, self.calibrated = form.same_pad, form.calibrated
 
-    def __init__(self, source: nn.Conv2d) -> None:
-        geometry = {name: getattr(source, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
-        super().__init__(source.in_channels, source.out_channels, **geometry, device="meta")
-        self.weight, self.bias = source.weight, source.bias
-        self.register_parameter("gain", getattr(source, "gain", None))
-        self.eps: float = vars(source)["eps"]
-        self.scale: float = getattr(source, "scale", 1.0)
-        self.same_pad: bool = getattr(source, "same_pad", False)
-
-    def standardize(self, rows: Tensor) -> Tensor:
+    def standardize(self, gain: Tensor | None) -> Tensor:
+        """`gain` has the shape (channels, 1, 1, 1), and includes the factor."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.standardize(self.weight.flatten(1)).reshape_as(self.weight)
-        if self.gain is not None:
-            weight = weight * (self.gain * self.scale)
+        if torch.jit.is_scripting():
+            gain = self.gain
+        else:
+            gain = getattr(self, self.gain_name)
+        if gain is not None:
+            weight = self.standardize(gain.reshape(-1, 1, 1, 1) * self.factor)
+        else:
+            weight = self.standardize(None) if self.factor == 1 else self.standardize(None) * self.factor
         if self.same_pad:
             x, padding = pad_same(x, list(self.kernel_size), list(self.stride), list(self.dilation))
             return F.conv2d(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
-        return F.conv2d(x, weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        return self._conv_forward(x, weight, self.bias)
+
+
+def _layer_norm(weight: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    rows = weight.flatten(1)
+    unit = F.layer_norm(rows, [rows.shape[1]], eps=eps).reshape_as(weight)
+    return unit if gain is None else unit * gain
 
 
 class LayerNormConv2d(StandardizedConv2d):
     """Standardises with one fused `layer_norm`."""
 
-    def standardize(self, rows: Tensor) -> Tensor:
-        return F.layer_norm(rows, [rows.shape[1]], eps=self.eps)
+    def standardize(self, gain: Tensor | None) -> Tensor:
+        return _layer_norm(self.weight, gain, self.root_eps)
 
 
 class SplitStdConv2d(StandardizedConv2d):
     """Standardises with a separate mean and variance, which every backend lowers."""
 
-    def standardize(self, rows: Tensor) -> Tensor:
-        wide = rows if rows.dtype == torch.float64 else rows.float()  # squares of small fp16 weights underflow
-        centred = wide - wide.mean(1, keepdim=True)
-        return (centred * torch.rsqrt(centred.square().mean(1, keepdim=True) + self.eps)).to(rows.dtype)
+    def standardize(self, gain: Tensor | None) -> Tensor:
+        wide = self.weight if self.weight.dtype == torch.float64 else self.weight.float()  # fp16 squares underflow
+        centred = wide - wide.mean([1, 2, 3], keepdim=True)
+        scale = torch.rsqrt((centred * centred).mean([1, 2, 3], keepdim=True) + self.root_eps)
+        return (centred * (scale if gain is None else scale * gain)).to(self.weight.dtype)
+
+
+class KernelStdConv2d(StandardizedConv2d):
+    """Standardises with `normopt.ops.standardize_weight`."""
+
+    def standardize(self, gain: Tensor | None) -> Tensor:
+        if torch.jit.is_scripting():
+            return _layer_norm(self.weight, gain, self.root_eps)
+        else:
+            return ops.standardize_weight(self.weight, gain, self.root_eps)

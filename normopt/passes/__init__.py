@@ -8,11 +8,13 @@ from normopt.passes.fold_bn import FoldBatchNorm
 from normopt.passes.fold_norm_affine import FoldNormAffine
 from normopt.passes.fold_scales import FoldScales
 from normopt.passes.fuse_concat import FuseConcat
+from normopt.passes.host_fallbacks import HostFallbacks
 from normopt.passes.native_norms import NativeNorms
 from normopt.passes.prepack_convs import PrepackConvs
 from normopt.passes.reparameterize import Reparameterize
 from normopt.passes.static_padding import StaticPadding
-from normopt.passes.stdconv import StdConvLayerNorm, StdConvSplit
+from normopt.passes.stdconv import StdConvKernel, StdConvLayerNorm, StdConvSplit
+from normopt.passes.training_norms import TrainingNorms
 
 PASSES: dict[str, type[Pass]] = {
     cls.name: cls
@@ -21,11 +23,14 @@ PASSES: dict[str, type[Pass]] = {
         BakeWeights,
         StdConvLayerNorm,
         StdConvSplit,
+        StdConvKernel,
+        TrainingNorms,
         FoldBatchNorm,
         FoldScales,
         FoldNormAffine,
         StaticPadding,
         AdaptivePool,
+        HostFallbacks,
         ChannelsLast,
         PrepackConvs,
         NativeNorms,

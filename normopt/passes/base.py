@@ -20,20 +20,23 @@ class Site:
 
     module: str
     detail: str
+    error: float | None = None  # what remains of a rewrite that is not exact
 
 
 class Plan:
     """What a pass would do to a recorded model. `dtype` is the one that the model will be given afterwards."""
 
-    def __init__(self, recording: Recording, dtype: torch.dtype) -> None:
+    def __init__(self, recording: Recording, dtype: torch.dtype, rtol: float = 0.0, trainable: bool = False) -> None:
         self.recording = recording
         self.dtype = dtype
+        self.rtol = rtol  # the most that a rewrite which is not exact may change a layer's output
+        self.trainable = trainable  # whether the whole recipe leaves the model fit for training
         self.edits = Edits(recording)
         self.matches: list[Site] = []
         self.refusals: list[Site] = []
 
-    def match(self, module: nn.Module, detail: str) -> None:
-        self.matches.append(Site(self.recording.path(module), detail))
+    def match(self, module: nn.Module, detail: str, error: float | None = None) -> None:
+        self.matches.append(Site(self.recording.path(module), detail, error))
 
     @contextlib.contextmanager
     def considering(self, module: nn.Module) -> Iterator[None]:

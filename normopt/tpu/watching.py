@@ -1,5 +1,6 @@
 """Runs in the XLA child: take steps of a model on the device, and note each time that it leaves it."""
 
+import functools
 import pickle
 import sys
 from collections import Counter
@@ -51,8 +52,11 @@ class _Watcher(TorchFunctionMode):
         while pending:
             if (node := pending.pop()) is not None and node not in self._nodes:
                 self._nodes.add(node)
-                node.register_hook(lambda *_, name=node.name(): self.note(name, place))
+                node.register_hook(functools.partial(self._after_node, node.name(), place))
                 pending += [source for source, _ in node.next_functions]
+
+    def _after_node(self, name: str, place: Place, *gradients: Any) -> None:
+        self.note(name, place)
 
     def note(self, function: str, place: Place) -> None:
         """Put down to this function and place whatever has been counted since the last time."""

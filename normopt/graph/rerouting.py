@@ -1,0 +1,86 @@
+"""Make a module call a substitute wherever its code calls a torch function.
+
+Unlike an fx graph, this holds on every path: in training mode, with optional arguments, and at any input size.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+
+from normopt.graph import code
+from normopt.graph.callers import Callers
+from normopt.graph.modules import shell
+from normopt.graph.recording import Recording
+from normopt.graph.trace import Refused
+
+# By the name of a torch function or method. A substitute takes its arguments, and returns None to leave a call to it.
+Substitutes = Mapping[str, Callable[..., Any]]
+
+
+class Rerouting(TorchFunctionMode):
+    def __init__(self, substitutes: Substitutes) -> None:
+        super().__init__()
+        self.substitutes = substitutes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in self.substitutes and "out" not in kwargs:
+            result = self.substitutes[name](*args, **kwargs)
+            if result is not None:
+                self.served(name)
+                return result
+        return func(*args, **kwargs)
+
+    def served(self, name: str) -> None:
+        pass
+
+
+class Survey(Rerouting):
+    """Notes, for each module's path, which of its calls the substitutes take."""
+
+    def __init__(self, substitutes: Substitutes, model: nn.Module) -> None:
+        super().__init__(substitutes)
+        self.found: dict[str, set[str]] = {}
+        self._callers = Callers(model)
+
+    def served(self, name: str) -> None:
+        self.found.setdefault(self._callers.called(), set()).add(name)
+
+
+def rerouted(recording: Recording, module: nn.Module, substitutes: Substitutes) -> nn.Module:
+    """The module with a subclass of its class. Its hooks, tensors and children stay, and are covered too."""
+    if module in recording.excluded:
+        raise Refused("excluded by --exclude")
+    if parametrize.is_parametrized(module) or hasattr(module, "graph"):
+        raise Refused("its class is made by torch, for a parametrization or a graph; move the call to a child module")
+    base, earlier = vars(type(module)).get("_rerouting", (type(module), {}))
+    twin = shell(module)
+    twin.__class__ = _subclass(base, {**earlier, **substitutes}, code.entry_methods(module))
+    return twin
+
+
+def _subclass(base: type, substitutes: Substitutes, methods: list[str]) -> type[nn.Module]:
+    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with Rerouting(substitutes):
+                return method(*args, **kwargs)
+
+        return wrapper
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        make, arguments = object.__new__(base).__reduce_ex__(2)[:2]  # the base may be a generated class too
+        return _restore, (make, arguments, substitutes, methods), self.__getstate__()
+
+    # `__call__` and not `forward`: weight_norm works in a hook, and tools that read `forward` still can.
+    members = {name: wrapped(getattr(base, name)) for name in ("__call__", *methods)}
+    own = {"__reduce_ex__": reduce, "_rerouting": (base, substitutes), "__module__": base.__module__}
+    return type(base.__name__, (base,), members | own)
+
+
+def _restore(make: Callable[..., Any], arguments: tuple, substitutes: Substitutes, methods: list[str]) -> nn.Module:
+    return object.__new__(_subclass(type(make(*arguments)), substitutes, methods))

@@ -1,6 +1,6 @@
-"""The compiled CPU kernels, and the choice among their builds.
+"""The compiled CPU kernels and the choice among their builds; and the way to the Triton kernels in cuda/.
 
-The kernels take raw addresses and check nothing: call them through `normopt.ops`. cpu/kernels.h lists them, and
+The CPU kernels take raw addresses and check nothing: call them through `normopt.ops`. cpu/kernels.h lists them, and
 cpu/tensors.h the functions that get an address from a tensor.
 """
 
@@ -45,6 +45,16 @@ def load(instruction_set: str | None = None) -> ModuleType:
     if instruction_set is not None and instruction_set not in choices:
         raise ImportError(f"no {instruction_set!r} kernels can run here; choose from {', '.join(choices)}")
     return _import(instruction_set or choices[0])
+
+
+def require_cuda() -> ModuleType:
+    """The Triton kernels, imported on first use. Raises ImportError, with the reason."""
+    try:
+        return importlib.import_module(f"{__name__}.cuda")
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise ImportError("Triton is not installed; it comes with torch's CUDA builds for Linux") from None
 
 
 def _import(instruction_set: str) -> ModuleType:

@@ -1,6 +1,8 @@
 import os
 from dataclasses import dataclass
 
+os.environ.setdefault("TRITON_INTERPRET", "1")  # before torchvision imports Triton; `make test-gpu` sets 0
+
 import pytest
 import torch
 from typer.testing import CliRunner

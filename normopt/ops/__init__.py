@@ -1,6 +1,6 @@
 """Differentiable operations that run on the bundled kernels where they can, and on plain PyTorch elsewhere."""
 
-from normopt.ops.backend import BackendError, NativeStatus, native_status, use_backend
+from normopt.ops.backend import BackendError, NativeStatus, TritonStatus, native_status, triton_status, use_backend
 from normopt.ops.functional import (
     adaptive_avg_pool2d,
     batch_norm_act,
@@ -19,6 +19,7 @@ __all__ = [
     "ACTIVATIONS",
     "BackendError",
     "NativeStatus",
+    "TritonStatus",
     "adaptive_avg_pool2d",
     "batch_norm_act",
     "concat_batch_norm_act",
@@ -28,6 +29,7 @@ __all__ = [
     "standardize_weight",
     "std",
     "std_mean",
+    "triton_status",
     "use_backend",
     "var",
     "var_mean",

@@ -1,9 +1,10 @@
 """The one place that chooses between a kernel and the reference."""
 
+import importlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
@@ -32,6 +33,14 @@ class NativeStatus:
     reason: str | None  # why they are not available
 
 
+@dataclass(frozen=True)
+class TritonStatus:
+    available: bool  # whether the kernels can be imported; running them also takes a GPU, or the interpreter
+    version: str | None
+    interpreted: bool
+    reason: str | None  # why they are not available
+
+
 def _load_default() -> tuple[ModuleType | None, str | None]:
     asked = os.environ.get("NORMOPT_INSTRUCTION_SET") or None
     try:
@@ -48,7 +57,8 @@ _default_kernels, _why_missing = _load_default()
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.kernels = _default_kernels  # None chooses the reference
-        self.forced = False
+        self.triton: Mapping[Any, Callable[..., Any]] | None = None  # by reference; takes the place of `kernels`
+        self.name = "auto"
 
 
 _choice = _Choice()
@@ -62,43 +72,66 @@ def native_status() -> NativeStatus:
     return NativeStatus(available=True, instruction_set=kernels.INSTRUCTION_SET, threaded=kernels.THREADED, reason=None)
 
 
+def triton_status() -> TritonStatus:
+    """Whether this install has the Triton kernels. Imports Triton."""
+    try:
+        kernels = normopt.kernels.require_cuda()
+    except ImportError as error:
+        return TritonStatus(available=False, version=None, interpreted=False, reason=str(error))
+    version = importlib.import_module("triton").__version__
+    return TritonStatus(available=True, version=version, interpreted=kernels.INTERPRETED, reason=None)
+
+
 @contextmanager
 def use_backend(name: str, *, instruction_set: str | None = None) -> Iterator[None]:
-    """Forces a backend on this thread: "native" raises `BackendError` where "auto" would use the "reference".
+    """Forces a backend on this thread: "native" and "triton" raise `BackendError` where they cannot serve a call.
+
+    "auto" is "native" where that can serve, and otherwise the "reference". It never chooses "triton", so that moving
+    a model to a GPU does not switch on a kernel that has not been checked there.
 
     `instruction_set` picks one build of the native kernels in place of the fastest.
     """
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
-    if name == "triton":
-        raise BackendError('this version of normopt has no Triton kernels; use "native" or "reference"')
-    kernels = None if name == "reference" else _default_kernels
+    kernels = _default_kernels if name in ("auto", "native") else None
     if instruction_set is not None:
-        if name == "reference":
-            raise ValueError("the reference backend has no instruction set to choose")
+        if name in ("reference", "triton"):
+            raise ValueError(f"the {name} backend has no instruction set to choose")
         try:
             kernels = normopt.kernels.load(instruction_set)
         except ImportError as error:
             raise BackendError(str(error)) from error
     if name == "native" and kernels is None:
         raise BackendError(_why_missing)
+    triton = None
+    if name == "triton":
+        if reason := triton_status().reason:
+            raise BackendError(reason)
+        triton = importlib.import_module("normopt.ops.triton").BY_REFERENCE
 
-    before = _choice.kernels, _choice.forced
-    _choice.kernels, _choice.forced = kernels, name == "native"
+    before = _choice.kernels, _choice.triton, _choice.name
+    _choice.kernels, _choice.triton, _choice.name = kernels, triton, name
     try:
         yield
     finally:
-        _choice.kernels, _choice.forced = before
+        _choice.kernels, _choice.triton, _choice.name = before
+
+
+def chosen_backend() -> str:
+    return _choice.name
 
 
 def refuse(operation: str, reason: str) -> None:
     """Notes that no kernel can serve a call, which is an error only if the backend is forced."""
-    if _choice.forced:
-        raise BackendError(f"the native backend cannot serve {operation}: {reason}")
+    if _choice.name in ("native", "triton"):
+        raise BackendError(f"the {_choice.name} backend cannot serve {operation}: {reason}")
 
 
 def run(native: Callable[..., T], reference: Callable[..., T], *args: Any) -> T:
-    """Calls `native(kernels, *args)` if it can serve, and otherwise `reference(*args)`."""
+    """Calls `native(kernels, *args)` if it can serve, and otherwise `reference(*args)`.
+
+    The "triton" backend calls instead the function that `normopt.ops.triton` lists for `reference`.
+    """
     if is_dynamo_compiling():
         refuse(reference.__name__, "torch.compile or torch.export is tracing")
     elif (kernels := _choice.kernels) is not None:
@@ -109,4 +142,13 @@ def run(native: Callable[..., T], reference: Callable[..., T], *args: Any) -> T:
                 return native(kernels, *args)
             except Unsupported as unsupported:
                 refuse(reference.__name__, str(unsupported))
+    elif _choice.triton is not None:
+        try:
+            if reason := observer():
+                raise Unsupported(reason)
+            if reference not in _choice.triton:
+                raise Unsupported("it has no Triton kernel")
+            return _choice.triton[reference](*args)
+        except Unsupported as unsupported:
+            refuse(reference.__name__, str(unsupported))
     return reference(*args)

@@ -154,8 +154,6 @@ def test_status_follows_the_chosen_build():
 
 
 def test_backends_that_do_not_exist():
-    with pytest.raises(ops.BackendError, match="no Triton kernels"):
-        on("triton", ops.std, X)
     with pytest.raises(ValueError, match="unknown backend 'cuda'"):
         on("cuda", ops.std, X)
     with pytest.raises(ops.BackendError, match="choose from"), ops.use_backend("native", instruction_set="sse9"):

@@ -1,0 +1,50 @@
+"""The activations and their gradients. They compare and select, since a GPU's minimum and maximum drop a NaN."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _clamp_to_six(z):
+    return tl.where(z < 0, 0.0, tl.where(z > 6, 6.0, z))
+
+
+@triton.jit
+def _normal_cdf(z):
+    return 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+
+
+@triton.jit
+def activate(z, ACT: tl.constexpr):
+    if ACT == "relu":
+        z = tl.where(z < 0, 0.0, z)
+    elif ACT == "relu6":
+        z = _clamp_to_six(z)
+    elif ACT == "silu":
+        z = z / (1 + tl.exp(-z))
+    elif ACT == "gelu":
+        z = z * _normal_cdf(z)
+    elif ACT == "hardswish":
+        z = z * (_clamp_to_six(z + 3) * (1 / 6))
+    else:
+        tl.static_assert(ACT is None)
+    return z
+
+
+@triton.jit
+def through_activation(grad, z, ACT: tl.constexpr):
+    """The gradient of `z`, from that of `activate(z)`."""
+    if ACT == "relu":
+        grad = tl.where(z <= 0, 0.0, grad)
+    elif ACT == "relu6":
+        grad = tl.where((z <= 0) | (z >= 6), 0.0, grad)
+    elif ACT == "silu":
+        sigmoid = 1 / (1 + tl.exp(-z))
+        grad *= sigmoid * (1 + z * (1 - sigmoid))
+    elif ACT == "gelu":
+        grad *= _normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327
+    elif ACT == "hardswish":
+        grad = tl.where(z <= -3, 0.0, tl.where(z < 3, grad * (z * (1 / 3) + 0.5), grad))
+    else:
+        tl.static_assert(ACT is None)
+    return grad

@@ -32,8 +32,9 @@ _FRESH = {_aten.conv2d.default, _aten.linear.default, _aten.batch_norm.default, 
 
 
 def export(subject: Subject, path: Path) -> Written:
-    import onnxscript.optimizer
     from onnxscript import ir
+
+    from normopt.backends.onnx_cleanup import clean_up
 
     if any(x.dtype == torch.bfloat16 for x in subject.example):
         raise ExportError("ONNX Runtime cannot run bfloat16 on the CPU, so the file could not be checked; use float16")
@@ -49,11 +50,7 @@ def export(subject: Subject, path: Path) -> Written:
             )  # fmt: skip
         assert exported is not None
         model = exported.model
-    onnxscript.optimizer.optimize(model)
-    # Knowing more shapes lets a second round drop the Shape nodes that a dynamic batch brings.
-    if ir.passes.common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model).modified:
-        onnxscript.optimizer.optimize(model)
-    ir.passes.common.ClearMetadataAndDocStringPass()(model)  # it holds this machine's paths
+    clean_up(model)
     if written.dynamic_batch:
         _name_batch_axis(model)
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)

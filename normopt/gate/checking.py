@@ -28,7 +28,7 @@ _EXPORTER_MODULES = {
     "pt2": ("torch.export._trace", "torch._export.serde.serialize", "torch.export.pt2_archive._package"),
     "onnx": (
         "onnx",
-        "onnxscript.optimizer",
+        "normopt.backends.onnx_cleanup",
         "onnxscript.function_libs.torch_lib.ops",
         "torch.onnx._internal.exporter._compat",
     ),

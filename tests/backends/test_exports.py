@@ -141,3 +141,32 @@ def test_outputs_that_are_repeated_or_not_tensors(tmp_path):
     model = net(lambda s, x: {"map": (y := s.conv(x)), "more": (y, x, 0.5), "count": x.shape[1]}, conv=conv())
     result = saved(model, tmp_path, ["onnx", "pt2", "torchscript"])
     assert [len(file.verdict.outputs) for file in result.report.files] == [3, 3, 3]
+
+
+def test_onnx_keeps_a_tiny_epsilon(tmp_path):
+    class Unit(nn.Module):
+        def forward(self, x):
+            return x / (x.abs().sum(1, keepdim=True) + 1e-9) * 1.0 + 0.0
+
+    saved(Unit(), tmp_path, ["onnx"])
+    kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
+    assert kinds.count("Add") == 1 and "Mul" not in kinds
+    assert not on_onnx_runtime(tmp_path / "model.onnx")(torch.zeros(1, 3, 32, 32))[0].any()
+
+
+def test_onnx_keeps_the_in_place_writes_that_are_seen(tmp_path):
+    class Writes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convs = nn.ModuleList(nn.Conv2d(3, 3, 1) for _ in range(3))
+
+        def forward(self, x):
+            a, b, c = (conv(x) for conv in self.convs)
+            view = a[:, :1]
+            a.relu_()
+            b.flatten(2).relu_()
+            return view + b + c.relu_().add_(x)
+
+    model = Writes().eval()
+    saved(model, tmp_path, ["onnx"])
+    assert_same(model, on_onnx_runtime(tmp_path / "model.onnx"), images(3, 32))

@@ -15,7 +15,7 @@ from normopt.graph.recorder import Recorder
 from normopt.graph.shapes import accepts, with_batch
 from normopt.graph.trace import Op
 
-_DAMPING = 0.3
+_DAMPINGS = (0.3, 0.1, 0.03)
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
 
@@ -30,7 +30,41 @@ def seed_weights(model: nn.Module, example: tuple[Any, ...]) -> None:
         small = all(x[:1].numel() < 2**16 for x in trees.tensors(example))
         example = batch if accepts(model, batch := with_batch(example, 8 if small else 2)) else example
         with contextlib.suppress(Exception):  # the recorder reports a model that rejects its input, with advice
-            _calibrate(model, trees.map_tensors(_spread, example), _damped_layers(model, example))
+            _settle(model, example)
+
+
+def _settle(model: nn.Module, example: tuple[Any, ...]) -> None:
+    """Calibrate, and damp harder while other inputs blow up, as where a norm follows an average over positions."""
+    seen, damped = trees.map_tensors(_spread, example), _damped_layers(model, example)
+    unseen = trees.map_tensors(lambda x: torch.randn_like(x) if x.is_floating_point() else x, example)
+    variances = {
+        module: module.get_buffer("running_var").clone() for module in model.modules() if _has_statistics(module)
+    }
+    for damping in _DAMPINGS:
+        for module, variance in variances.items():
+            module.get_buffer("running_var").copy_(variance)
+        _calibrate(model, seen, damped, damping)
+        if (size := _loudest(model, unseen)) < 8 or size < 4 * _loudest(model, seen):
+            break
+
+
+def _loudest(model: nn.Module, inputs: tuple[Any, ...]) -> float:
+    """The largest root mean square of a layer's output."""
+    sizes = [0.0]
+
+    def note(module: nn.Module, inputs: Any, output: Any) -> None:
+        sizes.extend(_size(y) for y in trees.tensors(output) if y.numel())
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, _LAYERS):
+                hooks.enter_context(module.register_forward_hook(note))
+        model(*trees.fresh(inputs))
+    return max(sizes)
+
+
+def _size(x: Tensor) -> float:
+    return float(x.float().square().mean().sqrt())
 
 
 def _spread(x: Tensor) -> Tensor:
@@ -95,12 +129,12 @@ def _damped_layers(model: nn.Module, example: tuple[Any, ...]) -> set[nn.Module]
     return damped
 
 
-def _calibrate(model: nn.Module, example: tuple[Any, ...], damped: set[nn.Module]) -> None:
+def _calibrate(model: nn.Module, example: tuple[Any, ...], damped: set[nn.Module], damping: float) -> None:
     done: set[nn.Module] = set()
     for norm in damped:
         gain: Any = norm.weight
         if gain is not None and gain.dim() == 1:
-            gain.mul_(min(1.0, _DAMPING / float(gain.abs().mean())))
+            gain.mul_(min(1.0, damping / float(gain.abs().mean())))
 
     def set_statistics(module: Any, inputs: tuple[Any, ...]) -> None:
         if module in done or not inputs or inputs[0].dim() < 2 or inputs[0].shape[1] != module.running_mean.numel():
@@ -117,7 +151,7 @@ def _calibrate(model: nn.Module, example: tuple[Any, ...], damped: set[nn.Module
         if module in done or "weight" not in module._parameters or not isinstance(output, Tensor) or not output.numel():
             return None
         done.add(module)
-        size = float(output.float().square().mean().sqrt()) / (_DAMPING if module in damped else 1.0)
+        size = _size(output) / (damping if module in damped else 1.0)
         if 0.5 < size < 2 or not 1e-12 < size < 1e12:
             return None
         module.weight.div_(size)

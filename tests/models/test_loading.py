@@ -6,6 +6,7 @@ from toys import images
 
 from normopt import InputError
 from normopt.models.loading import load_model
+from normopt.models.seeding import seed_weights
 
 
 @pytest.mark.parametrize(
@@ -91,3 +92,22 @@ def test_a_shape_is_judged_by_the_activations_that_it_leads_to(monkeypatch):
             arguments={"in_channels": 3, "out_channels": 64, "kernel_size": 1},
             input_shapes=[(1, 3, 1000, 1000)],
         )
+
+
+def test_seeded_weights_stay_calm_where_a_norm_follows_an_average():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branch = nn.Sequential(
+                nn.Conv2d(16, 16, 1),
+                nn.AdaptiveAvgPool2d(1),
+                nn.BatchNorm2d(16),
+                nn.Conv2d(16, 16, 1),
+            )
+
+        def forward(self, x):
+            return x + self.branch(x)
+
+    model = nn.Sequential(*(Block() for _ in range(80))).eval()
+    seed_weights(model, (torch.randn(2, 16, 64, 64),))
+    assert model(torch.randn(2, 16, 64, 64)).std() < 10

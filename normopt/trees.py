@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_LEAVES = (type(None), int, float, str, slice, torch.Size, torch.dtype, Tensor, nn.Module, type)
+
 
 def branches(tree: Any) -> dict[Any, Any] | None:
     """The children of a container by key, or None for a leaf."""
-    if tree is None or isinstance(tree, Tensor | int | float | str | torch.Size | nn.Module | type):
+    if isinstance(tree, _LEAVES):
         return None
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))
     if isinstance(tree, Mapping):
         return dict(tree)
@@ -37,11 +39,17 @@ def leaves(tree: Any, name: str = "output") -> Iterator[tuple[str, Any]]:
 
 
 def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor)]
+    """Not through `leaves`: the recorder calls this twice for each op, and has no use for names."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    children = tree if type(tree) in (tuple, list) else (branches(tree) or {}).values()
+    return [tensor for child in children if type(child) is not int for tensor in tensors(child)]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """The same containers around `function` of each leaf."""
+    if type(tree) is tuple:
+        return tuple([map_leaves(function, child) for child in tree])
     children = branches(tree)
     if children is None:
         return function(tree)

@@ -19,6 +19,8 @@ import torchvision
 from torch import nn
 
 SIZES = (64, 96, 128, 160)
+# Exporting takes most of the time, and the other two formats start from the same torch.export program as pt2.
+FORMATS = {"cpu": [], "onnx": ["onnx"], "tpu": ["stablehlo"]}
 # The timm modules that also go through `tpu`: standardised weights, GroupNorm, and each arrangement of BatchNorm.
 TPU_FAMILIES = {
     "nfnet", "resnetv2", "vision_transformer_hybrid", "resnet", "regnet", "efficientnet", "mobilenetv3", "mobilenetv5",
@@ -61,13 +63,20 @@ def _small_input(build: Builder, size_argument: str) -> dict[str, Any]:
     return {}
 
 
+def _tables(name: str, keys: dict[str, Any], tpu: bool = False) -> Iterator[dict[str, Any]]:
+    print(name, file=sys.stderr)
+    for target, formats in FORMATS.items():
+        if tpu or target != "tpu":
+            yield {"name": name, "targets": [target], "formats": formats, **keys}
+
+
 def _timm_entries() -> Iterator[dict[str, Any]]:
     for family in timm.list_modules():
         # The test_* models are toys for timm's own tests, which nobody deploys.
         if members := timm.list_models(module=family, exclude_filters="test_*"):
             name = min(members, key=_parameters)
-            targets = {"targets": ["cpu", "onnx", "tpu"]} if family in TPU_FAMILIES else {}
-            yield {"name": name, **targets, **_small_input(partial(timm.create_model, name), "img_size")}
+            keys = _small_input(partial(timm.create_model, name), "img_size")
+            yield from _tables(name, keys, tpu=family in TPU_FAMILIES)
 
 
 def _torchvision_entries() -> Iterator[dict[str, Any]]:
@@ -76,15 +85,14 @@ def _torchvision_entries() -> Iterator[dict[str, Any]]:
         families[models.get_model_builder(name).__module__].append(name)
     for members in families.values():
         name = min(members, key=lambda member: models.get_model_weights(member).DEFAULT.meta["num_params"])
-        yield {"name": f"torchvision:{name}", **_small_input(partial(models.get_model, name), "image_size")}
+        yield from _tables(f"torchvision:{name}", _small_input(partial(models.get_model, name), "image_size"))
 
 
 def main(path: Path) -> None:
     warnings.simplefilter("ignore")
-    tables = ['[defaults]\ntargets = ["cpu", "onnx"]\nrandom_weights = true\nload_bundle = false\n']
+    tables = ["[defaults]\nrandom_weights = true\nload_bundle = false\n"]
     for entries in (_timm_entries(), _torchvision_entries()):
         for entry in entries:
-            print(entry["name"], file=sys.stderr)
             tables.append("[[model]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in entry.items()))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n".join(tables), "utf-8")

@@ -71,7 +71,6 @@ def gate_merge(
         output = output.expanduser()
         try:
             results = merge([path.expanduser() for path in paths])
-        except InputError:
+        finally:  # not before: the last results may be among the paths
             reports.clear(output, None)
-            raise
         conclude(screen, results, output)

@@ -67,7 +67,7 @@ def check(entry: Entry, scratch: Path) -> Outcome:
 
 def _check(entry: Entry, bundle: Path, outcome: Outcome) -> None:
     with step("Loading the model"), _noting_sources(entry, outcome):
-        loaded = _load(entry)
+        loaded = load_entry(entry)
     strict = not audit.missing()
     # Tuning would make the passes, and so the counts, depend on the clock.
     result = convert_loaded(loaded, entry.target, recipe_of(entry), entry.train, entry.dtype, tune=False, strict=strict)
@@ -95,7 +95,7 @@ def _check(entry: Entry, bundle: Path, outcome: Outcome) -> None:
             outcome.failures.append(Failure("speed", message))
 
 
-def _load(entry: Entry) -> LoadedModel:
+def load_entry(entry: Entry) -> LoadedModel:
     return load_model(
         entry.model,
         checkpoint=entry.checkpoint,
@@ -142,7 +142,7 @@ def _kind(error: NormoptError) -> str:
     if not isinstance(error, CheckFailed):
         return "input"
     if report is None:
-        return "rewrite"
+        return "pass"
     if report.audit and report.problems:
         return "fallback"
     if any(file.verdict is not None and not file.verdict.outputs for file in report.files):

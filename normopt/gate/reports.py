@@ -11,6 +11,7 @@ from normopt.gate import files
 from normopt.gate.results import EXPECTED, FAILED, Result, Results
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_SIGNATURES = {".json": rb'"zoo_digest"', ".xml": rb'name="normopt gate"', ".md": rb"^### (The gate|Shard) "}
 _MOST_DETAILS = 100  # GitHub drops a summary of more than 1 MiB
 
 
@@ -29,7 +30,11 @@ def clear(folder: Path, shard: Sequence[int] | None) -> None:
     """Remove an earlier run's verdict, so that a run that dies does not leave a pass behind."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for path in _paths(folder, shard):
+        found = [path for path in _paths(folder, shard) if path.exists()]
+        for path in found:
+            if not re.search(_SIGNATURES[path.suffix], path.read_bytes()):
+                raise InputError(f"{path} is not a gate's report, so it is left alone. Choose another --output.")
+        for path in found:
             path.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from None

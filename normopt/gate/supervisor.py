@@ -36,6 +36,7 @@ def _work(job: Job, share: Share, scratch: Path) -> NoReturn:
     status = 1
     try:
         os.setpgid(0, 0)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for number, name, flags in ((0, os.devnull, os.O_RDONLY), (1, scratch / "log", os.O_WRONLY | os.O_CREAT)):
             os.dup2(os.open(name, flags), number)
         os.dup2(1, 2)
@@ -53,11 +54,21 @@ def _work(job: Job, share: Share, scratch: Path) -> NoReturn:
         torch.set_num_threads(share.threads or torch.get_num_threads())
         outcome = check(job.entry, scratch)
         (scratch / "outcome").write_bytes(pickle.dumps(outcome))
+        psutil.wait_procs(_end_descendants(os.getpid()), timeout=5)  # once reaped, their time counts as this job's
         status = 0
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+def _end_descendants(pid: int) -> list[psutil.Process]:
+    """Also those that have left the process group."""
+    descendants = psutil.Process(pid).children(recursive=True)
+    for process in descendants:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    return descendants
 
 
 def _resident(processes: list[psutil.Process]) -> int:
@@ -113,7 +124,8 @@ def supervise(job: Job, share: Share, answers: int) -> Outcome:
         try:
             late, peak = _watch(pid, entry.timeout, memory)
         finally:
-            for kill in (os.kill, os.killpg):  # the group holds whatever it has started
+            _end_descendants(pid)
+            for kill in (os.kill, os.killpg):  # the group holds those that a crash has orphaned
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     kill(pid, signal.SIGKILL)
             _, status, usage = os.wait4(pid, 0)

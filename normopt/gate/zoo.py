@@ -108,11 +108,15 @@ def _expand(settings: dict[str, Any], folder: Path, globs: list[Glob]) -> Iterat
     for name in names:
         by_glob = any(character in name for character in "*?[") and ".py:" not in name
         if by_glob:
-            globs.append(glob := Glob(name.lower().removeprefix("timm:"), exceptions, targets))
+            globs.append(glob := Glob(_plain(name), tuple(map(_plain, exceptions)), targets))
         for model in _matches(glob) if by_glob else [name]:
             located = _located(model, folder)
             for target in targets:
                 yield model, by_glob, Entry(f"{model} {target}", located, target, **settings)
+
+
+def _plain(glob: str) -> str:
+    return glob.lower().removeprefix("timm:")
 
 
 def _require_consistent(entry: Entry) -> None:

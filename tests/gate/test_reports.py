@@ -1,3 +1,4 @@
+from pathlib import Path
 from xml.etree import ElementTree
 
 from markdown_it import MarkdownIt
@@ -43,3 +44,10 @@ def test_markdown_shows_names_as_text():
 
 def test_json_reads_back(tmp_path):
     assert Results.read(reports.write(tmp_path, results())[0]) == results()
+
+
+def test_someone_elses_file_is_not_replaced(cli, zoo):
+    zoo("small")
+    Path("summary.md").write_text("My notes")
+    assert "summary.md is not a gate's report" in cli("gate zoo.toml -o .", 2).stderr
+    assert Path("summary.md").read_text() == "My notes"

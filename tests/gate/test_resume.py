@@ -15,7 +15,7 @@ from normopt.gate import fingerprints
 def test_an_interrupted_run_leaves_no_process_or_verdict_and_goes_on(zoo, gate, cli):
     zoo("counted; model_args.file = 'marks'", "hangs_once; model_args.file = 'pids'")
     Path("gate-results").mkdir()
-    Path("gate-results/results.json").write_text('{"passed": true}')
+    Path("gate-results/results.json").write_text('{"passed": true, "zoo_digest": "0"}')
 
     def interrupt():
         wait_for(lambda: Path("pids").exists() and list(Path("gate-results/entries").glob("*.json")))

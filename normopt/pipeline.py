@@ -14,6 +14,7 @@ from normopt import trees, tuning
 from normopt.bundle.writing import Conversion, write_bundle
 from normopt.errors import CheckFailed, InputError, choose
 from normopt.gpu.checking import check_on_gpu
+from normopt.gpu.precision import without_tf32
 from normopt.graph.modules import cast, duplicate, float_dtype
 from normopt.models.data import UserInputs
 from normopt.models.loading import LoadedModel, preprocessing_of
@@ -191,6 +192,7 @@ def inspect_for_tpu(
         compiler.estimate(original, rewritten.model, example, chip, report)
 
 
+@without_tf32()  # for a model that is on a GPU
 def convert_loaded(
     loaded: LoadedModel,
     target: str,

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 """The activations and their gradients. They compare and select, since a GPU's minimum and maximum drop a NaN."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, import-not-found"
 """Start a kernel on the device of its tensors."""
 
 from collections.abc import Callable

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 """Mean and variance in one pass over memory, without atomics, so that a result is the same from run to run.
 
 A program sums deviations from a pivot, the mean of its first tile, in float32. Where a slice takes several programs,

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 """`act((x - mean) / sqrt(var + eps) * weight + bias + residual)`: all the norms, and a convolution's epilogue."""
 
 import torch
@@ -31,11 +32,7 @@ def read_statistics(statistics, mean, var, eps, index, channel, live):
 @triton.jit
 def slice_index(item, channel, channels, group, GROUPED: tl.constexpr):
     """Which row of the statistics a channel uses."""
-    if GROUPED:
-        index = item * (channels // group) + channel.to(tl.int32) // group
-    else:
-        index = item * channels + channel
-    return index
+    return item * (channels // group) + channel.to(tl.int32) // group if GROUPED else item * channels + channel
 
 
 @triton.jit
@@ -76,7 +73,8 @@ def normalize_tiles(
 
 @triton.jit(do_not_specialize=SIZES)
 def standardize_whole(
-    x, residual, y, weight, bias, eps, ACT: tl.constexpr, statistics, mean, spread, factor, momentum, KIND: tl.constexpr,
+    x, residual, y, weight, bias, eps, ACT: tl.constexpr,
+    statistics, mean, spread, factor, momentum, KIND: tl.constexpr,
     outer, channels, inner, steps, splits, BO: tl.constexpr, BC: tl.constexpr, BI: tl.constexpr, ALIGN: tl.constexpr,
 ):  # fmt: skip
     item, _, channel, live, first, last, walk = place(outer, channels, inner, steps, splits, BO, BC, BI, ALIGN)

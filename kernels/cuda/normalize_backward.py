@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 """The gradients of `normalize.py`, without atomics. The activation's input is computed again, not stored.
 
 With g the gradient before the activation and n the normalised input, the bias gets sum(g), the weight sum(g n), and

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 """Adaptive average pooling of NHWC images; NCHW is NHWC with one channel. The backward pass gathers: no atomics.
 
 The four sides are compile-time constants. That costs a compilation for each geometry, and turns the divisions that

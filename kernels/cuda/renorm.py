@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 """renorm. A norm is kept as its largest magnitude and a sum of powers relative to that, so no power overflows."""
 
 from math import inf

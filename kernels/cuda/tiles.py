@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 """Walk over the tiles that `tiling.py` chose. Offsets have 64 bits, and values are float32 between load and store.
 
 Loops with a run-time bound are `while` loops: the interpreter of Triton 3.5 and 3.6 cannot give such a bound to

@@ -1,6 +1,7 @@
 """Rebuild a bundle's module, and check a bundle."""
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ from normopt.bundle import tensors
 from normopt.bundle.checking import check_export, check_user_inputs
 from normopt.bundle.manifest import PROBES, WEIGHTS, Manifest, damaged
 from normopt.errors import BackendMissing, CheckFailed, InputError
+from normopt.gpu import checking as gpu
 from normopt.graph.modules import duplicate
 from normopt.models import sources
 from normopt.models.data import UserInputs
 from normopt.models.images import Preprocessing
 from normopt.models.sources import Source
-from normopt.progress import step
+from normopt.progress import log, step
 from normopt.recipe import Recipe
 from normopt.report.records import Report
 from normopt.rewrite import Rewritten, rewrite
@@ -113,9 +115,21 @@ def load(bundle: str | os.PathLike[str], model: Architecture | None = None) -> n
     """Rebuild the source, apply the stored recipe for this machine, and check the result against the stored outputs.
 
     `model` is the architecture, needed when it is your own code. The module comes back in eval mode, on the CPU.
+    A bundle for `cuda` is also checked on this machine's GPU, if it has one; after `.cuda()` the module then uses
+    the Triton kernels that are right and faster there.
     """
     opened = Bundle(bundle)
-    return opened.checked_module(opened.original(model))
+    original = opened.original(model)
+    module = opened.checked_module(original)
+    if opened.manifest.target == "cuda" and (device := gpu.find_gpu(opened.example)) is not None:
+        found = gpu.examine(module, original, opened.probes, opened.recipe.tolerance, device)
+        if found.problem:
+            raise CheckFailed(f"{opened.folder}: {found.problem}")
+        for result in found.results:
+            log.info(result)
+        for setback in found.setbacks:
+            warnings.warn(setback, stacklevel=2)
+    return module
 
 
 def verify_bundle(
@@ -171,6 +185,8 @@ def _check_module(opened: Bundle, model: Any, data: UserInputs | None, tolerance
         report.verdict = judge(reference, rewritten.model, list(opened.probes.values()), tolerance)
         if not report.verdict and not Verdict.of(differences(reference.rounded, opened.probes.values(), Tolerance())):
             report.problems.append("The rebuilt original does not give the stored outputs: its code has changed since.")
+    if report.verdict and report.target == "cuda":
+        gpu.check_on_gpu(rewritten, reference, opened.probes, report, tolerance)
     if data is not None and report.verdict:
         check_user_inputs(report, opened.folder, reference, rewritten.model, opened.probes, data, tolerance)
 

@@ -4,6 +4,7 @@ from normopt.passes.adaptive_pool import AdaptivePool
 from normopt.passes.bake_weights import BakeWeights
 from normopt.passes.base import Pass
 from normopt.passes.channels_last import ChannelsLast
+from normopt.passes.conv_epilogue import ConvEpilogue
 from normopt.passes.fold_bn import FoldBatchNorm
 from normopt.passes.fold_norm_affine import FoldNormAffine
 from normopt.passes.fold_scales import FoldScales
@@ -33,6 +34,7 @@ PASSES: dict[str, type[Pass]] = {
         HostFallbacks,
         ChannelsLast,
         PrepackConvs,
+        ConvEpilogue,
         NativeNorms,
         FuseConcat,
     )

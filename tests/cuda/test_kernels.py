@@ -266,6 +266,7 @@ def test_renorm_with_powers_beyond_float32(dtype, scale, p):
 
 
 STRIDED = {
+    "unaligned": lambda: torch.randn(387)[3:].view(2, 6, 4, 8),
     "gaps": lambda: torch.randn(2, 6, 5, 10)[..., ::2],
     "channels of an NHWC tensor": lambda: random(2, 9, 5, 5, last=True)[:, 1:7],
     "transposed": lambda: torch.randn(5, 6, 5, 2).permute(3, 1, 2, 0),
@@ -275,7 +276,7 @@ STRIDED = {
 
 @every_operation
 @pytest.mark.parametrize("make", STRIDED.values(), ids=STRIDED)
-def test_inputs_that_are_not_dense(operation, make):
+def test_inputs_that_are_not_dense_or_not_aligned(operation, make):
     x = make()
     assert_near(on("native", operation, x), operation(x.double()))
 

@@ -3,7 +3,6 @@
 import pytest
 from gpu.devices import THOROUGH
 from ops import test_activations as activations
-from ops import test_backend as backend
 from ops import test_batch_norm as batch_norm
 from ops import test_gradients as gradients
 from ops import test_group_norm as group_norm
@@ -16,7 +15,6 @@ pytestmark = pytest.mark.usefixtures("triton_for_native")
 
 SHARED = [
     activations.test_nan_and_inf,
-    backend.test_a_view_that_starts_inside_its_storage,
     batch_norm.test_half_precision_does_not_overflow,
     batch_norm.test_nan_and_inf_stay_in_their_channel,
     gradients.test_batched_gradients,

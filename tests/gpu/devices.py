@@ -23,7 +23,7 @@ def prepare(monkeypatch):
         emulation.watch(monkeypatch)
 
 
-class _Move(torch.autograd.Function):
+class Move(torch.autograd.Function):
     """A copy on another device with the same strides and alignment, gaps and overlaps included."""
 
     @staticmethod
@@ -43,12 +43,12 @@ def on_device(run):
     def moving(native, reference, *arguments):
         if ops.backend.chosen_backend() != "triton":
             return run(native, reference, *arguments)
-        moved = [_Move.apply(x, DEVICE) if type(x) is torch.Tensor else x for x in arguments]
+        moved = [Move.apply(x, DEVICE) if type(x) is torch.Tensor else x for x in arguments]
         result = run(native, reference, *moved)
         if reference is ops.reference.batch_norm_act and arguments[5]:
             for running, updated in zip(arguments[1:3], moved[1:3], strict=True):
                 if running is not None:
                     running.copy_(updated)
-        return tuple(_Move.apply(y, "cpu") for y in result) if isinstance(result, tuple) else _Move.apply(result, "cpu")
+        return tuple(Move.apply(y, "cpu") for y in result) if isinstance(result, tuple) else Move.apply(result, "cpu")
 
     return moving

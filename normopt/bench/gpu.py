@@ -1,0 +1,126 @@
+"""Times the Triton kernels and a converted model on a GPU, beside PyTorch, torch.compile and a device copy."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from normopt import ops
+from normopt.bench.gpu_cases import Bench, Case, Contest, Function, cases
+from normopt.errors import BackendMissing, CheckFailed, summary, unknown
+from normopt.gpu import timing
+
+BANDWIDTH_GOAL = 0.8
+
+
+@dataclass
+class GpuRow:
+    """Times are median seconds per call."""
+
+    name: str
+    goal: float | None  # for pytorch / ours
+    ours: float | None = None
+    pytorch: float | None = None
+    compiled: float | None = None  # None if time ran out, or torch.compile failed
+    of_copy: float | None = None  # the kernel's bandwidth as a fraction of a device copy's; None for a small input
+    error: str | None = None
+    compile_error: str | None = None
+
+    def missed(self) -> list[str]:
+        slow = self.goal and self.ours and self.pytorch and self.pytorch / self.ours < self.goal
+        narrow = self.of_copy is not None and self.of_copy < BANDWIDTH_GOAL
+        return [f"{self.goal:g}x" for _ in range(bool(slow))] + [f"{BANDWIDTH_GOAL:.0%}"] * narrow
+
+
+def find_bench(rehearsal: bool) -> Bench:
+    status = ops.triton_status()
+    if status.reason:
+        raise BackendMissing(f"{status.reason}.")
+    if status.interpreted != rehearsal:
+        raise BackendMissing("TRITON_INTERPRET=1 goes with --rehearse, and only with that.")
+    if not rehearsal and not torch.cuda.is_available():
+        raise BackendMissing("torch finds no GPU. Without one, TRITON_INTERPRET=1 and --rehearse try the code.")
+    return Bench(torch.device("cpu") if rehearsal else torch.device("cuda", torch.cuda.current_device()), rehearsal)
+
+
+def copy_bandwidth(bench: Bench) -> float:
+    """Bytes per second, counting those read and those written."""
+    source = bench.random((1 << 27,), torch.float32)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / _time(bench, copy=lambda: target.copy_(source))["copy"]
+
+
+def benchmark_gpu(bench: Bench, bandwidth: float, only: str | None, compile_until: float) -> Iterator[GpuRow]:
+    """Yields each row when it is timed, and again when torch.compile has been, which stops at that `time.monotonic`.
+
+    A case that fails has an `error`, and does not stop the others.
+    """
+    chosen = [case for case in cases() if only is None or only in case.name]
+    if not chosen:
+        raise unknown("case", str(only), {case.name.split()[0] for case in cases()}, "--only")
+    timed = []
+    for case in chosen:
+        row = GpuRow(case.name, case.goal)
+        try:
+            timed.append((row, _measure(case, bench, bandwidth, row)))
+        except Exception as error:
+            row.error = summary(error)
+        yield row
+    for row, contest_again in timed:
+        if time.monotonic() < compile_until:
+            try:
+                row.compiled = _measure_compiled(contest_again(), bench)
+            except Exception as error:
+                row.compile_error = summary(error)
+            yield row
+
+
+def _time(bench: Bench, **calls: Callable[[], object]) -> dict[str, float]:
+    return timing.time_on(bench.device, calls, turn=0.02, rounds=1 if bench.rehearsal else 7)
+
+
+def _measure(case: Case, bench: Bench, bandwidth: float, row: GpuRow) -> Callable[[], Contest]:
+    """Fills in the row. Returns a way to the contest that does not hold a kernel's large inputs meanwhile."""
+    contest = case.build(bench)
+    theirs = _as_call(contest.theirs, contest, contest.their_layout)
+    with ops.use_backend("triton" if contest.forced else "auto"):
+        ours = _as_call(contest.ours, contest)
+        _check_agreement(ours(), theirs())
+        seconds = _time(bench, ours=ours, theirs=theirs)
+    row.ours, row.pytorch = seconds["ours"], seconds["theirs"]
+    if contest.passes is None:
+        return lambda: contest
+    row.of_copy = contest.passes * contest.inputs[0].nbytes / row.ours / bandwidth
+    return lambda: case.build(bench)
+
+
+def _measure_compiled(contest: Contest, bench: Bench) -> float:
+    torch.compiler.reset()  # else cases that share code count as recompilations, and end up running eagerly
+    compiled = torch.compile(lambda *inputs: contest.theirs(*inputs), dynamic=False, fullgraph=True)
+    return _time(bench, compiled=_as_call(compiled, contest, contest.their_layout))["compiled"]
+
+
+def _as_call(function: Function, contest: Contest, layout: torch.memory_format | None = None) -> Callable[[], Tensor]:
+    """The call returns the result, or the first input's gradient."""
+    x, *rest = contest.inputs
+    inputs = x if layout is None else x.detach().contiguous(memory_format=layout).requires_grad_(x.requires_grad), *rest
+    if not x.requires_grad:
+        return lambda: function(*inputs)
+    y = function(*inputs)
+    noise = torch.rand(y.shape, generator=torch.Generator(y.device).manual_seed(0), dtype=y.dtype, device=y.device)
+    grad = torch.empty_like(y).copy_(noise)  # the same numbers for every contender, each in its own layout
+    if contest.backward_only:
+        return lambda: torch.autograd.grad(y, inputs, grad, retain_graph=True)[0]
+    return lambda: torch.autograd.grad(function(*inputs), inputs, grad)[0]
+
+
+def _check_agreement(ours: Tensor, theirs: Tensor) -> None:
+    """A time means nothing if the two sides compute different things. Accuracy is the tests' job.
+
+    On average, because rounding may put a value on either side of a ReLU, which changes all of its gradient.
+    """
+    error = (ours.float() - theirs).abs_().mean() / theirs.float().abs().mean()
+    if ours.shape != theirs.shape or not error <= 0.02:
+        raise CheckFailed(f"normopt and PyTorch disagree by {error:.1e}")

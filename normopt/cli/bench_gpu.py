@@ -1,0 +1,62 @@
+"""`make bench-gpu`."""
+
+import dataclasses
+import time
+from typing import Annotated
+
+import typer
+from rich.table import Table
+from typer import Option
+
+from normopt.cli import options as o
+from normopt.cli.tables import print_table
+from normopt.cli.terminal import terminal
+from normopt.errors import CheckFailed
+
+
+def bench_gpu(
+    only: Annotated[str | None, Option(metavar="TEXT", help="The cases whose name contains this.")] = None,
+    seconds: Annotated[float, Option(min=0, metavar="S", help="Start no torch.compile after this long.")] = 150,
+    rehearse: Annotated[bool, Option("--rehearse", help="Tiny sizes in Triton's interpreter, with no GPU.")] = False,
+    as_json: o.Json = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Time the Triton kernels and resnet50 on this GPU, beside PyTorch, torch.compile and a device copy."""
+    deadline = time.monotonic() + seconds
+    with terminal(as_json, verbose) as screen:
+        import torch
+
+        from normopt.bench import gpu
+
+        bench = gpu.find_bench(rehearse)
+        bandwidth, rows = gpu.copy_bandwidth(bench), {}
+        for row in gpu.benchmark_gpu(bench, bandwidth, only, deadline):
+            rows[row.name] = row
+            # As it comes, so that a run that is cut short still has its results.
+            times = " / ".join(map(_microseconds, (row.ours, row.pytorch, row.compiled)))
+            typer.echo(f"{row.name}: {row.error or times}", err=True)
+
+        device = "A rehearsal: the times mean nothing" if rehearse else torch.cuda.get_device_name(bench.device)
+        screen.document({"device": device, "copy": bandwidth, "rows": list(map(dataclasses.asdict, rows.values()))})
+        screen.out.print(f"{device}; torch {torch.__version__}; copy {bandwidth / 1e9:,.0f} GB/s", soft_wrap=True)
+        table = Table("microseconds", box=None)
+        for title in ("normopt", "PyTorch", "compiled", "speed-up", "of copy", "missed"):
+            table.add_column(title, justify="right")
+        for row in rows.values():
+            speedup = f"{row.pytorch / row.ours:.2f}x" if row.ours and row.pytorch else "failed"
+            share = "" if row.of_copy is None else f"{row.of_copy:.0%}"
+            cells = *map(_microseconds, (row.ours, row.pytorch, row.compiled)), speedup, share, ", ".join(row.missed())
+            table.add_row(row.name, *cells)
+        print_table(screen.out, table)
+        for cause in {row.compile_error for row in rows.values()} - {None}:
+            screen.out.print(f"Note: torch.compile failed: {cause}", soft_wrap=True)
+        if failures := [f"{row.name}: {row.error}." for row in rows.values() if row.error]:
+            raise CheckFailed(" ".join(failures))
+
+
+def _microseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
+
+
+if __name__ == "__main__":
+    typer.run(bench_gpu)

@@ -1,0 +1,100 @@
+"""The layers that can run a Triton kernel. Each is its portable parent plus a `Switch`, and only `arm` makes them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from normopt.gpu.trials import Switch
+from normopt.layers.activation import activate
+from normopt.layers.epilogue_conv import EpilogueConv2d
+from normopt.layers.norm_act import FusedBatchNormAct, FusedGroupNormAct
+from normopt.ops import reference
+from normopt.ops.backend import chosen_backend
+from normopt.ops.native.guards import observer
+
+
+def bias_act_(y: Tensor, bias: Tensor | None, residual: Tensor | None, act: str | None) -> Tensor:
+    """What torch does after a cuDNN convolution, in as many launches."""
+    if bias is not None:
+        y.add_(bias.view(-1, 1, 1))
+    return activate(y if residual is None else y + residual, act)
+
+
+def _eligible(layer: Any, x: Tensor, residual: Tensor | None = None) -> bool:
+    """Whether this is eager inference on plain tensors on the GPU. Trials cover nothing else."""
+    if torch.compiler.is_dynamo_compiling() or type(x) is not Tensor or observer():
+        return False
+    if residual is not None and type(residual) is not Tensor:
+        return False
+    device_type = layer.switch.device_type
+    if not (x.is_cuda if device_type == "cuda" else x.is_cpu) or x.is_nested or x.layout is not torch.strided:
+        return False
+    if torch.is_autocast_enabled(device_type) or chosen_backend() == "reference":
+        return False
+    tensors = x, residual, *layer._parameters.values()
+    return not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors))
+
+
+class _Switched:
+    __jit_ignored_attributes__ = ("switch",)
+    switch: Switch
+
+
+class TritonConv2d(_Switched, EpilogueConv2d):
+    def _arguments(self, y: Tensor, residual: Tensor | None) -> tuple[Any, ...]:
+        return y, self.bias, residual, self.act
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if torch.jit.is_scripting():
+            y = self._convolve(x, self.bias)
+            return activate(y if residual is None else y + residual, self.act)
+        else:
+            if _eligible(self, x, residual) and x.dim() == 4:
+                return self.switch.run(self._arguments, self._convolve(x, None), residual)
+            return super().forward(x, residual)
+
+
+class TritonBatchNormAct(_Switched, FusedBatchNormAct):
+    def _arguments(self, x: Tensor, _: Tensor | None) -> tuple[Any, ...]:
+        return x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps, None, self.act
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+            return activate(y, self.act)
+        else:
+            return self.switch.run(self._arguments, x, None) if _eligible(self, x) else super().forward(x)
+
+
+class TritonGroupNormAct(_Switched, FusedGroupNormAct):
+    def _arguments(self, x: Tensor, _: Tensor | None) -> tuple[Any, ...]:
+        return x, self.num_groups, self.weight, self.bias, self.eps, self.act
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return activate(F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps), self.act)
+        else:
+            return self.switch.run(self._arguments, x, None) if _eligible(self, x) else super().forward(x)
+
+
+_ARMED: dict[type, tuple[type, Any]] = {
+    EpilogueConv2d: (TritonConv2d, bias_act_),
+    FusedBatchNormAct: (TritonBatchNormAct, reference.batch_norm_act),
+    FusedGroupNormAct: (TritonGroupNormAct, reference.group_norm_act),
+}
+
+
+def arm(model: nn.Module, device_type: str) -> dict[str, Switch]:
+    """Give a switch to every layer that has a kernel. Returns the switches by the path of their layer."""
+    for layer in model.modules():
+        if type(layer) in _ARMED:
+            layer.__class__, function = _ARMED[type(layer)]
+            vars(layer)["switch"] = Switch(function, device_type)
+    return switches(model)
+
+
+def switches(model: nn.Module) -> dict[str, Switch]:
+    found = {path: vars(layer).get("switch") for path, layer in model.named_modules()}
+    return {path: switch for path, switch in found.items() if isinstance(switch, Switch)}

@@ -1,0 +1,56 @@
+"""The GPU benchmark's code, at tiny sizes. Nothing here depends on a clock."""
+
+import json
+import math
+
+import pytest
+import typer
+from gpu import devices
+from gpu.devices import DEVICE, ON_GPU, large
+from typer.testing import CliRunner
+
+from normopt import ops
+from normopt.bench import gpu
+from normopt.bench.gpu_cases import Bench, cases
+from normopt.cli.bench_gpu import bench_gpu
+from normopt.gpu import timing
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    devices.prepare(monkeypatch)
+    monkeypatch.setattr(timing, "time_on", lambda device, calls, **_: dict.fromkeys(calls, 1e-5))
+    return Bench(DEVICE, rehearsal=True)
+
+
+def command(line):
+    app = typer.Typer()
+    app.command()(bench_gpu)
+    return CliRunner().invoke(app, line.split(), catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(case.name, marks=large) if "resnet" in case.name else case.name for case in cases()]
+)
+def test_each_case_agrees_with_pytorch(bench, name):
+    (row,) = gpu.benchmark_gpu(bench, 1e9, name, compile_until=-math.inf)
+    assert (row.error, row.ours, row.compiled) == (None, 1e-5, None)
+
+
+def test_the_table_names_missed_goals_and_a_wrong_case_fails_alone(bench, monkeypatch):
+    monkeypatch.setattr(gpu, "find_bench", lambda rehearsal: bench)
+    monkeypatch.setattr(gpu, "copy_bandwidth", lambda bench: 1e9)
+    result = command("--rehearse --seconds 0 --only NCHW --json")
+    assert result.exit_code == 0
+    assert gpu.GpuRow(**json.loads(result.stdout)["rows"][0]).missed() == ["2x", "80%"]
+
+    monkeypatch.setattr(ops, "group_norm_act", lambda x, *_, **__: x)
+    result = command("--rehearse --seconds 0 --only NCHW")
+    assert (result.exit_code, result.stdout.count("1.00x"), result.stdout.count("failed")) == (1, 3, 1)
+    assert "disagree" in result.stderr
+    assert command("--rehearse --only nothing").exit_code == 2
+
+
+def test_the_interpreter_is_never_timed_by_accident(bench):
+    result = command("--rehearse" if ON_GPU else "")
+    assert result.exit_code == 3 and "TRITON_INTERPRET" in result.stderr

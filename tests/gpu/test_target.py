@@ -1,0 +1,222 @@
+"""The `cuda` target. Without a GPU, the CPU stands in for one, with Triton's interpreter. Times are made up."""
+
+import itertools
+import pickle
+
+import pytest
+import torch
+from gpu import devices
+from gpu.devices import DEVICE
+from torch import nn
+from torchvision.models.resnet import BasicBlock
+from toys import BN, assert_same, chain, conv, images
+
+import normopt
+from normopt import ops
+from normopt.gpu import checking, timing, trials
+from normopt.gpu.layers import switches
+from normopt.gpu.precision import without_tf32
+from normopt.layers.epilogue_conv import EpilogueConv2d
+
+LAYERS = 5
+
+
+def model():
+    """A convolution with each kind of epilogue, a BatchNorm that cannot be folded, and a GroupNorm."""
+    torch.manual_seed(0)
+    return chain(conv(), nn.GroupNorm(2, 8), nn.SiLU(), BN(8), nn.ReLU(), BasicBlock(8, 8))
+
+
+def example(batch=2):
+    return images(batch, size=6)
+
+
+class Gpu:
+    """Counts launches, and says how long things take."""
+
+    def __init__(self, monkeypatch):
+        devices.prepare(monkeypatch)
+        from normopt.kernels import cuda
+
+        self.seconds = {"kernel": 1.0, "torch": 2.0, "with": 1.0, "without": 2.0}
+        self.launches, self.damage = 0, 1.0
+        monkeypatch.setattr(checking, "find_gpu", lambda inputs: DEVICE)
+        monkeypatch.setattr(timing, "time_on", lambda device, calls, **_: {name: self.seconds[name] for name in calls})
+        for name in ("normalize", "standardize"):
+            monkeypatch.setattr(cuda, name, self._counted(getattr(cuda, name)))
+
+    def _counted(self, launcher):
+        def launch(x, residual, y, *rest):
+            self.launches += 1
+            result = launcher(x, residual, y, *rest)
+            y.mul_(self.damage)
+            return result
+
+        return launch
+
+    def launches_of(self, module, x):
+        """In one forward pass, which must be right."""
+        module, before = module.to(DEVICE), self.launches
+        with without_tf32():
+            assert_same(model(), lambda x: module(x.to(DEVICE)).cpu(), x)
+        return self.launches - before
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return Gpu(monkeypatch)
+
+
+def convert(**options):
+    result = normopt.convert(model(), (example(),), "cuda", **options)
+    return result.model, " ".join(result.report.notices)
+
+
+def test_without_a_gpu_nothing_is_switched_on_and_load_makes_the_check(gpu, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(checking, "find_gpu", lambda inputs: None)
+        result = normopt.convert(model(), (example(),), "cuda")
+        assert checking.NO_GPU in result.report.notices
+        result.save(tmp_path / "bundle", formats=[])
+        assert gpu.launches_of(result.model, example()) == 0
+        assert gpu.launches_of(normopt.load(tmp_path / "bundle", model), example()) == 0
+    assert gpu.launches == 0
+
+    loaded = normopt.load(tmp_path / "bundle", model)
+    assert next(loaded.parameters()).is_cpu
+    assert gpu.launches_of(loaded, example()) == LAYERS
+
+    gpu.damage = 1.01
+    with pytest.warns(UserWarning) as caught:
+        loaded = normopt.load(tmp_path / "bundle", model)
+    assert "No Triton kernel is switched on: its result is off by 1.0e-02" in str(caught[-1].message)
+    assert not switches(loaded)
+
+    monkeypatch.setattr(checking, "judge", lambda *_: normopt.Verdict.failure("planted"))
+    with pytest.raises(normopt.CheckFailed, match="differs from the original: planted"):
+        normopt.load(tmp_path / "bundle", model)
+    assert "planted" in " ".join(normopt.verify_bundle(tmp_path / "bundle", model).failures())
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_kernels_run_only_on_what_has_had_a_trial(gpu, monkeypatch):
+    module, notices = convert()
+    assert f"Triton kernels are on in {LAYERS} of {LAYERS} layers" in notices and "TF32 off" in notices
+    assert gpu.launches_of(module, example()) == LAYERS
+    # A new shape, and a copy that may have travelled: a trial and then the call, for each layer.
+    assert gpu.launches_of(module, example(5)) == 2 * LAYERS
+    assert gpu.launches_of(module, example(5)) == LAYERS
+    assert gpu.launches_of(pickle.loads(pickle.dumps(module)), example()) == 2 * LAYERS
+
+    gpu.damage = 1.01
+    with pytest.warns(UserWarning, match="is wrong on"):
+        assert gpu.launches_of(module, example(4)) == LAYERS
+    assert gpu.launches_of(module, example(4)) == 0
+    monkeypatch.setattr(trials, "MOST_TRIALS", 1)
+    assert gpu.launches_of(module, example(7)) == 0
+
+    gpu.damage, before, x = 1.0, gpu.launches, example().to(DEVICE)
+    with ops.use_backend("reference"):
+        module(x)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        module(x)
+    assert module(x.clone().requires_grad_()).requires_grad
+    layers = nn.Sequential(*module)  # without the hook that restores the layout, which TorchScript rejects
+    with without_tf32():
+        captured = torch.jit.trace(module, x), torch.jit.script(layers), torch.export.export(module, (x,)).module()
+        for program in captured[1:]:
+            assert gpu.launches_of(program, example()) == 0
+    assert "relu" in str(captured[0].inlined_graph)
+    assert gpu.launches - before == LAYERS  # jit.trace runs the module once more, to check the trace
+
+
+@pytest.mark.parametrize("slower", ["kernel", "with"], ids=["each layer", "the whole model"])
+def test_slower_kernels_stay_off_at_that_shape(gpu, slower):
+    gpu.seconds[slower] = 3.0
+    module, notices = convert()
+    assert "The Triton kernels are right, but" in notices
+    assert gpu.launches_of(module, example()) == 0
+    gpu.seconds[slower] = 1.0
+    assert gpu.launches_of(module, example(5)) == 2 * LAYERS
+
+
+def test_a_fault_that_only_the_whole_model_shows_keeps_every_kernel_off(gpu, monkeypatch):
+    monkeypatch.setattr(trials, "_compare", lambda *_: None)
+    gpu.damage = 1.01
+    module, notices = convert()
+    assert "No Triton kernel is switched on: with them, output is off" in notices
+    assert not switches(module)
+
+
+def test_a_module_that_is_wrong_on_the_gpu_fails_the_conversion(gpu, monkeypatch):
+    def find_gpu(inputs):  # which is called once the check on the CPU is over
+        monkeypatch.setattr(EpilogueConv2d, "_convolve", lambda self, x, bias: self._conv_forward(x, self.weight, None))
+        return DEVICE
+
+    monkeypatch.setattr(checking, "find_gpu", find_gpu)
+    with pytest.raises(normopt.CheckFailed, match="the converted module differs from the original"):
+        convert()
+
+
+@pytest.mark.parametrize(
+    ("where", "error", "notice"),
+    [
+        ("normopt.kernels.cuda.normalize", RuntimeError("Failed to find C compiler"), "stay off: RuntimeError: Failed"),
+        ("normopt.kernels.require_cuda", ImportError("Triton is not installed"), "on: Triton is not installed"),
+        ("normopt.gpu.checking.judge", torch.OutOfMemoryError("CUDA out of memory"), "could not be made"),
+    ],
+)
+def test_what_a_machine_lacks_is_a_notice(gpu, monkeypatch, where, error, notice):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(where, fail)
+    module, notices = convert()
+    assert notice in notices
+    gpu.launches_of(module, example())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_models(gpu, dtype):
+    module, notices = convert(dtype=dtype, skip=["native-norms"])
+    assert "on in 3 of 3 layers" in notices
+    assert {parameter.dtype for parameter in module.parameters()} == {getattr(torch, dtype)}
+
+
+@pytest.mark.filterwarnings("ignore:Please use the new API")
+def test_tf32_is_off_inside_and_as_it_was_afterwards(monkeypatch):
+    backends = torch.backends
+
+    def state():
+        found = [s.fp32_precision for s in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)]
+        for read in (lambda: backends.cudnn.allow_tf32, torch.get_float32_matmul_precision):
+            try:
+                found.append(read())
+            except RuntimeError:
+                found.append("mixed")
+        return found
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    settings = [
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(backends.cudnn, "allow_tf32", True),
+        lambda: setattr(backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(backends.cudnn.conv, "fp32_precision", "tf32"),
+    ]
+    at_first = state()
+    for chosen in itertools.chain.from_iterable(itertools.combinations(settings, count) for count in range(3)):
+        with without_tf32():  # which here just cleans up
+            for setting in chosen:
+                setting()
+            before = state()
+            with without_tf32():
+                assert state()[:3] == ["ieee"] * 3
+            assert state() == before
+    assert state() == at_first
+
+
+def test_the_timer_calls_everything_and_gives_each_a_time():
+    calls, x = [], torch.ones(8, device=DEVICE)
+    seconds = timing.time_on(DEVICE, {name: lambda name=name: calls.append((name, x + 1)) for name in "ab"}, rounds=2)
+    assert seconds.keys() == {name for name, _ in calls} == {"a", "b"}
+    assert min(seconds.values()) > 0

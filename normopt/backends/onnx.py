@@ -1,8 +1,6 @@
 """ONNX, run on ONNX Runtime."""
 
-import contextlib
 import io
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +9,13 @@ from torch import Tensor
 
 from normopt.backends import pt2, torchscript
 from normopt.backends.base import Backend, Runner, Subject, Written
+from normopt.backends.onnx_stand_ins import stand_ins
 from normopt.errors import ExportError
 from normopt.graph.shapes import batch_size, is_batched
 from normopt.progress import verbose
 
 # A protobuf message ends at 2 GiB. Leave room for the graph.
 LARGEST_SINGLE_FILE = 2**31 - 2**26
-
-_aten = torch.ops.aten
-_OUT_OF_PLACE = {
-    **{
-        getattr(_aten, f"{name}_").default: getattr(_aten, name).default
-        for name in ("relu", "relu6", "hardtanh", "hardswish", "hardsigmoid", "silu", "leaky_relu", "mish", "sigmoid")
-    },
-    _aten.add_.Tensor: _aten.add.Tensor,
-    _aten.mul_.Tensor: _aten.mul.Tensor,
-}
-# Schemas cannot tell which ops return new memory: dropout's promises that, and returns its input in eval mode.
-_FRESH = {_aten.conv2d.default, _aten.linear.default, _aten.batch_norm.default, *_OUT_OF_PLACE.values()}
 
 
 def export(subject: Subject, path: Path) -> Written:
@@ -43,7 +30,7 @@ def export(subject: Subject, path: Path) -> Written:
         model, written = _from_source(subject, names)
     else:
         program, written = pt2.most_general(subject)
-        with _out_of_place(program.graph_module):
+        with stand_ins(program.graph_module):
             exported = torch.onnx.export(
                 program, input_names=names, output_names=subject.output_names, dynamo=True, optimize=False,
                 verbose=False,
@@ -56,31 +43,6 @@ def export(subject: Subject, path: Path) -> Written:
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
     ir.save(model, path, external_data=f"{path.name}.data" if size > LARGEST_SINGLE_FILE else None)
     return written
-
-
-@contextlib.contextmanager
-def _out_of_place(module: torch.fx.GraphModule) -> Iterator[None]:
-    """For the length of the block, drop the in-place form of ops whose write nobody can see.
-
-    The exporter does the same, but with a dynamic batch it takes most of the export's time over it.
-    """
-    before = {}
-    for node in module.graph.nodes:
-        if node.target in _OUT_OF_PLACE and _writes_unseen(node):
-            before[node], node.target = node.target, _OUT_OF_PLACE[node.target]
-    module.recompile()
-    try:
-        yield
-    finally:
-        for node, target in before.items():
-            node.target = target
-        module.recompile()
-
-
-def _writes_unseen(node: Any) -> bool:
-    """Whether the written tensor has memory of its own and no other reader, and the write casts nothing."""
-    dtypes = {value.dtype for x in node.all_input_nodes if isinstance(value := x.meta.get("val"), Tensor)}
-    return node.args[0].target in _FRESH and len(node.args[0].users) == 1 and len(dtypes) == 1
 
 
 def _from_source(subject: Subject, names: list[str]) -> tuple[Any, Written]:

@@ -170,3 +170,20 @@ def test_onnx_keeps_the_in_place_writes_that_are_seen(tmp_path):
     model = Writes().eval()
     saved(model, tmp_path, ["onnx"])
     assert_same(model, on_onnx_runtime(tmp_path / "model.onnx"), images(3, 32))
+
+
+def test_onnx_takes_attention_of_any_rank(tmp_path):
+    class Windows(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mask = nn.Parameter(torch.randn(4, 8, 8))
+
+        def forward(self, x):
+            attend = nn.functional.scaled_dot_product_attention
+            x = x.unflatten(2, (4, 8))
+            x = attend(x, x.flip(-1), x[..., :5], attn_mask=self.mask, scale=0.3).flatten(1, 3)
+            return attend(x, x, x)
+
+    model = Windows().eval()
+    assert saved(model, tmp_path, ["onnx", "pt2"]).report.files[0].dynamic_batch
+    assert_same(model, on_onnx_runtime(tmp_path / "model.onnx"), images(3, 32))

@@ -135,8 +135,8 @@ def test_train_keeps_the_keys_and_checks_the_gradients(name):
 
 def test_train_catches_a_rewrite_that_only_breaks_gradients(monkeypatch):
     class Detached(StdConvSplit.layer):
-        def standardize(self, rows):
-            return super().standardize(rows).detach() + rows - rows.detach()
+        def standardize(self, gain):
+            return super().standardize(gain).detach() + self.weight - self.weight.detach()
 
     monkeypatch.setattr(PASSES["stdconv-split"], "layer", Detached)
     model = randomise(nn.Sequential(timm.layers.StdConv2d(3, 8, 3), nn.Dropout()))

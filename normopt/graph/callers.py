@@ -8,6 +8,8 @@ from torch import nn
 
 from normopt.graph import code
 
+_NOT_THE_MODEL = ("torch.", "normopt.graph.", "normopt.layers.", "normopt.ops.", "normopt.tpu.")
+
 
 class Callers:
     """Reads the Python stack, which unlike hooks also sees weight hooks, `module.forward(x)` and other methods."""
@@ -27,7 +29,7 @@ class Callers:
         """The path of the innermost running module, and the line of its code unless that is torch's or normopt's."""
         line = None
         for frame, path in self._stack():
-            if line is None and not frame.f_globals.get("__name__", "").startswith(("torch.", "normopt.")):
+            if line is None and not frame.f_globals.get("__name__", "").startswith(_NOT_THE_MODEL):
                 line = code.line_of(frame)
             if path is not None:
                 return path, line

@@ -40,7 +40,7 @@ class StandardizedConv2d(nn.Conv2d):
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # noqa: SIM108 (TorchScript skips the other branch only in this form)
             gain = self.gain
         else:
             gain = getattr(self, self.gain_name)

@@ -2,10 +2,11 @@
 
 import copyreg
 import io
+import marshal
 import site
 import sys
 import sysconfig
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -39,6 +40,8 @@ def pack(content: Any) -> bytes:
                 if module is not None and _is_users(module) and module.__name__ not in registered:
                     cloudpickle.register_pickle_by_value(module)
                     added.add(module)
+            elif isinstance(obj, CodeType):  # cloudpickle would drop the file's name, which the audit reports
+                return marshal.loads, (marshal.dumps(obj),)
             elif isinstance(obj, torch.jit.ScriptModule):
                 torch.jit.save(obj, buffer := io.BytesIO())
                 return _load_scripted, (buffer.getvalue(),)

@@ -1,6 +1,7 @@
 """Runs in the XLA child: take steps of a model on the device, and note each time that it leaves it."""
 
 import functools
+import itertools
 import pickle
 import sys
 from collections import Counter
@@ -18,6 +19,7 @@ from normopt.graph.callers import Callers
 
 Place = tuple[str, str, str | None]  # a module's path, the phase, and a line of code
 _SCALAR = "aten::_local_scalar_dense"  # `.item()`, which torch-xla counts as a fallback
+_marks = itertools.count(1)
 
 
 def _transfers() -> int:
@@ -50,7 +52,8 @@ class _Watcher(TorchFunctionMode):
     def _follow(self, last: Any, place: Place) -> None:
         pending = [last]
         while pending:
-            if (node := pending.pop()) is not None and node not in self._nodes:
+            node = pending.pop()
+            if node is not None and node not in self._nodes and node.next_functions:  # a leaf's node outlives the step
                 self._nodes.add(node)
                 node.register_hook(functools.partial(self._after_node, node.name(), place))
                 pending += [source for source, _ in node.next_functions]
@@ -78,7 +81,7 @@ def to_device(model: nn.Module) -> nn.Module:
     return model.to(torch_xla.device())
 
 
-def _step(model: nn.Module, inputs: tuple[Any, ...], train: bool) -> tuple[Any, _Watcher, int]:
+def _step(model: nn.Module, inputs: tuple[Any, ...], train: bool, mark: int) -> tuple[Any, _Watcher, int]:
     """The output, what was seen, and the number of compilations."""
     inputs = trees.map_tensors(lambda x: x.to(torch_xla.device()), inputs)
     watcher = _Watcher(model)
@@ -93,6 +96,8 @@ def _step(model: nn.Module, inputs: tuple[Any, ...], train: bool) -> tuple[Any, 
                 if parameter.grad is not None:
                     parameter.sub_(parameter.grad, alpha=1e-6)
                     parameter.grad = None
+    # A tensor whose size is this audit's own: programs cached by an earlier one would hide a recompilation.
+    _marked = torch.zeros(mark, device=torch_xla.device())
     torch_xla.sync(wait=True)
     xla_model.wait_device_ops()
     return output, watcher, metrics.counter_value("UncachedCompile") or 0
@@ -102,15 +107,16 @@ def watch(parcel: bytes, search_path: list[str], train: bool) -> tuple[Counter, 
     """The fallbacks and syncs of a step, the compilations in a step that repeats others, and the first outputs."""
     sys.path += [folder for folder in search_path if folder not in sys.path]
     model, inputs = pickle.loads(parcel)
+    step = functools.partial(_step, inputs=inputs, train=train, mark=next(_marks))
     try:
         model = to_device(model).train(train)
-        output, first, _ = _step(model, inputs, train)
+        output, first, _ = step(model)
         outputs = [y.detach().cpu() for y in trees.tensors(output)]
         del output
         # The first step may fill caches and create state, so the second may still be a new program.
-        _, last, compilations = _step(model, inputs, train)
+        _, last, compilations = step(model)
         if compilations:
-            _, last, compilations = _step(model, inputs, train)
+            _, last, compilations = step(model)
     finally:
         torch_xla._XLAC._clear_pending_irs(str(torch_xla.device()))
     return first.fallbacks | last.fallbacks, first.syncs | last.syncs, compilations, outputs

@@ -40,7 +40,7 @@ def test_fallbacks_are_named_with_their_modules_and_none_remains(train):
     }
     backward = {(f"{name}_backward", module, "backward") for name, module, _ in forward if name != "renorm"}
     assert places(report.audit.before.fallbacks) == forward | (backward if train else set())
-    assert report.audit.before.fallbacks[-1 if not train else 4].line.startswith("custom.py:")
+    assert report.audit.before.fallbacks[4].line.startswith("custom.py:")
     assert not report.audit.before.syncs and not report.audit.after.findings()
     assert train or report.audit.verdict.passed
     assert "torch_xla" not in sys.modules
@@ -80,6 +80,7 @@ def test_syncs_and_recompilations():
             self.peak, self.rows = x.max().item(), x[0, 0].tolist()
             return F.pad(x, [0, self.calls])[..., :12]
 
+    assert audited(chain(conv(), Counting())).audit.after.recompilations  # and again, in the same child:
     with pytest.raises(normopt.CheckFailed, match=r"host sync: item in 1 \(test_audit.py.*compiled again") as caught:
         audited(chain(conv(), Counting()), strict=True)
     after = caught.value.report.audit.after
@@ -100,8 +101,8 @@ def test_a_module_that_is_wrong_on_xla_fails():
 
 @needs_xla
 def test_a_model_that_cannot_be_audited_never_counts_as_clean():
-    on_the_host = net(lambda s, x: s.conv(x) + torch.ones(12), conv=conv())
-    assert audited(on_the_host).audit.counts()[0] == ("host fallbacks", "?", "?")
+    cpu_only = net(lambda s, x: s.conv(x) * {"cpu": 2}[x.device.type], conv=conv())
+    assert audited(cpu_only).audit.counts()[0] == ("host fallbacks", "?", "?")
     lock = threading.Lock()
     with pytest.raises(normopt.CheckFailed, match="cannot be sent"):
         audited(net(lambda s, x: s.conv(x) + lock.locked(), conv=conv()), strict=True)

@@ -44,7 +44,9 @@ def test_each_chip_has_a_compiler_and_the_memory_that_is_listed(chip, tmp_path):
     assert compiler.worker.call("normopt.tpu.compiling:build", program(tmp_path, 8), topology)["flops"] == 8 * 1024
     with pytest.raises(normopt.ExportError, match="RESOURCE_EXHAUSTED") as caught:
         compiler.worker.call("normopt.tpu.compiling:build", program(tmp_path, 2**18 * gib * 3 // 4), topology)
-    assert float(re.search(r"of ([\d.]+)G", str(caught.value))[1]) == pytest.approx(gib, rel=0.05), caught.value
+    assert float(re.search(r"available HBM \(([\d.]+)G", str(caught.value))[1]) == pytest.approx(gib, rel=0.05), (
+        caught.value
+    )
 
 
 @needs_compiler

@@ -62,4 +62,22 @@ void adaptive_avg_pool_backward(DType dtype, const void* grad_y, void* grad_x, I
 void renorm(DType dtype, const void* x, void* y, Index outer, Index slices, Index inner, double p, double maxnorm,
             double* norms, int threads);
 
+// Python passes this as a tuple. The padding below and to the right is whatever the output's size needs.
+struct ConvShape {
+    Index batch, height, width, channels, out_height, out_width, out_channels, groups;
+    Index kernel_height, kernel_width, stride_height, stride_width, dilation_height, dilation_width, pad_top, pad_left;
+};
+
+// The weight is [out_channels, kernel_height, kernel_width, channels / groups]. One packing serves every input size.
+Index packed_conv_size(ConvShape shape);
+void pack_conv_weight(ConvShape shape, const float* weight, float* packed, int threads);
+
+// y = act(conv(x) + bias + residual), where y and the residual are channels-last. The bias and residual may be null.
+// `winograd` allows that algorithm where it is faster.
+void conv2d(ConvShape shape, const float* x, bool channels_last, const float* packed, const float* bias,
+            const float* residual, float* y, Activation act, bool winograd, int threads);
+
+// Gives the system the memory that is kept for later results.
+void release_memory();
+
 }  // namespace normopt

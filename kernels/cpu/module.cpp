@@ -24,6 +24,14 @@ T from_python(PyObject* object) {
         const Py_ssize_t size = PyTuple_Size(object);
         for (Py_ssize_t i = 0; i < size; ++i) values.push_back(from_python<Index>(PyTuple_GetItem(object, i)));
         return values;
+    } else if constexpr (std::is_same_v<T, ConvShape>) {
+        Index sizes[sizeof(T) / sizeof(Index)] = {};
+        for (std::size_t i = 0; i < std::size(sizes) && !PyErr_Occurred(); ++i) {
+            if (PyObject* size = PyTuple_GetItem(object, i)) sizes[i] = from_python<Index>(size);
+        }
+        T shape;
+        std::memcpy(&shape, sizes, sizeof shape);
+        return shape;
     } else {
         return static_cast<T>(PyLong_AsLongLong(object));
     }
@@ -38,7 +46,7 @@ private:
 };
 
 template <class Result, class... Args, std::size_t... position>
-PyObject* call(Result (*kernel)(Args...), PyObject* const* objects, std::index_sequence<position...>) {
+PyObject* call(Result (*kernel)(Args...), [[maybe_unused]] PyObject* const* objects, std::index_sequence<position...>) {
     std::tuple<Args...> args{from_python<Args>(objects[position])...};
     if (PyErr_Occurred()) return nullptr;
     const auto run = [&] {
@@ -49,6 +57,8 @@ PyObject* call(Result (*kernel)(Args...), PyObject* const* objects, std::index_s
         run();
         // Not Py_RETURN_NONE: from 3.12 on its headers omit the reference count that 3.11 needs.
         return Py_NewRef(Py_None);
+    } else if constexpr (std::is_same_v<Result, Index>) {
+        return PyLong_FromLongLong(run());
     } else {
         return PyBool_FromLong(run());
     }
@@ -101,10 +111,16 @@ PyMethodDef methods[] = {
     bind<adaptive_avg_pool>("adaptive_avg_pool"),
     bind<adaptive_avg_pool_backward>("adaptive_avg_pool_backward"),
     bind<renorm>("renorm"),
+    bind<packed_conv_size>("packed_conv_size"),
+    bind<pack_conv_weight>("pack_conv_weight"),
+    bind<conv2d>("conv2d"),
+    bind<release_memory>("release_memory"),
     variadic("recognize", recognize),
     variadic("per_channel", per_channel),
     {"plain", plain, METH_O, nullptr},
     {"dense", dense, METH_O, nullptr},
+    {"fingerprint", fingerprint, METH_O, nullptr},
+    {"allocate", allocate, METH_O, nullptr},
     {"processor_supports", processor_supports, METH_O, nullptr},
     {},
 };

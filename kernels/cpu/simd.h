@@ -21,6 +21,8 @@
 
 #define NORMOPT_INLINE inline __attribute__((always_inline))
 #define NORMOPT_INLINE_LAMBDA __attribute__((always_inline))
+// For loops over arrays that must stay in registers.
+#define NORMOPT_UNROLL _Pragma("GCC unroll 32")
 
 namespace normopt {
 
@@ -85,6 +87,18 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 NORMOPT_INLINE Floats broadcast(float value) { return value - Floats{}; }
+
+// Makes the compiler have x in a register at this point. GCC otherwise reorders a loop that needs nearly all of them
+// until it runs out.
+NORMOPT_INLINE Floats settled(Floats x) {
+#if defined(__x86_64__)
+    asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(x));
+#endif
+    return x;
+}
+
 NORMOPT_INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7fffffffu); }
 
 // Both keep a NaN in x. GCC does not find the single x86 instruction when the bound is a constant.

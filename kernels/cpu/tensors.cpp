@@ -3,9 +3,12 @@
 #include "tensors.h"
 
 #include <cstdint>
+#include <cstring>
 #include <memory>
+#include <vector>
 
 #include "kernels.h"
+#include "buffer.h"
 
 namespace normopt {
 namespace {
@@ -129,7 +132,56 @@ PyObject* tuple_of(Py_ssize_t size, Item item) {
     return tuple.release();
 }
 
+// DLPack's DLManagedTensor, followed by what it points to.
+struct Allocated {
+    Exported tensor;
+    void* context;
+    void (*destroy)(Allocated*);
+    std::vector<Index> sizes_and_strides;
+    Buffer buffer;
+};
+
+// torch renames the capsule when it takes the tensor over.
+void destroy_unless_taken(PyObject* capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor")) delete static_cast<Allocated*>(PyCapsule_GetPointer(capsule, "dltensor"));
+}
+
 }  // namespace
+
+PyObject* fingerprint(PyObject*, PyObject* tensor) {
+    constexpr Index kSamples = 4;
+    const View view(tensor);
+    if (!view) return nullptr;
+    if (view.dtype != DType::float32) return refuse("a weight is not float32");
+    if (!view.is_dense(true) && !view.is_dense(false)) return refuse("a weight has gaps");
+    std::uint64_t hash = std::uintptr_t(view.address()) ^ std::uint64_t(view.elements) << 40;
+    for (Index i = 0; i < kSamples; ++i) {
+        std::uint32_t bits;
+        std::memcpy(&bits, static_cast<float*>(view.address()) + (view.elements - 1) * i / (kSamples - 1), sizeof bits);
+        hash = hash * 0x9e3779b97f4a7c15 + bits;
+    }
+    return PyLong_FromUnsignedLongLong(hash);
+}
+
+PyObject* allocate(PyObject*, PyObject* layout) try {
+    std::vector<Index> numbers(std::max<Py_ssize_t>(0, PyTuple_Size(layout)));
+    for (std::size_t i = 0; i < numbers.size(); ++i) numbers[i] = PyLong_AsLongLong(PyTuple_GetItem(layout, i));
+    if (PyErr_Occurred()) return nullptr;
+    const int rank = numbers.size() / 2;
+    Index elements = 1;
+    for (int dim = 0; dim < rank; ++dim) {
+        if (__builtin_mul_overflow(elements, numbers[dim], &elements) || elements >> 56) return PyErr_NoMemory();
+    }
+    auto* made = new Allocated{{}, nullptr, [](Allocated* self) { delete self; }, std::move(numbers), Buffer(elements)};
+    const Index* sizes = made->sizes_and_strides.data();
+    char* data = reinterpret_cast<char*>(made->buffer.data());
+    made->tensor = {data, kCpuDevice, 0, rank, kFloatCode, 32, 1, sizes, sizes + rank, 0};
+    PyObject* capsule = PyCapsule_New(made, "dltensor", destroy_unless_taken);
+    if (!capsule) delete made;
+    return capsule;
+} catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+}
 
 PyObject* recognize(PyObject*, PyObject* const* args, Py_ssize_t count) {
     if (count != 4) return PyErr_Format(PyExc_TypeError, "expected 4 arguments, got %zd", count);

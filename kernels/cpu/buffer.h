@@ -1,0 +1,25 @@
+// Memory for results and scratch space. Large blocks are kept for reuse: the system hands out fresh pages so slowly
+// that filling a new tensor can take longer than the convolution that computes it.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels.h"
+
+namespace normopt {
+
+// Uninitialised floats that start on a cache line.
+class Buffer {
+public:
+    explicit Buffer(Index count);
+    Buffer(const Buffer&) = delete;
+    ~Buffer();
+
+    float* data() const { return data_; }
+
+private:
+    std::size_t bytes_;
+    float* data_;
+};
+
+}  // namespace normopt

@@ -1,0 +1,99 @@
+// Packs weights, and chooses how to convolve.
+#include "conv.h"
+
+#include "buffer.h"
+#include "parallel.h"
+#include "product.h"
+
+namespace normopt {
+namespace {
+
+bool is_depthwise(const ConvShape& s) { return s.groups == s.channels && s.groups == s.out_channels && s.groups > 1; }
+
+// From [columns, depth] to [depth, width], with zeros in the columns that are left over.
+void transpose(const float* from, float* to, Index columns, Index width, Index depth) {
+    for (Index k = 0; k < depth; ++k) {
+        for (Index n = 0; n < width; ++n) to[k * width + n] = n < columns ? from[n * depth + k] : 0.0f;
+    }
+}
+
+// Copies what the convolution reads, padding included, to [batch, height, width, channels].
+void copy_padded(const Conv& conv, bool channels_last, float* to, Index height, Index width) {
+    const ConvShape& s = conv.shape;
+    const Index line = width * s.channels, copied = std::min(s.width, width - s.pad_left);
+    parallel_for(s.batch * height, s.batch * height * line, conv.threads, [&](Index begin, Index end) {
+        std::fill(to + begin * line, to + end * line, 0.0f);
+        for (Index i = begin; i < end && copied > 0; ++i) {
+            const Index image = i / height, row = i % height - s.pad_top;
+            if (row < 0 || row >= s.height) continue;
+            float* out = to + i * line + s.pad_left * s.channels;
+            const float* in = conv.x + image * s.height * s.width * s.channels;
+            if (channels_last) {
+                std::copy_n(in + row * s.width * s.channels, copied * s.channels, out);
+                continue;
+            }
+            for (Index c = 0; c < s.channels; ++c) {
+                const float* plane_row = in + (c * s.height + row) * s.width;
+                for (Index column = 0; column < copied; ++column) out[column * s.channels + c] = plane_row[column];
+            }
+        }
+    });
+}
+
+}  // namespace
+
+void activate(float* y, Index rows, Index columns, Index stride, Activation act) {
+    if (act == Activation::none) return;
+    if (columns == stride) columns *= rows, rows = 1;
+    with_activation(act, [&](auto function) {
+        for (float* row = y; rows-- > 0; row += rows ? stride : 0) {
+            for_vectors(columns, [&](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
+                store(row + i, function.forward(load(row + i, lanes)), lanes);
+            });
+        }
+    });
+}
+
+Index packed_conv_size(ConvShape s) {
+    const Index groups = is_depthwise(s) ? 1 : s.groups;
+    return groups * round_up(s.out_channels / groups, kLanes) * Panel::depth(s);
+}
+
+void pack_conv_weight(ConvShape s, const float* weight, float* packed, int threads) {
+    const Index depth = Panel::depth(s);
+    if (is_depthwise(s)) {
+        for (Index c = 0; c < s.channels; c += kLanes) {
+            transpose(weight + c * depth, packed + c * depth, s.channels - c, kLanes, depth);
+        }
+        return;
+    }
+    parallel_for(Panel::count(s), s.out_channels * depth, threads, [&](Index begin, Index end) {
+        for (Index i = begin; i < end; ++i) {
+            const Panel panel(s, i);
+            transpose(weight + panel.column * depth, packed + panel.offset, panel.columns, panel.width, depth);
+        }
+    });
+}
+
+void conv2d(ConvShape s, const float* x, bool channels_last, const float* packed, const float* bias,
+            const float* residual, float* y, Activation act, bool winograd, int threads) {
+    Conv conv{s, x, packed, bias, residual, y, act, threads};
+    const auto run = is_depthwise(s)                ? convolve_depthwise
+                     : winograd && winograd_pays(s) ? convolve_by_winograd
+                                                    : convolve_directly;
+    // A few channels make short products. Without borders to mind, a whole row of the kernel is one product.
+    const bool thin = run == convolve_directly && s.groups == 1 && s.channels < 16 && s.kernel_width > 1;
+    if (channels_last && !thin) return run(conv);
+
+    const Index height = (s.out_height - 1) * s.stride_height + (s.kernel_height - 1) * s.dilation_height + 1;
+    const Index width = (s.out_width - 1) * s.stride_width + (s.kernel_width - 1) * s.dilation_width + 1;
+    const Buffer padded(s.batch * height * width * s.channels);
+    copy_padded(conv, channels_last, padded.data(), height, width);
+    conv.x = padded.data();
+    conv.shape.height = height;
+    conv.shape.width = width;
+    conv.shape.pad_top = conv.shape.pad_left = 0;
+    run(conv);
+}
+
+}  // namespace normopt

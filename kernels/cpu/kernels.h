@@ -77,6 +77,16 @@ void pack_conv_weight(ConvShape shape, const float* weight, float* packed, int t
 void conv2d(ConvShape shape, const float* x, bool channels_last, const float* packed, const float* bias,
             const float* residual, float* y, Activation act, bool winograd, int threads);
 
+// On channels-last tensors, with the window and its padding given as for a convolution. There is no dilation.
+void max_pool(ConvShape shape, const float* x, float* y, int threads);
+
+// y = act(x * gate * scale + residual) on [batch, pixels, channels], where the gate is the sigmoid, or the hard one, of
+// expand(inner_act(reduce(mean over pixels))). The weights are [outputs, inputs]. Biases and residual may be null.
+void squeeze_excite(const float* x, const float* residual, float* y, Index batch, Index pixels, Index channels,
+                    Index hidden, const float* reduce_weight, const float* reduce_bias, const float* expand_weight,
+                    const float* expand_bias, bool hard_gate, float scale, Activation inner_act, Activation act,
+                    int threads);
+
 // Gives the system the memory that is kept for later results.
 void release_memory();
 

@@ -114,6 +114,8 @@ PyMethodDef methods[] = {
     bind<packed_conv_size>("packed_conv_size"),
     bind<pack_conv_weight>("pack_conv_weight"),
     bind<conv2d>("conv2d"),
+    bind<max_pool>("max_pool"),
+    bind<squeeze_excite>("squeeze_excite"),
     bind<release_memory>("release_memory"),
     variadic("recognize", recognize),
     variadic("per_channel", per_channel),

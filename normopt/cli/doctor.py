@@ -13,7 +13,7 @@ def doctor(as_json: o.Json = False) -> None:
         with screen.working():
             from normopt.backends import BACKENDS
             from normopt.bundle.manifest import library_versions
-            from normopt.layers.packed_conv import onednn_works
+            from normopt.layers.onednn import onednn_works
             from normopt.ops import native_status
             from normopt.tpu import audit, compiler
 

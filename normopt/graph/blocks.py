@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import inspect
+import itertools
 import linecache
 import operator
 from types import ModuleType
@@ -201,6 +202,45 @@ class Block:
             second.replace_all_uses_with(self.graph.call_module(self._adopt(layer, op.name), (first.args[0],)))
         self.graph.erase_node(second)
         self.graph.erase_node(first)
+
+    def unwrap(self, replacements: list[list[Op | Frame]]) -> None:
+        """Put in each step's place the calls that do its work. Places then count along the new steps."""
+        paths = {child: path for path, child in self._shell.named_modules()}
+        nodes = []
+        for node, steps in zip(self._nodes, replacements, strict=True):
+            layers = [paths.get(step.module) for step in steps if isinstance(step, Frame)]
+            if node.op != "call_module" or layers == [node.target] or None in layers:
+                if len(steps) != 1:
+                    raise self._refusal("it calls a layer in an unusual way")
+                nodes.append(node)
+                continue
+            result: Any = node.args[0]
+            with self.graph.inserting_before(node):
+                for layer in layers:
+                    nodes.append(result := self.graph.call_module(str(layer), (result,)))
+            node.replace_all_uses_with(result)
+            self.graph.erase_node(node)
+        self._nodes = nodes
+
+    def absorb(self, host: int, taken: tuple[int, ...], add: int | None, extras: list[Any], with_hooks: bool) -> bool:
+        """Replace a run of steps by `layer(x, residual, *extras)`, unless something else refers to a tensor in it."""
+        run = [self._nodes[place] for place in (host, *taken)]
+        addition = None if add is None else self._nodes[add]
+        if run[0].op != "call_module" or any(list(a.users) != [b] for a, b in itertools.pairwise(run)):
+            return False
+        if any(len(node.all_input_nodes) != 1 + (node is addition) for node in run):
+            return False  # an argument is computed, if only from a size
+        residual = addition and next(node for node in addition.all_input_nodes if node not in run)
+        arguments = run[0].args[0], residual, *extras
+        with self.graph.inserting_before(addition or run[0]):
+            if with_hooks:
+                fused = self.graph.call_module(str(run[0].target), arguments)
+            else:
+                fused = self.graph.call_method("forward", (self.graph.get_attr(str(run[0].target)), *arguments))
+        run[-1].replace_all_uses_with(fused)
+        for node in reversed(run):
+            self.graph.erase_node(node)
+        return True
 
     def redirect(self, position: int, layer: nn.Module) -> None:
         """Make one call of a child go to `layer`."""

@@ -18,3 +18,7 @@ def activate(x: Tensor, name: str | None) -> Tensor:
     if name == "hardswish":
         return F.hardswish(x)
     raise ValueError("unknown activation " + name)
+
+
+def finish(y: Tensor, residual: Tensor | None, act: str | None) -> Tensor:
+    return activate(y if residual is None else y + residual, act)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normopt import ops
-from normopt.layers.activation import activate
+from normopt.layers.activation import activate, finish
 
 
 def _buffer(tensor: Tensor | None) -> Tensor | None:
@@ -27,13 +27,16 @@ class FusedBatchNormAct(nn.Module):
     def extra_repr(self) -> str:
         return f"{len(self.running_mean)}, eps={self.eps}, act={self.act}"
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None, act: str | None = None) -> Tensor:
+        """`act(batch_norm(x) + residual)`. The activation defaults to the layer's own."""
+        if act is None:
+            act = self.act
         if torch.jit.is_scripting():
             y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
-            return activate(y, self.act)
+            return finish(y, residual, act)
         else:
             return ops.batch_norm_act(
-                x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps, act=self.act
+                x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps, residual=residual, act=act
             )
 
 

@@ -8,10 +8,13 @@ from normopt.passes.conv_epilogue import ConvEpilogue
 from normopt.passes.fold_bn import FoldBatchNorm
 from normopt.passes.fold_norm_affine import FoldNormAffine
 from normopt.passes.fold_scales import FoldScales
+from normopt.passes.fuse_blocks import FuseBlocks
 from normopt.passes.fuse_concat import FuseConcat
+from normopt.passes.fuse_squeeze_excite import FuseSqueezeExcite
 from normopt.passes.host_fallbacks import HostFallbacks
 from normopt.passes.native_norms import NativeNorms
-from normopt.passes.prepack_convs import PrepackConvs
+from normopt.passes.native_pools import NativePools
+from normopt.passes.prepack import PrepackConvs, PrepackLinears
 from normopt.passes.reparameterize import Reparameterize
 from normopt.passes.static_padding import StaticPadding
 from normopt.passes.stdconv import StdConvKernel, StdConvLayerNorm, StdConvSplit
@@ -33,9 +36,13 @@ PASSES: dict[str, type[Pass]] = {
         AdaptivePool,
         HostFallbacks,
         ChannelsLast,
+        FuseSqueezeExcite,
         PrepackConvs,
         ConvEpilogue,
+        PrepackLinears,
+        NativePools,
         NativeNorms,
         FuseConcat,
+        FuseBlocks,
     )
 }

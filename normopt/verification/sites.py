@@ -120,10 +120,11 @@ def _explain(capture: Capture, truth: list[Capture], i: int, allowed: float, emp
         return None
     by_distance = sorted(range(len(truth)), key=lambda j: abs(j - i))
     nearby = [truth[j] for j in by_distance[: 2 * _NEIGHBOURS + 1]]
+    scalable = [] if truth[i].activated else [other for other in nearby if not other.activated]
     distant = [truth[j] for j in by_distance[len(nearby) :]]  # a compacted Sequential renumbers its layers
     for status, measure, others, limit in (
         ("moved", _error, nearby, allowed),
-        ("rescaled", _affine_residual, [] if truth[i].activated else nearby, ROUNDING_FACTOR * allowed),
+        ("rescaled", _affine_residual, scalable, ROUNDING_FACTOR * allowed),
         ("moved", _error, distant, allowed),
     ):
         for other in others:

@@ -1,18 +1,24 @@
-"""prepack-convs and native-norms, and the layers that they put in."""
+"""The passes that pack weights and put in kernels, and the layers that they put in."""
 
 import copy
+import dataclasses
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from timm.layers import Conv2dSame
 from torch import nn
+from torch.nn.utils import prune
 from torchvision.ops import FrozenBatchNorm2d
 from toys import BN, assert_same, chain, conv, converted, images, matched, net, reasons, sample
 
+import normopt
 from normopt import ops
 from normopt.layers.norm_act import FusedBatchNormAct
-from normopt.layers.packed_conv import onednn_works
+from normopt.layers.onednn import onednn_works
+from normopt.passes.prepack import PrepackConvs
+from normopt.recipe import load_recipe
 
 needs_onednn = pytest.mark.skipif(not onednn_works(), reason="this torch has no oneDNN")
 needs_kernels = pytest.mark.skipif(not ops.native_status().available, reason="the C++ kernels are not built")
@@ -24,52 +30,101 @@ def operators(model, x):
     return {event.name for event in profile.events()}
 
 
-@needs_onednn
+engines = pytest.mark.parametrize(
+    "engine", [pytest.param("bundled", marks=needs_kernels), pytest.param("onednn", marks=needs_onednn)]
+)
+
+
+def on(engine):
+    recipe = load_recipe("cpu")
+    passes = [PrepackConvs(engine=engine) if isinstance(step, PrepackConvs) else step for step in recipe.passes]
+    return dataclasses.replace(recipe, passes=tuple(passes))
+
+
+def tuned(model, engine, x=None):
+    return normopt.convert(model, (images() if x is None else x,), recipe=on(engine)).model
+
+
+@engines
 @pytest.mark.parametrize("act", [nn.ReLU, nn.ReLU6, nn.SiLU, nn.GELU, nn.Hardswish])
-def test_the_activation_runs_in_the_packed_conv(act):
+def test_the_activation_runs_in_the_packed_conv(act, engine):
     model = chain(Conv2dSame(3, 8, 3, stride=2), BN(8), act())
     model[1].weight.data *= 8
-    result = converted(model, "cpu")
-    assert isinstance(result.model[2], nn.Identity)
-    assert "mkldnn::_convolution_pointwise" in operators(result.model, images())  # with no no_grad around it
-    assert_same(model, result.model, images(1, 15))
+    module = tuned(model, engine)
+    assert isinstance(module[2], nn.Identity)
+    used = operators(module, images())  # with no no_grad around it
+    assert "aten::conv2d" not in used and ("mkldnn::_convolution_pointwise" in used) == (engine == "onednn")
+    assert_same(model, module, images(1, 15))
 
 
-@needs_onednn
 def test_an_activation_that_is_shared_or_inexact_stays():
     model = net(lambda s, x: s.act(s.b(s.act(s.a(x))) + 1), a=conv(), b=conv(8, 8), act=nn.ReLU(inplace=True))
     assert isinstance(converted(model, "cpu").model.act, nn.ReLU)
     assert isinstance(converted(chain(conv(), nn.GELU("tanh")), "cpu").model[1], nn.GELU)
 
 
-@needs_onednn
-def test_a_packed_conv_follows_its_weight():
-    first, second = (converted(chain(conv(), nn.ReLU()), "cpu").model for _ in range(2))
-    x = images()
+@engines
+@pytest.mark.parametrize("name", ["resnet", "nfnet"])
+def test_the_module_survives_what_people_do_with_modules(engine, name):
+    x, model = images(size=32), sample(name)
+    module = tuned(model, engine, x)
+    for twin in copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
+        assert_same(model, twin, images(3, 47))
+    with torch.inference_mode():
+        assert_same(model, module, x)
+        assert_same(model, copy.deepcopy(module), x)
+    with torch.autocast("cpu"):
+        assert module(x).dtype == model(x).dtype == torch.bfloat16
+    torch.testing.assert_close(copy.deepcopy(module).double()(x.double()).float(), model(x), rtol=0, atol=1e-4)
+    gradients = [torch.autograd.grad(m(x.requires_grad_()).square().sum(), x)[0] for m in (model, module)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-3 * float(gradients[0].abs().max()))
+
+
+@engines
+def test_a_packed_conv_follows_its_weight(engine):
+    first, second = (tuned(chain(conv(), nn.ReLU()), engine) for _ in range(2))
     first.load_state_dict(second.state_dict())
+    x = images()
     torch.testing.assert_close(first(x), second(x))
-    torch.testing.assert_close(copy.deepcopy(first).double()(x.double()).float(), second(x))
-    first(x.requires_grad_()).sum().backward()
-    assert x.grad.abs().sum() > 0
+    prune.l1_unstructured(first[0], "weight", 0.5)
+    torch.testing.assert_close(first(x), torch.conv2d(x, first[0].weight, first[0].bias, 1, first[0].padding).relu())
+
+
+@needs_kernels
+def test_an_edit_through_data_is_noticed():
+    module, x = tuned(chain(conv(bias=False)), "bundled"), images()
+    before = module(x)
+    module[0].weight.data *= 2
+    torch.testing.assert_close(module(x), 2 * before)
 
 
 @needs_onednn
-def test_a_weight_is_packed_once_for_each_shape():
-    model = converted(chain(conv(), BN(8)), "cpu").model
+def test_onednn_packs_a_weight_once_for_each_shape():
+    model = tuned(chain(conv(), BN(8)), "onednn")
     packs = ["mkldnn::_reorder_convolution_weight" in operators(model, images(n, 20)) for n in (1, 4, 1, 4, 2)]
     assert packs == [True, True, False, False, True]
 
 
+@needs_kernels
+def test_linear_layers_and_max_pooling_run_on_the_kernels():
+    model = chain(conv(), nn.MaxPool2d((3, 3), 2, 1), nn.Flatten(2), nn.Linear(64, 5), nn.GELU())
+    x = images(size=16)
+    result = converted(model, "cpu", x)
+    assert not {"aten::linear", "aten::gelu", "aten::max_pool2d"} & operators(result.model, x)
+    assert "not square" in reasons(converted(chain(conv(), nn.MaxPool2d((2, 3))), "cpu"), "native-pools")
+
+
 def test_several_threads_share_one_module():
     model = sample("densenet")
-    tuned, inputs = converted(model, "cpu", images(size=32)).model, [images(n % 3 + 1, 32 + n) for n in range(8)]
+    module, inputs = converted(model, "cpu", images(size=32)).model, [images(n % 3 + 1, 32 + n) for n in range(8)]
     with ThreadPoolExecutor(4) as pool:
-        for x, y in zip(inputs, pool.map(tuned, inputs), strict=True):
+        for x, y in zip(inputs, pool.map(module, inputs), strict=True):
             assert_same(model, lambda _, y=y: y, x)
 
 
-def test_without_onednn_the_convs_stay_plain(monkeypatch):
-    monkeypatch.setattr("normopt.passes.prepack_convs.onednn_works", lambda: False)
+def test_without_onednn_or_the_kernels_the_convs_stay_plain(monkeypatch):
+    monkeypatch.setattr("normopt.passes.prepack.onednn_works", lambda: False)
+    monkeypatch.setattr(ops, "native_status", lambda: ops.NativeStatus(False, None, False, "not built"))
     result = converted(chain(conv(), BN(8)), "cpu")
     assert type(result.model[0]) is nn.Conv2d and "no oneDNN" in reasons(result, "prepack-convs")
 

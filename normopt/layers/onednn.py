@@ -1,0 +1,101 @@
+"""Convolution on a weight that is packed for oneDNN. This is the only place that uses torch's private operators."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normopt.layers.activation import finish
+from normopt.layers.same_conv import pad_same
+
+# Each activation as oneDNN's post-op: its name, scalars and algorithm.
+_EPILOGUES: dict[str | None, tuple[str, list[float], str]] = {
+    None: ("none", [], ""),
+    "relu": ("relu", [], ""),
+    "relu6": ("hardtanh", [0.0, 6.0], ""),
+    "silu": ("swish", [], ""),
+    "gelu": ("gelu", [], "none"),
+    "hardswish": ("hardswish", [], ""),
+}
+
+
+@functools.cache
+def onednn_works() -> bool:
+    """Whether this torch has the private operators, with the signatures and results that are expected here."""
+    x = torch.linspace(-1, 1, 200, dtype=torch.float32, device="cpu").view(1, 8, 5, 5)
+    weight = torch.linspace(-1, 2, 576, dtype=torch.float32, device="cpu").view(8, 8, 3, 3)
+    x = x.contiguous(memory_format=torch.channels_last)
+    geometry = [1, 1], [1, 1], [1, 1], 1
+    try:
+        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, list(x.shape))
+        convolve = torch.ops.mkldnn._convolution_pointwise
+        y = convolve.default(x, packed, None, *geometry, "relu", [], "")
+        added = convolve.binary(x, x, packed, None, *geometry, "add", None, "relu", [], None)
+    except (AttributeError, RuntimeError):
+        return False
+    plain = F.conv2d(x, weight, padding=1)
+    return torch.allclose(y, plain.relu(), atol=1e-4) and torch.allclose(added, (plain + x).relu(), atol=1e-4)
+
+
+class OneDnnConvolver:
+    """Keeps a weight packed for each of the last few input shapes, until torch's version counter shows a change.
+
+    oneDNN chooses the layout by shape, and given another it reorders on every call, more slowly than from scratch.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._packs: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OneDnnConvolver, (self.capacity,)  # oneDNN's tensors cannot be copied
+
+    def run(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        geometry: tuple[Any, ...],
+        residual: Tensor | None,
+        act: str | None,
+    ) -> Tensor | None:
+        """`act(conv2d(x) + residual)`, or None where a plain convolution must run."""
+        stride, padding, dilation, groups = geometry
+        if not _servable(x, weight, bias, residual) or x.shape[1] != weight.shape[1] * groups:
+            return None
+        if padding is None:
+            x, padding = pad_same(x, list(weight.shape[2:]), list(stride), list(dilation))
+        key = weight.data_ptr(), weight._version, x.shape, *padding, *stride, *dilation, torch.get_num_threads()
+        if entry := self._packs.get(key):
+            packed = entry[0]
+        else:
+            reorder = torch.ops.mkldnn._reorder_convolution_weight
+            packed = reorder(weight.detach(), padding, stride, dilation, groups, list(x.shape))
+            # Holding the weight keeps its address from being reused. A new dict, as other threads may read the old.
+            self._packs = dict([*self._packs.items(), (key, (packed, weight.detach()))][-self.capacity :])
+        convolve, arguments = torch.ops.mkldnn._convolution_pointwise, (packed, bias, padding, stride, dilation, groups)
+        if residual is None:
+            return convolve.default(x, *arguments, *_EPILOGUES[act])
+        sizes = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
+        shape = len(x), len(weight), *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sizes)
+        if act in (None, "relu") and residual.shape == shape:
+            return convolve.binary(x, residual, *arguments, "add", None, act, [], None)
+        return finish(convolve.default(x, *arguments, *_EPILOGUES[None]), residual, act)
+
+
+def _servable(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function_unary(x):
+        return False
+    tensors = [tensor for tensor in (x, weight, *others) if tensor is not None]
+    return (
+        all(tensor.is_cpu and tensor.dtype is torch.float32 for tensor in tensors)
+        and type(x) is Tensor
+        and x.dim() == 4
+        and x.numel() > 0
+        and not weight.is_inference()  # it has no version counter to show a change
+        and not torch.is_autocast_enabled("cpu")
+        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and onednn_works()
+    )

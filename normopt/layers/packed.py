@@ -1,0 +1,92 @@
+"""Layers whose weight is packed once, instead of on every call, and that can add a residual and activate.
+
+`weight` stays the source of truth. With gradients, autocast, tracing, another device or another dtype, they run as
+the plain layers do.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from normopt.layers.activation import finish
+from normopt.layers.onednn import OneDnnConvolver
+from normopt.layers.same_conv import pad_same
+from normopt.ops.backend import run
+from normopt.ops.native.convolution import Convolver, Geometry
+
+_POINTWISE = tuple(Geometry())
+
+
+def _conv2d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...], residual: Tensor | None, act: str | None
+) -> Tensor:
+    stride, padding, dilation, groups = geometry
+    if padding is None:
+        x, padding = pad_same(x, list(weight.shape[2:]), list(stride), list(dilation))
+    return finish(F.conv2d(x, weight, bias, stride, padding, dilation, groups), residual, act)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, residual: Tensor | None, act: str | None) -> Tensor:
+    return finish(F.linear(x, weight, bias), residual, act)
+
+
+class PackedConv2d(nn.Conv2d):
+    """Returns channels_last tensors."""
+
+    def __init__(self, source: nn.Conv2d, same_pad: bool, act: str | None, convolver: Convolver | OneDnnConvolver):
+        geometry = {name: getattr(source, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
+        super().__init__(source.in_channels, source.out_channels, **geometry, device="meta")
+        self.weight, self.bias = source.weight, source.bias
+        self.same_pad = same_pad
+        self.act = act
+        self._convolver = convolver
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, same_pad={self.same_pad}, act={self.act}"
+
+    def forward(self, x: Tensor, residual: Tensor | None = None, act: str | None = None) -> Tensor:
+        """`act(conv(x) + residual)`. The activation defaults to the layer's own."""
+        if act is None:
+            act = self.act
+        if torch.jit.is_scripting():
+            padding: list[int] = list(self.padding)  # type: ignore[arg-type]
+            if self.same_pad:
+                x, padding = pad_same(x, list(self.kernel_size), list(self.stride), list(self.dilation))
+            y = F.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+            return finish(y, residual, act)
+        else:
+            weight, bias = _weight_and_bias(self)
+            geometry = self.stride, None if self.same_pad else self.padding, self.dilation, self.groups
+            if isinstance(convolver := self._convolver, Convolver):
+                return run(convolver.run, _conv2d, x, weight, bias, geometry, residual, act)
+            packed = convolver.run(x, weight, bias, geometry, residual, act)
+            return _conv2d(x, weight, bias, geometry, residual, act) if packed is None else packed
+
+
+class PackedLinear(nn.Linear):
+    def __init__(self, source: nn.Linear, act: str | None) -> None:
+        super().__init__(source.in_features, source.out_features, device="meta")
+        self.weight, self.bias = source.weight, source.bias
+        self.act = act
+        self._convolver = Convolver()
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, act={self.act}"
+
+    def forward(self, x: Tensor, residual: Tensor | None = None, act: str | None = None) -> Tensor:
+        """`act(linear(x) + residual)`. The activation defaults to the layer's own."""
+        if act is None:
+            act = self.act
+        if torch.jit.is_scripting():
+            return finish(F.linear(x, self.weight, self.bias), residual, act)
+        else:
+            return run(self._convolver.run, _linear, x, *_weight_and_bias(self), _POINTWISE, residual, act)
+
+
+def _weight_and_bias(layer: nn.Conv2d | nn.Linear) -> tuple[Any, Tensor | None]:
+    try:
+        return layer._parameters["weight"], layer._parameters["bias"]  # several times quicker than the attributes
+    except KeyError:  # as after pruning
+        return layer.weight, layer.bias

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -49,7 +50,9 @@ def tune(original: nn.Module, example: tuple[Any, ...], recipe: Recipe, dtype: t
             best, after = trial, times["trial"]
             changes.append(f"dropped {step.name}" if other is None else f"changed {step.name} to {other.options()}")
     batch = shapes.batch_size(inputs)
-    return best, Speed(before.median, after.median, before.median / after.median, batch, torch.get_num_threads(), changes)
+    return best, Speed(
+        before.median, after.median, before.median / after.median, batch, torch.get_num_threads(), changes
+    )
 
 
 def _snapshot(model: nn.Module, dtype: torch.dtype) -> nn.Module:
@@ -65,7 +68,7 @@ def _snapshot(model: nn.Module, dtype: torch.dtype) -> nn.Module:
 def _trials(first: Rewritten, times: Mapping[str, Timing]) -> Iterator[tuple[Pass, Pass | None]]:
     """Each pass with what to try in its place, the last pass first. `times` are from before each, then the result."""
     names = list(times)
-    for name, following in reversed(list(zip(names, names[1:], strict=False))):
+    for name, following in reversed(list(itertools.pairwise(names))):
         step = next(step for step in first.recipe.passes if step.name == name)
         yield from ((step, other) for other in step.alternatives())
         if any(_clearly_faster(times[name], times[later]) for later in (following, "result")):

@@ -10,13 +10,13 @@ import torch
 
 from normopt import trees
 from normopt.backends import BACKENDS
-from normopt.timing import time_interleaved
 from normopt.bundle.opening import Architecture, Bundle
 from normopt.errors import CheckFailed, InputError
 from normopt.graph import shapes
 from normopt.graph.modules import cast
 from normopt.models.examples import require_affordable
 from normopt.progress import quiet, step
+from normopt.timing import time_interleaved
 
 
 @dataclass(frozen=True)

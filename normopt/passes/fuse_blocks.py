@@ -6,7 +6,7 @@ from torch import nn
 
 from normopt.graph.blocks import Block
 from normopt.graph.recording import Recording
-from normopt.graph.trace import Frame, Op, Refused, Value
+from normopt.graph.trace import Frame, Op, Value
 from normopt.graph.wrappers import Wrappers
 from normopt.layers.norm_act import FusedBatchNormAct
 from normopt.layers.packed import PackedConv2d, PackedLinear

@@ -4,7 +4,7 @@ import dataclasses
 import platform
 from dataclasses import dataclass
 
-from timm.layers import Conv2dSame
+from timm.layers import Conv2dSame, Linear
 from torch import nn
 
 from normopt import ops
@@ -96,7 +96,7 @@ class PrepackLinears(Pass):
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         for module, frames in recording.calls.items():
-            if type(module) is nn.Linear and module is not recording.model:
+            if type(module) in (nn.Linear, Linear) and module is not recording.model:
                 with plan.considering(module):
                     _require_plain(recording, module, frames)
                     require_float32_kernels(plan, frames)

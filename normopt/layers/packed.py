@@ -59,7 +59,8 @@ class PackedConv2d(nn.Conv2d):
         else:
             weight, bias = _weight_and_bias(self)
             geometry = self.stride, None if self.same_pad else self.padding, self.dilation, self.groups
-            if isinstance(convolver := self._convolver, Convolver):
+            convolver = self._convolver
+            if isinstance(convolver, Convolver):
                 return run(convolver.run, _conv2d, x, weight, bias, geometry, residual, act)
             packed = convolver.run(x, weight, bias, geometry, residual, act)
             return _conv2d(x, weight, bias, geometry, residual, act) if packed is None else packed

@@ -125,6 +125,8 @@ def _explain(capture: Capture, truth: list[Capture], i: int, allowed: float, emp
     for status, measure, others, limit in (
         ("moved", _error, nearby, allowed),
         ("rescaled", _affine_residual, scalable, ROUNDING_FACTOR * allowed),
+        # A scale of zero turns anything into a constant, so that says something only of the module itself.
+        ("rescaled", lambda a, b: _affine_residual(b, a), scalable[:1], ROUNDING_FACTOR * allowed),
         ("moved", _error, distant, allowed),
     ):
         for other in others:
@@ -134,7 +136,7 @@ def _explain(capture: Capture, truth: list[Capture], i: int, allowed: float, emp
 
 
 def _affine_residual(capture: Capture, truth: Capture) -> float:
-    """What is left after the best per-channel scale and shift, in either direction: a scale may be zero."""
+    """What is left of `capture` after the best per-channel scale and shift of `truth`."""
     if capture.shape != truth.shape or not capture.sample.dim():
         return math.inf
 
@@ -147,5 +149,5 @@ def _affine_residual(capture: Capture, truth: Capture) -> float:
     best = math.inf
     for axis in {min(1, capture.sample.dim() - 1), capture.sample.dim() - 1}:
         a, b = (c.sample.double().movedim(axis, 0).reshape(c.sample.shape[axis], -1) for c in (capture, truth))
-        best = min(best, float(torch.minimum(residual(a, b), residual(b, a)).max()))
+        best = min(best, float(residual(a, b).max()))
     return best

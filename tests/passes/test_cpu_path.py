@@ -86,7 +86,7 @@ def test_a_packed_conv_follows_its_weight(engine):
     first.load_state_dict(second.state_dict())
     x = images()
     torch.testing.assert_close(first(x), second(x))
-    prune.l1_unstructured(first[0], "weight", 0.5)
+    prune.ln_structured(first[0], "weight", 0.5, n=1, dim=0)
     torch.testing.assert_close(first(x), torch.conv2d(x, first[0].weight, first[0].bias, 1, first[0].padding).relu())
 
 

@@ -2,15 +2,19 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import normopt
+from normopt import ops
 from normopt.graph.modules import duplicate
 from normopt.models.loading import load_model
 
 BN = nn.BatchNorm2d
+
+needs_kernels = pytest.mark.skipif(not ops.native_status().available, reason="the C++ kernels are not built")
 
 
 def conv(cin=3, cout=8, kernel=3, **options):
@@ -80,6 +84,13 @@ def reasons(result, name):
 
 def matched(result, name):
     return [site.module for step in result.report.passes if step.name == name for site in step.matches]
+
+
+def operators(model, x):
+    """The names of the operators that a forward pass runs. Unlike `called`, this leaves the kernels on."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(x)
+    return {event.name for event in profile.events()}
 
 
 def called(model, *inputs):

@@ -13,6 +13,7 @@ from normopt.ops.functional import (
     var,
     var_mean,
 )
+from normopt.ops.native.memory import release_memory
 from normopt.ops.reference import ACTIVATIONS
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "concat_batch_norm_act",
     "group_norm_act",
     "native_status",
+    "release_memory",
     "renorm",
     "standardize_weight",
     "std",

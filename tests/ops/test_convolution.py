@@ -27,7 +27,9 @@ def packed(*args, same=False, winograd=True, **options):
 def check(layer, x, act=None, with_residual=False):
     convolve = conv2d_same if layer.same_pad else F.conv2d
     bias = None if layer.bias is None else layer.bias.double()
-    expected = convolve(x.double(), layer.weight.double(), bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+    expected = convolve(
+        x.double(), layer.weight.double(), bias, layer.stride, layer.padding, layer.dilation, layer.groups
+    )
     residual = random(*expected.shape, last=True) if with_residual else None
     expected = ACTIVATIONS[act][0](expected + residual if with_residual else expected)
     for _ in each_build():
@@ -44,7 +46,9 @@ def check(layer, x, act=None, with_residual=False):
 )  # fmt: skip
 def test_any_geometry(grouping, inputs, outputs, size, kernel, stride, dilation, padding, act, flags):
     (groups, depthwise), (bias, with_residual, last) = grouping, flags
-    assume(not padding or all(n + 2 * p > d * (k - 1) for n, p, d, k in zip(size, padding, dilation, kernel, strict=True)))
+    assume(
+        not padding or all(n + 2 * p > d * (k - 1) for n, p, d, k in zip(size, padding, dilation, kernel, strict=True))
+    )
     inputs, outputs = (groups, groups) if depthwise else (inputs * groups, outputs * groups)
     layer = packed(inputs, outputs, kernel, stride, padding or 0, dilation, groups, bias, same=padding is None)
     check(layer, random(2, inputs, *size, last=last), act, with_residual)
@@ -70,10 +74,20 @@ def test_winograd_is_used_where_it_is_allowed():
 
 @pytest.mark.parametrize(
     ("inputs", "outputs", "kernel", "groups", "size"),
-    [(700, 150, 1, 1, 19), (300, 70, 3, 1, 5), (40, 40, 3, 1, 45), (96, 96, 3, 3, 9), (3, 20, 7, 1, 50), (72, 72, 5, 72, 20)],
+    [
+        (700, 150, 1, 1, 19),
+        (300, 70, 3, 1, 5),
+        (40, 40, 3, 1, 45),
+        (96, 96, 3, 3, 9),
+        (3, 20, 7, 1, 50),
+        (72, 72, 5, 72, 20),
+    ],
 )
 def test_large_work_is_shared_without_changing_a_bit(inputs, outputs, kernel, groups, size):
-    layer, x = packed(inputs, outputs, kernel, padding=kernel // 2, groups=groups), random(2, inputs, size, size, last=True)
+    layer, x = (
+        packed(inputs, outputs, kernel, padding=kernel // 2, groups=groups),
+        random(2, inputs, size, size, last=True),
+    )
     check(layer, x, "silu", with_residual=True)
     before, results = torch.get_num_threads(), []
     try:

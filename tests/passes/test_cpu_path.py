@@ -11,7 +11,20 @@ from timm.layers import Conv2dSame
 from torch import nn
 from torch.nn.utils import prune
 from torchvision.ops import FrozenBatchNorm2d
-from toys import BN, assert_same, chain, conv, converted, images, matched, net, reasons, sample
+from toys import (
+    BN,
+    assert_same,
+    chain,
+    conv,
+    converted,
+    images,
+    matched,
+    needs_kernels,
+    net,
+    operators,
+    reasons,
+    sample,
+)
 
 import normopt
 from normopt import ops
@@ -21,13 +34,6 @@ from normopt.passes.prepack import PrepackConvs
 from normopt.recipe import load_recipe
 
 needs_onednn = pytest.mark.skipif(not onednn_works(), reason="this torch has no oneDNN")
-needs_kernels = pytest.mark.skipif(not ops.native_status().available, reason="the C++ kernels are not built")
-
-
-def operators(model, x):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        model(x)
-    return {event.name for event in profile.events()}
 
 
 engines = pytest.mark.parametrize(

@@ -32,7 +32,9 @@ def functional(s, x):
         lambda: chain(conv(), Bottleneck(8, 4, 2, nn.Sequential(conv(8, 16, 1, stride=2), BN(16))), Bottleneck(16, 4)),
         lambda: chain(conv(), InvertedResidual(8, 8, 1, 2)),
         lambda: chain(conv(), timm.models.resnet.BasicBlock(8, 8, attn_layer="se")),
-        lambda: chain(conv(), timm.models._efficientnet_blocks.UniversalInvertedResidual(8, 8, layer_scale_init_value=1)),
+        lambda: chain(
+            conv(), timm.models._efficientnet_blocks.UniversalInvertedResidual(8, 8, layer_scale_init_value=1)
+        ),
         lambda: around(functional),
     ],
 )

@@ -35,6 +35,8 @@ _SIZE_SYNTAX = (
     ast.Tuple, ast.Load, ast.operator, ast.unaryop, ast.cmpop, ast.boolop,
 )  # fmt: skip
 _CONTAINERS = (None, "builtins.tuple", "builtins.list", "builtins.dict", "collections.OrderedDict")
+# `__torch__.torchvision.ops.misc` names a class, not an operator.
+_FOREIGN_OPERATOR = r"(?<!__torch__\.torchvision\.)\bops\.(?!prim\.|aten\.|torchvision\.)\w+"
 _QUOTING = re.compile(r"['\"\\\n\r()]")
 
 
@@ -115,7 +117,7 @@ def screen_pt2(path: Path) -> None:
 
 def screen_torchscript(path: Path) -> None:
     """TorchScript's interpreter runs no Python, but it has file operators and calls `__setstate__` on loading."""
-    suspects = re.compile(r"__setstate__|(\bsave|from_file)\s*\(|\bops\.(?!prim\.|aten\.|torchvision\.)\w+|PythonOp")
+    suspects = re.compile(r"__setstate__|(\bsave|from_file)\s*\(|PythonOp|" + _FOREIGN_OPERATOR)
     with zipfile.ZipFile(path) as archive:
         for name, entry in _entries(archive, path).items():
             if name.lower().endswith(".py") and (found := suspects.search(archive.read(entry).decode())):

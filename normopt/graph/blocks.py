@@ -209,7 +209,8 @@ class Block:
         nodes = []
         for node, steps in zip(self._nodes, replacements, strict=True):
             layers = [paths.get(step.module) for step in steps if isinstance(step, Frame)]
-            if node.op != "call_module" or layers == [node.target] or None in layers:
+            # The op of a layout hook has the node of the call that it follows.
+            if node.op != "call_module" or layers == [node.target] or None in layers or len(layers) < len(steps):
                 if len(steps) != 1:
                     raise self._refusal("it calls a layer in an unusual way")
                 nodes.append(node)

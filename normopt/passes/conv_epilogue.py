@@ -9,7 +9,7 @@ from normopt.graph.trace import Frame, Op, Refused, Value
 from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.layers.same_conv import SameConv2d
 from normopt.passes.base import Pass, Plan
-from normopt.passes.fusion import _activation_name, take_activation
+from normopt.passes.fusion import activation_name, take_activation
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class _Blocks:
         places = set()
         for conv, result in zip(convs, results, strict=True):
             op = _only_reader(result)
-            if op is None or conv.parent is None or not (name := _activation_name(op)):
+            if op is None or conv.parent is None or not (name := activation_name(op)):
                 return None
             step: Op | Frame = op if op.frame is conv.parent else op.frame
             if isinstance(step, Frame) and (

@@ -133,6 +133,11 @@ def test_a_wrapper_with_a_side_effect_is_still_called():
     assert module[1].a.count == before + 1
 
 
+def test_a_layer_that_restores_the_layout_is_still_called():
+    model = around(lambda s, x: s.skip(s.pool(s.a(x)).view(-1, 8 * 36)), pool=nn.AvgPool2d(2), skip=nn.Identity())
+    assert matched(converted(model, "cpu"), "fuse-blocks") == ["1"]
+
+
 def test_a_block_that_cannot_be_traced_says_so():
     result = converted(around(lambda s, x, extra=None: s.a(x) + x), "cpu")
     assert "optional" in reasons(result, "fuse-blocks")

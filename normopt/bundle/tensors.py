@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from normopt.bundle.manifest import PROBES, WEIGHTS
 from normopt.errors import InputError
 from normopt.graph.modules import cast, float_dtype
+from normopt.models.checkpoints import load_state
 from normopt.verification.compare import Expected
 
 
@@ -51,7 +52,7 @@ def load_weights(model: nn.Module, state: dict[str, Tensor]) -> nn.Module:
     floats = [tensor for tensor in state.values() if tensor.is_floating_point()]
     if floats and (dtype := max(floats, key=Tensor.numel).dtype) != float_dtype(model):
         cast(model, dtype)
-    model.load_state_dict({name: state[name] for name in own.keys() & state.keys()}, strict=False)
+    load_state(model, state)
     return model.eval()
 
 

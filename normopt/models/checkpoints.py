@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -135,7 +135,18 @@ def load_into(model: nn.Module, state: dict[str, Tensor], path: Path) -> None:
         raise InputError(f"{path} has quantised or empty tensors for {_some(hollow)}. Pass the floating-point weights.")
     if broken := [name for name, tensor in state.items() if name in own and tensor.isnan().any()]:
         raise InputError(f"{path} has NaN in {_some(broken)}. Use a checkpoint from before the training diverged.")
-    model.load_state_dict({name: tensor for name, tensor in state.items() if name in own}, strict=False)
+    load_state(model, state)
+
+
+def load_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Load tensors that are known to fit. They go under the model's own layer versions, which some layers demand."""
+    versioned = model.state_dict()
+    for name in list(versioned):
+        if name in state:
+            versioned[name] = state[name]
+        else:
+            del versioned[name]
+    model.load_state_dict(versioned, strict=False)
 
 
 def cut_down(whole: nn.Module, part: nn.Module) -> dict[str, Tensor]:

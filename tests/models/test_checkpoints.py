@@ -168,3 +168,10 @@ def test_a_classifiers_checkpoint_serves_its_feature_extractor(tmp_path):
     state = load_model("test_convnext", random_weights=True, arguments={"num_classes": 3}).module.state_dict()
     loaded = load(tmp_path, state, model="test_convnext", arguments={"features_only": True})
     assert torch.equal(loaded.module.stages_1.blocks[0].gamma, state["stages.1.blocks.0.gamma"])
+
+
+def test_a_model_that_demands_its_layers_versions(tmp_path):
+    state = torchvision.models.mnasnet0_5().state_dict()
+    safetensors.torch.save_file(state, tmp_path / "weights.safetensors")
+    loaded = load_model("torchvision:mnasnet0_5", checkpoint=tmp_path / "weights.safetensors")
+    assert all(torch.equal(tensor, state[name]) for name, tensor in loaded.module.state_dict().items())

@@ -41,8 +41,11 @@ def watchable(model: Any) -> dict[str, nn.Module]:
     return {path: m for path, m in model.named_modules() if path and not isinstance(m, torch.jit.ScriptModule)}
 
 
-def capturing(paths: Collection[str]) -> Callable[..., list[Capture]]:
-    """A function `(model, *inputs)` that returns the first float output of each call of these modules, in order."""
+def capturing(paths: Collection[str], arguments: bool = False) -> Callable[..., list[Capture]]:
+    """A function `(model, *inputs)` that returns the first float output of each call of these modules, in order.
+
+    With `arguments`, it returns the first float argument instead.
+    """
 
     def call(model: nn.Module, *inputs: Any) -> list[Capture]:
         captures: list[Capture] = []
@@ -59,11 +62,12 @@ def capturing(paths: Collection[str]) -> Callable[..., list[Capture]]:
                 captures.append(Capture(path, calls[path], last[2], tuple(x.shape), last[3]))
             calls[path] += 1
 
-        handles = [
-            module.register_forward_hook(lambda module, _, output, path=path: hook(path, module, output))  # type: ignore[misc]
-            for path, module in watchable(model).items()
-            if path in paths
-        ]
+        def watch(path: str, module: nn.Module) -> Any:
+            if arguments:
+                return module.register_forward_pre_hook(lambda module, given: hook(path, module, given))
+            return module.register_forward_hook(lambda module, _, output: hook(path, module, output))
+
+        handles = [watch(path, module) for path, module in watchable(model).items() if path in paths]
         try:
             model(*inputs)
         finally:

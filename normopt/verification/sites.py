@@ -5,6 +5,7 @@ structure has changed, a tensor may be the original's or a neighbour's, up to a 
 No fold crosses an activation, so an activation's output must always match.
 """
 
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -70,6 +71,7 @@ def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...],
     unequal = {capture.path for (capture, i), error in zip(pairs, errors, strict=True) if error > allowed(i)}
     agreeing = {capture.path for capture, _ in pairs} - unequal
     restructured = _restructured(reference.original, candidate)
+    arguments = functools.cache(lambda: reference.run_exact(inputs, capturing(originals, arguments=True)))
     sites = []
     for (capture, i), error in zip(pairs, errors, strict=True):
         status = "same" if error <= allowed(i) else "differs"
@@ -79,6 +81,11 @@ def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...],
             status, error = _explain(capture, truth, i, allowed(i), emptied) or (status, error)
             if status == "differs" and capture.shape != truth[i].shape and scope:
                 continue  # its work has gone elsewhere within a block that is right
+            if status == "differs" and not truth[i].activated and not emptied:
+                # It may have taken over arithmetic from its parent's `forward`, whose result only an argument shows.
+                handed_on = (other for other in arguments() if scope in _ancestors(other.path))
+                if (least := min((_error(capture, other) for other in handed_on), default=math.inf)) <= allowed(i):
+                    status, error = "moved", least
         tolerance = allowed(i) * (ROUNDING_FACTOR if status == "rescaled" else 1)
         sites.append(SiteCheck(capture.path, error, tolerance, status))
     weighted = {path for path, module in modules.items() if any(_own_tensors(module))}

@@ -104,3 +104,24 @@ def test_a_map_of_labels_may_differ_in_a_tie_but_not_in_a_row():
         changed = labels.clone()
         changed[0, 0, :count] += 1
         assert normopt.verify(lambda x: labels, lambda x, changed=changed: changed, (images(),)).passed == passes
+
+
+@pytest.mark.parametrize("centre", [1.0, 1.1])
+def test_a_layer_may_take_over_its_parents_residual_add(centre):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mix, self.after = nn.Conv2d(3, 3, 3, padding=1, groups=3), nn.Conv2d(3, 3, 1)
+            nn.init.zeros_(self.after.weight)  # so that only the inner tensors can tell
+
+        def forward(self, x):
+            return self.after(x + self.mix(x))
+
+    class Merged(Block):
+        def forward(self, x):
+            return self.after(self.mix(x))
+
+    model, merged = Block().eval(), Merged().eval()
+    merged.load_state_dict(model.state_dict())
+    merged.mix.weight.data[:, 0, 1, 1] += centre
+    assert normopt.verify(model, merged, (images(),)).culprit == (None if centre == 1 else "mix")

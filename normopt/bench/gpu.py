@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normopt import ops
 from normopt.bench.gpu_cases import Bench, Case, Contest, Function, cases
 from normopt.errors import BackendMissing, CheckFailed, summary, unknown
 from normopt.gpu import timing
+from normopt.gpu.layers import switches
 
 BANDWIDTH_GOAL = 0.8
 
@@ -26,12 +27,12 @@ class GpuRow:
     compiled: float | None = None  # None if time ran out, or torch.compile failed
     of_copy: float | None = None  # the kernel's bandwidth as a fraction of a device copy's; None for a small input
     error: str | None = None
-    compile_error: str | None = None
+    notices: tuple[str, ...] = ()
 
     def missed(self) -> list[str]:
         slow = self.goal and self.ours and self.pytorch and self.pytorch / self.ours < self.goal
         narrow = self.of_copy is not None and self.of_copy < BANDWIDTH_GOAL
-        return [f"{self.goal:g}x" for _ in range(bool(slow))] + [f"{BANDWIDTH_GOAL:.0%}"] * narrow
+        return ([f"{self.goal:g}x"] if slow else []) + ([f"{BANDWIDTH_GOAL:.0%}"] if narrow else [])
 
 
 def find_bench(rehearsal: bool) -> Bench:
@@ -73,7 +74,7 @@ def benchmark_gpu(bench: Bench, bandwidth: float, only: str | None, compile_unti
             try:
                 row.compiled = _measure_compiled(contest_again(), bench)
             except Exception as error:
-                row.compile_error = summary(error)
+                row.notices += (f"torch.compile failed: {summary(error)}",)
             yield row
 
 
@@ -90,6 +91,10 @@ def _measure(case: Case, bench: Bench, bandwidth: float, row: GpuRow) -> Callabl
         _check_agreement(ours(), theirs())
         seconds = _time(bench, ours=ours, theirs=theirs)
     row.ours, row.pytorch = seconds["ours"], seconds["theirs"]
+    if isinstance(contest.ours, nn.Module):
+        board = switches(contest.ours).values()
+        on = sum(list(switch.trials.values())[-1].won for switch in board if switch.trials)
+        row.notices = *contest.notices, f"At the benchmark's shape, kernels are on in {on} of {len(board)} layers."
     if contest.passes is None:
         return lambda: contest
     row.of_copy = contest.passes * contest.inputs[0].nbytes / row.ours / bandwidth

@@ -45,6 +45,7 @@ class Contest:
     their_layout: torch.memory_format | None = None  # of the first input, if not ours
     backward_only: bool = False
     forced: bool = True  # whether `ours` runs on the triton backend; a model makes its own choice
+    notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -107,10 +108,10 @@ def _resnet50(dtype: torch.dtype, bench: Bench) -> Contest:
         "sample:tiny_resnet" if bench.rehearsal else "resnet50", random_weights=True
     ).module
     # A small example keeps the check on the CPU short. The layers hold their trials for batch 32 on the first call.
-    converted = pipeline.convert(original, (torch.randn(2, 3, 32, 32),), "cuda", dtype=dtype).model.to(bench.device)
+    result = pipeline.convert(original, (torch.randn(2, 3, 32, 32),), "cuda", dtype=dtype)
     original = original.to(bench.device, dtype).to(memory_format=NHWC).requires_grad_(False)  # type: ignore[call-overload]
     x = bench.random((32, 3, 224, 224), dtype, NHWC)
-    return Contest((x,), converted, original, forced=False)
+    return Contest((x,), result.model.to(bench.device), original, forced=False, notices=tuple(result.report.notices))
 
 
 def cases() -> Iterator[Case]:

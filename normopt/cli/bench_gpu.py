@@ -48,8 +48,9 @@ def bench_gpu(
             cells = *map(_microseconds, (row.ours, row.pytorch, row.compiled)), speedup, share, ", ".join(row.missed())
             table.add_row(row.name, *cells)
         print_table(screen.out, table)
-        for cause in {row.compile_error for row in rows.values()} - {None}:
-            screen.out.print(f"Note: torch.compile failed: {cause}", soft_wrap=True)
+        for row in rows.values():
+            if row.notices:
+                screen.out.print(f"Note: {row.name}: {' '.join(row.notices)}", soft_wrap=True)
         if failures := [f"{row.name}: {row.error}." for row in rows.values() if row.error]:
             raise CheckFailed(" ".join(failures))
 

@@ -69,7 +69,7 @@ def test_variance(dtype, shape, dim):
 
 
 @pytest.mark.parametrize(("mean", "spread"), [(1e5, 1), (0, 1e15), (0, 1e-15), (1e20, 1e15), (0.1, 0), (-3e38, 0)])
-@pytest.mark.parametrize("shape", [(3, 700), (1, 17001)], ids=["whole", "in parts"])
+@pytest.mark.parametrize("shape", [(3, 700), pytest.param((1, 17001), marks=large)], ids=["whole", "in parts"])
 def test_variance_at_extreme_offsets_and_scales(mean, spread, shape):
     x = torch.randn(shape) * spread + mean
     std, found = on("native", ops.std_mean, x, 1)

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from gpu import devices
-from gpu.devices import DEVICE
+from gpu.devices import DEVICE, large
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 from toys import BN, assert_same, chain, conv, images
@@ -176,7 +176,7 @@ def test_what_a_machine_lacks_is_a_notice(gpu, monkeypatch, where, error, notice
     gpu.launches_of(module, example())
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=large)])
 def test_16_bit_models(gpu, dtype):
     module, notices = convert(dtype=dtype, skip=["native-norms"])
     assert "on in 3 of 3 layers" in notices

@@ -78,6 +78,8 @@ def _checks(report: "Report") -> Iterator[tuple[str, Text]]:
     for name, runtime, verdict, file in report.checks():
         figures = f"error {verdict.error:.1e}, tolerance {verdict.tolerance:.1e}" if verdict.error < 1e30 else ""
         about = f"  {runtime}; {_size(file.size)}; {file.accepts()}" if file else ""
+        if report.train and verdict is report.verdict:
+            about = "  with the gradients and buffers of a training step"
         yield name, Text.assemble(_mark(verdict.passed), figures, (about, "dim"))
     for row in report.inputs:
         top1 = f"top-1 agrees on {row.top1_text()}" if row.top1_agreement is not None else f"{row.count} inputs"

@@ -19,6 +19,7 @@ from normopt.graph.trace import Refused
 
 # By the name of a torch function or method. A substitute takes its arguments, and returns None to leave a call to it.
 Substitutes = Mapping[str, Callable[..., Any]]
+_NUMPY = {"axis": "dim", "keepdims": "keepdim"}  # torch takes these spellings too
 
 
 class Rerouting(TorchFunctionMode):
@@ -29,7 +30,7 @@ class Rerouting(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in self.substitutes and "out" not in kwargs:
-            result = self.substitutes[name](*args, **kwargs)
+            result = self.substitutes[name](*args, **{_NUMPY.get(key, key): x for key, x in kwargs.items()})
             if result is not None:
                 self.served(name)
                 return result

@@ -39,7 +39,7 @@ class Own(nn.Conv2d):
 
 
 def under_the_root(w):
-    var, mean = torch.var_mean(w, AXES, keepdim=True, unbiased=False)
+    var, mean = torch.var_mean(w, axis=AXES, keepdims=True, unbiased=False)
     return (w - mean) / torch.sqrt(var + 1e-3)
 
 

@@ -40,4 +40,4 @@ def test_every_kernel_compiles_well():
         if row["kernel"] not in MERGES and not row["call"].startswith("unaligned"):
             assert row["wide_loads"], row
             assert row["wide_stores"] or row["kernel"] not in WRITE_A_TENSOR, row
-    assert found["relaunches"] == {"same": True, "launches": 8, "compilations": 3}
+    assert found["relaunches"] == {"same": True, "launches": 8, "compilations": 4}

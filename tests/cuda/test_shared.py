@@ -1,7 +1,7 @@
 """Tests of the CPU kernels that the Triton kernels pass as they stand."""
 
 import pytest
-from gpu.devices import THOROUGH
+from gpu.devices import ON_GPU, THOROUGH
 from ops import test_activations as activations
 from ops import test_batch_norm as batch_norm
 from ops import test_gradients as gradients
@@ -17,15 +17,18 @@ SHARED = [
     activations.test_nan_and_inf,
     batch_norm.test_half_precision_does_not_overflow,
     batch_norm.test_nan_and_inf_stay_in_their_channel,
-    gradients.test_batched_gradients,
-    gradients.test_hooks_may_change_the_layout_of_saved_tensors,
     gradients.test_second_derivatives,
     group_norm.test_nan_and_inf_stay_in_their_group,
     group_norm.test_one_value_per_group_gives_the_bias,
-    group_norm.test_outliers_where_the_pivot_is_sampled,
     pooling.test_nan_and_inf_stay_in_their_windows,
     pooling.test_the_layout_is_torchs,
     renorm.test_gradient_at_zeros_and_ties,
+]
+# Seconds in the interpreter.
+LARGE = [
+    gradients.test_batched_gradients,
+    gradients.test_hooks_may_change_the_layout_of_saved_tensors,
+    group_norm.test_outliers_where_the_pivot_is_sampled,
     renorm.test_nan_inf_and_zero,
     tracing.test_inference_mode,
     variance.test_half_precision_does_not_overflow,
@@ -51,5 +54,5 @@ SLOW = [
     variance.test_a_constant_has_no_variance_and_no_gradient,
 ]
 
-for _test in SHARED + SLOW * THOROUGH:
+for _test in SHARED + LARGE * (ON_GPU or THOROUGH) + SLOW * THOROUGH:
     globals()[_test.__name__.replace("test", _test.__module__.rpartition(".")[2], 1)] = _test

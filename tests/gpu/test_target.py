@@ -130,7 +130,7 @@ def test_kernels_run_only_on_what_has_had_a_trial(gpu, monkeypatch):
     assert gpu.launches - before == LAYERS  # jit.trace runs the module once more, to check the trace
 
 
-@pytest.mark.parametrize("slower", ["kernel", "with"], ids=["each layer", "the whole model"])
+@pytest.mark.parametrize("slower", ["kernel", pytest.param("with", marks=large)], ids=["each layer", "the whole model"])
 def test_slower_kernels_stay_off_at_that_shape(gpu, slower):
     gpu.seconds[slower] = 3.0
     module, notices = convert()

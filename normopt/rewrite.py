@@ -1,6 +1,7 @@
 """Apply a recipe to a copy of a model. Checks nothing: that is the pipeline's job."""
 
 import fnmatch
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,12 +52,16 @@ def rewrite(
         recording = Recording(model, Workload.explore(model, example), recipe.exclude)
         calls_before = count_calls(recording.main)
         reports = []
-        for rewrite_pass in recipe.passes:
+        stale = False
+        for rewrite_pass, following in itertools.zip_longest(recipe.passes, recipe.passes[1:]):
             detail(f"Rewriting: {rewrite_pass.name}")
             if before_pass:
                 before_pass(rewrite_pass, model)
             recording, report = _run_pass(rewrite_pass, recording, recipe, dtype)
             reports.append(report)
+            stale |= rewrite_pass.local and bool(report.matches)
+            if stale and not (following and following.local and following.name not in {r.name for r in reports}):
+                recording, stale = _record_again(recording, recipe, rewrite_pass), False
             if after_pass and report.matches:
                 after_pass(rewrite_pass, model)
     if any(report.matches and not done.trainable for report, done in zip(reports, recipe.passes, strict=True)):
@@ -85,14 +90,27 @@ def _run_pass(
                 break
             rewrite_pass.apply(plan)
             matches |= dict.fromkeys(plan.matches)
-            recording = Recording(recording.model, recording.workload, recipe.exclude)
         except Exception as error:
-            raise CheckFailed(
-                f"The pass {rewrite_pass.name} fails on this model ({summary(error)}). "
-                f"Avoid it with --skip {rewrite_pass.name}."
-            ) from error
+            raise _failure(rewrite_pass, error) from error
+        if rewrite_pass.local:
+            break
+        recording = _record_again(recording, recipe, rewrite_pass)
     seconds = round(time.perf_counter() - start, 3)
     return recording, PassReport(rewrite_pass.name, list(matches), list(dict.fromkeys(plan.refusals)), seconds)
+
+
+def _record_again(recording: Recording, recipe: Recipe, last: Pass) -> Recording:
+    recording.release()
+    try:
+        return Recording(recording.model, recording.workload, recipe.exclude)
+    except Exception as error:
+        raise _failure(last, error) from error
+
+
+def _failure(culprit: Pass, error: Exception) -> CheckFailed:
+    return CheckFailed(
+        f"The pass {culprit.name} fails on this model ({summary(error)}). Avoid it with --skip {culprit.name}."
+    )
 
 
 def _require_runs(model: nn.Module, example: tuple[Any, ...]) -> None:

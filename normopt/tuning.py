@@ -11,7 +11,7 @@ from torch import nn
 
 from normopt import trees
 from normopt.graph import shapes
-from normopt.graph.modules import cast, duplicate, seeded
+from normopt.graph.modules import cast, seeded, snapshot
 from normopt.passes import Pass
 from normopt.progress import detail
 from normopt.recipe import Recipe
@@ -29,12 +29,12 @@ def tune(original: nn.Module, example: tuple[Any, ...], recipe: Recipe, dtype: t
 
     def keep(coming: Pass, model: nn.Module) -> None:
         if coming.optional:
-            stages.setdefault(coming.name, _snapshot(model, dtype))
+            stages.setdefault(coming.name, cast(snapshot(model), dtype))
 
     best = rewrite(original, example, recipe, dtype, before_pass=keep)
     stages = {done.name: stages[done.name] for done in best.passes if done.matches and done.name in stages}
     inputs = trees.fresh(example, dtype)
-    baseline = _snapshot(original, dtype)
+    baseline = cast(snapshot(original), dtype)
     detail("Timing")
     times = measure({"original": baseline, **stages, "result": best.model}, inputs)
     before, after = times.pop("original"), times["result"]
@@ -53,16 +53,6 @@ def tune(original: nn.Module, example: tuple[Any, ...], recipe: Recipe, dtype: t
     return best, Speed(
         before.median, after.median, before.median / after.median, batch, torch.get_num_threads(), changes
     )
-
-
-def _snapshot(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """A copy that shares the weights' memory, but does not follow when a pass gives a parameter new data."""
-    twin = duplicate(model, share_tensors=True)
-    for module in twin.modules():
-        for name, parameter in module._parameters.items():
-            if parameter is not None:
-                module._parameters[name] = nn.Parameter(parameter.detach(), requires_grad=False)
-    return cast(twin, dtype)
 
 
 def _trials(first: Rewritten, times: Mapping[str, Timing]) -> Iterator[tuple[Pass, Pass | None]]:

@@ -18,6 +18,10 @@ from normopt.progress import verbose
 LARGEST_SINGLE_FILE = 2**31 - 2**26
 
 
+def input_names(count: int) -> list[str]:
+    return ["input" if n == 0 else f"input_{n}" for n in range(count)]
+
+
 def export(subject: Subject, path: Path) -> Written:
     from onnxscript import ir
 
@@ -25,7 +29,7 @@ def export(subject: Subject, path: Path) -> Written:
 
     if any(x.dtype == torch.bfloat16 for x in subject.example):
         raise ExportError("ONNX Runtime cannot run bfloat16 on the CPU, so the file could not be checked; use float16")
-    names = ["input" if n == 0 else f"input_{n}" for n in range(len(subject.example))]
+    names = input_names(len(subject.example))
     if subject.value_branch:
         model, written = _from_source(subject, names)
     else:

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 
 from normopt import trees
 from normopt.backends import BACKENDS
+from normopt.bench.memory import peak_bytes
+from normopt.bench.peers import prepare
 from normopt.bundle.opening import Architecture, Bundle
-from normopt.errors import CheckFailed, InputError
+from normopt.errors import CheckFailed, InputError, summary
 from normopt.graph import shapes
 from normopt.graph.modules import cast
 from normopt.models.examples import require_affordable
@@ -26,6 +29,8 @@ class Row:
     spread: float  # the interquartile range, as a fraction of the median
     throughput: float  # items per second
     speedup: float  # over the original
+    peak_bytes: int | None  # how far resident memory rises during a call; weights are not counted
+    setup_seconds: float | None = None  # for a peer: how long it took to compile or export
 
 
 @dataclass(frozen=True)
@@ -33,12 +38,17 @@ class BundleTimings:
     batch_size: int
     threads: int
     rows: list[Row]
-    fastest: str
+    fastest: str  # of the original, the module and the files
     notices: list[str]
 
 
 def time_bundle(
-    folder: str | os.PathLike[str], model: Architecture | None, batch: int | None, threads: int | None, seconds: float
+    folder: str | os.PathLike[str],
+    model: Architecture | None,
+    batch: int | None,
+    threads: int | None,
+    seconds: float,
+    peers: Iterable[str] = (),
 ) -> BundleTimings:
     bundle = Bundle(folder)
     if altered := bundle.manifest.altered_files(bundle.folder):
@@ -55,8 +65,9 @@ def time_bundle(
             require_affordable(original, [(batch, *x.shape[1:]) for x in trees.tensors(bundle.example)])
             inputs = shapes.with_batch(bundle.example, batch)
             module = bundle.checked_module(original)
+            original = cast(original, bundle.dtype)
             calls: dict[str, Callable[[], Any]] = {
-                "original": functools.partial(cast(original, bundle.dtype), *inputs),
+                "original": functools.partial(original, *inputs),
                 "module": functools.partial(module, *inputs),
             }
             notices = []
@@ -71,10 +82,23 @@ def time_bundle(
                         )
                 else:
                     notices.append(f"{backend.path} is not timed: it takes only a batch of {own_batch}.")
+        own, setup = list(calls), {}
+        for name in peers:
+            try:
+                with step(f"Preparing {name}"), quiet():
+                    start = time.perf_counter()
+                    calls[name] = prepare(name, original, inputs)
+                    setup[name] = time.perf_counter() - start
+            except Exception as error:
+                notices.append(f"{name} is not timed: {summary(error)}")
         with step("Timing"), torch.no_grad():
-            timings = time_interleaved(calls, seconds=seconds, warmup=3)
+            peaks = {name: peak_bytes(call) for name, call in calls.items()}
+            timings = time_interleaved(calls, seconds=seconds, warmup=2)
     finally:
         torch.set_num_threads(before)
     base = timings["original"].median
-    rows = [Row(name, t.median, t.spread, batch / t.median, base / t.median) for name, t in timings.items()]
-    return BundleTimings(batch, threads or before, rows, min(rows, key=lambda row: row.median).name, notices)
+    rows = [
+        Row(name, t.median, t.spread, batch / t.median, base / t.median, peaks[name], setup.get(name))
+        for name, t in timings.items()
+    ]
+    return BundleTimings(batch, threads or before, rows, min(own, key=lambda name: timings[name].median), notices)

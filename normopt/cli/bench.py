@@ -18,6 +18,9 @@ def bench(
     kernels: Annotated[bool, Option("--kernels", help="Time the bundled kernels beside PyTorch instead.")] = False,
     only: Annotated[str | None, Option(metavar="NAME", help="With --kernels: one operation.")] = None,
     no_compile: Annotated[bool, Option("--no-compile", help="With --kernels: leave out torch.compile.")] = False,
+    peers: Annotated[
+        bool, Option("--peers", help="Also time jit optimize, torch.compile with freezing and a plain ONNX export.")
+    ] = False,
     batch_size: Annotated[
         int | None, Option(min=1, metavar="N", help="Default: 1, or the one the model needs.")
     ] = None,
@@ -32,12 +35,14 @@ def bench(
     with terminal(as_json, verbose) as screen:
         if kernels == (bundle is not None):
             raise InputError("Name the bundle to time, or pass --kernels; one of the two.")
-        if (model or batch_size) if kernels else (only or no_compile):
-            raise InputError("--only and --no-compile go with --kernels; --model and --batch-size go with a bundle.")
+        if (model or batch_size or peers) if kernels else (only or no_compile):
+            raise InputError(
+                "--only and --no-compile go with --kernels; --model, --peers and --batch-size with a bundle."
+            )
         if bundle is None:
             _bench_kernels(screen, only, not no_compile, threads, 1.0 if seconds is None else seconds)
         else:
-            _bench_bundle(screen, bundle, model, batch_size, threads, 10.0 if seconds is None else seconds)
+            _bench_bundle(screen, bundle, model, batch_size, threads, 10.0 if seconds is None else seconds, peers)
 
 
 def _bench_kernels(screen: Terminal, only: str | None, with_compile: bool, threads: int | None, seconds: float) -> None:
@@ -70,21 +75,30 @@ def _bench_kernels(screen: Terminal, only: str | None, with_compile: bool, threa
 
 
 def _bench_bundle(
-    screen: Terminal, bundle: Path, model: str | None, batch_size: int | None, threads: int | None, seconds: float
+    screen: Terminal,
+    bundle: Path,
+    model: str | None,
+    batch_size: int | None,
+    threads: int | None,
+    seconds: float,
+    peers: bool,
 ) -> None:
     with screen.working():
         from normopt.bench.bundles import time_bundle
+        from normopt.bench.peers import PEERS
 
-        result = time_bundle(bundle, model, batch_size, threads, seconds)
+        result = time_bundle(bundle, model, batch_size, threads, seconds, PEERS if peers else ())
     screen.document(dataclasses.asdict(result))
     screen.out.print(f"{bundle}, batch {result.batch_size}, {result.threads} threads", style="bold", soft_wrap=True)
     table = Table("", box=None)
-    for title in ("median", "spread", "items/s", "speed-up"):
+    for title in ("median", "spread", "items/s", "speed-up", "peak memory"):
         table.add_column(title, justify="right")
     for row in result.rows:
         figures = f"{row.median * 1e3:.2f} ms", f"{row.spread:.0%}", f"{row.throughput:.1f}", f"{row.speedup:.2f}x"
-        table.add_row(row.name, *figures)
+        name = row.name if row.setup_seconds is None else f"{row.name} (peer, {row.setup_seconds:.0f} s to prepare)"
+        table.add_row(name, *figures, "-" if row.peak_bytes is None else f"{row.peak_bytes / 1e6:.0f} MB")
     print_table(screen.out, table)
     for notice in result.notices:
         screen.out.print(f"Note: {notice}", soft_wrap=True)
-    screen.out.print(f"Fastest here: {result.fastest}.")
+    best = min(result.rows, key=lambda row: row.median).name
+    screen.out.print(f"Fastest here: {result.fastest}" + ("." if best == result.fastest else f", behind {best}."))

@@ -82,6 +82,18 @@ def duplicate(module: M, share_tensors: bool = False) -> M:
     return twin
 
 
+def snapshot(module: M) -> M:
+    """A copy that shares the weights' memory, but whose parameters can be given new data on their own."""
+    twin, fresh = duplicate(module, share_tensors=True), {}
+    for child in twin.modules():
+        for name, parameter in child._parameters.items():
+            if parameter is not None:
+                if parameter not in fresh:
+                    fresh[parameter] = nn.Parameter(parameter.detach(), parameter.requires_grad)
+                child._parameters[name] = fresh[parameter]
+    return twin
+
+
 def shell(module: M) -> M:
     """A module with the same tensors and children, on which attributes can be set without touching `module`."""
     twin = object.__new__(type(module))

@@ -70,6 +70,12 @@ class Recording:
         """The trace of the example input."""
         return self.traces[0]
 
+    def release(self) -> None:
+        """Let go of the weights, once the model has changed. A trace is a cycle, which Python frees only later."""
+        for op in (op for trace in self.traces for op in trace.ops):
+            for value in op.inputs:
+                value.data = None
+
     def path(self, module: nn.Module) -> str:
         return self.paths.get(module) or "(model)"
 

@@ -50,7 +50,7 @@ def accepts(model: Callable[..., Any], inputs: Inputs) -> bool:
 def other_batch(model: nn.Module, inputs: Inputs) -> Inputs | None:
     """The inputs at a second batch size, if the model takes one."""
     batch = batch_size(inputs)
-    sizes = [] if batch is None else [size for size in (1, 3, 2) if size != batch]
+    sizes = [] if batch is None else [size for size in (1, 2, 3) if size != batch]
     return next((other for size in sizes if accepts(model, other := with_batch(inputs, size))), None)
 
 
@@ -59,7 +59,7 @@ def other_resolution(model: nn.Module, inputs: Inputs) -> Inputs | None:
     if not any(x.dim() > 2 for x in trees.tensors(inputs)):
         return None
     resizers: list[Callable[[int], int]] = [
-        lambda n: (n // 2) | 1 if n >= 128 else n + 5,
+        lambda n: max(n * 3 // 8, 64) | 1 if n >= 128 else n + 5,
         lambda n: n + 32 if n >= 32 else n * 2,
     ]
     return next((other for resize in resizers if accepts(model, other := _with_resolution(inputs, resize))), None)

@@ -6,13 +6,14 @@ from torch import Tensor, nn
 
 from normopt import ops
 from normopt.layers.activation import activate, finish
+from normopt.layers.inference import ForInference
 
 
 def _buffer(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else nn.Buffer(tensor.detach().clone())
 
 
-class FusedBatchNormAct(nn.Module):
+class FusedBatchNormAct(ForInference):
     """Runs `normopt.ops.batch_norm_act` on fixed statistics."""
 
     def __init__(
@@ -57,7 +58,7 @@ class ConcatBatchNormAct(nn.Module):
             )
 
 
-class FusedGroupNormAct(nn.Module):
+class FusedGroupNormAct(ForInference):
     """Runs `normopt.ops.group_norm_act`."""
 
     def __init__(self, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, act: str | None) -> None:

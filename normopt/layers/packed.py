@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normopt.layers.activation import finish
+from normopt.layers.inference import ForInference
 from normopt.layers.onednn import OneDnnConvolver
 from normopt.layers.same_conv import pad_same
 from normopt.ops.backend import run
@@ -32,12 +33,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, residual: Te
     return finish(F.linear(x, weight, bias), residual, act)
 
 
-class PackedConv2d(nn.Conv2d):
+class PackedConv2d(ForInference, nn.Conv2d):
     """Returns channels_last tensors."""
 
     def __init__(self, source: nn.Conv2d, same_pad: bool, act: str | None, convolver: Convolver | OneDnnConvolver):
         geometry = {name: getattr(source, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
-        super().__init__(source.in_channels, source.out_channels, **geometry, device="meta")
+        nn.Conv2d.__init__(self, source.in_channels, source.out_channels, **geometry, device="meta")
         self.weight, self.bias = source.weight, source.bias
         self.same_pad = same_pad
         self.act = act
@@ -66,9 +67,9 @@ class PackedConv2d(nn.Conv2d):
             return _conv2d(x, weight, bias, geometry, residual, act) if packed is None else packed
 
 
-class PackedLinear(nn.Linear):
+class PackedLinear(ForInference, nn.Linear):
     def __init__(self, source: nn.Linear, act: str | None) -> None:
-        super().__init__(source.in_features, source.out_features, device="meta")
+        nn.Linear.__init__(self, source.in_features, source.out_features, device="meta")
         self.weight, self.bias = source.weight, source.bias
         self.act = act
         self._convolver = Convolver()

@@ -57,6 +57,8 @@ class Pass(ABC):
     name: ClassVar[str]
     trainable: ClassVar[bool] = False  # whether the result trains as the original does, under the same keys
     optional: ClassVar[bool] = False  # whether it is there for speed alone, so that tuning may drop it
+    # Whether it only swaps layers of its own kind, in one round. Such passes in a row can share one recording.
+    local: ClassVar[bool] = False
 
     @abstractmethod
     def plan(self, recording: Recording, plan: Plan) -> None:

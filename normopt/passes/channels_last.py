@@ -8,7 +8,7 @@ from normopt import trees
 from normopt.errors import summary
 from normopt.graph import code
 from normopt.graph.hazards import FEATURE_EXTRACTORS
-from normopt.graph.modules import duplicate, user_hooks
+from normopt.graph.modules import duplicate, snapshot, user_hooks
 from normopt.graph.recorder import Recorder
 from normopt.graph.recording import Recording
 from normopt.graph.trace import Frame, Op, Refused, Trace, Value
@@ -64,7 +64,9 @@ def _change(model: nn.Module, changes: list[Site]) -> None:
         module: Any = model.get_submodule(site.module.replace("(model)", ""))
         if site.detail == _WEIGHT:
             weight = module.weight.data
-            module.weight.data = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
+            _, channels, height, width = weight.shape
+            strides = channels * height * width, 1, channels * width, channels  # a 1x1 kernel needs no copy for them
+            module.weight.data = weight.contiguous(memory_format=torch.channels_last).as_strided(weight.shape, strides)
         elif site.detail == _INPUT:
             module.register_forward_pre_hook(enter_layout)
         else:
@@ -111,7 +113,9 @@ def _confine(recording: Recording, changes: list[Site]) -> list[Site]:
         views = any("view" in code.names_used(method)[0] for method in code.methods(module).values())
         if views and (branch := next((frame.branch for frame in frames if frame.branch), None)):
             raise Refused(f"{type(module).__name__} {branch} and calls .view, which may need the ordinary layout")
-    twin = duplicate(recording.model)
+    state = (value for trace in recording.traces for values in trace.state.values() for value in values)
+    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in recording.paths)
+    twin = (duplicate if scripted or any(value.memory.writes for value in state) else snapshot)(recording.model)
     paths = {module: path for path, module in twin.named_modules()}
     _change(twin, changes)
     workload = recording.workload

@@ -16,6 +16,7 @@ class NativeNorms(Pass):
 
     name = "native-norms"
     optional = True
+    local = True
 
     fuse_activation: bool = True
 

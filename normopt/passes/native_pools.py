@@ -16,6 +16,7 @@ class NativePools(Pass):
 
     name = "native-pools"
     optional = True
+    local = True
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         for module, frames in recording.calls.items():

@@ -50,6 +50,7 @@ class PrepackConvs(Pass):
 
     name = "prepack-convs"
     optional = True
+    local = True
 
     fuse_activation: bool = True
     engine: str = "auto"  # or "bundled" or "onednn"; where that one is missing, the other
@@ -93,6 +94,7 @@ class PrepackLinears(Pass):
 
     name = "prepack-linears"
     optional = True
+    local = True
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         for module, frames in recording.calls.items():

@@ -11,6 +11,7 @@ from normopt.errors import InputError, summary
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
 from normopt.verification.compare import NOT_A_TENSOR, Expected, dtype_name, named_numbers, relative_error
 from normopt.verification.detections import align
+from normopt.verification.float64 import in_float64
 
 
 def run(function: Callable[..., Any], inputs: tuple[Any, ...], dtype: torch.dtype | None = None) -> Any:
@@ -32,7 +33,7 @@ class Reference:
             if float_dtype(original) not in (None, dtype):
                 self.rounded = cast(duplicate(original), dtype)
             if float_dtype(original) != torch.float64:
-                self.exact = cast(duplicate(original), torch.float64)
+                self.exact = in_float64(original)
             self._exact_dtype = torch.float64
 
     def run_exact(self, inputs: tuple[Any, ...], call: Callable[..., Any]) -> Any:

@@ -1,0 +1,26 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from normopt.bench import peers
+from normopt.bench.memory import peak_bytes
+
+
+def test_peers_are_timed_and_one_that_fails_is_named(cli, monkeypatch):
+    def no_compiler(model, inputs):
+        raise RuntimeError("no C++ compiler")
+
+    monkeypatch.setitem(peers.PEERS, "torch.compile", no_compiler)  # compiling takes half a minute
+    cli("convert sample:tiny_resnet --format torchscript -o out")
+    result = json.loads(cli("bench out --peers --seconds 0 --json").stdout)
+    prepared = [row["name"] for row in result["rows"] if row["setup_seconds"]]
+    assert prepared == ["jit optimize", "plain ONNX"] and result["fastest"] not in prepared
+    assert "torch.compile is not timed" in result["notices"][0] and "no C++ compiler" in result["notices"][0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process reset its high-water mark")
+def test_peak_memory_sees_a_tensor_that_is_gone_again():
+    assert 190e6 < peak_bytes(lambda: torch.ones(50_000_000).sum()) < 260e6
+    assert peak_bytes(lambda: torch.ones(10).sum()) < 50e6

@@ -45,7 +45,7 @@ def test_a_loss_within_the_noise_changes_nothing(monkeypatch):
     clock(monkeypatch, lambda model: 0.012 if packed(model) else 0.01, spread=0.3)
     result = normopt.convert(sample("resnet"), (images(size=32),))
     assert not result.report.speed.changes and packed(result.model)
-    assert result.report.speed.ratio == pytest.approx(1 / 1.2)
+    assert result.report.speed.speedup == pytest.approx(1 / 1.2)
 
 
 @pytest.mark.skipif(not onednn_works(), reason="this torch has no oneDNN")

@@ -32,27 +32,16 @@ void copy_padded(const Conv& conv, bool channels_last, float* to, Index height, 
                 std::copy_n(in + row * s.width * s.channels, copied * s.channels, out);
                 continue;
             }
-            for (Index c = 0; c < s.channels; ++c) {
-                const float* plane_row = in + (c * s.height + row) * s.width;
-                for (Index column = 0; column < copied; ++column) out[column * s.channels + c] = plane_row[column];
-            }
+            with_count<3>(s.channels, [=, from = in + row * s.width, plane = s.height * s.width](auto channels) {
+                for (Index column = 0; column < copied; ++column) {
+                    for (Index c = 0; c < channels; ++c) out[column * channels + c] = from[c * plane + column];
+                }
+            });
         }
     });
 }
 
 }  // namespace
-
-void activate(float* y, Index rows, Index columns, Index stride, Activation act) {
-    if (act == Activation::none) return;
-    if (columns == stride) columns *= rows, rows = 1;
-    with_activation(act, [&](auto function) {
-        for (float* row = y; rows-- > 0; row += rows ? stride : 0) {
-            for_vectors(columns, [&](Index i, auto lanes) NORMOPT_INLINE_LAMBDA {
-                store(row + i, function.forward(load(row + i, lanes)), lanes);
-            });
-        }
-    });
-}
 
 Index packed_conv_size(ConvShape s) {
     const Index groups = is_depthwise(s) ? 1 : s.groups;

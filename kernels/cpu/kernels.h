@@ -87,6 +87,8 @@ void squeeze_excite(const float* x, const float* residual, float* y, Index batch
                     const float* expand_bias, bool hard_gate, float scale, Activation inner_act, Activation act,
                     int threads);
 
+void activation(const float* x, float* y, Index count, Activation act, int threads);
+
 // Gives the system the memory that is kept for later results.
 void release_memory();
 

@@ -116,6 +116,7 @@ PyMethodDef methods[] = {
     bind<conv2d>("conv2d"),
     bind<max_pool>("max_pool"),
     bind<squeeze_excite>("squeeze_excite"),
+    bind<activation>("activation"),
     bind<release_memory>("release_memory"),
     variadic("recognize", recognize),
     variadic("per_channel", per_channel),

@@ -36,9 +36,7 @@ def bench(
         if kernels == (bundle is not None):
             raise InputError("Name the bundle to time, or pass --kernels; one of the two.")
         if (model or batch_size or peers) if kernels else (only or no_compile):
-            raise InputError(
-                "--only and --no-compile go with --kernels; --model, --peers and --batch-size with a bundle."
-            )
+            raise InputError("--only and --no-compile go with --kernels; --model, --peers and --batch-size do not.")
         if bundle is None:
             _bench_kernels(screen, only, not no_compile, threads, 1.0 if seconds is None else seconds)
         else:

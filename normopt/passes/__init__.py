@@ -12,8 +12,8 @@ from normopt.passes.fuse_blocks import FuseBlocks
 from normopt.passes.fuse_concat import FuseConcat
 from normopt.passes.fuse_squeeze_excite import FuseSqueezeExcite
 from normopt.passes.host_fallbacks import HostFallbacks
+from normopt.passes.native_layers import NativeLayers
 from normopt.passes.native_norms import NativeNorms
-from normopt.passes.native_pools import NativePools
 from normopt.passes.prepack import PrepackConvs, PrepackLinears
 from normopt.passes.reparameterize import Reparameterize
 from normopt.passes.static_padding import StaticPadding
@@ -40,8 +40,8 @@ PASSES: dict[str, type[Pass]] = {
         PrepackConvs,
         ConvEpilogue,
         PrepackLinears,
-        NativePools,
         NativeNorms,
+        NativeLayers,
         FuseConcat,
         FuseBlocks,
     )

@@ -20,13 +20,13 @@ class Capture:
     activated: bool  # whether it comes straight from an activation layer
 
 
-def _sample(x: Tensor) -> Tensor:
+def _sample(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Two items and four rows, borders included. Axis 2 is spatial in NCHW and in NHWC, so every channel stays."""
     x = x[: 2 if x.dim() > 2 else 8] if x.dim() > 1 else x
     for axis in range(2, x.dim() - 1):
         if (size := x.shape[axis]) > 4:
             x = x.index_select(axis, torch.tensor([0, size // 3, size // 2, size - 1], device=x.device))
-    return x.to("cpu", torch.promote_types(x.dtype, torch.float32), copy=True)
+    return x.to("cpu", torch.promote_types(dtype, torch.float32), copy=True)
 
 
 def _is_activation(module: nn.Module) -> bool:
@@ -41,10 +41,11 @@ def watchable(model: Any) -> dict[str, nn.Module]:
     return {path: m for path, m in model.named_modules() if path and not isinstance(m, torch.jit.ScriptModule)}
 
 
-def capturing(paths: Collection[str], arguments: bool = False) -> Callable[..., list[Capture]]:
+def capturing(paths: Collection[str], dtype: torch.dtype, arguments: bool = False) -> Callable[..., list[Capture]]:
     """A function `(model, *inputs)` that returns the first float output of each call of these modules, in order.
 
-    With `arguments`, it returns the first float argument instead.
+    With `arguments`, it returns the first float argument instead. `dtype` is the one being judged: samples of a
+    float64 run are kept no wider than it needs.
     """
 
     def call(model: nn.Module, *inputs: Any) -> list[Capture]:
@@ -57,7 +58,7 @@ def capturing(paths: Collection[str], arguments: bool = False) -> Callable[..., 
             if x is not None and x.layout == torch.strided and not x.is_nested:
                 version = 0 if x.is_inference() else x._version
                 if last[0] is not x or last[1] != version or x.is_inference():
-                    last[:] = x, version, _sample(x), False
+                    last[:] = x, version, _sample(x, dtype), False
                 last[3] = last[3] or _is_activation(module)
                 captures.append(Capture(path, calls[path], last[2], tuple(x.shape), last[3]))
             calls[path] += 1

@@ -48,12 +48,13 @@ def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...],
     originals, modules = watchable(reference.exact), watchable(candidate)
     if not originals.keys() & modules.keys():
         return Inspection([], set(), set(), False)
-    truth: list[Capture] = reference.run_exact(inputs, capturing(originals))
-    rounded = {(c.path, c.call): c for c in reference.run_rounded(inputs, capturing(originals))}
+    outputs = capturing(originals, reference.dtype)
+    truth: list[Capture] = reference.run_exact(inputs, outputs)
+    rounded = {(c.path, c.call): c for c in reference.run_rounded(inputs, outputs)}
     rounding = [_error(rounded.get((c.path, c.call)), c) for c in truth]
     rounding = [error if math.isfinite(error) else 0.0 for error in rounding]
     del rounded
-    found: list[Capture] = run(lambda *args: capturing(originals)(candidate, *args), inputs, reference.dtype)
+    found: list[Capture] = run(lambda *args: outputs(candidate, *args), inputs, reference.dtype)
 
     index = {(capture.path, capture.call): i for i, capture in enumerate(truth)}
     counts, true_counts = Counter(c.path for c in found), Counter(c.path for c in truth)
@@ -70,7 +71,9 @@ def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...],
     unequal = {capture.path for (capture, i), error in zip(pairs, errors, strict=True) if error > allowed(i)}
     agreeing = {capture.path for capture, _ in pairs} - unequal
     restructured = _restructured(reference.original, candidate)
-    arguments = functools.cache(lambda: reference.run_exact(inputs, capturing(originals, arguments=True)))
+    arguments = functools.cache(
+        lambda: reference.run_exact(inputs, capturing(originals, reference.dtype, arguments=True))
+    )
     sites = []
     for (capture, i), error in zip(pairs, errors, strict=True):
         status = "same" if error <= allowed(i) else "differs"

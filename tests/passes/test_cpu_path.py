@@ -119,7 +119,16 @@ def test_linear_layers_and_max_pooling_run_on_the_kernels():
     x = images(size=16)
     result = converted(model, "cpu", x)
     assert not {"aten::linear", "aten::gelu", "aten::max_pool2d"} & operators(result.model, x)
-    assert "not square" in reasons(converted(chain(conv(), nn.MaxPool2d((2, 3))), "cpu"), "native-pools")
+    assert "not square" in reasons(converted(chain(conv(), nn.MaxPool2d((2, 3))), "cpu"), "native-layers")
+
+
+@needs_kernels
+@pytest.mark.parametrize("act", [nn.GELU, nn.SiLU])
+def test_an_activation_on_its_own_runs_on_a_kernel(act):
+    result = converted(chain(conv(), act(), nn.AvgPool2d(2), act(), nn.SiLU(inplace=True)), "cpu")
+    assert matched(result, "native-layers") == ["3"]
+    assert not {"aten::gelu", "aten::silu"} & operators(result.model, images(size=96))
+    assert not converted(result.model, "cpu").report.changed
 
 
 def test_several_threads_share_one_module():

@@ -9,9 +9,9 @@ from torch import Tensor, empty_like, get_num_threads, is_grad_enabled
 
 from normopt.kernels import Unsupported
 from normopt.ops import reference
-from normopt.ops.native import gradients
+from normopt.ops.native import gradients, memory
 from normopt.ops.native.gradients import Gradients, any_requires_grad, buffer_for, conform, pointer
-from normopt.ops.native.guards import activation_code, channel_geometry, check_eps, is_number
+from normopt.ops.native.guards import FLOAT32, activation_code, channel_geometry, check_eps, is_number
 
 
 def batch_norm_act(
@@ -53,7 +53,7 @@ def batch_norm_act(
             settings = kernels, running_mean, running_var, training, momentum, eps, act
             return _BatchNormAct.apply(x, weight, bias, residual, settings)
 
-    y = empty_like(x)
+    y = empty_like(x) if statistics else memory.like(kernels, x, dtype, batch, channels, pixels)
     kernels.batch_norm(
         dtype, x_at, residual_at, y.data_ptr(), batch, channels, pixels, channels_last, *parameters,
         training, momentum, eps, activation, statistics, get_num_threads(),
@@ -83,8 +83,12 @@ def concat_batch_norm_act(
     check_eps(eps)
     if is_grad_enabled() and any_requires_grad(*pieces, running_mean, running_var, weight, bias):
         raise Unsupported("the kernel has no backward pass")
-    strides = height * width * channels, 1, width * channels, channels
-    y = pieces[0].new_empty_strided((batch, channels, height, width), strides)
+    layout = memory.channels_last(batch, channels, height, width)
+    y = (
+        memory.allocate(kernels, layout)
+        if dtypes[0] == FLOAT32
+        else pieces[0].new_empty_strided(layout[:4], layout[4:])
+    )
     kernels.concat_batch_norm(
         dtypes[0], addresses, widths, y.data_ptr(), batch * height * width, channels, *parameters,
         eps, activation, get_num_threads(),

@@ -9,7 +9,7 @@ from torch import Tensor, empty_like, get_num_threads, is_grad_enabled
 
 from normopt.kernels import Unsupported
 from normopt.ops import reference
-from normopt.ops.native import gradients
+from normopt.ops.native import gradients, memory
 from normopt.ops.native.gradients import Gradients, any_requires_grad, buffer_for, conform, pointer
 from normopt.ops.native.guards import activation_code, channel_geometry, check_eps, is_number
 
@@ -83,7 +83,8 @@ def _forward(
     parameters = kernels.per_channel(dtype, geometry[1], weight, bias)
     activation = activation_code(act)
     check_eps(eps)
-    y = empty_like(x)
+    is_activation = geometry[3] and not statistics  # not a weight, and not for autograd
+    y = memory.like(kernels, x, dtype, *geometry[:3]) if is_activation else empty_like(x)
     kernels.group_norm(
         dtype, x.data_ptr(), y.data_ptr(), *geometry, *parameters, eps, activation, statistics, get_num_threads()
     )

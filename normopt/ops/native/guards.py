@@ -42,8 +42,9 @@ def activation_code(act: Any) -> int:
 
 def check_inference(*tensors: Tensor | None) -> None:
     """For the kernels that have no backward pass and know float32 alone."""
-    if is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors):
-        raise Unsupported("the kernel has no backward pass")
+    for tensor in tensors if is_grad_enabled() else ():
+        if getattr(tensor, "requires_grad", False):
+            raise Unsupported("the kernel has no backward pass")
     if is_autocast_enabled("cpu"):
         raise Unsupported("autocast is on")
 

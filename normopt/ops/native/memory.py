@@ -3,10 +3,13 @@
 import math
 from types import ModuleType
 
-from torch import Tensor
+from torch import Tensor, empty_like
 from torch._C import _from_dlpack
 
 import normopt.kernels
+from normopt.ops.native.guards import FLOAT32
+
+_LARGE = 1 << 16  # elements
 
 Layout = tuple[int, ...]  # the sizes, then the strides
 
@@ -27,3 +30,10 @@ def release_memory() -> None:
 
 def allocate(kernels: ModuleType, layout: Layout) -> Tensor:
     return _from_dlpack(kernels.allocate(layout))
+
+
+def like(kernels: ModuleType, x: Tensor, dtype: int, batch: int, channels: int, pixels: int) -> Tensor:
+    """`empty_like` for a dense tensor, from torch's allocator unless it is large."""
+    if dtype != FLOAT32 or batch * channels * pixels < _LARGE:
+        return empty_like(x)
+    return _from_dlpack(kernels.allocate((*x.shape, *x.stride())))

@@ -98,7 +98,7 @@ class PrepackLinears(Pass):
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         for module, frames in recording.calls.items():
-            if type(module) in (nn.Linear, Linear) and module is not recording.model:
+            if isinstance(module, nn.Linear) and type(module) in (nn.Linear, Linear) and module is not recording.model:
                 with plan.considering(module):
                     _require_plain(recording, module, frames)
                     require_float32_kernels(plan, frames)

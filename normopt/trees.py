@@ -16,6 +16,8 @@ _LEAVES = (type(None), int, float, str, slice, torch.Size, torch.dtype, Tensor, 
 
 def branches(tree: Any) -> dict[Any, Any] | None:
     """The children of a container by key, or None for a leaf."""
+    if type(tree) is dict:
+        return dict(tree)
     if isinstance(tree, _LEAVES):
         return None
     if isinstance(tree, (tuple, list)):
@@ -48,8 +50,6 @@ def tensors(tree: Any) -> list[Tensor]:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """The same containers around `function` of each leaf."""
-    if type(tree) is tuple:
-        return tuple([map_leaves(function, child) for child in tree])
     children = branches(tree)
     if children is None:
         return function(tree)
@@ -69,6 +69,10 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) is tuple:
+        return tuple([child if type(child) is int else map_tensors(function, child) for child in tree])
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 

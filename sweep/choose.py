@@ -18,7 +18,7 @@ import torch
 import torchvision
 from torch import nn
 
-SIZES = (64, 96, 128, 160)
+SIZES = (64, 96, 126)  # the last is for patches of 14 pixels
 # Exporting takes most of the time, and the other two formats start from the same torch.export program as pt2.
 FORMATS = {"cpu": [], "onnx": ["onnx"], "tpu": ["stablehlo"]}
 # The timm modules that also go through `tpu`: standardised weights, GroupNorm, and each arrangement of BatchNorm.

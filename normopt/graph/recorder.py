@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from normopt import trees
 from normopt.graph import code
@@ -47,6 +47,26 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A trace is many small objects that all stay alive, which the garbage collector would walk again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _call_directly(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+    """Spare an op that is being recorded its detour through `_HiddenOps`. A tensor subclass may need that route."""
+    if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
+        return function(*args, **kwargs)
+    with torch._C._DisableTorchDispatch():
+        return function(*args, **kwargs)
+
+
 class _HiddenOps(TorchDispatchMode):
     """Catches the ops of scripted functions and C++ extensions, which a TorchFunctionMode does not see."""
 
@@ -66,7 +86,8 @@ class Recorder(TorchFunctionMode):
         self.model = model
         self.trace = Trace()
         self.frame = Frame(model, None, method="caller")
-        self._known = WeakIdKeyDictionary()  # tensor -> (its Value, its version then)
+        # By id(): the tensor, which may have died and left its id to another; its Value; and its version then.
+        self._known: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
         self._state = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
         self._time = 0
         self._busy = False
@@ -77,7 +98,7 @@ class Recorder(TorchFunctionMode):
             trees.map_tensors(lambda x: self._bind(x, Value(x, Memory(), constant=False)), inputs)
             for module in self.model.modules():
                 self._note_attributes(module)
-            with self._watching_modules(), _HiddenOps(self), self:
+            with _without_collection(), self._watching_modules(), _HiddenOps(self), self:
                 return function(*inputs)
 
     def run(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Trace:
@@ -102,22 +123,23 @@ class Recorder(TorchFunctionMode):
                 self.trace.attributes.setdefault(module, []).append(self._value(attribute))
 
     def _survivors(self) -> list[Value]:
-        values = [self._value(tensor) for tensor in list(self._known.keys())]
+        alive = [known[0]() for known in self._known.values()]
+        values = [self._value(tensor) for tensor in alive if tensor is not None]
         return [value for value in values if not value.constant]
 
     def _bind(self, tensor: Tensor, value: Value) -> Value:
-        self._known[tensor] = value, _version(tensor)
+        self._known[id(tensor)] = weakref.ref(tensor), value, _version(tensor)
         if id(tensor) in self._state:
             self.trace.state.setdefault(id(tensor), []).append(value)
         return value
 
     def _value(self, tensor: Tensor) -> Value:
-        known = self._known.get(tensor)
-        if known is None:
+        known = self._known.get(id(tensor))
+        if known is None or known[0]() is not tensor:
             value = Value(tensor, Memory(), constant=True)
             value.statistic = self._state.get(id(tensor), "").endswith(("running_var", "running_mean"))
             return self._bind(tensor, value)
-        value, version = known
+        _, value, version = known
         if version == _version(tensor):
             return value
         value.memory.escape = "is changed in place through another view of it"
@@ -185,7 +207,7 @@ class Recorder(TorchFunctionMode):
             if self._busy:
                 return forward(*args, **kwargs)
             parent = self.frame
-            with self._paused():
+            with torch._C.DisableTorchFunction():
                 if module._forward_pre_hooks:
                     self._note_attributes(module)
                 frame = Frame(module, parent, trees.map_tensors(self._value, args))
@@ -197,7 +219,7 @@ class Recorder(TorchFunctionMode):
                 output = forward(*args, **kwargs)
             finally:
                 self.frame = parent
-            with self._paused():
+            with torch._C.DisableTorchFunction():
                 frame.outputs = [self._value(tensor) for tensor in trees.tensors(output)]
             frame.returns_tensor = isinstance(output, Tensor)
             self.trace.frames.append(frame)
@@ -220,11 +242,12 @@ class Recorder(TorchFunctionMode):
     def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._busy:
             return function(*args, **kwargs)
-        with self._paused():
+        self._busy = True
+        try:
             tensors = trees.tensors((args, kwargs))
             versions = [_version(tensor) for tensor in tensors]
             recorded = trees.map_tensors(self._value, (tuple(args), kwargs))
-            result = function(*args, **kwargs)
+            result = _call_directly(function, args, kwargs, tensors)
             made = trees.tensors(result)
             if name in _METADATA and not made:
                 return self._inspected(name, values_in(recorded), (*args, *kwargs.values()), result)
@@ -236,6 +259,8 @@ class Recorder(TorchFunctionMode):
                 op = Op(name, function, recorded[0], recorded[1], values_in(recorded), self.frame, self._time)
                 self._connect(op, tensors, made, written)
             return result
+        finally:
+            self._busy = False
 
     def _connect(self, op: Op, tensors: list[Tensor], made: list[Tensor], written: list[Tensor]) -> None:
         constant = not op.activations and op.name not in _RANDOM

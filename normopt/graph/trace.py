@@ -151,7 +151,9 @@ def values_in(tree: Any) -> list[Value]:
         return [tree]
     if isinstance(tree, dict):
         tree = list(tree.values())
-    return [value for child in tree for value in values_in(child)] if isinstance(tree, tuple | list) else []
+    if not isinstance(tree, (tuple, list)):
+        return []
+    return [value for child in tree if type(child) is not int for value in values_in(child)]
 
 
 def same_constant(a: Any, b: Any) -> bool:

@@ -7,7 +7,7 @@ from gpu.devices import DEVICE, large, needs_gpu
 
 import normopt
 from normopt import ops
-from normopt.gpu import checking
+from normopt.gpu import checking, timing
 from normopt.gpu.layers import switches
 from normopt.gpu.precision import without_tf32
 from normopt.models.loading import load_model
@@ -21,6 +21,7 @@ def _device(monkeypatch):
     devices.prepare(monkeypatch)
     if not devices.ON_GPU:
         monkeypatch.setattr(checking, "find_gpu", lambda inputs: DEVICE)
+        monkeypatch.setattr(timing, "time_on", lambda device, calls, **_: dict.fromkeys(calls, 1.0))
 
 
 def with_every_kernel(module):

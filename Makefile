@@ -4,13 +4,13 @@ BIN := $(VENV)/bin
 # Passive waiting keeps the idle threads of one worker from slowing the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2
 
-.PHONY: install demo test test-models lint
+.PHONY: install demo test test-models lint bench lock
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml setup.py $(wildcard kernels/cpu/*)
+$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[xla,test,lint]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/normopt doctor
 	touch $@
 
@@ -23,11 +23,24 @@ test: install
 
 # Full-size models, one of them with published weights, so this needs the network.
 test-models: install
-	$(BIN)/pytest acceptance
+	$(BIN)/pytest acceptance/test_real_models.py
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPY=$(abspath $(BIN)/mypy) .ci/typecheck
 
-include kernels.mk
+# Rewrites the generated parts of docs/benchmarks.md. It needs an idle machine, for about half an hour.
+BENCH_PYTHON ?= $(BIN)/python
+bench: install
+	rm -rf build/bench
+	$(BENCH_PYTHON) benchmarks/models.py build/bench
+	$(BENCH_PYTHON) benchmarks/costs.py
+
+# Pins every development dependency at the version that resolves today.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install --quiet '.[dev]'
+	build/lock/bin/pip list --format freeze --exclude normopt --exclude pip > constraints.txt
+
+include kernels.mk gpu.mk tpu.mk zoo.mk

@@ -1,3 +1,5 @@
+import importlib.util
+
 from rich.table import Table
 from rich.text import Text
 
@@ -14,10 +16,11 @@ def doctor(as_json: o.Json = False) -> None:
             from normopt.backends import BACKENDS
             from normopt.bundle.manifest import library_versions
             from normopt.layers.onednn import onednn_works
-            from normopt.ops import native_status
+            from normopt.ops import native_status, triton_status
             from normopt.tpu import audit, compiler
 
             native, packed, versions = native_status(), onednn_works(), library_versions()
+            triton = triton_status()
         parts = {
             name: (not backend.missing(), backend.missing() or backend.runtime) for name, backend in BACKENDS.items()
         }
@@ -29,7 +32,10 @@ def doctor(as_json: o.Json = False) -> None:
             native.available,
             f"{native.instruction_set}, {threads}" if native.available else f"{native.reason}; {rebuild}",
         )
-        parts["onednn"] = packed, "prepacked convolutions" if packed else "not in this torch; convolutions stay plain"
+        parts["onednn"] = packed, "the second engine for convolutions" if packed else "not in this build of torch"
+        parts["triton"] = triton.available, triton.reason or f"the CUDA kernels, on Triton {triton.version}"
+        dask = importlib.util.find_spec("distributed") is not None
+        parts["dask"] = dask, "gate --scheduler" if dask else "in normopt's source folder, run: pip install '.[dask]'"
         screen.document(
             {
                 "libraries": versions,

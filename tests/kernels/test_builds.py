@@ -49,7 +49,7 @@ def test_without_a_compiler_the_package_builds_and_runs_on_the_reference(tmp_pat
     source, built = tmp_path / "source", tmp_path / "built"
     for name in ("normopt", "kernels", "recipes", "sample_models"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-    for name in ("setup.py", "pyproject.toml", "README.md"):
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     missing = str(tmp_path / "no-compiler")
     environment = {**os.environ, "CC": missing, "CXX": missing, "PYTHONPATH": str(built)}

@@ -1,6 +1,6 @@
 """Twenty SGD steps of a small NFNet on each training path: how far its losses are from the original's, and its speed.
 
-python acceptance/training_paths.py [MODEL]
+python acceptance/training_paths.py [cpu] [xla]
 """
 
 import pickle
@@ -20,7 +20,9 @@ from normopt.models.loading import load_model
 from normopt.tpu import audit
 from normopt.tpu.parcel import pack
 
-BATCH, SIZE, STEPS = 8, 64, 20
+STEPS = 20
+# XLA's CPU device takes far longer over a training step, so it gets the smaller model.
+MODELS = {"cpu": ("test_nfnet", (8, 3, 64, 64)), "xla": ("sample:tiny_nfnet", (2, 3, 16, 16))}
 PATHS = {
     "cpu": ["stdconv-layernorm", "stdconv-split", "stdconv-kernel", "channels-last", "train"],
     "xla": ["stdconv-layernorm", "train-tpu"],
@@ -46,8 +48,8 @@ def stepper(model: nn.Module, x: torch.Tensor, labels: torch.Tensor, device: str
 def measure(models: dict[str, nn.Module], device: str) -> dict[str, tuple[list[float], float]]:
     """Each model's losses, and its median processor seconds for a step, which other work on the machine spares."""
     torch.set_num_threads(1)
-    x = torch.randn(BATCH, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0))
-    steps = {name: stepper(model, x, torch.arange(BATCH), device) for name, model in models.items()}
+    x = torch.randn(MODELS[device][1], generator=torch.Generator().manual_seed(0))
+    steps = {name: stepper(model, x, torch.arange(len(x)), device) for name, model in models.items()}
     curves, seconds = defaultdict(list), defaultdict(list)
     for _ in range(STEPS):
         for name, step in steps.items():
@@ -57,8 +59,11 @@ def measure(models: dict[str, nn.Module], device: str) -> dict[str, tuple[list[f
     return {name: (curves[name], statistics.median(seconds[name][2:])) for name in models}  # XLA compiles twice
 
 
-def run(name: str, device: str) -> dict[str, tuple[list[float], float]]:
-    loaded = load_model(name, random_weights=True, input_shapes=[(2, 3, SIZE, SIZE)])
+def run(device: str) -> dict[str, tuple[list[float], float]]:
+    name, shape = MODELS[device]
+    if device == "xla":
+        audit.warm_up()
+    loaded = load_model(name, random_weights=True, input_shapes=[shape])
     models = {"original": loaded.module}
     for recipe in PATHS[device]:
         result = normopt.convert(loaded.module, loaded.example, recipe=recipe, train=True)
@@ -72,8 +77,8 @@ def run(name: str, device: str) -> dict[str, tuple[list[float], float]]:
 
 if __name__ == "__main__":
     print("device  path                first loss  last loss  largest gap  ms a step  speed-up")
-    for device in ["cpu"] if audit.missing() else PATHS:
-        results = run(sys.argv[1] if len(sys.argv) > 1 else "test_nfnet", device)
+    for device in sys.argv[1:] or (["cpu"] if audit.missing() else PATHS):
+        results = run(device)
         expected, slow = results["original"]
         for path, (curve, seconds) in results.items():
             gap = max(abs(a - b) for a, b in zip(curve, expected, strict=True))

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from jax._src import compiler
 from jax._src.interpreters import mlir
@@ -14,7 +15,7 @@ def build(program: str, topology: str) -> dict[str, int | None]:
     """The fields of an Estimate, for one device of the slice."""
     # torch-xla runs a v4 chip as one device, with both of its cores and all of its memory.
     config = {"chip_config_name": "megacore"} if topology.startswith("v4") else {}
-    device = topologies.get_topology_desc(topology, "tpu", **config).devices[0]
+    device: Any = topologies.get_topology_desc(topology, "tpu", **config).devices[0]
     options = compiler.get_compile_options(num_replicas=1, num_partitions=1, device_assignment=[[device.id]])
     with mlir.make_ir_context():
         module = ir.Module.parse(Path(program).read_text("utf-8"))

@@ -118,7 +118,7 @@ def test_a_parcel_holds_scripted_modules_and_code_that_cannot_be_imported():
 
 @needs_xla
 def test_an_nfnet_follows_the_originals_loss_curve_on_xla():
-    model, x, labels = sample("nfnet"), images(8, 32), torch.arange(8)
+    model, x, labels = sample("nfnet"), images(2, 16), torch.arange(2)
     converted = normopt.convert(model, (x,), "tpu", train=True, audit=False).model
     script = "__import__('pickle').loads(parcel)()"
     parcel = pack(lambda: loss_curve(converted, x, labels, "xla"))

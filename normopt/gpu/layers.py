@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normopt.gpu.trials import Switch
-from normopt.layers.activation import activate
+from normopt.layers.activation import activate, finish
 from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.layers.norm_act import FusedBatchNormAct, FusedGroupNormAct
 from normopt.ops import reference
@@ -19,7 +19,7 @@ def bias_act_(y: Tensor, bias: Tensor | None, residual: Tensor | None, act: str 
     """What torch does after a cuDNN convolution, in as many launches."""
     if bias is not None:
         y.add_(bias.view(-1, 1, 1))
-    return activate(y if residual is None else y + residual, act)
+    return finish(y, residual, act)
 
 
 def _eligible(layer: Any, x: Tensor, residual: Tensor | None = None) -> bool:
@@ -43,40 +43,45 @@ class _Switched:
 
 
 class TritonConv2d(_Switched, EpilogueConv2d):
-    def _arguments(self, y: Tensor, residual: Tensor | None) -> tuple[Any, ...]:
-        return y, self.bias, residual, self.act
+    def _arguments(self, y: Tensor, residual: Tensor | None, act: str | None) -> tuple[Any, ...]:
+        return y, self.bias, residual, act
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None, act: str | None = None) -> Tensor:
+        if act is None:
+            act = self.act
         if torch.jit.is_scripting():
-            y = self._convolve(x, self.bias)
-            return activate(y if residual is None else y + residual, self.act)
+            return finish(self._convolve(x, self.bias), residual, act)
         else:
             if _eligible(self, x, residual) and x.dim() == 4:
-                return self.switch.run(self._arguments, self._convolve(x, None), residual)
-            return super().forward(x, residual)
+                return self.switch.run(self._arguments, self._convolve(x, None), residual, act)
+            return super().forward(x, residual, act)
 
 
 class TritonBatchNormAct(_Switched, FusedBatchNormAct):
-    def _arguments(self, x: Tensor, _: Tensor | None) -> tuple[Any, ...]:
-        return x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps, None, self.act
+    def _arguments(self, x: Tensor, residual: Tensor | None, act: str | None) -> tuple[Any, ...]:
+        return x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps, residual, act
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None, act: str | None = None) -> Tensor:
+        if act is None:
+            act = self.act
         if torch.jit.is_scripting():
             y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
-            return activate(y, self.act)
+            return finish(y, residual, act)
         else:
-            return self.switch.run(self._arguments, x, None) if _eligible(self, x) else super().forward(x)
+            if _eligible(self, x, residual):
+                return self.switch.run(self._arguments, x, residual, act)
+            return super().forward(x, residual, act)
 
 
 class TritonGroupNormAct(_Switched, FusedGroupNormAct):
-    def _arguments(self, x: Tensor, _: Tensor | None) -> tuple[Any, ...]:
-        return x, self.num_groups, self.weight, self.bias, self.eps, self.act
+    def _arguments(self, x: Tensor, _: Tensor | None, act: str | None) -> tuple[Any, ...]:
+        return x, self.num_groups, self.weight, self.bias, self.eps, act
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return activate(F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps), self.act)
         else:
-            return self.switch.run(self._arguments, x, None) if _eligible(self, x) else super().forward(x)
+            return self.switch.run(self._arguments, x, None, self.act) if _eligible(self, x) else super().forward(x)
 
 
 _ARMED: dict[type, tuple[type, Any]] = {

@@ -14,8 +14,8 @@ from normopt.errors import summary
 from normopt.gpu import timing
 from normopt.kernels import Unsupported, require_cuda
 
-# Arguments for a kernel and its reference, from the layer's input and residual.
-Arguments = Callable[[Tensor, Tensor | None], tuple[Any, ...]]
+# Arguments for a kernel and its reference, from the layer's input, residual and activation.
+Arguments = Callable[[Tensor, Tensor | None, str | None], tuple[Any, ...]]
 
 # A model that meets new sizes all the time, such as a detector, would otherwise never be done with trials.
 MOST_TRIALS = 16
@@ -55,19 +55,21 @@ class Switch:
     def __reduce__(self) -> tuple[Any, ...]:
         return Switch, (self.reference, self.device_type)  # a copy may land on another machine
 
-    def run(self, arguments: Arguments, x: Tensor, residual: Tensor | None) -> Tensor:
-        key = _form(x), None if residual is None else _form(residual)
+    def run(self, arguments: Arguments, x: Tensor, residual: Tensor | None, act: str | None) -> Tensor:
+        key = _form(x), None if residual is None else _form(residual), act
         trial = self.trials.get(key)
         if trial is None or (trial.speedup is None and trial.problem is None and not self.regardless_of_speed):
-            trial = self._try(key, arguments, x, residual)
+            trial = self._try(key, arguments, x, residual, act)
         if trial.won or (self.regardless_of_speed and trial.problem is None):
             try:
-                return _kernel(self.reference.__name__)(*arguments(x, residual))
+                return _kernel(self.reference.__name__)(*arguments(x, residual, act))
             except Unsupported:
                 pass  # a parameter has been replaced since
-        return self.reference(*arguments(x, residual))
+        return self.reference(*arguments(x, residual, act))
 
-    def _try(self, key: tuple[Any, ...], arguments: Arguments, x: Tensor, residual: Tensor | None) -> Trial:
+    def _try(
+        self, key: tuple[Any, ...], arguments: Arguments, x: Tensor, residual: Tensor | None, act: str | None
+    ) -> Trial:
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             return Trial("a CUDA graph is being captured, which a trial would break")
         if key not in self.trials and len(self.trials) >= MOST_TRIALS:
@@ -76,7 +78,7 @@ class Switch:
             kernel = _kernel(self.reference.__name__)
             # Noise, because a warm-up input of zeros would show nothing; and the kernel may overwrite its input.
             generator = torch.Generator(x.device).manual_seed(0)
-            noise = arguments(_noise(x, generator), None if residual is None else _noise(residual, generator))
+            noise = arguments(_noise(x, generator), None if residual is None else _noise(residual, generator), act)
             trial = self.trials.get(key) or Trial(_compare(kernel, self.reference, noise))
             if trial.problem is None and not self.regardless_of_speed:
                 calls = {

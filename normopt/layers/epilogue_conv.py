@@ -1,18 +1,19 @@
-"""A convolution that owns what follows it, so that a GPU can do all of that in one pass over the result."""
+"""A convolution that owns what follows it, so that a kernel can do all of that in one pass over the result."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normopt.layers.activation import activate
+from normopt.layers.activation import finish
+from normopt.layers.inference import ForInference
 from normopt.layers.same_conv import pad_same
 
 
-class EpilogueConv2d(nn.Conv2d):
+class EpilogueConv2d(ForInference, nn.Conv2d):
     """`act(conv(x) + residual)`, in standard operators. `normopt.gpu` gives it a kernel once it has checked one."""
 
     def __init__(self, source: nn.Conv2d, same_pad: bool, act: str | None) -> None:
         geometry = {name: getattr(source, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
-        super().__init__(source.in_channels, source.out_channels, **geometry, device="meta")
+        nn.Conv2d.__init__(self, source.in_channels, source.out_channels, **geometry, device="meta")
         self.weight, self.bias = source.weight, source.bias
         self.same_pad = same_pad
         self.act = act
@@ -26,8 +27,6 @@ class EpilogueConv2d(nn.Conv2d):
             x, padding = pad_same(x, list(self.kernel_size), list(self.stride), list(self.dilation))
         return F.conv2d(x, self.weight, bias, self.stride, padding, self.dilation, self.groups)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = self._convolve(x, self.bias)
-        if residual is not None:
-            y = y + residual
-        return activate(y, self.act)
+    def forward(self, x: Tensor, residual: Tensor | None = None, act: str | None = None) -> Tensor:
+        """The activation defaults to the layer's own."""
+        return finish(self._convolve(x, self.bias), residual, self.act if act is None else act)

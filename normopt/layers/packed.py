@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normopt.layers.activation import finish
+from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.layers.inference import ForInference
 from normopt.layers.onednn import OneDnnConvolver
 from normopt.layers.same_conv import pad_same
@@ -33,30 +34,18 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, residual: Te
     return finish(F.linear(x, weight, bias), residual, act)
 
 
-class PackedConv2d(ForInference, nn.Conv2d):
+class PackedConv2d(EpilogueConv2d):
     """Returns channels_last tensors."""
 
     def __init__(self, source: nn.Conv2d, same_pad: bool, act: str | None, convolver: Convolver | OneDnnConvolver):
-        geometry = {name: getattr(source, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
-        nn.Conv2d.__init__(self, source.in_channels, source.out_channels, **geometry, device="meta")
-        self.weight, self.bias = source.weight, source.bias
-        self.same_pad = same_pad
-        self.act = act
+        super().__init__(source, same_pad, act)
         self._convolver = convolver
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, same_pad={self.same_pad}, act={self.act}"
-
     def forward(self, x: Tensor, residual: Tensor | None = None, act: str | None = None) -> Tensor:
-        """`act(conv(x) + residual)`. The activation defaults to the layer's own."""
         if act is None:
             act = self.act
         if torch.jit.is_scripting():
-            padding: list[int] = list(self.padding)  # type: ignore[arg-type]
-            if self.same_pad:
-                x, padding = pad_same(x, list(self.kernel_size), list(self.stride), list(self.dilation))
-            y = F.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
-            return finish(y, residual, act)
+            return finish(self._convolve(x, self.bias), residual, act)
         else:
             weight, bias = _weight_and_bias(self)
             geometry = self.stride, None if self.same_pad else self.padding, self.dilation, self.groups

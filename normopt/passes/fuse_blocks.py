@@ -8,6 +8,7 @@ from normopt.graph.blocks import Block
 from normopt.graph.recording import Recording
 from normopt.graph.trace import Frame, Op, Value
 from normopt.graph.wrappers import Wrappers
+from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.layers.norm_act import FusedBatchNormAct
 from normopt.layers.packed import PackedConv2d, PackedLinear
 from normopt.layers.squeeze_excite import SqueezeExcite
@@ -15,7 +16,7 @@ from normopt.passes.base import Pass, Plan
 from normopt.passes.fusion import activation_name
 
 # Their `forward` takes a residual and an activation.
-_HOSTS = (PackedConv2d, PackedLinear, FusedBatchNormAct, SqueezeExcite)
+_HOSTS = (EpilogueConv2d, PackedConv2d, PackedLinear, FusedBatchNormAct, SqueezeExcite)
 
 Step = Op | Frame
 
@@ -34,7 +35,7 @@ class _Epilogue:
 
 @dataclass(frozen=True)
 class FuseBlocks(Pass):
-    """Let each packed layer take over the residual add and activation after it, and stop calling emptied modules."""
+    """Let a layer take over the residual add and activation after it, and stop calling emptied modules."""
 
     name = "fuse-blocks"
     optional = True
@@ -124,7 +125,8 @@ def _adds_residual(op: Op, value: Value) -> bool:
     if op.name not in ("add", "iadd") or op.kwargs or len(op.args) != 2 or len(set(op.activations)) != 2:
         return False
     other = op.args[op.args[0] is value]
-    return (other.shape, other.dtype) == (value.shape, value.dtype) and op.outputs[0].memory is not other.memory
+    alike = len({(side.shape, side.dtype, side.channels_last) for side in (value, other)}) == 1
+    return alike and op.outputs[0].memory is not other.memory
 
 
 def _written_before(host: Frame, add: Op) -> bool:

@@ -1,11 +1,31 @@
 """What the passes that put in kernels share."""
 
 import torch
+from timm.layers import Conv2dSame
+from torch import nn
 
 from normopt import ops
 from normopt.graph.edits import Edits
+from normopt.graph.recording import Recording
 from normopt.graph.trace import Frame, Op, Refused, Value
+from normopt.layers.same_conv import SameConv2d
 from normopt.passes.base import Plan
+
+
+def require_plain(recording: Recording, layer: nn.Module) -> None:
+    recording.require_replaceable(layer)
+    if "weight" not in layer._parameters:
+        raise Refused("its weight is computed")
+    if any(frame.keywords for frame in recording.calls[layer]):
+        raise Refused("it is called with a keyword argument")
+
+
+def require_plain_conv(recording: Recording, conv: nn.Conv2d) -> None:
+    require_plain(recording, conv)
+    if type(conv) not in (nn.Conv2d, Conv2dSame, SameConv2d):
+        raise Refused("it is not a plain convolution")
+    if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
+        raise Refused("its padding is not a number of zeros")
 
 
 def require_float32(plan: Plan, frames: list[Frame]) -> None:
@@ -25,6 +45,15 @@ def activation_name(op: Op) -> str | None:
     if op.name == "gelu":
         return "gelu" if op.arg(1, "approximate", "none") == "none" else None
     return op.name if op.name in ("relu", "relu6", "silu", "hardswish") else None
+
+
+def own_activation(plan: Plan, calls: list[Frame]) -> str | None:
+    """`take_activation` for all the calls of a layer, if its result may change."""
+    try:
+        plan.recording.require_changeable(calls[0].module)
+    except Refused:
+        return None
+    return take_activation(plan.edits, [frame.outputs[0] for frame in calls])
 
 
 def take_activation(edits: Edits, results: list[Value]) -> str | None:

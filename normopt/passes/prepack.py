@@ -4,20 +4,25 @@ import dataclasses
 import platform
 from dataclasses import dataclass
 
-from timm.layers import Conv2dSame, Linear
+from timm.layers import Linear
 from torch import nn
 
 from normopt import ops
 from normopt.errors import choose
 from normopt.graph.recording import Recording
-from normopt.graph.trace import Frame, Refused
+from normopt.graph.trace import Refused
 from normopt.layers.layout import has_channels_last_strides
 from normopt.layers.onednn import OneDnnConvolver, onednn_works
 from normopt.layers.packed import PackedConv2d, PackedLinear
-from normopt.layers.same_conv import SameConv2d
 from normopt.ops.native.convolution import Convolver
 from normopt.passes.base import Pass, Plan
-from normopt.passes.fusion import require_float32, require_float32_kernels, take_activation
+from normopt.passes.fusion import (
+    own_activation,
+    require_float32,
+    require_float32_kernels,
+    require_plain,
+    require_plain_conv,
+)
 
 
 def _engines() -> list[str]:
@@ -26,22 +31,6 @@ def _engines() -> list[str]:
     hobbled = not status.threaded or (status.instruction_set == "portable" and platform.machine() == "x86_64")
     order = ("onednn", "bundled") if hobbled else ("bundled", "onednn")
     return [engine for engine in order if (status.available if engine == "bundled" else onednn_works())]
-
-
-def _require_plain(recording: Recording, module: nn.Module, frames: list[Frame]) -> None:
-    recording.require_replaceable(module)
-    if "weight" not in module._parameters:
-        raise Refused("its weight is computed")
-    if any(frame.keywords for frame in frames):
-        raise Refused("it is called with a keyword argument")
-
-
-def _activation(plan: Plan, module: nn.Module, frames: list[Frame]) -> str | None:
-    try:
-        plan.recording.require_changeable(module)
-    except Refused:
-        return None
-    return take_activation(plan.edits, [frame.outputs[0] for frame in frames])
 
 
 @dataclass(frozen=True)
@@ -68,17 +57,13 @@ class PrepackConvs(Pass):
             if not isinstance(module, nn.Conv2d) or type(module) is PackedConv2d:
                 continue
             with plan.considering(module):
-                _require_plain(recording, module, frames)
-                if type(module) not in (nn.Conv2d, Conv2dSame, SameConv2d):
-                    raise Refused("it is not a plain convolution")
+                require_plain_conv(recording, module)
                 if not engines:
                     raise Refused("the bundled kernels are not built, and this torch has no oneDNN convolutions")
                 require_float32(plan, frames)
                 if not has_channels_last_strides(module.weight):
                     raise Refused("it is not in channels_last; run channels-last first")
-                if module.padding_mode != "zeros" or isinstance(module.padding, str):
-                    raise Refused("its padding is not a number of zeros")
-                act = _activation(plan, module, frames) if self.fuse_activation else None
+                act = own_activation(plan, frames) if self.fuse_activation else None
                 convolver: Convolver | OneDnnConvolver = Convolver(self.winograd)
                 if (self.engine if self.engine in engines else engines[0]) == "onednn":
                     # Room for each shape of one forward pass, and for one more: a last, smaller batch.
@@ -100,8 +85,8 @@ class PrepackLinears(Pass):
         for module, frames in recording.calls.items():
             if isinstance(module, nn.Linear) and type(module) in (nn.Linear, Linear) and module is not recording.model:
                 with plan.considering(module):
-                    _require_plain(recording, module, frames)
+                    require_plain(recording, module)
                     require_float32_kernels(plan, frames)
-                    act = _activation(plan, module, frames)
+                    act = own_activation(plan, frames)
                     plan.edits.swap(module, PackedLinear(module, act), equivalent=True)
                     plan.match(module, f"packed, with {act}" if act else "packed")

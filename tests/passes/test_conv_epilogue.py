@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torchvision.models.resnet import BasicBlock
 from toys import BN, assert_same, called, chain, conv, images, net, reasons, sample
 
 import normopt
+from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.recipe import load_recipe
 from normopt.rewrite import rewrite
 
@@ -16,8 +19,17 @@ def fused(model, x=None):
     x = images() if x is None else x
     result = rewrite(model, (x,), load_recipe("cuda"), torch.float32)
     assert_same(model, result.model, torch.randn(3, *x.shape[1:]), rtol=1e-4)
-    (step,) = (step for step in result.passes if step.name == "conv-epilogue")
-    return {site.module: site.detail for site in step.matches}, result.model
+    paths, found = {layer: path for path, layer in result.model.named_modules()}, {}
+    forward = EpilogueConv2d.forward
+
+    def spy(layer, x, residual=None, act=None):
+        parts = layer.bias is not None and "bias", residual is not None and "residual", act or layer.act
+        found[paths[layer]] = ", ".join(filter(None, parts))
+        return forward(layer, x, residual, act)
+
+    with mock.patch.object(EpilogueConv2d, "forward", spy):
+        result.model(x)
+    return found, result.model
 
 
 def block(forward):
@@ -66,7 +78,7 @@ def reads_the_sum_twice(self, x):
         (lambda self, x: F.gelu(self.a(x), approximate="tanh"), "bias"),
         (lambda self, x: torch.add(self.a(x), x, alpha=2), "bias"),
         (lambda self, x: self.a(x) + x.mean((2, 3), keepdim=True), "bias"),
-        (lambda self, x: self.a(x) + self.a(x.flip(2)), "bias"),
+        (lambda self, x: self.a(x) + self.a(x.flip(2)), "bias, residual"),
         (overwrites_the_input, "bias"),
         (adds_into_the_shortcut, "bias"),
         (reads_the_result_twice, "bias"),

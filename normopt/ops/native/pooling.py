@@ -17,17 +17,17 @@ def adaptive_avg_pool2d(kernels: ModuleType, x: Tensor, output_size: Any) -> Ten
     x_at, dtype, shape, _, channels_last = kernels.dense(x)
     if len(shape) not in (3, 4):
         raise Unsupported("the input has neither three nor four dimensions")
-    rows, columns = size = _resolve(output_size, shape[-2], shape[-1])
+    rows, columns = size = resolve_size(output_size, shape[-2], shape[-1])
     # A single pixel fits both layouts; only its strides say which a larger output should have.
     channels_last = channels_last or (shape[2:] == (1, 1) and x.stride()[3] > 1)
     if x.requires_grad and is_grad_enabled():
         return _AdaptiveAvgPool.apply(x, kernels, size, dtype, channels_last)
-    y = _new_images(x, shape, rows, columns, channels_last)
-    kernels.adaptive_avg_pool(dtype, x_at, y.data_ptr(), *_as_images(shape, channels_last), *size, get_num_threads())
+    y = new_images(x, shape, rows, columns, channels_last)
+    kernels.adaptive_avg_pool(dtype, x_at, y.data_ptr(), *as_images(shape, channels_last), *size, get_num_threads())
     return y
 
 
-def _resolve(output_size: Any, height: int, width: int) -> tuple[int, int]:
+def resolve_size(output_size: Any, height: int, width: int) -> tuple[int, int]:
     if not isinstance(output_size, (tuple, list)):
         rows = columns = output_size
     elif len(output_size) == 2:
@@ -40,7 +40,7 @@ def _resolve(output_size: Any, height: int, width: int) -> tuple[int, int]:
     return rows, columns
 
 
-def _new_images(like: Tensor, shape: tuple[int, ...], rows: int, columns: int, channels_last: bool) -> Tensor:
+def new_images(like: Tensor, shape: tuple[int, ...], rows: int, columns: int, channels_last: bool) -> Tensor:
     if not channels_last:
         return like.new_empty(*shape[:-2], rows, columns)
     batch, channels, _, _ = shape
@@ -48,7 +48,7 @@ def _new_images(like: Tensor, shape: tuple[int, ...], rows: int, columns: int, c
     return like.new_empty_strided((batch, channels, rows, columns), (rows * row, 1, row, channels))
 
 
-def _as_images(shape: tuple[int, ...], channels_last: bool) -> tuple[int, int, int, int]:
+def as_images(shape: tuple[int, ...], channels_last: bool) -> tuple[int, int, int, int]:
     """The input as the kernels see it: images, height, width, channels."""
     if channels_last:
         return shape[0], shape[2], shape[3], shape[1]
@@ -74,8 +74,8 @@ class _AdaptiveAvgPool(torch.autograd.Function):
             inputs = [torch.zeros(shape, dtype=grad.dtype, device=grad.device, requires_grad=True)]
             found = gradients.through_reference(lambda x: reference.adaptive_avg_pool2d(x, size), inputs, [True], grad)
             return *found, None, None, None, None
-        grad_x = _new_images(grad, shape, shape[-2], shape[-1], channels_last)
+        grad_x = new_images(grad, shape, shape[-2], shape[-1], channels_last)
         kernels.adaptive_avg_pool_backward(
-            dtype, grad.data_ptr(), grad_x.data_ptr(), *_as_images(shape, channels_last), *size, get_num_threads()
+            dtype, grad.data_ptr(), grad_x.data_ptr(), *as_images(shape, channels_last), *size, get_num_threads()
         )
         return grad_x, None, None, None, None

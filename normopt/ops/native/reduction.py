@@ -15,7 +15,7 @@ from normopt.ops.native.gradients import Gradients, pointer
 from normopt.ops.native.guards import is_number
 
 
-class _Plan(NamedTuple):
+class ReductionPlan(NamedTuple):
     dims: tuple[int, ...]
     elements: int  # behind each output
     sizes: tuple[int, ...]  # in memory order, kept and reduced by turns
@@ -25,7 +25,7 @@ class _Plan(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _plan(shape: tuple[int, ...], strides: tuple[int, ...], dims: tuple[int, ...], keepdim: bool) -> _Plan:
+def plan_for(shape: tuple[int, ...], strides: tuple[int, ...], dims: tuple[int, ...], keepdim: bool) -> ReductionPlan:
     rank = max(len(shape), 1)
     reduced = {dim % rank for dim in dims} or set(range(rank))
     if any(not -rank <= dim < rank for dim in dims) or len(reduced) < len(dims):
@@ -45,7 +45,7 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], dims: tuple[int, ...
     runs = groupby(reversed(innermost_first), key=reduced.__contains__)
     out_dims = [dim for dim in range(len(shape)) if keepdim or dim not in reduced]
     out_shape = tuple(1 if dim in reduced else shape[dim] for dim in out_dims)
-    return _Plan(
+    return ReductionPlan(
         dims=tuple(sorted(reduced)),
         elements=dense // kept,
         sizes=tuple(prod(shape[dim] for dim in run) for _, run in runs),
@@ -65,11 +65,11 @@ def variance(
         raise Unsupported("`dim`, `correction` or `keepdim` has the wrong type")
     if not isfinite(correction):
         raise Unsupported("`correction` is not finite")
-    plan = _plan(x.shape, x.stride(), dims, keepdim)
+    plan = plan_for(x.shape, x.stride(), dims, keepdim)
     if x.requires_grad and is_grad_enabled():
         if plan.elements <= correction:
             raise Unsupported("there is no gradient without degrees of freedom")
-        spread, mean = _Variance.apply(x, kernels, dtype, plan, correction, root, with_mean)
+        spread, mean = VarianceFunction.apply(x, kernels, dtype, plan, correction, root, with_mean)
     else:
         spread, mean = _forward(x, kernels, dtype, plan, correction, root, with_mean)
     if plan.elements <= correction:
@@ -79,7 +79,7 @@ def variance(
 
 
 def _forward(
-    x: Tensor, kernels: ModuleType, dtype: int, plan: _Plan, correction: float, root: bool, with_mean: bool
+    x: Tensor, kernels: ModuleType, dtype: int, plan: ReductionPlan, correction: float, root: bool, with_mean: bool
 ) -> tuple[Tensor, Tensor | None]:
     spread = x.new_empty_strided(plan.shape, plan.strides)
     mean = torch.empty_like(spread) if with_mean else None
@@ -93,14 +93,14 @@ def _forward(
     return spread.contiguous(), None if mean is None else mean.contiguous()
 
 
-class _Variance(torch.autograd.Function):
+class VarianceFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
         kernels: ModuleType,
         dtype: int,
-        plan: _Plan,
+        plan: ReductionPlan,
         correction: float,
         root: bool,
         with_mean: bool,

@@ -20,16 +20,16 @@ def renorm(kernels: ModuleType, x: Tensor, p: float, dim: int, maxnorm: float, n
     x_at, dtype, shape, _, channels_last = kernels.dense(x)
     if channels_last:  # torch's result would be contiguous
         raise Unsupported("the input is not contiguous")
-    outer, slices, inner = _geometry(shape, p, dim, maxnorm)
+    outer, slices, inner = slice_geometry(shape, p, dim, maxnorm)
     if x.requires_grad and is_grad_enabled():
-        return _Renorm.apply(x, kernels, p, dim % len(shape), maxnorm)
+        return RenormFunction.apply(x, kernels, p, dim % len(shape), maxnorm)
     y = empty_like(x)
     kernels.renorm(dtype, x_at, y.data_ptr(), outer, slices, inner, p, maxnorm, norms, get_num_threads())
     return y
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _geometry(shape: tuple[int, ...], p: float, dim: int, maxnorm: float) -> tuple[int, int, int]:
+def slice_geometry(shape: tuple[int, ...], p: float, dim: int, maxnorm: float) -> tuple[int, int, int]:
     """Checks the arguments; cached because on a small tensor that takes longer than the kernel."""
     rank = len(shape)
     if not (type(dim) is int and rank > 1 and -rank <= dim < rank):
@@ -39,7 +39,7 @@ def _geometry(shape: tuple[int, ...], p: float, dim: int, maxnorm: float) -> tup
     return prod(shape[:dim]), shape[dim], prod(shape[dim:][1:])
 
 
-class _Renorm(torch.autograd.Function):
+class RenormFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernels: ModuleType, p: float, dim: int, maxnorm: float) -> Tensor:
         norms = x.new_empty([size if d == dim else 1 for d, size in enumerate(x.shape)], dtype=torch.float64)

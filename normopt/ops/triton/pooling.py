@@ -9,7 +9,7 @@ from normopt.kernels import Unsupported, cuda
 from normopt.ops import reference
 from normopt.ops.native import gradients
 from normopt.ops.native.gradients import Gradients
-from normopt.ops.native.pooling import _as_images, _new_images, _resolve
+from normopt.ops.native.pooling import as_images, new_images, resolve_size
 from normopt.ops.triton.guards import check_plain, dense
 
 # Within one image, the kernels count pixels and place windows in 32 bits.
@@ -21,7 +21,7 @@ def adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Tensor:
     if x.dim() not in (3, 4):
         raise Unsupported("the input has neither three nor four dimensions")
     height, width = x.shape[-2:]
-    rows, columns = size = _resolve(output_size, height, width)
+    rows, columns = size = resolve_size(output_size, height, width)
     if max(height * width, rows * columns, height * rows, width * columns) > _LONGEST_SIDE**2:
         raise Unsupported("one image is too large")
     x, layout = dense(x)
@@ -29,8 +29,8 @@ def adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Tensor:
     channels_last = layout is torch.channels_last or (x.shape[2:] == (1, 1) and x.stride(3) > 1)
     if x.requires_grad and is_grad_enabled():
         return _TritonPool.apply(x, size, channels_last)
-    y = _new_images(x, x.shape, rows, columns, channels_last)
-    images, _, _, channels = _as_images(x.shape, channels_last)
+    y = new_images(x, x.shape, rows, columns, channels_last)
+    images, _, _, channels = as_images(x.shape, channels_last)
     cuda.pool(x, y, images, channels, (height, width), size)
     return y
 
@@ -53,7 +53,7 @@ class _TritonPool(torch.autograd.Function):
             found = gradients.through_reference(lambda x: reference.adaptive_avg_pool2d(x, size), inputs, [True], grad)
             return *found, None, None
         grad = grad.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
-        images, height, width, channels = _as_images(shape, channels_last)
-        grad_x = _new_images(grad, shape, height, width, channels_last)
+        images, height, width, channels = as_images(shape, channels_last)
+        grad_x = new_images(grad, shape, height, width, channels_last)
         cuda.pool_backward(grad, grad_x, images, channels, (height, width), size)
         return grad_x, None, None

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 from normopt.kernels import Unsupported, cuda
 from normopt.kernels.cuda import View
 from normopt.ops.native.guards import is_number
-from normopt.ops.native.reduction import _Plan, _plan, _Variance
+from normopt.ops.native.reduction import ReductionPlan, VarianceFunction, plan_for
 from normopt.ops.triton.guards import check_plain
 
 
@@ -35,25 +35,27 @@ def variance(x: Tensor, dim: Any, correction: Any, keepdim: bool, root: bool, wi
     return (spread, mean) if with_mean else spread
 
 
-def _axes(plan: _Plan) -> tuple[int, ...]:
+def _axes(plan: ReductionPlan) -> tuple[int, ...]:
     return plan.sizes if plan.last_is_reduced else (*plan.sizes, 1)
 
 
-def _arranged(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> tuple[Tensor, _Plan]:
+def _arranged(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> tuple[Tensor, ReductionPlan]:
     """`x`, or a copy if it has gaps, or more alternations of kept and reduced dimensions than a View has axes."""
     try:
-        plan = _plan(x.shape, x.stride(), dims, keepdim)
+        plan = plan_for(x.shape, x.stride(), dims, keepdim)
     except Unsupported:
         x = x.contiguous()
-        plan = _plan(x.shape, x.stride(), dims, keepdim)
+        plan = plan_for(x.shape, x.stride(), dims, keepdim)
     if len(_axes(plan)) > len(View._fields):
         order = sorted(range(x.dim()), key=plan.dims.__contains__)
         x = x.permute(order).contiguous().movedim(list(range(x.dim())), order)
-        plan = _plan(x.shape, x.stride(), dims, keepdim)
+        plan = plan_for(x.shape, x.stride(), dims, keepdim)
     return x, plan
 
 
-def _forward(x: Tensor, plan: _Plan, correction: float, root: bool, with_mean: bool) -> tuple[Tensor, Tensor | None]:
+def _forward(
+    x: Tensor, plan: ReductionPlan, correction: float, root: bool, with_mean: bool
+) -> tuple[Tensor, Tensor | None]:
     spread = x.new_empty_strided(plan.shape, plan.strides)
     mean = torch.empty_like(spread) if with_mean else None
     factor = plan.elements / (plan.elements - correction) if plan.elements > correction else inf
@@ -64,7 +66,7 @@ def _forward(x: Tensor, plan: _Plan, correction: float, root: bool, with_mean: b
 class _TritonVariance(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, plan: _Plan, correction: float, root: bool, with_mean: bool
+        ctx: Any, x: Tensor, plan: ReductionPlan, correction: float, root: bool, with_mean: bool
     ) -> tuple[Tensor, Tensor | None]:
         spread, mean = _forward(x, plan, correction, root, with_mean)
         ctx.save_for_backward(x, spread if root else None)
@@ -72,4 +74,4 @@ class _TritonVariance(torch.autograd.Function):
         ctx.plan, ctx.freedom = plan, plan.elements - correction
         return spread, mean
 
-    backward = staticmethod(_Variance.backward)
+    backward = staticmethod(VarianceFunction.backward)

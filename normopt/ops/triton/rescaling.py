@@ -7,14 +7,14 @@ from torch import Tensor, empty_like, is_grad_enabled
 
 from normopt.kernels import cuda
 from normopt.kernels.cuda import View
-from normopt.ops.native.rescaling import _geometry, _Renorm
+from normopt.ops.native.rescaling import RenormFunction, slice_geometry
 from normopt.ops.triton.guards import autocast_widens, check_plain
 
 
 def renorm(x: Tensor, p: float, dim: int, maxnorm: float, norms: Tensor | None = None) -> Tensor:
     """`norms` is for the autograd function, which calls back here with grad mode off."""
     check_plain(x)
-    view = View(1, *_geometry(x.shape, p, dim, maxnorm))
+    view = View(1, *slice_geometry(x.shape, p, dim, maxnorm))
     x = (x.float() if autocast_widens(x) else x).contiguous()
     if x.requires_grad and is_grad_enabled():
         return _TritonRenorm.apply(x, p, dim % x.dim(), maxnorm)
@@ -31,4 +31,4 @@ class _TritonRenorm(torch.autograd.Function):
         ctx.settings = p, dim, maxnorm, norms
         return renorm(x, p, dim, maxnorm, norms)
 
-    backward = staticmethod(_Renorm.backward)
+    backward = staticmethod(RenormFunction.backward)

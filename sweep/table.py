@@ -27,6 +27,7 @@ from normopt.verification.judge import verify
 MARKER = "<!-- `make sweep` writes the rest of this page. -->"
 LEAST_ONNX_SHARE = 0.97
 TARGETS = ("cpu", "onnx", "tpu")
+LIBRARIES = ("torch", "torchvision", "timm", "onnxruntime")
 KINDS = {"batch_norm": "BN", "computed_weight": "W", "group_norm": "GN", "layer_norm": "LN", "instance_norm": "IN"}
 
 
@@ -54,7 +55,7 @@ def _plain_export_problem(entry: Entry) -> str | None:
         return summary(cause)
 
 
-def _row(family: str, model: str, results: dict[str, Result]) -> list[str]:
+def _row(family: str, model: str, targets: list[str], results: dict[str, Result]) -> list[str]:
     # The recipes differ in their kernels, and onnx's shows what is left to compute.
     counted = next((results[t].outcome for t in ("onnx", "cpu") if t in results and results[t].outcome.rewrites), None)
     before, after = (counted.calls_before, counted.calls_after) if counted else ({}, {})
@@ -66,9 +67,17 @@ def _row(family: str, model: str, results: dict[str, Result]) -> list[str]:
         if target in results and results[target].status == PASSED
     ]
     failed = [f"**{target} fails**" for target, result in results.items() if result.status != PASSED]
+    failed += [f"*{target} not run*" for target in targets if target not in results]
     size = str(counted.input_shapes[0][-1]) if counted else ""
     worst = f"{max(errors):.0e}" if errors else ""
-    return [family, f"`{model.removeprefix('torchvision:')}`", size, calls or "none", worst, ", ".join(passed + failed)]
+    return [
+        family,
+        f"`{model.removeprefix('torchvision:')}`",
+        size,
+        calls or ("none" if counted else ""),
+        worst,
+        ", ".join(passed + failed),
+    ]
 
 
 def _table(titles: list[str], rows: list[list[str]]) -> str:
@@ -96,12 +105,14 @@ def main(zoo: Path, paths: list[Path], page: Path) -> int:
         failures.append([f"`{result.id}`", escape(result.failures[0].message), plain])
         met &= problem is not None
 
-    by_model: dict[str, dict[str, Result]] = defaultdict(dict)
-    for name in (name for name in entries if name in results):
-        by_model[results[name].model][results[name].target] = results[name]
-    families = _families()
-    rows = [_row(families[model], model, found) for model, found in by_model.items()]
-    versions = dict.fromkeys(", ".join(map(" ".join, run.libraries.items())) for run in runs)
+    by_model: dict[str, dict[str, str]] = defaultdict(dict)
+    for entry in entries.values():
+        by_model[entry.model][entry.target] = entry.id
+    families, rows = _families(), []
+    for model, names in by_model.items():
+        found = {target: results[name] for target, name in names.items() if name in results}
+        rows.append(_row(families[model], model, list(names), found))
+    versions = dict.fromkeys(", ".join(f"{name} {run.libraries.get(name)}" for name in LIBRARIES) for run in runs)
     blocks = [
         "## Results",
         f"With {'; and with '.join(versions)}.",

@@ -152,6 +152,8 @@ class Block:
             raise self._refusal("it handles a tensor that is stored")
         if any("autocast" in names for f in code.methods(self.module).values() for names in code.names_used(f)):
             raise self._refusal("it switches autocast")
+        if code.switches_gradients(self.module):
+            raise self._refusal("it switches gradients off, or has a backward pass of its own")
 
     def _fingerprint(self) -> dict[str, tuple[int, int]]:
         return {

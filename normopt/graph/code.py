@@ -53,6 +53,23 @@ def names_used(function: FunctionType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(called), frozenset(other)
 
 
+@functools.lru_cache(maxsize=1024)
+def names_set(function: FunctionType) -> frozenset[str]:
+    """The attribute names that a function assigns to."""
+    return frozenset(i.argval for i in _instructions(inspect.unwrap(function).__code__) if i.opname == "STORE_ATTR")
+
+
+def own_methods(module: nn.Module) -> dict[str, FunctionType]:
+    """The `methods` that come from no library."""
+    return {name: method for name, method in methods(module).items() if not is_library(method.__module__ or "")}
+
+
+def switches_gradients(module: nn.Module) -> bool:
+    """Whether `forward` changes the gradient mode or calls an autograd function, which no recording shows."""
+    names = set.union(*names_reached(module, "forward"))
+    return bool(names & {"no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "apply"})
+
+
 def names_reached(module: nn.Module, method: str) -> tuple[set[str], set[str]]:
     """`names_used` by a method and by the methods that it calls, other than `forward`."""
     defined = methods(module)

@@ -35,6 +35,7 @@ class Hazards:
             ):
                 self._protect(module, f"{name} may take another path for another `{open_argument}`")
             self._protect_types(module)
+            self._protect_settings(module)
         if not code.is_library(type(model).__module__):
             for method in sorted(set(code.entry_methods(model)) - methods_run):
                 self._protect_method(model, method)
@@ -68,6 +69,16 @@ class Hazards:
                 tested = [cls.__name__ for cls in type(child).__mro__ if cls.__name__ in names and cls is not nn.Module]
                 if tested and child is not module:
                     self.frozen.setdefault(child, f"{type(module).__name__} tests whether a layer is a {tested[0]}")
+
+    def _protect_settings(self, module: nn.Module) -> None:
+        """As in `self.block.scale = scale`: a rewrite of that block would keep the value that it was recorded with."""
+        in_forward = {"forward", *code.names_reached(module, "forward")[0]}
+        for name, method in code.own_methods(module).items():
+            for child in module.modules() if (stored := code.names_set(method)) else ():
+                if child is module and (name in in_forward or name.startswith("_")):
+                    continue  # tracing notices the first kind, and the second builds the module
+                if found := stored & vars(child).keys() & code.names_reached(child, "forward")[1]:
+                    self.frozen.setdefault(child, f"{type(module).__name__}.{name} sets its `{min(found)}`")
 
     def _restrict(self, children: Iterable[nn.Module], sealed: set[nn.Module], cause: str) -> None:
         for child in children:

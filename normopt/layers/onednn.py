@@ -7,14 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normopt.layers.activation import finish
+from normopt.layers.activation import activate
 from normopt.layers.same_conv import pad_same
+from normopt.ops.native.guards import observer
 
-# Each activation as oneDNN's post-op: its name, scalars and algorithm.
+# Each activation as oneDNN's post-op: its name, scalars and algorithm. Its ReLU and ReLU6 turn a NaN into zero.
 _EPILOGUES: dict[str | None, tuple[str, list[float], str]] = {
     None: ("none", [], ""),
-    "relu": ("relu", [], ""),
-    "relu6": ("hardtanh", [0.0, 6.0], ""),
     "silu": ("swish", [], ""),
     "gelu": ("gelu", [], "none"),
     "hardswish": ("hardswish", [], ""),
@@ -30,13 +29,10 @@ def onednn_works() -> bool:
     geometry = [1, 1], [1, 1], [1, 1], 1
     try:
         packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, list(x.shape))
-        convolve = torch.ops.mkldnn._convolution_pointwise
-        y = convolve.default(x, packed, None, *geometry, "relu", [], "")
-        added = convolve.binary(x, x, packed, None, *geometry, "add", None, "relu", [], None)
+        y = torch.ops.mkldnn._convolution_pointwise.default(x, packed, None, *geometry, *_EPILOGUES["silu"])
     except (AttributeError, RuntimeError):
         return False
-    plain = F.conv2d(x, weight, padding=1)
-    return torch.allclose(y, plain.relu(), atol=1e-4) and torch.allclose(added, (plain + x).relu(), atol=1e-4)
+    return torch.allclose(y, F.silu(F.conv2d(x, weight, padding=1)), atol=1e-4)
 
 
 class OneDnnConvolver:
@@ -75,18 +71,17 @@ class OneDnnConvolver:
             packed = reorder(weight.detach(), padding, stride, dilation, groups, list(x.shape))
             # Holding the weight keeps its address from being reused. A new dict, as other threads may read the old.
             self._packs = dict([*self._packs.items(), (key, (packed, weight.detach()))][-self.capacity :])
-        convolve, arguments = torch.ops.mkldnn._convolution_pointwise, (packed, bias, padding, stride, dilation, groups)
-        if residual is None:
-            return convolve.default(x, *arguments, *_EPILOGUES[act])
-        sizes = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
-        shape = len(x), len(weight), *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sizes)
-        if act in (None, "relu") and residual.shape == shape:
-            return convolve.binary(x, residual, *arguments, "add", None, act, [], None)
-        return finish(convolve.default(x, *arguments, *_EPILOGUES[None]), residual, act)
+        fused = residual is None and act in _EPILOGUES
+        y = torch.ops.mkldnn._convolution_pointwise.default(
+            x, packed, bias, padding, stride, dilation, groups, *_EPILOGUES[act if fused else None]
+        )
+        if residual is not None:
+            y = y.add_(residual) if residual.shape == y.shape else y + residual
+        return y if fused else y.relu_() if act == "relu" else activate(y, act)
 
 
 def _servable(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function_unary(x):
+    if torch.compiler.is_compiling() or observer() or torch.overrides.has_torch_function_unary(x):
         return False
     tensors = [tensor for tensor in (x, weight, *others) if tensor is not None]
     return (

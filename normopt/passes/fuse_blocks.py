@@ -125,7 +125,7 @@ def _adds_residual(op: Op, value: Value) -> bool:
     if op.name not in ("add", "iadd") or op.kwargs or len(op.args) != 2 or len(set(op.activations)) != 2:
         return False
     other = op.args[op.args[0] is value]
-    alike = len({(side.shape, side.dtype, side.channels_last) for side in (value, other)}) == 1
+    alike = len({(v.shape, v.dtype, v.contiguous, v.channels_last) for v in (value, other, op.outputs[0])}) == 1
     return alike and op.outputs[0].memory is not other.memory
 
 

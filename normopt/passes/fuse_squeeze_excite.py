@@ -3,6 +3,7 @@ from typing import Any
 
 from torch import Tensor
 
+from normopt.graph import code
 from normopt.graph.recording import Recording
 from normopt.graph.trace import Frame, Op, Refused, Value, same_constant
 from normopt.layers.squeeze_excite import SqueezeExcite
@@ -26,12 +27,21 @@ class FuseSqueezeExcite(Pass):
             with plan.considering(module):
                 for child in module.modules():
                     recording.require_replaceable(child)
+                    if code.switches_gradients(child):
+                        raise Refused("it switches gradients off, or has a backward pass of its own")
+                if reached := _reached_from_outside(frames[0]):
+                    raise Refused(f"code around it may use its `{min(reached)}`")
                 require_float32_kernels(plan, frames)
                 if not all((other := _recognize(frame)) and all(map(same_constant, other, first)) for frame in frames):
                     raise Refused("it differs from call to call")
                 *weights, inner_act, hard_gate = first
                 plan.edits.swap(module, SqueezeExcite(tuple(weights), inner_act, hard_gate))
                 plan.match(module, "squeeze_excite")
+
+
+def _reached_from_outside(frame: Frame) -> set[str]:
+    around = [method for outer in list(frame.ancestors())[1:] for method in code.own_methods(outer.module).values()]
+    return {name for method in around for name in code.names_used(method)[1]} & frame.module._modules.keys()
 
 
 def _ops(frame: Frame) -> list[Op]:

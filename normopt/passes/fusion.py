@@ -16,13 +16,16 @@ def require_plain(recording: Recording, layer: nn.Module) -> None:
     recording.require_replaceable(layer)
     if "weight" not in layer._parameters:
         raise Refused("its weight is computed")
+    if layer._buffers or layer._modules or layer._parameters.keys() - {"weight", "bias"}:
+        raise Refused("it holds more than a weight and a bias")
     if any(frame.keywords for frame in recording.calls[layer]):
         raise Refused("it is called with a keyword argument")
 
 
 def require_plain_conv(recording: Recording, conv: nn.Conv2d) -> None:
     require_plain(recording, conv)
-    if type(conv) not in (nn.Conv2d, Conv2dSame, SameConv2d):
+    pairs = all(len(sizes) == 2 for sizes in (conv.stride, conv.dilation)) and len(conv.padding) > 1
+    if type(conv) not in (nn.Conv2d, Conv2dSame, SameConv2d) or not pairs:
         raise Refused("it is not a plain convolution")
     if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
         raise Refused("its padding is not a number of zeros")

@@ -31,11 +31,11 @@ class NativeLayers(Pass):
                 with plan.considering(module):
                     recording.require_replaceable(module)
                     require_float32_kernels(plan, frames)
-                    window = [torch.tensor(n).unique() for n in (module.kernel_size, module.stride, module.padding)]
-                    if module.return_indices or module.dilation not in (1, (1, 1)) or max(map(len, window)) > 1:
+                    window = module.kernel_size, module.stride, module.padding
+                    square = all(len(torch.tensor(sizes).unique()) == 1 for sizes in window)
+                    if module.return_indices or module.dilation not in (1, (1, 1)) or not square:
                         raise Refused("it returns indices, or its window is dilated or not square")
-                    kernel, stride, padding = map(int, window)
-                    layer = NativeMaxPool2d(kernel, stride, padding, ceil_mode=module.ceil_mode)
+                    layer = NativeMaxPool2d(*window, module.dilation, ceil_mode=module.ceil_mode)
                     plan.edits.swap(module, layer, equivalent=True)
                     plan.match(module, "max_pool2d")
 

@@ -62,7 +62,7 @@ def _leaves_weights_alone(module: nn.Module) -> bool:
     """Whether it is a library's layer, or its code never mentions a weight."""
     if user_hooks(module) or "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule | fx.GraphModule):
         return False
-    own = [method for method in code.methods(module).values() if not code.is_library(method.__module__ or "")]
+    own = code.own_methods(module).values()
     return not any(names & _WAYS_TO_A_WEIGHT for method in own for names in code.names_used(method))
 
 

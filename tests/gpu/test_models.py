@@ -65,7 +65,7 @@ def test_a_converted_model_is_right_with_every_kernel_on(name, dtype, side):
 def test_convert_verify_and_load_a_bundle(cli):
     assert "TF32 off" in cli("convert sample:tiny_bit --target cuda -o out --input-shape 2,3,16,16 --json").stdout
     assert "TF32 off" in cli("verify out --json").stdout
-    original = load_model("sample:tiny_bit").module
+    original = load_model("sample:tiny_bit", input_shapes=[(2, 3, 16, 16)]).module  # seeding depends on the shape
     assert_right(with_every_kernel(normopt.load("out")), original, torch.randn(3, 3, 16, 16), torch.float32)
 
 

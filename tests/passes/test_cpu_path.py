@@ -10,7 +10,7 @@ import torch
 from timm.layers import Conv2dSame
 from torch import nn
 from torch.nn.utils import prune
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops import FrozenBatchNorm2d, SqueezeExcitation
 from toys import (
     BN,
     assert_same,
@@ -104,6 +104,8 @@ def test_an_edit_through_data_is_noticed():
     before = module(x)
     module[0].weight.data *= 2
     torch.testing.assert_close(module(x), 2 * before)
+    module[0].weight.data[:, 1:] = 0
+    torch.testing.assert_close(module(x), torch.conv2d(x, module[0].weight, padding=1))
 
 
 @needs_onednn
@@ -129,6 +131,28 @@ def test_an_activation_on_its_own_runs_on_a_kernel(act):
     assert matched(result, "native-layers") == ["3"]
     assert not {"aten::gelu", "aten::silu"} & operators(result.model, images(size=96))
     assert not converted(result.model, "cpu").report.changed
+
+
+@engines
+@pytest.mark.parametrize("act", [nn.ReLU, nn.ReLU6])
+def test_nan_tangents_and_fx_get_through(engine, act):
+    model, x = chain(conv(), act()), images()
+    module = tuned(model, engine)
+    torch.testing.assert_close(*(torch.func.jvp(m, (x,), (torch.ones_like(x),)) for m in (module, model)))
+    assert_same(model, torch.fx.symbolic_trace(module), x)
+    x[0, 0, 3, 3] = torch.nan
+    assert torch.equal(module(x).isnan(), model(x).isnan())
+
+
+def test_what_a_parent_reads_of_a_layer_is_still_there():
+    def forward(s, x):
+        y = s.pool(s.se(s.b(s.a(x).sin() * s.a.gain)))
+        return y[:, s.pool.stride[0] : s.se.fc2.out_channels]
+
+    first = conv()
+    first.gain = nn.Buffer(torch.tensor(0.7))
+    members = {"a": first, "b": conv(8, 8, stride=(1,)), "se": SqueezeExcitation(8, 2), "pool": nn.MaxPool2d((2, 2))}
+    assert "`fc2`" in reasons(converted(net(forward, **members), "cpu"), "fuse-squeeze-excite")
 
 
 def test_several_threads_share_one_module():

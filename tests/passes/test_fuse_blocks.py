@@ -138,6 +138,30 @@ def test_a_layer_that_restores_the_layout_is_still_called():
     assert matched(converted(model, "cpu"), "fuse-blocks") == ["1"]
 
 
+@pytest.mark.parametrize("inner", [lambda s, x: F.relu(s.a(x)) * s.k, lambda s, x: x + s.k * s.a(x)])
+def test_an_attribute_that_the_parent_sets_is_not_frozen(inner):
+    def outer(s, x, k=1.5):
+        s.block.k = k
+        return s.block(s.stem(x))
+
+    model, x = net(outer, stem=conv(), block=net(inner, a=conv(8, 8), k=1.5)), images()
+    torch.testing.assert_close(converted(model, "cpu").model(x, 0.2), model(x, 0.2))
+
+
+def test_the_sum_keeps_its_layout():
+    model = chain(net(lambda s, x: x + s.a(x), a=conv(3, 3)))
+    assert converted(model, "cpu").model(images()).is_contiguous()
+
+
+def test_a_block_that_switches_gradients_off_stays():
+    def forward(s, x):
+        with torch.no_grad():
+            y = x.sin()
+        return s.a(x) + y
+
+    assert "gradients" in reasons(converted(around(forward), "cpu"), "fuse-blocks")
+
+
 def test_a_block_that_cannot_be_traced_says_so():
     result = converted(around(lambda s, x, extra=None: s.a(x) + x), "cpu")
     assert "optional" in reasons(result, "fuse-blocks")

@@ -80,7 +80,7 @@ class Convolver:
     """Computes `act(conv2d(x) + residual)` for one layer, or `linear` if the weight has two dimensions.
 
     It packs the weight at the first call, and again when torch's version counter or a few sampled values show a
-    change. So it misses only an edit through `.data` that leaves most of the weight as it is.
+    change. So it may miss an edit through `.data` that leaves a part of the weight as it is.
     """
 
     def __init__(self, winograd: bool = False) -> None:

@@ -43,7 +43,7 @@ def activation_code(act: Any) -> int:
 def check_inference(*tensors: Tensor | None) -> None:
     """For the kernels that have no backward pass and know float32 alone."""
     for tensor in tensors if is_grad_enabled() else ():
-        if getattr(tensor, "requires_grad", False):
+        if getattr(tensor, "requires_grad", False) is True:  # not for an fx proxy
             raise Unsupported("the kernel has no backward pass")
     if is_autocast_enabled("cpu"):
         raise Unsupported("autocast is on")

@@ -8,9 +8,20 @@ from normopt.kernels import Unsupported
 from normopt.ops.native import memory
 from normopt.ops.native.guards import check_inference, image
 
+Sizes = int | tuple[int, int]
 
-def max_pool2d(kernels: ModuleType, x: Tensor, kernel: int, stride: int, padding: int, ceil_mode: bool) -> Tensor:
+
+def _square(sizes: Sizes) -> int:
+    if isinstance(sizes, int):
+        return sizes
+    if len(set(sizes)) != 1:
+        raise Unsupported("the window is not square")
+    return sizes[0]
+
+
+def max_pool2d(kernels: ModuleType, x: Tensor, window: Sizes, step: Sizes, margin: Sizes, ceil_mode: bool) -> Tensor:
     check_inference(x)
+    kernel, stride, padding = map(_square, (window, step, margin))
     x_at, (batch, channels, *size) = image(kernels, x)
     if stride < 1 or kernel < 1 or not 0 <= 2 * padding <= kernel or min(size) + 2 * padding < kernel:
         raise Unsupported("the window does not fit the input")

@@ -66,16 +66,16 @@ class Baseline:
             if (now := new.rewrites.get(name, 0)) < before and name not in entry.uncounted:
                 cause = f" It refused {outcome.refusals[name]}." if name in outcome.refusals else ""
                 cause = cause if name in outcome.rewrites else " The recipe no longer runs it."
-                found.append(f"{name} made {now} rewrites, and the baseline has {before}.{cause}")
+                found.append(f"{name} made {now} of the baseline's {before} rewrites.{cause}")
         for kind, now in new.calls_left.items():
             if now > (before := old.calls_left.get(kind, 0)):
                 left = f"{now} of {outcome.calls_before.get(kind, 0)} {kind} calls are left"
                 found.append(f"{left}, and the baseline has {before}.")
-        if not found:
-            return []
-        if upgrades := self.libraries and fingerprints.changes(self.libraries, _libraries()):
-            found.append(f"Since the baseline: {upgrades}.")
-        return [Failure("rewrites", " ".join([*found, "If that is intended, run with --update-baseline."]))]
+        if found:
+            upgrades = self.libraries and fingerprints.changes(self.libraries, _libraries())
+            found[-1] += f" Since the baseline: {upgrades}." if upgrades else ""
+            found[-1] += " If all this is intended, run with --update-baseline."
+        return [Failure("rewrites", message) for message in found]
 
     def is_behind(self, entry: Entry, outcome: Outcome) -> bool:
         """Whether the entry is now rewritten further, so that the baseline would let that be lost again."""

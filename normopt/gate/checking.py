@@ -132,7 +132,7 @@ def _record(report: Report, outcome: Outcome) -> None:
 
 def _reasons(done: PassReport) -> str:
     groups = list(done.refusals_by_reason().items())[:3]
-    return "; ".join(f"{len(modules)} because {reason} (first: {modules[0]})" for reason, modules in groups)
+    return "; ".join(f"{len(modules)} because {reason} (first at '{modules[0]}')" for reason, modules in groups)
 
 
 def _kind(error: NormoptError) -> str:

@@ -1,6 +1,6 @@
 """What is sent to a process, and what comes back. Imports nothing heavy: a Dask worker loads it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from normopt.gate.entry import Entry
@@ -46,7 +46,7 @@ class Outcome:
 
     @classmethod
     def from_dict(cls, table: dict[str, Any]) -> "Outcome":
-        return cls(**table | {"failures": [Failure(**failure) for failure in table["failures"]]})
+        return replace(cls(**table), failures=[Failure(**failure) for failure in table["failures"]])
 
     @property
     def repeatable(self) -> bool:

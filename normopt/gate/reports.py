@@ -11,6 +11,7 @@ from normopt.gate import files
 from normopt.gate.results import EXPECTED, FAILED, Result, Results
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_MARKUP = re.compile(r"[\\`*\[\]<|&~$@#]|^>|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is only text
 _SIGNATURES = {".json": rb'"zoo_digest"', ".xml": rb'name="normopt gate"', ".md": rb"^### (The gate|Shard) "}
 _MOST_DETAILS = 100  # GitHub drops a summary of more than 1 MiB
 
@@ -54,7 +55,7 @@ def _lines(result: Result) -> list[str]:
 
 
 def junit(results: Results) -> str:
-    def add(parent: ElementTree.Element, tag: str, text: str = "", **attributes: object) -> ElementTree.Element:
+    def add(parent: ElementTree.Element, tag: str, text: str = "", /, **attributes: object) -> ElementTree.Element:
         element = ElementTree.SubElement(parent, tag, {key: printable(str(x)) for key, x in attributes.items()})
         element.text = printable(text) or None
         return element
@@ -81,7 +82,7 @@ def junit(results: Results) -> str:
 
 def escape(text: str) -> str:
     """Text that GitHub's Markdown shows as it is, on one line."""
-    return re.sub(r"[\\`*_\[\]<>|&~$@#!:]", lambda found: f"&#{ord(found[0])};", " ".join(printable(text).split()))
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(printable(text).split()))
 
 
 def markdown(results: Results) -> str:

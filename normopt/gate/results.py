@@ -97,7 +97,8 @@ class Results:
             if (version := table["version"]) > VERSION:
                 raise InputError(f"{path} has results version {version}, and this normopt reads {VERSION}. Upgrade it.")
             entries = [_read_result(result) for result in table["entries"]]
-            return cls(**{key.name: table[key.name] for key in dataclasses.fields(cls)} | {"entries": entries})
+            stored = cls(**{key.name: table[key.name] for key in dataclasses.fields(cls)})
+            return dataclasses.replace(stored, entries=entries)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -108,4 +109,4 @@ def _read_result(table: dict[str, Any]) -> Result:
     if table["status"] not in (PASSED, FAILED, EXPECTED):
         raise ValueError(f"unknown status {table['status']!r}")
     failures = [Failure(**failure) for failure in table["failures"]]
-    return Result(**table | {"failures": failures, "outcome": Outcome.from_dict(table["outcome"])})
+    return dataclasses.replace(Result(**table), failures=failures, outcome=Outcome.from_dict(table["outcome"]))

@@ -19,7 +19,7 @@ def test_fewer_rewrites_fail_with_the_cause_until_the_baseline_is_updated(zoo, g
     zoo("small; recipe = 'fold-bn'; model_args.between = true; expected_failure = 'no excuse'")
     BASELINE.write_text(BASELINE.read_text().replace('timm = "', 'timm = "0.'))
     text = cli("gate zoo.toml", 1).stdout
-    assert "fold-bn made 0 rewrites, and the baseline has 2. It refused 2 because" in text
+    assert "fold-bn made 0 of the baseline's 2 rewrites. It refused 2 because" in text
     assert "2 of 2 batch_norm calls are left, and the baseline has 0" in text
     assert "Since the baseline: timm 0." in text
 

@@ -146,7 +146,7 @@ def test_nan_tangents_and_fx_get_through(engine, act):
 
 def test_what_a_parent_reads_of_a_layer_is_still_there():
     def forward(s, x):
-        y = s.pool(s.se(s.b(s.a(x).sin() * s.a.gain)))
+        y = s.pool(s.se(s.b(s.a(x).maximum(s.a.gain))))
         return y[:, s.pool.stride[0] : s.se.fc2.out_channels]
 
     first = conv()

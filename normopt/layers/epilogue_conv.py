@@ -22,10 +22,11 @@ class EpilogueConv2d(ForInference, nn.Conv2d):
         return f"{super().extra_repr()}, same_pad={self.same_pad}, act={self.act}"
 
     def _convolve(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        padding: list[int] = list(self.padding)  # type: ignore[arg-type]
         if self.same_pad:
             x, padding = pad_same(x, list(self.kernel_size), list(self.stride), list(self.dilation))
-        return F.conv2d(x, self.weight, bias, self.stride, padding, self.dilation, self.groups)
+            return F.conv2d(x, self.weight, bias, self.stride, padding, self.dilation, self.groups)
+        # Not through a list: the TorchScript-based ONNX exporter needs to see that the padding is a constant.
+        return F.conv2d(x, self.weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, act: str | None = None) -> Tensor:
         """The activation defaults to the layer's own."""

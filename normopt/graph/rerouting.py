@@ -74,7 +74,8 @@ def _subclass(base: type, substitutes: Substitutes, methods: list[str]) -> type[
         return wrapper
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        make, arguments = object.__new__(base).__reduce_ex__(2)[:2]  # the base may be a generated class too
+        reduced: Any = object.__new__(base).__reduce_ex__(2)  # the base may be a generated class too
+        make, arguments = reduced[:2]
         return _restore, (make, arguments, substitutes, methods), self.__getstate__()
 
     # `__call__` and not `forward`: weight_norm works in a hook, and tools that read `forward` still can.

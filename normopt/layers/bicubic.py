@@ -55,7 +55,7 @@ def interpolate(
         return None
     if (size is None) == (scale_factor is None) or (antialias and align_corners):
         return None
-    factors = [None, None] if size is not None else _pair(scale_factor)
+    factors: list[Any] = [None, None] if size is not None else _pair(scale_factor)
     counts = [int(n) for n in _pair(size)] if size is not None else []
     counts = counts or [math.floor(n * factor) for n, factor in zip(input.shape[2:], factors, strict=True)]
     x = input.to(torch.promote_types(input.dtype, torch.float32))

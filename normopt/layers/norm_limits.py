@@ -1,6 +1,7 @@
 """`renorm` and `weight_norm` from operators that XLA lowers, with torch's values and gradients."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,5 +62,5 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor | None:
     return (v * (g / _norms(v, 2, dim))).to(v.dtype)
 
 
-RENORM = {"renorm": renorm, "renorm_": renorm_in_place, "embedding": embedding}
+RENORM: dict[str, Any] = {"renorm": renorm, "renorm_": renorm_in_place, "embedding": embedding}
 WEIGHT_NORM = {"_weight_norm": weight_norm}

@@ -40,8 +40,8 @@ class StandardizedConv2d(nn.Conv2d):
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.jit.is_scripting():  # noqa: SIM108 (TorchScript skips the other branch only in this form)
-            gain = self.gain
+        if torch.jit.is_scripting():
+            gain: Tensor | None = self.gain  # type: ignore[assignment]
         else:
             gain = getattr(self, self.gain_name)
         if gain is not None:

@@ -33,7 +33,7 @@ class TrainingNorms(Pass):
                 if isinstance(norm, BatchNormAct2d):
                     act = kernel_activation(norm.act) if type(norm.drop) is nn.Identity else None
                 else:
-                    act = layer.fused = in_training and _take_activation(plan, in_training, norm)
+                    act = layer.fused = _take_activation(plan, in_training, norm) if in_training else None
                 plan.edits.swap(norm, layer, equivalent=True)
                 plan.match(norm, f"batch_norm_act, with {act}" if act else "batch_norm_act")
 
@@ -64,7 +64,7 @@ def _take_activation(plan: Plan, in_training: Recording, norm: nn.Module) -> str
 def _follower(recording: Recording, norm: nn.Module) -> nn.Module | None:
     """The module that is always called next, is the only reader of the result, and is used for nothing else."""
     frames = recording.calls.get(norm, [])
-    followers = {following and following.module for following in map(_next_call, frames)}
+    followers = {following.module if following else None for following in map(_next_call, frames)}
     follower = followers.pop() if len(followers) == 1 else None
     if follower is None or len(recording.calls[follower]) != len(frames):
         return None

@@ -124,7 +124,8 @@ class Report:
         return module + [Check(f.path, f.runtime, f.verdict, f) for f in self.files if f.verdict is not None]
 
     def failures(self) -> list[str]:
-        verdicts = {"The converted module": self.verdict, "On XLA, the module": self.audit and self.audit.verdict}
+        on_xla = self.audit.verdict if self.audit else None
+        verdicts = {"The converted module": self.verdict, "On XLA, the module": on_xla}
         verdicts |= {file.path: file.verdict for file in self.files}
         found = [_explain(name, verdict) for name, verdict in verdicts.items() if verdict is not None and not verdict]
         found += [f"{row.candidate} differs from the original: {row.reason}." for row in self.inputs if not row.passed]

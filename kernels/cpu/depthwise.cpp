@@ -23,8 +23,7 @@ void convolve_run(const Conv& conv, const Run& run) {
     const auto inside = [&](Index column) { return std::uint64_t(column) < std::uint64_t(s.width); };
     for_vectors(channels, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
         Floats sums[pixels];
-        const Floats bias = conv.bias ? load(conv.bias + c, lanes) : Floats{};
-        NORMOPT_UNROLL for (Floats& sum : sums) sum = bias;
+        NORMOPT_UNROLL for (Floats& sum : sums) sum = Floats{};
         for (Index down = run.first_tap_row; down < run.end_tap_row; ++down) {
             const float* x = run.row + (down - run.first_tap_row) * row_stride + c;
             const float* weights = conv.weights + c * taps + down * s.kernel_width * kLanes;
@@ -48,8 +47,9 @@ void convolve_run(const Conv& conv, const Run& run) {
                 }
             }
         }
+        const Floats bias = conv.bias ? load(conv.bias + c, lanes) : Floats{};
         NORMOPT_UNROLL for (int i = 0; i < pixels; ++i) {
-            if (i < count) store(run.y + i * channels + c, sums[i], lanes);
+            if (i < count) store(run.y + i * channels + c, sums[i] + bias, lanes);
         }
     });
 }
@@ -72,7 +72,8 @@ void convolve_rows(const Conv& conv, Index begin, Index end) {
             run.column = pixel * s.stride_width - s.pad_left;
             run.count = std::min<Index>(kLong, s.out_width - pixel);
             run.y = conv.y + start;
-            (run.count > kShort ? convolve_run<kernel, stride, kLong> : convolve_run<kernel, stride, kShort>)(conv, run);
+            (run.count > kShort ? convolve_run<kernel, stride, kLong> : convolve_run<kernel, stride, kShort>)(conv,
+                                                                                                              run);
             for (Index i = 0; conv.residual && i < run.count * s.channels; ++i) run.y[i] += conv.residual[start + i];
             activate(run.y, run.count, s.channels, s.channels, conv.act);
         }

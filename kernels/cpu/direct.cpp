@@ -69,8 +69,18 @@ void convolve_share(const Conv& conv, Share share) {
     const Index chunk = round_up(ceil_div(pixels, ceil_div(pixels, kChunkTiles * kTileRows)), kTileRows);
 
     Windows windows(conv);
-    Product product{nullptr, windows.taps, 0, windows.depth, nullptr, nullptr, nullptr, nullptr, s.out_channels, 0,
-                    conv.act == Activation::relu, {nullptr, 0, 1}};
+    Product product{nullptr,
+                    windows.taps,
+                    0,
+                    windows.depth,
+                    nullptr,
+                    nullptr,
+                    nullptr,
+                    nullptr,
+                    s.out_channels,
+                    0,
+                    conv.act == Activation::relu,
+                    {nullptr, 0, 1}};
     for (Index first = share.first_row; first < share.end_row; first += chunk) {
         const Index rows = std::min(chunk, share.end_row - first), tiles = ceil_div(rows, kTileRows);
         const float* const* table = windows.point_at(first, rows);

@@ -68,7 +68,8 @@ void multiply_tile(Product& p) {
 
 template <int... index>
 void multiply_vectors(Product& product, Index rows, std::integer_sequence<int, index...>) {
-    static constexpr void (*tiles[])(Product&) = {multiply_tile<index / kPanelVectors + 1, index % kPanelVectors + 1>...};
+    static constexpr void (*tiles[])(Product&) = {
+        multiply_tile<index / kPanelVectors + 1, index % kPanelVectors + 1>...};
     tiles[(rows - 1) * kPanelVectors + (product.columns - 1) / kLanes](product);
 }
 

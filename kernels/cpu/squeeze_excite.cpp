@@ -43,7 +43,8 @@ void linear(const float* x, const float* weight, const float* bias, float* y, In
                     NORMOPT_UNROLL for (int j = 0; j < kAtOnce; ++j) sums[j] += value * load(rows[j] + i, lanes);
                 });
                 NORMOPT_UNROLL for (int j = 0; j < kAtOnce; ++j) {
-                    if (first + j < outputs) y[n * outputs + first + j] = total(widen(sums[j])) + (bias ? bias[first + j] : 0);
+                    if (first + j < outputs)
+                        y[n * outputs + first + j] = total(widen(sums[j])) + (bias ? bias[first + j] : 0);
                 }
             }
         }
@@ -57,7 +58,8 @@ void squeeze_excite(const float* x, const float* residual, float* y, Index batch
                     const float* expand_bias, bool hard_gate, float scale, Activation inner_act, Activation act,
                     int threads) {
     const Index pieces = ceil_div(pixels, kPieceRows), elements = batch * pixels * channels;
-    const Buffer sums(batch * pieces * channels), means(batch * channels), inner(batch * hidden), gates(batch * channels);
+    const Buffer sums(batch * pieces * channels), means(batch * channels), inner(batch * hidden),
+        gates(batch * channels);
     parallel_for(batch * pieces, elements, threads, [&](Index begin, Index end) {
         for (Index i = begin; i < end; ++i) {
             const Index first = pixels * (i % pieces) / pieces, last = pixels * (i % pieces + 1) / pieces;

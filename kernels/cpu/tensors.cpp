@@ -9,8 +9,8 @@
 #include <memory>
 #include <vector>
 
-#include "kernels.h"
 #include "buffer.h"
+#include "kernels.h"
 
 namespace normopt {
 namespace {
@@ -145,7 +145,8 @@ struct Allocated {
 
 // torch renames the capsule when it takes the tensor over.
 void destroy_unless_taken(PyObject* capsule) {
-    if (PyCapsule_IsValid(capsule, "dltensor")) delete static_cast<Allocated*>(PyCapsule_GetPointer(capsule, "dltensor"));
+    if (PyCapsule_IsValid(capsule, "dltensor"))
+        delete static_cast<Allocated*>(PyCapsule_GetPointer(capsule, "dltensor"));
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 //
 // The weights are transformed as they are used. Stored transformed they would take four times the memory, and reading
 // that costs more than the arithmetic does.
-#include "conv.h"
 #include "buffer.h"
+#include "conv.h"
 #include "parallel.h"
 #include "product.h"
 
@@ -38,7 +38,8 @@ NORMOPT_INLINE Floats transform_weight(int point, Floats g0, Floats g1, Floats g
 
 // Leaves the outputs in the first four. The interpolation's denominators are applied here, where they cost least.
 NORMOPT_INLINE void transform_output(Floats (&m)[kPoints]) {
-    constexpr float kOver0 = 1 / (kA2 * kB2), kOverA = 1 / (2 * kA2 * (kA2 - kB2)), kOverB = 1 / (2 * kB2 * (kB2 - kA2));
+    constexpr float kOver0 = 1 / (kA2 * kB2), kOverA = 1 / (2 * kA2 * (kA2 - kB2)),
+                    kOverB = 1 / (2 * kB2 * (kB2 - kA2));
     const Floats even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
     m[0] = kOver0 * m[0] + kOverA * even_a + kOverB * even_b;
     m[1] = kOverA * kA * odd_a + kOverB * kB * odd_b;
@@ -136,13 +137,15 @@ private:
     }
 
     void multiply_panel(const Panel& panel, const Panel& next, Index patches) {
-        constexpr void (Worker::*kRows[])(const Panel&) = {&Worker::spread_weights<0>, &Worker::spread_weights<1>,
-                                                           &Worker::spread_weights<2>, &Worker::spread_weights<3>,
-                                                           &Worker::spread_weights<4>, &Worker::spread_weights<5>};
+        constexpr void (Worker::* kRows[])(const Panel&) = {&Worker::spread_weights<0>, &Worker::spread_weights<1>,
+                                                            &Worker::spread_weights<2>, &Worker::spread_weights<3>,
+                                                            &Worker::spread_weights<4>, &Worker::spread_weights<5>};
         const Index tiles = ceil_div(patches, kTileRows);
-        const Prefetcher ahead(conv_.weights + next.offset, 9 * depth_ * next.width, kPoints * kPoints * depth_ * tiles);
+        const Prefetcher ahead(conv_.weights + next.offset, 9 * depth_ * next.width,
+                               kPoints * kPoints * depth_ * tiles);
         const float* rows[kTileRows];
-        Product product{rows, 1, 0, depth_, nullptr, nullptr, nullptr, nullptr, kPanelColumns, panel.width, false, ahead};
+        Product product{rows,          1,           0,     depth_, nullptr, nullptr, nullptr, nullptr,
+                        kPanelColumns, panel.width, false, ahead};
         for (Index point = 0; point < kPoints * kPoints; ++point) {
             if (point % kPoints == 0) (this->*kRows[point / kPoints])(panel);
             product.weights = weights_.data() + point % kPoints * weight_plane_;

@@ -14,20 +14,10 @@ from normopt.layers.activation import finish
 from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.layers.inference import ForInference
 from normopt.layers.onednn import OneDnnConvolver
-from normopt.layers.same_conv import pad_same
 from normopt.ops.backend import run
 from normopt.ops.native.convolution import Convolver, Geometry
 
 _POINTWISE = tuple(Geometry())
-
-
-def _conv2d(
-    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...], residual: Tensor | None, act: str | None
-) -> Tensor:
-    stride, padding, dilation, groups = geometry
-    if padding is None:
-        x, padding = pad_same(x, list(weight.shape[2:]), list(stride), list(dilation))
-    return finish(F.conv2d(x, weight, bias, stride, padding, dilation, groups), residual, act)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, residual: Tensor | None, act: str | None) -> Tensor:
@@ -51,9 +41,14 @@ class PackedConv2d(EpilogueConv2d):
             geometry = self.stride, None if self.same_pad else self.padding, self.dilation, self.groups
             convolver = self._convolver
             if isinstance(convolver, Convolver):
-                return run(convolver.run, _conv2d, x, weight, bias, geometry, residual, act)
+                return run(convolver.run, self._conv2d, x, weight, bias, geometry, residual, act)
             packed = convolver.run(x, weight, bias, geometry, residual, act)
-            return _conv2d(x, weight, bias, geometry, residual, act) if packed is None else packed
+            return finish(self._convolve(x, bias), residual, act) if packed is None else packed
+
+    def _conv2d(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, residual: Tensor | None, act: str | None
+    ) -> Tensor:
+        return finish(self._convolve(x, bias), residual, act)
 
 
 class PackedLinear(ForInference, nn.Linear):

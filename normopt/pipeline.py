@@ -1,7 +1,5 @@
 """The main job: rewrite, verify, export, reload, verify again."""
 
-import dataclasses
-import functools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,26 +10,22 @@ from torch import nn
 
 from normopt import trees, tuning
 from normopt.bundle.writing import Conversion, write_bundle
+from normopt.checking import Check, blame
 from normopt.errors import CheckFailed, InputError, choose
 from normopt.gpu.checking import check_on_gpu
 from normopt.gpu.precision import without_tf32
-from normopt.graph.modules import cast, duplicate, float_dtype
+from normopt.graph.modules import duplicate, float_dtype
 from normopt.models.data import UserInputs
 from normopt.models.loading import LoadedModel, preprocessing_of
-from normopt.passes import Pass
 from normopt.progress import step
 from normopt.recipe import Recipe, load_recipe
 from normopt.report.records import Report
 from normopt.rewrite import Rewritten, rewrite
 from normopt.targets import DTYPES, TARGETS
 from normopt.tpu import audit as tpu_audit
-from normopt.tpu import compiler
-from normopt.verification.compare import Expected, Tolerance, dtype_name
-from normopt.verification.judge import as_inputs, differences, judge
-from normopt.verification.probes import make_probe
-from normopt.verification.reference import Reference
-from normopt.verification.training import training_batch, training_differences
-from normopt.verification.verdict import Verdict
+from normopt.tpu.options import prepare_tpu
+from normopt.verification.compare import Tolerance, dtype_name
+from normopt.verification.judge import as_inputs
 
 RecipeLike = str | os.PathLike[str] | Recipe
 
@@ -122,22 +116,6 @@ def resolve_recipe(
     return resolved
 
 
-def prepare_tpu(target: str, audit: bool, strict: bool, chip: str | None = None) -> None:
-    """Refuse options that cannot be met, and let torch-xla load while the model does."""
-    if choose("target", target, TARGETS) != "tpu":
-        if strict or chip:
-            raise InputError(f"{'--strict' if strict else '--tpu'} is for the tpu target. Add --target tpu.")
-        return
-    if strict and not audit:
-        raise InputError("--strict judges the audit, which --no-audit leaves out. Pass one of them.")
-    if strict:
-        tpu_audit.require_installed()
-    if chip:
-        compiler.require_installed(chip)
-    if audit:
-        tpu_audit.warm_up()
-
-
 def inspect_loaded(
     loaded: LoadedModel, target: str, recipe: Recipe, train: bool, dtype: str | torch.dtype | None, tune: bool = False
 ) -> tuple[Rewritten, Report]:
@@ -179,19 +157,6 @@ def inspect_loaded(
     return rewritten, report
 
 
-def inspect_for_tpu(
-    loaded: LoadedModel, rewritten: Rewritten, report: Report, audit: bool, strict: bool, chip: str | None
-) -> None:
-    """Add the audit and the TPU compiler's estimates to an inspection."""
-    dtype = getattr(torch, report.dtype)
-    original, example = cast(duplicate(loaded.module), dtype), trees.fresh(loaded.example, dtype)
-    if audit:
-        inputs = training_batch(example, rewritten.workload.other_batch) if report.train else example
-        tpu_audit.audit(original, rewritten.model, trees.fresh(inputs, dtype), report, strict)
-    if chip:
-        compiler.estimate(original, rewritten.model, example, chip, report)
-
-
 @without_tf32()  # for a model that is on a GPU
 def convert_loaded(
     loaded: LoadedModel,
@@ -210,12 +175,12 @@ def convert_loaded(
     rewritten, report = inspect_loaded(loaded, target, recipe, train, dtype, tune)
     recipe = rewritten.recipe
     with step("Checking the module", report.seconds):
-        check = _Check(loaded, rewritten, getattr(torch, report.dtype), recipe.tolerance, train)
+        check = Check(loaded, rewritten, getattr(torch, report.dtype), recipe.tolerance, train)
         report.verdict = check(rewritten.model)
     report.notices += report.verdict.notices
     if not report.verdict.passed:
         with step("Finding the pass at fault", report.seconds):
-            report.verdict = _blame(report.verdict, loaded, recipe, check)
+            report.verdict = blame(report.verdict, loaded, recipe, check)
     elif report.target == "cuda":
         check_on_gpu(rewritten, check.reference, check.probes, report)
     elif report.target == "tpu" and audit:
@@ -225,58 +190,3 @@ def convert_loaded(
     if not report.passed:
         raise CheckFailed(" ".join(report.failures()), report)
     return Result(Conversion(loaded, recipe, rewritten, check.probes, report))
-
-
-class _Check:
-    """Judges a module on new inputs of each shape that the model takes, and through each of its entry points."""
-
-    def __init__(
-        self, loaded: LoadedModel, rewritten: Rewritten, dtype: torch.dtype, tolerance: Tolerance, train: bool
-    ):
-        workload = rewritten.workload
-        self.reference = Reference(loaded.module, dtype)
-        self._tolerance = tolerance
-        self._train = train
-        shapes = {"example": workload.example, "batch": workload.other_batch, "resolution": workload.other_resolution}
-        self.probes: dict[str, Expected] = {
-            kind: make_probe(self.reference, like, number) for number, (kind, like) in enumerate(shapes.items()) if like
-        }
-        batch = self.probes["batch"].inputs if "batch" in self.probes else None
-        self.training_inputs = training_batch(self.probes["example"].inputs, batch)
-        last = list(self.probes.values())[-1].inputs
-        self._entries = {
-            name: (call, self.reference.expect(last, call)) for name, call in workload.entry_points.items()
-        }
-        # The caller's own example may be real data, and is then the best probe of all. It is not stored.
-        self._given = [self.reference.expect(loaded.example)] if loaded.source is None else []
-
-    def __call__(self, module: nn.Module) -> Verdict:
-        more = [
-            dataclasses.replace(difference, name=f"{name} {difference.name}")
-            for name, (call, expected) in self._entries.items()
-            for difference in differences(functools.partial(call, module), [expected], self._tolerance)
-        ]
-        if self._train:
-            more += training_differences(self.reference.rounded, module, self.training_inputs, self._tolerance)
-        return judge(self.reference, module, [*self.probes.values(), *self._given], self._tolerance, more)
-
-
-class _Found(Exception):
-    pass
-
-
-def _blame(verdict: Verdict, loaded: LoadedModel, recipe: Recipe, check: _Check) -> Verdict:
-    """Rewrite again, judging after each pass. If the untouched model fails too, no pass is to blame."""
-    dtype = check.reference.dtype
-
-    def after_pass(done: Pass, model: nn.Module) -> None:
-        if not (partial := check(cast(duplicate(model), dtype))).passed:
-            raise _Found(dataclasses.replace(verdict, culprit=partial.culprit, culprit_pass=done.name))
-
-    if not check(duplicate(check.reference.rounded)).passed:
-        return verdict
-    try:
-        rewrite(loaded.module, loaded.example, recipe, dtype, after_pass)
-    except _Found as found:
-        return found.args[0]
-    return verdict

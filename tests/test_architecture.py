@@ -7,9 +7,9 @@ import normopt
 
 # Imports point down this list, never up.
 LAYERS = [
-    "cli", "gate", "bench", "pipeline", "tuning", "bundle", "tpu", "gpu", "rewrite", "report", "recipe", "passes",
-    "backends", "verification", "models", "graph", "layers", "ops", "kernels", "sample_models", "recipes", "targets",
-    "timing", "child", "progress", "trees", "toml_files", "machine", "errors",
+    "cli", "gate", "bench", "pipeline", "checking", "tuning", "bundle", "tpu", "gpu", "rewrite", "report", "recipe",
+    "passes", "backends", "verification", "models", "graph", "layers", "ops", "kernels", "sample_models", "recipes",
+    "targets", "timing", "child", "progress", "trees", "toml_files", "machine", "errors",
 ]  # fmt: skip
 
 

@@ -65,6 +65,7 @@ def convert(
                     from normopt.bundle.writing import resolve_formats
                     from normopt.models.data import UserInputs, stored_shape
                     from normopt.models.loading import load_model
+                    from normopt.tpu.options import prepare_tpu
                     from normopt.verification.compare import Tolerance
 
                     # Whatever can be refused is refused before the slow steps.
@@ -73,7 +74,7 @@ def convert(
                     )
                     resolve_formats(target, formats)
                     require_available(destination, force)
-                    pipeline.prepare_tpu(target, not no_audit, strict, tpu)
+                    prepare_tpu(target, not no_audit, strict, tpu)
                     if inputs and not shapes and (item := stored_shape(inputs)):
                         shapes = [(2, *item)]
                     loaded = load_model(

@@ -35,10 +35,11 @@ def inspect(
             with step(f"Loading {model}"):
                 from normopt import pipeline
                 from normopt.models.loading import load_model
+                from normopt.tpu.options import inspect_for_tpu, prepare_tpu
                 from normopt.verification.compare import Tolerance
 
                 resolved = pipeline.resolve_recipe(target, recipe, train, skip or (), exclude or (), Tolerance())
-                pipeline.prepare_tpu(target, not no_audit, strict, tpu)
+                prepare_tpu(target, not no_audit, strict, tpu)
                 loaded = load_model(
                     model,
                     checkpoint=checkpoint,
@@ -50,7 +51,7 @@ def inspect(
                 )
             rewritten, report = pipeline.inspect_loaded(loaded, target, resolved, train, dtype)
             if target == "tpu":
-                pipeline.inspect_for_tpu(loaded, rewritten, report, not no_audit, strict, tpu)
+                inspect_for_tpu(loaded, rewritten, report, not no_audit, strict, tpu)
         show(screen.out, report, in_full=True)
         if not report.passed:
             raise CheckFailed(" ".join(report.failures()), report)

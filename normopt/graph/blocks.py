@@ -1,101 +1,17 @@
 """Rewrite the `forward` of one module, with its children as leaves."""
 
-import hashlib
-import importlib
 import inspect
 import itertools
-import linecache
-import operator
-from types import ModuleType
 from typing import Any
 
-import torch
 from torch import fx, nn
 
-from normopt import trees
 from normopt.graph import code
+from normopt.graph.generated import with_forward
 from normopt.graph.modules import become, shell
-from normopt.graph.recorder import Recorder
 from normopt.graph.recording import Recording
 from normopt.graph.trace import Frame, Op, Refused, Value
-
-
-class _Proxy(fx.Proxy):
-    """fx turns `x += y` into `x + y`, which is wrong when `x` has an alias. This proxy keeps it in place."""
-
-
-def _keep_in_place(name: str) -> None:
-    def method(self: _Proxy, other: Any) -> fx.Proxy:
-        return self.tracer.create_proxy("call_function", getattr(operator, name), (self, other), {})
-
-    setattr(_Proxy, f"__{name}__", method)
-
-
-for _name in ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"):
-    _keep_in_place(_name)
-
-
-class _Tracer(fx.Tracer):
-    proxy_buffer_attributes = True
-    trace_asserts = True
-
-    def __init__(self, args: tuple[Any, ...]) -> None:
-        super().__init__()
-        self._args = args
-
-    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        """fx cannot loop over a list of tensors, such as the levels of a pyramid: give it the items."""
-        forward, (module, *proxies) = super().create_args_for_root(root_fn, is_module, concrete_args)
-
-        def unpacked(proxy: Any, recorded: Any) -> Any:
-            if isinstance(recorded, Value):
-                return proxy
-            length = self.create_proxy("call_function", len, (proxy,), {})
-            torch._assert(length == len(recorded), f"this module was converted for {len(recorded)} tensors")
-            return type(recorded)(proxy[index] for index in range(len(recorded)))
-
-        arguments = list(map(unpacked, proxies, self._args))
-        self.lists = [(items, list(items)) for items in arguments if isinstance(items, list)]
-        return forward, [module, *arguments]
-
-    def changed_a_list(self) -> bool:
-        return any(list(map(id, items)) != list(map(id, before)) for items, before in self.lists)
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return True
-
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Proxy(node, self)
-
-
-class _Locator(fx.Interpreter):
-    """Runs a graph under the recorder to learn which node makes which step."""
-
-    def __init__(self, module: nn.Module, graph: fx.Graph) -> None:
-        super().__init__(module, graph=graph)
-        self.recorder = Recorder(module)
-        self.nodes: list[fx.Node] = []  # by step
-        self.varying: set[fx.Node] = set()  # the nodes that depend on an argument, if only on its size
-        self.tensors: set[fx.Node] = set()
-
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        self.nodes += [n] * (len(self.recorder.frame.steps) - len(self.nodes))
-        if n.op == "placeholder" or self.varying.intersection(n.all_input_nodes):
-            self.varying.add(n)
-        if isinstance(result, torch.Tensor):
-            self.tensors.add(n)
-        return result
-
-    def locate(self, frame: Frame) -> list[Any]:
-        self.recorder.follow(self.run, trees.map_leaves(stand_in, frame.args))
-        return self.recorder.frame.route()
-
-
-def stand_in(value: Value) -> torch.Tensor:
-    """A tensor like the recorded one."""
-    tensor = torch.randn(value.shape) if value.dtype.is_floating_point else torch.zeros(value.shape)
-    return tensor.to(value.device, value.dtype)
+from normopt.graph.tracing import Locator, Tracer
 
 
 def _are_tensors(args: tuple[Any, ...]) -> bool:
@@ -117,10 +33,10 @@ class Block:
         if not equivalent and (others := code.entry_methods(module)):
             raise self._refusal(f"{others[0]}() runs the same layers")
         self._require_plain(frames)
-        before, tracer = self._fingerprint(), _Tracer(frames[0].args)
+        before, tracer = self._fingerprint(), Tracer(frames[0].args)
         try:
             self.graph = tracer.trace(self._shell)
-            locator = _Locator(self._shell, self.graph)
+            locator = Locator(self._shell, self.graph)
             route = locator.locate(frames[-1])
         except Exception as error:
             raise self._refusal("torch.fx cannot trace it") from error
@@ -261,33 +177,5 @@ class Block:
             become(self.module, self._shell)
             self.module.graph = self.graph
             return
-        program = self.graph.python_code("self")
-        base = getattr(type(self.module), "_original_class", type(self.module))
-        names = {
-            name: _Import(value.__name__) if isinstance(value, ModuleType) else value
-            for name, value in program.globals.items()
-            if value is not type(None)
-        }
-        self._shell.__class__ = _subclass(base, program.src, names)
+        self._shell.__class__ = with_forward(type(self.module), self.graph)
         become(self.module, self._shell)
-
-
-class _Import(str):
-    """The name of a Python module, which unlike the module can be pickled."""
-
-
-def _subclass(base: type, source: str, names: dict[str, Any]) -> type[nn.Module]:
-    filename = f"<normopt {base.__name__}.forward {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
-    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # for tracebacks
-    scope = {name: importlib.import_module(v) if isinstance(v, _Import) else v for name, v in names.items()}
-    exec(compile(source, filename, "exec"), scope)
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _restore, (base, source, names), self.__getstate__()
-
-    members = {"forward": scope["forward"], "__reduce_ex__": reduce, "_original_class": base, "__module__": __name__}
-    return type(base.__name__, (base,), members)
-
-
-def _restore(base: type, source: str, names: dict[str, Any]) -> nn.Module:
-    return object.__new__(_subclass(base, source, names))

@@ -5,10 +5,10 @@ from torch import nn
 
 from normopt import trees
 from normopt.errors import summary
-from normopt.graph.blocks import stand_in
 from normopt.graph.modules import duplicate, float_dtype
 from normopt.graph.recording import Recording
 from normopt.graph.trace import Refused
+from normopt.graph.tracing import stand_in
 from normopt.passes.base import Pass, Plan
 
 

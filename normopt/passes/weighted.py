@@ -6,10 +6,10 @@ import torch
 from timm.layers import Conv2dSame
 from torch import Tensor, nn
 
-from normopt.graph.blocks import stand_in
 from normopt.graph.edits import Edits
 from normopt.graph.modules import duplicate, shell
 from normopt.graph.trace import Op, Refused, Value, same_constant
+from normopt.graph.tracing import stand_in
 from normopt.layers.same_conv import SameConv2d
 
 _LAYERS: dict[str, Any] = {

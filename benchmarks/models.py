@@ -130,7 +130,7 @@ def publish(results: Results) -> None:
     for marker, lines in {"speed": [*speed, machine()], "conversion": conversion_table(results)}.items():
         table = "\n".join(lines)
         print(table, end="\n\n")
-        text = re.sub(rf"(?<=<!-- {marker} -->\n).*?(?=<!-- end -->)", table + "\n", text, flags=re.DOTALL)
+        text = re.sub(rf"(?<=<!-- {marker} -->\n).*?(?=<!-- end -->)", table + "\n", text, count=1, flags=re.S)
     page.write_text(text)
     draw(results, DOCS / "benchmarks.svg")
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from normopt import trees
 from normopt.graph.modules import seeded
 from normopt.graph.recorder import Recorder
-from normopt.graph.shapes import accepts, with_batch
+from normopt.graph.shapes import accepts, other_resolution, with_batch
 from normopt.graph.trace import Op
 
 _DAMPINGS = (0.3, 0.1, 0.03)
+_MOST_AMPLIFICATION = 20  # of a change in the input, and so of rounding; most models stay under 10
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
 
@@ -30,22 +31,49 @@ def seed_weights(model: nn.Module, example: tuple[Any, ...]) -> None:
         small = all(x[:1].numel() < 2**16 for x in trees.tensors(example))
         example = batch if accepts(model, batch := with_batch(example, 8 if small else 2)) else example
         with contextlib.suppress(Exception):  # the recorder reports a model that rejects its input, with advice
-            _settle(model, example)
+            _settle(model, example, other_resolution(model, example) if small else None)
 
 
-def _settle(model: nn.Module, example: tuple[Any, ...]) -> None:
-    """Calibrate, and damp harder while other inputs blow up, as where a norm follows an average over positions."""
-    seen, damped = trees.map_tensors(_spread, example), _damped_layers(model, example)
-    unseen = trees.map_tensors(lambda x: torch.randn_like(x) if x.is_floating_point() else x, example)
+def _settle(model: nn.Module, example: tuple[Any, ...], other: tuple[Any, ...] | None) -> None:
+    """Calibrate until the model is calm. `other` is a second resolution, which it must survive too."""
     variances = {
         module: module.get_buffer("running_var").clone() for module in model.modules() if _has_statistics(module)
     }
-    for damping in _DAMPINGS:
+    damped = _damped_layers(model, example)
+
+    def calibrate(like: tuple[Any, ...], damping: float) -> tuple[Any, ...]:
         for module, variance in variances.items():
             module.get_buffer("running_var").copy_(variance)
-        _calibrate(model, seen, damped, damping)
-        if (size := _loudest(model, unseen)) < 8 or size < 4 * _loudest(model, seen):
+        _calibrate(model, seen := trees.map_tensors(_spread, like), damped, damping)
+        return seen
+
+    for damping in _DAMPINGS:
+        seen = calibrate(example, damping)
+        # On a map of one pixel a padded convolution uses one tap of many, so a larger image is far louder.
+        if other is not None and _blows_up(model, other, seen):
+            example, other = other, None
+            seen = calibrate(example, damping)
+        # A norm that follows an average over positions blows up, and a product of activations amplifies.
+        if not damped or not (_blows_up(model, example, seen) or _amplification(model, seen) > _MOST_AMPLIFICATION):
             break
+
+
+def _noise(like: tuple[Any, ...]) -> tuple[Any, ...]:
+    return trees.map_tensors(lambda x: torch.randn_like(x) if x.is_floating_point() else x, like)
+
+
+def _blows_up(model: nn.Module, like: tuple[Any, ...], seen: tuple[Any, ...]) -> bool:
+    return not ((size := _loudest(model, _noise(like))) < 8 or size < 4 * _loudest(model, seen))
+
+
+def _amplification(model: nn.Module, inputs: tuple[Any, ...]) -> float:
+    """How much a small change in the inputs grows. 0 unless the output is one float32 tensor, as detections jump."""
+    nudge = 1e-4
+    before = model(*trees.fresh(inputs))
+    if not isinstance(before, Tensor) or before.dtype != torch.float32:
+        return 0.0
+    after = model(*trees.map_tensors(lambda x: x + nudge * torch.randn_like(x) if x.is_floating_point() else x, inputs))
+    return _size(after - before) / (_size(before) or 1.0) / nudge
 
 
 def _loudest(model: nn.Module, inputs: tuple[Any, ...]) -> float:

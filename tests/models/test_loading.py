@@ -111,3 +111,18 @@ def test_seeded_weights_stay_calm_where_a_norm_follows_an_average():
     model = nn.Sequential(*(Block() for _ in range(80))).eval()
     seed_weights(model, (torch.randn(2, 16, 64, 64),))
     assert model(torch.randn(2, 16, 64, 64)).std() < 10
+
+
+def test_weights_seeded_on_maps_of_one_pixel_survive_a_larger_image():
+    layers = [layer for _ in range(8) for layer in (nn.Conv2d(8, 8, 5, padding=2), nn.BatchNorm2d(8))]
+    model = nn.Sequential(*layers).eval()
+    seed_weights(model, (torch.randn(2, 8, 1, 1),))
+    assert model(torch.randn(2, 8, 6, 6)).std() < 10
+
+
+def test_seeded_weights_do_not_amplify_rounding():
+    model = load_model("efficientvim_m1", random_weights=True, input_shapes=[(2, 3, 64, 64)]).module
+    x = images(size=64)
+    with torch.no_grad():
+        rounded, exact = model(x), model.double()(x.double())
+    assert (rounded - exact).abs().max() < 7e-6 * exact.abs().max()

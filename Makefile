@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Installed where they can be had. $(VENV)/extras lists those that were.
+EXTRAS ?= xla tpu-compiler triton dask
 # Passive waiting keeps the idle threads of one worker from slowing the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2
 
@@ -11,6 +13,7 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python .ci/extras.py $(EXTRAS) -- --constraint constraints.txt > $(VENV)/extras
 	$(BIN)/normopt doctor
 	touch $@
 
@@ -41,6 +44,7 @@ bench: install
 lock:
 	$(PYTHON) -m venv --clear build/lock
 	build/lock/bin/pip install --quiet '.[dev]'
+	build/lock/bin/python .ci/extras.py $(EXTRAS)
 	build/lock/bin/pip list --format freeze --exclude normopt --exclude pip > constraints.txt
 
 include kernels.mk gpu.mk tpu.mk zoo.mk

@@ -1,4 +1,9 @@
+import ast
 import importlib.metadata
+import re
+import runpy
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -19,3 +24,30 @@ def test_the_install_is_one_typed_and_licensed_package():
     assert installed.read_text("top_level.txt").split() == ["normopt"]
     assert installed.metadata["License-Expression"] == "MIT"
     assert (Path(normopt.__file__).parent / "py.typed").exists()
+
+
+def test_every_library_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [names for extra, names in project["optional-dependencies"].items() if extra not in ("test", "dev")]
+    declared = {re.match(r"[\w-]+", name)[0] for names in (project["dependencies"], *extras) for name in names}
+    imported = set()
+    for path in (path for top in ("normopt", "kernels", "sample_models") for path in (ROOT / top).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                imported |= {name.partition(".")[0] for name in names}
+    distributions = {"PIL": "pillow", "distributed": "dask", "torch_xla": "torch-xla"}
+    assert {distributions.get(name, name) for name in imported - sys.stdlib_module_names - {"normopt"}} <= declared
+
+
+def test_an_extra_that_cannot_be_had_costs_one_line_and_stops_nothing(monkeypatch, capsys):
+    def pip(command, **_):
+        absent = any(word.startswith("libtpu") for word in command)
+        return subprocess.CompletedProcess(command, absent, "", "ERROR: No libtpu\nERROR: ResolutionImpossible\n")
+
+    monkeypatch.setattr(subprocess, "run", pip)
+    runpy.run_path(str(ROOT / ".ci/extras.py"))["main"](["xla", "tpu-compiler", "dask"])
+    assert capsys.readouterr() == (
+        "xla\ndask\n",
+        "Going on without the optional tpu-compiler, which pip cannot get: No libtpu\n",
+    )

@@ -1,0 +1,108 @@
+"""What each release offered and wrote must keep working. A release's folder is never regenerated."""
+
+import dataclasses
+import inspect
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import typer
+
+import normopt
+from normopt.cli import app
+
+HERE = Path(__file__).parent
+
+
+def each(pattern):
+    paths = sorted(HERE.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.relative_to(HERE).as_posix())
+
+
+def member(dotted):
+    found = normopt
+    for name in dotted.split("."):
+        fields = {field.name: field for field in dataclasses.fields(found)} if dataclasses.is_dataclass(found) else {}
+        found = fields.get(name) or getattr(found, name)
+    return found
+
+
+def is_offered(line, listed):
+    match line.split():
+        case ["normopt", command, flag]:
+            return any(flag in option.opts for option in typer.main.get_command(app).commands[command].params)
+        case ["passes" | "recipes" as kind, name]:
+            return name in [entry["name"] for entry in listed[kind]]
+    name, argument, position = re.fullmatch(r"([\w.]+)(?:\((\w+)(?:=| at (\d+))\))?", line).groups()
+    found = member(name)
+    if argument is None:
+        return True
+    parameters = inspect.signature(found).parameters
+    kind = parameters[argument].kind
+    if position is None:
+        return kind in (kind.POSITIONAL_OR_KEYWORD, kind.KEYWORD_ONLY)
+    return list(parameters).index(argument) == int(position) and kind is not kind.KEYWORD_ONLY
+
+
+@each("interface.txt")
+def test_every_name_and_flag_is_still_there(path, cli):
+    listed = json.loads(cli("recipes --json").stdout)
+    assert [line for line in path.read_text().splitlines() if not is_offered(line, listed)] == []
+    assert not any(is_offered(line, listed) for line in ("normopt convert --nothing", "passes no", "load(model at 0)"))
+
+
+@each("recipes.json")
+def test_every_recipe_still_reads_with_its_options(path, cli):
+    for recipe in json.loads(path.read_text())["recipes"]:
+        passes = [", ".join(f"{key} = {json.dumps(x)}" for key, x in step.items()) for step in recipe["passes"]]
+        Path("stored.toml").write_text(f"passes = [{', '.join(f'{{{step}}}' for step in passes)}]")
+        read = json.loads(cli("recipes stored.toml --json").stdout)["passes"]
+        assert all(old.items() <= new.items() for old, new in zip(recipe["passes"], read, strict=True))
+
+
+def keys(tree, name=""):
+    if isinstance(tree, dict):
+        return {name}.union(*(keys(child, f"{name}.{key}") for key, child in tree.items()))
+    return {name}.union(*(keys(child, name) for child in tree)) if isinstance(tree, list) else {name}
+
+
+@each("bundles/*")
+def test_bundles_verify_and_load(path, cli):
+    [report] = json.loads(cli(["verify", str(path), "--json"]).stdout)["bundles"]
+    exports = json.loads((path / "manifest.json").read_text())["exports"]
+    assert report["verdict"]["passed"] and [file["format"] for file in report["files"]] == list(exports)
+    stored = keys(json.loads((path / "report.json").read_text()))
+    by_conversion = (".seconds.", ".speed.", ".audit.", ".recipe.", ".passes.")
+    assert {key for key in stored if not key.startswith(by_conversion)} <= keys(report)
+    probes = safetensors.torch.load_file(path / "probes.safetensors")
+    actual = normopt.load(path)(probes["example.input.0"])
+    torch.testing.assert_close(actual.double(), probes["example.output"], rtol=0, atol=1e-4 * actual.abs().max())
+
+
+@each("modules/*.pt")
+def test_pickled_modules_give_their_outputs_and_pickle_again(path, tmp_path):
+    stored = {}
+    for file in path.parent.glob("*outputs.safetensors"):
+        stored |= safetensors.torch.load_file(file)
+    module, expected = torch.load(path, weights_only=False), stored[path.stem]
+    torch.save(module, tmp_path / "again.pt")
+    for model in (module, torch.load(tmp_path / "again.pt", weights_only=False)):
+        with torch.no_grad():
+            actual = model(stored["input"].clone())
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * expected.abs().max())
+
+
+@each("gate")
+def test_a_zoo_meets_its_baseline_and_its_results_merge(path, cli):
+    shutil.copytree(path, ".", dirs_exist_ok=True)
+    old = json.loads(Path("results.json").read_text())
+    assert json.loads(cli("gate-merge results.json --json").stdout)["entries"] == old["entries"]
+    new = json.loads(cli("gate zoo.toml --json").stdout)
+    assert new["selection"] == old["selection"] and not any("No baseline" in notice for notice in new["notices"])
+    assert [entry["command"] for entry in new["entries"]] == [entry["command"] for entry in old["entries"]]
+    assert {key for key in keys(old) if not key.startswith(".libraries.")} <= keys(new)

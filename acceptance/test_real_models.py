@@ -14,7 +14,7 @@ from PIL import Image
 from skimage import data as photographs
 
 import normopt
-from normopt.backends import stablehlo
+from normopt.formats import stablehlo
 
 
 def run(*arguments):

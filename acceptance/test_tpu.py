@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from normopt.tpu import audit, compiler
+from normopt.targets.tpu import audit
+from normopt.targets.tpu import estimates as compiler
 
 pytestmark = pytest.mark.skipif(bool(audit.missing()), reason=str(audit.missing()))
 

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import normopt
-from normopt.backends import stablehlo
+from normopt.formats import stablehlo
 from normopt.graph.modules import duplicate
 from normopt.models.loading import load_model
-from normopt.tpu import audit
-from normopt.tpu.parcel import pack
+from normopt.targets.tpu import audit
+from normopt.targets.tpu.parcel import pack
 
 STEPS = 20
 # XLA's CPU device takes far longer over a training step, so it gets the smaller model.

@@ -8,13 +8,13 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from torchvision.models.resnet import Bottleneck, ResNet
 
-import normopt.pipeline
+import normopt.conversion.pipeline
 from normopt.bench.memory import peak_bytes
+from normopt.conversion.recipe import Recipe
+from normopt.host.timing import time_interleaved
 from normopt.models.loading import load_model
 from normopt.models.seeding import seed_weights
 from normopt.passes import FuseBlocks, NativeNorms
-from normopt.recipe import Recipe
-from normopt.timing import time_interleaved
 
 
 def gains() -> None:

@@ -46,7 +46,7 @@ def measure(name: str) -> Results:
     import torch._inductor.compile_fx  # neither side's time includes its imports
 
     import normopt
-    import normopt.pipeline
+    import normopt.conversion.pipeline
     from normopt.bench.bundles import time_bundle
     from normopt.bench.peers import PEERS
     from normopt.models.loading import load_model

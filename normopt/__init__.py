@@ -1,14 +1,16 @@
 """Remove the cost of normalisation from PyTorch vision models, check the numbers, and export."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from normopt.errors import BackendMissing, CheckFailed, ExportError, InputError, NormoptError
+from normopt.moved import Redirect
 
 if TYPE_CHECKING:
     from normopt import ops
-    from normopt.bundle.opening import load, verify_bundle
-    from normopt.pipeline import Result, convert
+    from normopt.conversion.pipeline import Result, convert
+    from normopt.conversion.reopening import load, verify_bundle
     from normopt.report.records import Report
     from normopt.verification.judge import verify
     from normopt.verification.verdict import Verdict
@@ -32,14 +34,16 @@ __all__ = [
 
 # Imported on first use, so that `normopt --help` does not wait for torch.
 _HOMES = {
-    "convert": "pipeline",
-    "Result": "pipeline",
-    "load": "bundle.opening",
-    "verify_bundle": "bundle.opening",
+    "convert": "conversion.pipeline",
+    "Result": "conversion.pipeline",
+    "load": "conversion.reopening",
+    "verify_bundle": "conversion.reopening",
     "Report": "report.records",
     "verify": "verification.judge",
     "Verdict": "verification.verdict",
 }
+
+sys.meta_path.append(Redirect())
 
 
 def __getattr__(name: str) -> Any:

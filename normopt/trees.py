@@ -41,7 +41,7 @@ def leaves(tree: Any, name: str = "output") -> Iterator[tuple[str, Any]]:
 
 
 def tensors(tree: Any) -> list[Tensor]:
-    """Not through `leaves`: the recorder calls this twice for each op, and has no use for names."""
+    """Not through `leaves`: the interceptor calls this twice for each op, and has no use for names."""
     if isinstance(tree, Tensor):
         return [tree]
     children = tree if type(tree) in (tuple, list) else (branches(tree) or {}).values()

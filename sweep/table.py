@@ -14,14 +14,14 @@ import timm
 import torch
 import torchvision
 
-from normopt.backends import onnx
+from normopt.conversion.pipeline import load_named
 from normopt.errors import summary
-from normopt.gate.checking import load_entry
+from normopt.formats import onnx
 from normopt.gate.entry import Entry
 from normopt.gate.reports import escape
 from normopt.gate.results import PASSED, Result, Results
 from normopt.gate.zoo import read_zoo
-from normopt.progress import quiet
+from normopt.host.progress import quiet
 from normopt.verification.judge import verify
 
 MARKER = "<!-- `make sweep` writes the rest of this page. -->"
@@ -41,7 +41,7 @@ def _families() -> dict[str, str]:
 
 def _plain_export_problem(entry: Entry) -> str | None:
     """Why the untouched model does not get through torch.onnx.export and ONNX Runtime, or None if it does."""
-    loaded = load_entry(entry)
+    loaded = load_named(entry.model, entry)
     try:
         with tempfile.TemporaryDirectory() as folder, quiet():
             path = Path(folder, "model.onnx")

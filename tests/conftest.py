@@ -7,11 +7,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from normopt import tuning
 from normopt.cli import app
+from normopt.conversion import tuning
+from normopt.host.timing import Timing
 from normopt.passes import PASSES
-from normopt.passes.fold_bn import FoldBatchNorm
-from normopt.timing import Timing
+from normopt.passes.folds.fold_bn import FoldBatchNorm
 
 os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
 

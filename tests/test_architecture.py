@@ -4,12 +4,12 @@ import sys
 from pathlib import Path
 
 import normopt
+from normopt.targets import TARGETS
 
 # Imports point down this list, never up.
 LAYERS = [
-    "cli", "gate", "bench", "pipeline", "checking", "tuning", "bundle", "tpu", "gpu", "rewrite", "report", "recipe",
-    "passes", "backends", "verification", "models", "graph", "layers", "ops", "kernels", "sample_models", "recipes",
-    "targets", "timing", "child", "progress", "trees", "toml_files", "machine", "errors",
+    "cli", "gate", "bench", "conversion", "targets", "bundle", "report", "passes", "formats", "verification", "models",
+    "graph", "layers", "ops", "kernels", "sample_models", "recipes", "host", "trees", "toml_files", "errors", "moved",
 ]  # fmt: skip
 
 
@@ -37,3 +37,11 @@ def test_help_does_not_import_torch():
     """
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--target" in output and output.strip().endswith("False")
+
+
+def test_nothing_outside_targets_tests_a_targets_name():
+    root = Path(normopt.__file__).parent
+    for path in set(root.rglob("*.py")) - set(root.glob("targets/**/*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Compare) and "target" in ast.unparse(node.left):
+                assert not {getattr(part, "value", None) for part in ast.walk(node)} & set(TARGETS), path

@@ -17,8 +17,10 @@ import timm
 import typer
 
 from normopt.cli import app
-from normopt.recipe import Recipe
-from normopt.tpu import audit
+from normopt.conversion.recipe import Recipe
+from normopt.gate.baseline import Baseline
+from normopt.gate.zoo import read_zoo
+from normopt.targets.tpu import audit
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -97,9 +99,19 @@ def test_python_on_xla(tmp_path):
 
 
 @pytest.mark.parametrize("page", pages_with("toml"))
-def test_toml(page):
-    for table in map(tomllib.loads, blocks(page, "toml")):
-        assert Recipe.from_table(table, "example", page).passes if "passes" in table else table
+def test_toml(page, tmp_path):
+    for block in blocks(page, "toml"):
+        table, path = tomllib.loads(block), tmp_path / "example.toml"
+        for name in re.findall(r'"([\w/]+/[\w.]+)', block):  # the files that it names
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).touch()
+        path.write_text(f"version = 1\n{block}")
+        if "passes" in table:
+            assert len(Recipe.from_table(table, "example", page).passes) == len(table["passes"])
+        elif "entry" in table:
+            assert Baseline.read(path).entries.keys() == table["entry"].keys()
+        else:
+            assert len(read_zoo(path).entries) >= len(table["model"])
 
 
 @pytest.mark.parametrize("page", PAGES)

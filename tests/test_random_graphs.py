@@ -9,8 +9,8 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 from toys import assert_same, randomise
 
-from normopt.recipe import load_recipe
-from normopt.rewrite import rewrite
+from normopt.conversion.recipe import load_recipe
+from normopt.conversion.rewrite import rewrite
 
 C = 4
 LAYERS = {

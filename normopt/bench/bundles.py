@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from normopt import trees
-from normopt.backends import BACKENDS
 from normopt.bench.memory import peak_bytes
 from normopt.bench.peers import prepare
-from normopt.bundle.opening import Architecture, Bundle
+from normopt.bundle.opening import Architecture
+from normopt.conversion.reopening import Reopened
 from normopt.errors import CheckFailed, InputError, summary
+from normopt.formats import FORMATS
 from normopt.graph import shapes
-from normopt.graph.modules import cast
+from normopt.host.progress import quiet, step
+from normopt.host.timing import time_interleaved
 from normopt.models.examples import require_affordable
-from normopt.progress import quiet, step
-from normopt.timing import time_interleaved
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,14 @@ class Row:
     speedup: float  # over the original
     peak_bytes: int | None  # how far resident memory rises during a call; weights are not counted
     setup_seconds: float | None = None  # for a peer: how long it took to compile or export
+    format: str | None = None  # for an exported file
 
 
 @dataclass(frozen=True)
 class BundleTimings:
     batch_size: int
     threads: int
-    rows: list[Row]
+    rows: list[Row]  # the original, the module, the files, the peers
     fastest: str  # of the original, the module and the files
     notices: list[str]
 
@@ -50,7 +51,7 @@ def time_bundle(
     seconds: float,
     peers: Iterable[str] = (),
 ) -> BundleTimings:
-    bundle = Bundle(folder)
+    bundle = Reopened(folder)
     if altered := bundle.manifest.altered_files(bundle.folder):
         raise CheckFailed(" ".join(altered.values()))
     own_batch = shapes.batch_size(bundle.example) or 1
@@ -61,27 +62,26 @@ def time_bundle(
     torch.set_num_threads(threads or before)
     try:
         with step("Loading"):
-            original = bundle.original(model)
+            candidate = bundle.passing_module(model)
+            original, module = candidate.reference.rounded, candidate.model
             require_affordable(original, [(batch, *x.shape[1:]) for x in trees.tensors(bundle.example)])
             inputs = shapes.with_batch(bundle.example, batch)
-            module = bundle.checked_module(original)
-            original = cast(original, bundle.dtype)
             calls: dict[str, Callable[[], Any]] = {
                 "original": functools.partial(original, *inputs),
                 "module": functools.partial(module, *inputs),
             }
             notices = []
             for name, written in bundle.exports.items():
-                backend = BACKENDS[name]
-                if name == "stablehlo":
-                    notices.append("stablehlo is not timed: XLA's CPU device says nothing about a TPU.")
+                format = FORMATS[name]
+                if format.untimed:
+                    notices.append(f"{format.path} is not timed: {format.untimed}.")
                 elif written.dynamic_batch or batch == own_batch:
                     with quiet():
-                        calls[backend.path] = functools.partial(
-                            backend.load(bundle.folder / backend.path), *trees.tensors(inputs)
+                        calls[format.path] = functools.partial(
+                            format.load(bundle.folder / format.path), *trees.tensors(inputs)
                         )
                 else:
-                    notices.append(f"{backend.path} is not timed: it takes only a batch of {own_batch}.")
+                    notices.append(f"{format.path} is not timed: it takes only a batch of {own_batch}.")
         own, setup = list(calls), {}
         for name in peers:
             try:
@@ -97,8 +97,11 @@ def time_bundle(
     finally:
         torch.set_num_threads(before)
     base = timings["original"].median
+    formats = {FORMATS[name].path: name for name in bundle.exports}
     rows = [
-        Row(name, t.median, t.spread, batch / t.median, base / t.median, peaks[name], setup.get(name))
+        Row(
+            name, t.median, t.spread, batch / t.median, base / t.median, peaks[name], setup.get(name), formats.get(name)
+        )
         for name, t in timings.items()
     ]
     return BundleTimings(batch, threads or before, rows, min(own, key=lambda name: timings[name].median), notices)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from normopt import ops
 from normopt.bench.gpu_cases import Bench, Case, Contest, Function, cases
 from normopt.errors import BackendMissing, CheckFailed, summary, unknown
-from normopt.gpu import timing
-from normopt.gpu.layers import switches
+from normopt.host import timing
+from normopt.layers.triton import switches
 
 BANDWIDTH_GOAL = 0.8
 
@@ -79,7 +79,9 @@ def benchmark_gpu(bench: Bench, bandwidth: float, only: str | None, compile_unti
 
 
 def _time(bench: Bench, **calls: Callable[[], object]) -> dict[str, float]:
-    return timing.time_on(bench.device, calls, turn=0.02, rounds=1 if bench.rehearsal else 7)
+    rounds = 1 if bench.rehearsal else 7
+    times = timing.time_interleaved(calls, seconds=0, min_rounds=rounds, turn=0.02, device=bench.device)
+    return {name: found.median for name, found in times.items()}
 
 
 def _measure(case: Case, bench: Bench, bandwidth: float, row: GpuRow) -> Callable[[], Contest]:

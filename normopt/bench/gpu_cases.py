@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normopt import ops, pipeline
+from normopt import ops
+from normopt.conversion import pipeline
 from normopt.models.loading import load_model
 
 Function = Callable[..., Tensor]

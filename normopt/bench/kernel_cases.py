@@ -33,7 +33,6 @@ class Contest:
 class Case:
     operation: str
     name: str
-    goal: float | None  # the speed-up over PyTorch that the kernel is meant to reach
     build: Callable[[], Contest]  # deferred, as inputs run to hundreds of megabytes
 
 
@@ -150,38 +149,38 @@ def _label(shape: tuple[int, ...]) -> str:
 def cases() -> Iterator[Case]:
     shapes = [(10**8,), (10**4, 10**4), (1000, 1000, 100), (100,) * 4]
     for shape in shapes:
-        yield Case("std", _label(shape), 3.5, partial(_std, shape, None))
+        yield Case("std", _label(shape), partial(_std, shape, None))
     for shape in shapes[1:]:
         for dim, where in ((0, "first"), (-1, "last")):
-            yield Case("std", f"{_label(shape)} {where} dim", 3, partial(_std, shape, dim))
+            yield Case("std", f"{_label(shape)} {where} dim", partial(_std, shape, dim))
 
-    yield Case("standardize_weight", "1536x768", 3, partial(_standardize, False))
-    yield Case("standardize_weight", "1536x768 with backward", 2, partial(_standardize, True))
+    yield Case("standardize_weight", "1536x768", partial(_standardize, False))
+    yield Case("standardize_weight", "1536x768 with backward", partial(_standardize, True))
 
     large, small = _ACTIVATIONS_SHAPE, (1, 512, 14, 14)
-    for training, goal, what in ((False, 1.7, "add ReLU"), (True, 1.3, "training step")):
+    for training, what in ((False, "add ReLU"), (True, "training step")):
         for name, layout in _LAYOUTS.items():
             build = partial(_batch_norm, large, layout, training, True)
-            yield Case("batch_norm_act", f"{_label(large)} {name} {what}", goal, build)
-    yield Case("batch_norm_act", f"{_label(small)} NHWC ReLU", None, partial(_batch_norm, small, NHWC, False, False))
+            yield Case("batch_norm_act", f"{_label(large)} {name} {what}", build)
+    yield Case("batch_norm_act", f"{_label(small)} NHWC ReLU", partial(_batch_norm, small, NHWC, False, False))
 
-    yield Case("group_norm_act", f"{_label(large)} NHWC ReLU", 1.7, partial(_group_norm, large, NHWC))
-    yield Case("group_norm_act", f"{_label(large)} NCHW ReLU", None, partial(_group_norm, large, NCHW))
-    yield Case("group_norm_act", f"{_label(small)} NHWC ReLU", None, partial(_group_norm, small, NHWC))
+    yield Case("group_norm_act", f"{_label(large)} NHWC ReLU", partial(_group_norm, large, NHWC))
+    yield Case("group_norm_act", f"{_label(large)} NCHW ReLU", partial(_group_norm, large, NCHW))
+    yield Case("group_norm_act", f"{_label(small)} NHWC ReLU", partial(_group_norm, small, NHWC))
 
     images = (32, 256, 64, 64)
     pools = [(images, 32), (images, 7), (images, 1), ((8, 512, 5, 5), 7), ((2, 65536, 7, 7), 3), ((1, 2048, 7, 7), 1)]
     for shape, size in pools:
         name = f"{_label(shape)} to {size}x{size}"
-        yield Case("adaptive_avg_pool2d", name, 1, partial(_pool, shape, size))
-        yield Case("adaptive_avg_pool2d", f"{name} backward", 1, partial(_pool, shape, size, backward=True))
+        yield Case("adaptive_avg_pool2d", name, partial(_pool, shape, size))
+        yield Case("adaptive_avg_pool2d", f"{name} backward", partial(_pool, shape, size, backward=True))
     for size in (32, 7, 1):
         name = f"{_label(images)} to {size}x{size} against NCHW"
-        yield Case("adaptive_avg_pool2d", name, 2, partial(_pool_against_nchw, images, size))
+        yield Case("adaptive_avg_pool2d", name, partial(_pool_against_nchw, images, size))
     name = f"{_label(images)} to 1x1 bf16"
-    yield Case("adaptive_avg_pool2d", name, 8, partial(_pool, images, 1, dtype=torch.bfloat16))
+    yield Case("adaptive_avg_pool2d", name, partial(_pool, images, 1, dtype=torch.bfloat16))
 
-    for side, goals in ((50, (1.2, 3, 3)), (10, (1, 1, 1))):
-        for dim, goal in enumerate(goals):
-            yield Case("renorm", f"{_label((side,) * 3)} dim {dim}", goal, partial(_renorm, side, dim))
-    yield Case("renorm", "50x50x50 dim 1 p=3", None, partial(_renorm, 50, 1, 3))
+    for side in (50, 10):
+        for dim in range(3):
+            yield Case("renorm", f"{_label((side,) * 3)} dim {dim}", partial(_renorm, side, dim))
+    yield Case("renorm", "50x50x50 dim 1 p=3", partial(_renorm, 50, 1, 3))

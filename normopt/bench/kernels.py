@@ -7,7 +7,7 @@ import torch
 
 from normopt import ops
 from normopt.bench.kernel_cases import Case, Contest, Function, cases
-from normopt.timing import time_interleaved
+from normopt.host.timing import time_interleaved
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,6 @@ class KernelRow:
     floor: float
     floor_name: str
     speedup: float  # pytorch / ours
-    goal: float | None  # for the speed-up
     spread: float  # the larger interquartile range of ours and PyTorch's, as a fraction of its median
 
 
@@ -111,7 +110,6 @@ def _measure(case: Case, contest: Contest, with_compile: bool, seconds: float) -
         floor=timings["floor"].median,
         floor_name=contest.floor_name,
         speedup=spellings[fastest] / timings["ours"].median,
-        goal=case.goal,
         spread=max(timings["ours"].spread, timings[fastest].spread),
     )
 

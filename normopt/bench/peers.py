@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from normopt import trees
-from normopt.backends import onnx
+from normopt.formats import onnx
 from normopt.graph.modules import duplicate
 
 Call = Callable[[], Any]

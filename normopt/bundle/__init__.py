@@ -1,1 +1,1 @@
-"""A bundle on disk: its manifest, how it is written and published, and how it is opened again."""
+"""A bundle on disk: its manifest, its tensors, how it is published, and how it is read."""

@@ -5,16 +5,16 @@ from typing import Annotated
 from rich.table import Table
 from typer import Argument, Option
 
-from normopt.cli import options as o
+from normopt.cli import flags
 from normopt.cli.tables import print_table
 from normopt.cli.terminal import Terminal, terminal
 from normopt.errors import BackendMissing, InputError
-from normopt.progress import log
+from normopt.host.progress import log
 
 
 def bench(
     bundle: Annotated[Path | None, Argument(metavar="[BUNDLE]", help="The bundle to time.")] = None,
-    model: o.Architecture = None,
+    model: flags.Architecture = None,
     kernels: Annotated[bool, Option("--kernels", help="Time the bundled kernels beside PyTorch instead.")] = False,
     only: Annotated[str | None, Option(metavar="NAME", help="With --kernels: one operation.")] = None,
     no_compile: Annotated[bool, Option("--no-compile", help="With --kernels: leave out torch.compile.")] = False,
@@ -28,8 +28,8 @@ def bench(
         int | None, Option(min=1, max=1024, metavar="N", help="Default: torch's; for kernels, 1 and 2.")
     ] = None,
     seconds: Annotated[float | None, Option(min=0, metavar="S", help="Default: 10 a bundle, 1 a kernel case.")] = None,
-    as_json: o.Json = False,
-    verbose: o.Verbose = False,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Time a bundle's module and files beside the original, or the kernels beside PyTorch."""
     with terminal(as_json, verbose) as screen:
@@ -57,16 +57,15 @@ def _bench_kernels(screen: Terminal, only: str | None, with_compile: bool, threa
             raise InputError(str(error)) from error
         except BackendError as error:
             raise BackendMissing(f"{error}. `normopt doctor` says how to get the kernels.") from error
-    screen.document({"rows": [dataclasses.asdict(row) for row in rows]})
+    screen.document({"rows": [dataclasses.asdict(row) | {"goal": None} for row in rows]})  # scripts read that key
     table = Table("microseconds", box=None)
-    for title in ("threads", "normopt", "PyTorch", "compiled", "floor", "speed-up", "goal"):
+    for title in ("threads", "normopt", "PyTorch", "compiled", "floor", "speed-up"):
         table.add_column(title, justify="right")
     for row in rows:
         times = (
             f"{t * 1e6:,.{int(t < 1e-4)}f}" if t else "-" for t in (row.ours, row.pytorch, row.compiled, row.floor)
         )
-        goal = f"{row.goal:g}x{', missed' if row.speedup < row.goal else ''}" if row.goal else ""
-        table.add_row(f"{row.operation} {row.case}", str(row.threads), *times, f"{row.speedup:.2f}x", goal)
+        table.add_row(f"{row.operation} {row.case}", str(row.threads), *times, f"{row.speedup:.2f}x")
     print_table(screen.out, table)
     for cause in {row.compile_error for row in rows} - {None}:
         screen.out.print(f"Note: torch.compile failed: {cause}", soft_wrap=True)

@@ -8,7 +8,7 @@ import typer
 from rich.table import Table
 from typer import Option
 
-from normopt.cli import options as o
+from normopt.cli import flags
 from normopt.cli.tables import print_table
 from normopt.cli.terminal import terminal
 from normopt.errors import CheckFailed
@@ -18,8 +18,8 @@ def bench_gpu(
     only: Annotated[str | None, Option(metavar="TEXT", help="The cases whose name contains this.")] = None,
     seconds: Annotated[float, Option(min=0, metavar="S", help="Start no torch.compile after this long.")] = 150,
     rehearse: Annotated[bool, Option("--rehearse", help="Tiny sizes in Triton's interpreter, with no GPU.")] = False,
-    as_json: o.Json = False,
-    verbose: o.Verbose = False,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Time the Triton kernels and resnet50 on this GPU, beside PyTorch, torch.compile and a device copy."""
     deadline = time.monotonic() + seconds

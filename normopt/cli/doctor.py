@@ -3,29 +3,27 @@ import importlib.util
 from rich.table import Table
 from rich.text import Text
 
-from normopt.cli import options as o
+from normopt.cli import flags
 from normopt.cli.tables import print_table
 from normopt.cli.terminal import terminal
-from normopt.targets import TPUS
+from normopt.targets.tpu import TPUS
 
 
-def doctor(as_json: o.Json = False) -> None:
+def doctor(as_json: flags.Json = False) -> None:
     """Show the backends and kernels that this install has, and how to get the rest."""
     with terminal(as_json) as screen:
         with screen.working():
-            from normopt.backends import BACKENDS
             from normopt.bundle.manifest import library_versions
-            from normopt.layers.onednn import onednn_works
+            from normopt.formats import FORMATS
             from normopt.ops import native_status, triton_status
-            from normopt.tpu import audit, compiler
+            from normopt.ops.onednn import onednn_works
+            from normopt.targets.tpu import audit, estimates
 
             native, packed, versions = native_status(), onednn_works(), library_versions()
             triton = triton_status()
-        parts = {
-            name: (not backend.missing(), backend.missing() or backend.runtime) for name, backend in BACKENDS.items()
-        }
+        parts = {name: (not format.missing(), format.missing() or format.runtime) for name, format in FORMATS.items()}
         parts["xla-audit"] = not audit.missing(), audit.missing() or f"torch-xla's {audit.device_name()} device"
-        parts["tpu-compiler"] = not compiler.missing(), compiler.missing() or f"compiles for {', '.join(TPUS)}"
+        parts["tpu-compiler"] = not estimates.missing(), estimates.missing() or f"compiles for {', '.join(TPUS)}"
         rebuild = "install a C++ compiler, then in normopt's source folder: pip install --force-reinstall --no-deps ."
         threads = "torch's threads" if native.threaded else "one thread (the compiler had no OpenMP)"
         parts["cpu-kernels"] = (

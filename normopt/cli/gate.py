@@ -3,11 +3,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from normopt.cli import options as o
+from normopt.cli import flags
 from normopt.cli.gate_display import conclude, progress
 from normopt.cli.terminal import terminal
 from normopt.errors import InputError, choose
-from normopt.progress import step
+from normopt.host.progress import step
 from normopt.targets import TARGETS
 
 Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="For the JSON, JUnit and Markdown reports.")]
@@ -29,8 +29,8 @@ def gate(
     jobs: Annotated[int | None, Option("--jobs", "-j", min=1, metavar="N", help="Entries at once. Default: 1.")] = None,
     shard: Annotated[str | None, Option(metavar="2/8", help="Run one part; gate-merge joins the parts.")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on a Dask scheduler's workers.")] = None,
-    as_json: o.Json = False,
-    verbose: o.Verbose = False,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Convert and check many models, and give one verdict, for CI."""
     with terminal(as_json, verbose) as screen:
@@ -60,8 +60,8 @@ def gate(
 def gate_merge(
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="The shards' results, or folders that hold them.")],
     output: Output = _OUTPUT,
-    as_json: o.Json = False,
-    verbose: o.Verbose = False,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Join the results of `gate --shard` into one verdict. A missing shard fails it."""
     with terminal(as_json, verbose) as screen:

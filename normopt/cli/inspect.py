@@ -1,57 +1,39 @@
-from normopt.cli import options as o
+from normopt.cli import flags
 from normopt.cli.tables import show
 from normopt.cli.terminal import terminal
-from normopt.errors import CheckFailed, choose
-from normopt.progress import step
-from normopt.targets import TARGETS, TPUS
+from normopt.errors import CheckFailed
+from normopt.host.progress import step
 
 
 def inspect(
-    model: o.Model,
-    target: o.Target = "cpu",
-    checkpoint: o.Checkpoint = None,
-    checkpoint_key: o.CheckpointKey = None,
-    no_ema: o.NoEma = False,
-    random_weights: o.RandomWeights = False,
-    model_args: o.ModelArgs = None,
-    input_shapes: o.InputShapes = None,
-    recipe: o.Recipe = None,
-    skip: o.Skip = None,
-    exclude: o.Exclude = None,
-    train: o.Train = False,
-    dtype: o.Dtype = None,
-    strict: o.Strict = False,
-    no_audit: o.NoAudit = False,
-    tpu: o.Tpu = None,
-    as_json: o.Json = False,
-    verbose: o.Verbose = False,
+    model: flags.Model,
+    target: flags.Target = "cpu",
+    checkpoint: flags.Checkpoint = None,
+    checkpoint_key: flags.CheckpointKey = None,
+    no_ema: flags.NoEma = False,
+    random_weights: flags.RandomWeights = False,
+    model_args: flags.ModelArgs = None,
+    input_shapes: flags.InputShapes = None,
+    recipe: flags.Recipe = None,
+    skip: flags.Skip = None,
+    exclude: flags.Exclude = None,
+    train: flags.Train = False,
+    dtype: flags.Dtype = None,
+    strict: flags.Strict = False,
+    no_audit: flags.NoAudit = False,
+    tpu: flags.Tpu = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Show what would be rewritten, and what would be kept and why. Writes nothing."""
     with terminal(as_json, verbose) as screen:
-        target = choose("target", target, TARGETS)
-        tpu = tpu and choose("TPU", tpu, TPUS)
-        shapes, arguments = o.parse_shapes(input_shapes), o.parse_arguments(model_args)
+        options = flags.as_options(locals())
         with screen.working():
             with step(f"Loading {model}"):
-                from normopt import pipeline
-                from normopt.models.loading import load_model
-                from normopt.tpu.options import inspect_for_tpu, prepare_tpu
-                from normopt.verification.compare import Tolerance
+                from normopt.conversion import pipeline
 
-                resolved = pipeline.resolve_recipe(target, recipe, train, skip or (), exclude or (), Tolerance())
-                prepare_tpu(target, not no_audit, strict, tpu)
-                loaded = load_model(
-                    model,
-                    checkpoint=checkpoint,
-                    checkpoint_key=checkpoint_key,
-                    ema=not no_ema,
-                    random_weights=random_weights,
-                    arguments=arguments,
-                    input_shapes=shapes,
-                )
-            rewritten, report = pipeline.inspect_loaded(loaded, target, resolved, train, dtype)
-            if target == "tpu":
-                inspect_for_tpu(loaded, rewritten, report, not no_audit, strict, tpu)
+                loaded = pipeline.load_named(model, options)
+            report = pipeline.inspect_loaded(loaded, options)
         show(screen.out, report, in_full=True)
         if not report.passed:
             raise CheckFailed(" ".join(report.failures()), report)

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from normopt.cli import options as o
+from normopt.cli import flags
 from normopt.cli.tables import print_table
 from normopt.cli.terminal import terminal
 
@@ -13,13 +13,13 @@ def recipes(
     name: Annotated[
         str | None, typer.Argument(metavar="[NAME]", help="A recipe to print, as a start for your own.")
     ] = None,
-    as_json: o.Json = False,
+    as_json: flags.Json = False,
 ) -> None:
     """List the built-in recipes and the passes, or print one recipe."""
     with terminal(as_json) as screen:
         with screen.working():
+            from normopt.conversion.recipe import built_in, load_recipe, recipe_text
             from normopt.passes import PASSES
-            from normopt.recipe import built_in, load_recipe, recipe_text
 
         if name is not None:
             screen.document(load_recipe(name).to_table())

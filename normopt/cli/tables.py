@@ -8,6 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from normopt.formats import FORMATS
+from normopt.targets import TARGETS
+
 if TYPE_CHECKING:
     from normopt.report.records import Report
     from normopt.report.tpu import Audit, Compilation
@@ -88,8 +91,9 @@ def _checks(report: "Report") -> Iterator[tuple[str, Text]]:
 
 
 def _loading_line(report: "Report") -> str:
-    if report.target == "onnx" and any(file.format == "onnx" and file.verdict for file in report.files):
-        return f'session = onnxruntime.InferenceSession("{report.bundle}/model.onnx")'
+    for file in report.files:
+        if file.verdict and file.format == TARGETS[report.target].served and (line := FORMATS[file.format].opening):
+            return line.format(path=f"{report.bundle}/{file.path}")
     return f'model = normopt.load("{report.bundle}"{", model=YourModel()" if report.source == "code" else ""})'
 
 

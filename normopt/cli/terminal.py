@@ -15,7 +15,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from normopt.errors import NormoptError, summary
-from normopt.progress import log
+from normopt.host.progress import log
 
 
 class _Steps(logging.Handler):

@@ -3,11 +3,11 @@ from typing import Annotated, Any
 
 import typer
 
-from normopt.cli import options as o
+from normopt.cli import flags
 from normopt.cli.tables import show
 from normopt.cli.terminal import terminal
 from normopt.errors import InputError, NormoptError
-from normopt.progress import step
+from normopt.host.progress import step
 
 
 def _converted() -> list[Path]:
@@ -23,12 +23,12 @@ def verify(
     bundles: Annotated[
         list[Path] | None, typer.Argument(metavar="[BUNDLE]...", help="Default: every bundle under converted/.")
     ] = None,
-    model: o.Architecture = None,
-    inputs: o.Inputs = None,
-    rtol: o.Rtol = None,
-    atol: o.Atol = None,
-    as_json: o.Json = False,
-    verbose: o.Verbose = False,
+    model: flags.Architecture = None,
+    inputs: flags.Inputs = None,
+    rtol: flags.Rtol = None,
+    atol: flags.Atol = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Check a bundle's module and each exported file against the original."""
     with terminal(as_json, verbose) as screen:
@@ -37,7 +37,7 @@ def verify(
         for bundle in bundles or _converted():
             try:
                 with screen.working(), step(f"Opening {bundle}"):
-                    from normopt.bundle.opening import verify_bundle
+                    from normopt.conversion.reopening import verify_bundle
 
                     report = verify_bundle(bundle, model, inputs=inputs, rtol=rtol, atol=atol)
                 failures, status = [f"{bundle}: {failure}" for failure in report.failures()], int(not report.passed)

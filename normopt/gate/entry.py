@@ -1,32 +1,20 @@
 """One model for one target, as a zoo describes it."""
 
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
+
+from normopt.conversion.options import Options
 
 
 @dataclass(frozen=True)
-class Entry:
-    """The fields from `formats` on are the zoo's keys. Paths are absolute."""
+class Entry(Options):
+    """The options of a conversion, and what the gate adds. Paths are absolute."""
 
     id: str  # names it in reports and in the baseline
     model: str
-    target: str
-    formats: tuple[str, ...] | None = None  # None for the target's
-    recipe: str | None = None
-    skip: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    dtype: str | None = None
-    train: bool = False
-    checkpoint: str | None = None
-    checkpoint_key: str | None = None
-    ema: bool = True
-    random_weights: bool = False
-    model_args: dict[str, Any] = field(default_factory=dict)
-    input_shapes: tuple[tuple[int, ...], ...] = ()
-    inputs: str | None = None
-    rtol: float | None = None
-    atol: float | None = None
+    _: KW_ONLY
+    tune: bool = False  # it would make the passes, and so the counts, depend on the clock
     load_bundle: bool = True
     min_speedup: float | None = None
     timeout: float = 1800.0  # seconds
@@ -51,8 +39,8 @@ class Entry:
             "--train": self.train,
             "--no-ema": not self.ema,
             "--random-weights": self.random_weights,
-            "--strict": self.target == "tpu",
-            "--no-tune": self.target == "cpu",
+            "--strict": self.make_target().audited,
+            "--no-tune": self.make_target().tuned,
         }
         words = [word for flag, values in options.items() for value in values for word in (flag, str(value))]
         return shlex.join(["normopt", "convert", self.model, *words, *(flag for flag, on in flags.items() if on)])

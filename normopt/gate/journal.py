@@ -6,10 +6,10 @@ import json
 import platform
 from pathlib import Path
 
+from normopt.conversion.recipe import recipe_for
 from normopt.gate import files, fingerprints
 from normopt.gate.entry import Entry
 from normopt.gate.outcome import Outcome
-from normopt.gate.zoo import recipe_of
 
 # These are applied to an outcome afterwards.
 _JUDGEMENT = {"uncounted", "expected_failure", "expected_error"}
@@ -26,7 +26,7 @@ class Journal:
         self._fingerprints = {}
         for entry in entries:
             settings = {key: value for key, value in vars(entry).items() if key not in _JUDGEMENT}
-            self._fingerprints[entry.id] = fingerprints.digest([settings, recipe_of(entry).to_table(), common])
+            self._fingerprints[entry.id] = fingerprints.digest([settings, recipe_for(entry).to_table(), common])
 
     def _path(self, entry: Entry) -> Path:
         return self._folder / f"{fingerprints.digest(entry.id)[:20]}.json"

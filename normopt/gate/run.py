@@ -9,9 +9,9 @@ from pathlib import Path
 from normopt.errors import BackendMissing, InputError
 from normopt.gate import fingerprints
 from normopt.gate.baseline import Baseline, Counts
-from normopt.gate.checking import unchecked
 from normopt.gate.entry import Entry
 from normopt.gate.executors import Executor
+from normopt.gate.job import unchecked
 from normopt.gate.journal import Journal
 from normopt.gate.outcome import Job, Outcome
 from normopt.gate.results import FAILED, Result, Results

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from normopt.conversion.options import DTYPES
 from normopt.errors import InputError, choose
+from normopt.formats import FORMATS
 from normopt.passes import PASSES
-from normopt.targets import DTYPES, FORMATS, TARGETS
+from normopt.targets import TARGETS
 from normopt.toml_files import typed, with_keys
 
 _ALIASES = {"names": "name", "target": "targets", "format": "formats", "input_shape": "input_shapes"}

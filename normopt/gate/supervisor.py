@@ -1,4 +1,4 @@
-"""The program behind `isolation.py`: forks a process for each job on its standard input, and holds it to its limits.
+"""Runs in the child of `isolation.py`: forks a process for each job, and holds it to its limits.
 
 It imports torch once and computes nothing, so a fork is safe and starts at once. If its standard input closes,
 because the gate has ended in whatever way, it ends the job and itself.
@@ -22,10 +22,10 @@ from typing import NoReturn
 import psutil
 import torch
 
-from normopt.gate.checking import check, preload
 from normopt.gate.isolation import Share
+from normopt.gate.job import check, preload
 from normopt.gate.outcome import Failure, Job, Outcome
-from normopt.progress import log
+from normopt.host.progress import log
 
 _POLL_SECONDS = 0.05
 _LOG_BYTES = 6000
@@ -111,7 +111,8 @@ def _death(status: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
 
 
-def supervise(job: Job, share: Share, answers: int) -> Outcome:
+def supervise(job: Job, share: Share) -> Outcome:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the job is ended too
     entry = job.entry
     memory = entry.memory_gb * 1e9 if entry.memory_gb else share.memory
     preload(entry)
@@ -119,7 +120,6 @@ def supervise(job: Job, share: Share, answers: int) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="normopt-gate-", ignore_cleanup_errors=True) as folder:
         scratch, start = Path(folder), time.monotonic()
         if not (pid := os.fork()):
-            os.close(answers)
             _work(job, share, scratch)
         try:
             late, peak = _watch(pid, entry.timeout, memory)
@@ -145,16 +145,3 @@ def supervise(job: Job, share: Share, answers: int) -> Outcome:
     outcome.seconds, outcome.cpu_seconds = round(time.monotonic() - start, 2), round(usage.ru_utime + usage.ru_stime, 2)
     outcome.peak_memory_gb = round(peak / 1e9, 2)
     return outcome
-
-
-def serve(answers: int) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the job is ended too
-    with os.fdopen(answers, "wb", buffering=0) as pipe:
-        while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-            job, share = pickle.load(sys.stdin.buffer)
-            pickle.dump(supervise(job, share, answers), pipe)
-    os._exit(0)  # tearing torch down would take a second
-
-
-if __name__ == "__main__":
-    serve(int(sys.argv[1]))

@@ -13,14 +13,12 @@ import timm
 import torchvision
 
 from normopt import sample_models
+from normopt.conversion.recipe import recipe_for
 from normopt.errors import InputError, unknown
 from normopt.gate.entry import Entry
 from normopt.gate.settings import read_settings
 from normopt.models import sources
-from normopt.pipeline import resolve_recipe
-from normopt.recipe import Recipe
 from normopt.toml_files import parse, read_text, typed, with_keys
-from normopt.verification.compare import Tolerance
 
 VERSION = 1
 BUNDLED = Path(sample_models.__file__).with_name("zoo.toml")
@@ -64,11 +62,6 @@ class Zoo:
         return [entry for entry in chosen if not targets or entry.target in targets]
 
 
-def recipe_of(entry: Entry) -> Recipe:
-    tolerance = Tolerance(entry.rtol, entry.atol)
-    return resolve_recipe(entry.target, entry.recipe, entry.train, entry.skip, entry.exclude, tolerance)
-
-
 def read_zoo(path: Path) -> Zoo:
     text = read_text(path, "zoo", "With no argument, the gate runs the bundled one.")
     table = parse(text, str(path), _EXAMPLE)
@@ -104,7 +97,7 @@ def _expand(settings: dict[str, Any], folder: Path, globs: list[Glob]) -> Iterat
     if not names or not targets:
         raise InputError(f"'{'targets' if names else 'name'}' is missing or empty. {_EXAMPLE}")
     for target in targets:
-        _require_consistent(Entry("", "", target, **settings))
+        _require_consistent(Entry("", "", target=target, **settings))
     for name in names:
         by_glob = any(character in name for character in "*?[") and ".py:" not in name
         if by_glob:
@@ -112,7 +105,7 @@ def _expand(settings: dict[str, Any], folder: Path, globs: list[Glob]) -> Iterat
         for model in _matches(glob) if by_glob else [name]:
             located = _located(model, folder)
             for target in targets:
-                yield model, by_glob, Entry(f"{model} {target}", located, target, **settings)
+                yield model, by_glob, Entry(f"{model} {target}", located, target=target, **settings)
 
 
 def _plain(glob: str) -> str:
@@ -120,12 +113,13 @@ def _plain(glob: str) -> str:
 
 
 def _require_consistent(entry: Entry) -> None:
-    recipe_of(entry)
+    recipe_for(entry)
     if entry.checkpoint and entry.random_weights:
         raise InputError("'checkpoint' and 'random_weights' exclude each other. Remove one of them.")
     if entry.expected_error and not entry.expected_failure:
         raise InputError("'expected_error' needs a reason too. Add expected_failure = \"why it fails\".")
-    timed = entry.target == "cpu" or (entry.target == "onnx" and (entry.formats is None or "onnx" in entry.formats))
+    target = entry.make_target()
+    timed = target.timed and (target.served is None or entry.formats is None or target.served in entry.formats)
     if entry.min_speedup and not timed:
         raise InputError(
             "'min_speedup' times the module of the cpu target, or the ONNX file of the onnx target. "

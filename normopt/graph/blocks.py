@@ -7,11 +7,11 @@ from typing import Any
 from torch import fx, nn
 
 from normopt.graph import code
+from normopt.graph.dataflow import Frame, Op, Refused, Value
 from normopt.graph.generated import with_forward
 from normopt.graph.modules import become, shell
 from normopt.graph.recording import Recording
-from normopt.graph.trace import Frame, Op, Refused, Value
-from normopt.graph.tracing import Locator, Tracer
+from normopt.graph.symbolic import Locator, Tracer
 
 
 def _are_tensors(args: tuple[Any, ...]) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 
 from normopt.graph import code
 
-_NOT_THE_MODEL = ("torch.", "normopt.graph.", "normopt.layers.", "normopt.ops.", "normopt.tpu.")
+_NOT_THE_MODEL = ("torch.", "normopt.graph.", "normopt.layers.", "normopt.ops.", "normopt.targets.tpu.")
 
 
 class Callers:

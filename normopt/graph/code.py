@@ -123,7 +123,7 @@ def entry_methods(module: nn.Module) -> list[str]:
 
 
 def caller() -> FrameType:
-    """The innermost Python frame that belongs to the model, not to torch or to the recorder."""
+    """The innermost Python frame that belongs to the model, not to torch or to the interceptor."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "normopt.graph.")):
         frame = frame.f_back

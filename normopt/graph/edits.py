@@ -1,13 +1,14 @@
 """Collect changes to a model, and make them all at once."""
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 
 from torch import nn
 
 from normopt.graph.blocks import Block
+from normopt.graph.dataflow import Frame, Op, Refused
 from normopt.graph.modules import become, duplicate, shell, user_hooks
 from normopt.graph.recording import Recording
-from normopt.graph.trace import Frame, Op, Refused
 from normopt.layers.untied import Untied
 
 
@@ -22,6 +23,11 @@ class Edits:
         self._calls: dict[nn.Module, dict[int, nn.Module]] = defaultdict(dict)
         self._edited: dict[nn.Module, Block] = {}
         self._blocks: dict[nn.Module, Block | Refused] = {}
+        self._others: list[Callable[[], None]] = []
+
+    def do(self, change: Callable[[], None]) -> None:
+        """Make a change that leaves every module the class that it is."""
+        self._others.append(change)
 
     def swap(self, module: nn.Module, replacement: nn.Module, equivalent: bool = False) -> None:
         """Replace a whole module. `equivalent` says that its tensors keep their names and values."""
@@ -111,6 +117,8 @@ class Edits:
         return nn.Sequential(layers) if layers else nn.Identity()
 
     def apply(self) -> None:
+        for change in self._others:
+            change()
         recording = self.recording
         chains = {m for m, ops in self._ops.items() if m not in self._calls and self.is_chain(m, set(ops))}
         blocks = {m: self._block(m) for m in {*self._ops, *self._calls} - chains if type(m) is not nn.Sequential}

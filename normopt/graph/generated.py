@@ -1,42 +1,67 @@
-"""Classes whose `forward` is generated from an fx graph, and which can still be copied and pickled."""
+"""Subclasses that are made at run time, and whose modules can still be copied and pickled."""
 
 import hashlib
 import importlib
 import linecache
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from torch import fx, nn
 
+Members = Callable[..., dict[str, Any]]  # of the base class and more arguments, all of which can be pickled
+
+
+def derive(kind: type[nn.Module], members: Members, *arguments: Any) -> type[nn.Module]:
+    """A subclass under the same name. It takes the place of an earlier one from the same `members`."""
+    base, steps = lineage(kind)
+    return _build(base, {**steps, members: arguments})
+
+
+def lineage(kind: type[nn.Module]) -> tuple[type[nn.Module], dict[Members, tuple[Any, ...]]]:
+    """The class that can be imported, and the steps that lead from it to `kind`."""
+    return vars(kind).get("_lineage", (kind, {}))
+
+
+def _build(base: type[nn.Module], steps: dict[Members, tuple[Any, ...]]) -> type[nn.Module]:
+    kind = base
+    for members, arguments in sorted(steps.items(), key=lambda step: step[0] is not _forward):
+        own = {"__reduce_ex__": _reduce, "_lineage": (base, steps), "__module__": base.__module__}
+        kind = type(base.__name__, (kind,), own | members(kind, *arguments))
+    return kind
+
+
+def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    return _new, lineage(type(self)), self.__getstate__()
+
+
+def _new(base: type[nn.Module], steps: dict[Members, tuple[Any, ...]]) -> nn.Module:
+    return object.__new__(_build(base, steps))
+
 
 def with_forward(kind: type[nn.Module], graph: fx.Graph) -> type[nn.Module]:
-    """A subclass of `kind`, with the same name, that runs `graph`."""
+    """A subclass of `kind` that runs `graph`."""
     program = graph.python_code("self")
-    base = getattr(kind, "_original_class", kind)
     names = {
         name: _Import(value.__name__) if isinstance(value, ModuleType) else value
         for name, value in program.globals.items()
         if value is not type(None)
     }
-    return _subclass(base, program.src, names)
+    return derive(kind, _forward, program.src, names)
 
 
 class _Import(str):
     """The name of a Python module, which unlike the module can be pickled."""
 
 
-def _subclass(base: type, source: str, names: dict[str, Any]) -> type[nn.Module]:
+def _forward(base: type, source: str, names: dict[str, Any]) -> dict[str, Any]:
     filename = f"<normopt {base.__name__}.forward {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # for tracebacks
     scope = {name: importlib.import_module(v) if isinstance(v, _Import) else v for name, v in names.items()}
     exec(compile(source, filename, "exec"), scope)
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _restore, (base, source, names), self.__getstate__()
-
-    members = {"forward": scope["forward"], "__reduce_ex__": reduce, "_original_class": base, "__module__": __name__}
-    return type(base.__name__, (base,), members)
+    return {"forward": scope["forward"], "__module__": __name__}
 
 
-def _restore(base: type, source: str, names: dict[str, Any]) -> nn.Module:
-    return object.__new__(_subclass(base, source, names))
+def _restore(base: type[nn.Module], source: str, names: dict[str, Any]) -> nn.Module:
+    """Released pickles call this."""
+    return _new(base, {_forward: (source, names)})

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from normopt.graph import code
-from normopt.graph.trace import Frame
+from normopt.graph.dataflow import Exposure, Frame
 
 # Children that people call on their own, as in `model.features(x)`.
 FEATURE_EXTRACTORS = ("features", "backbone", "encoder")
@@ -42,14 +42,14 @@ class Hazards:
         for name, child in model.named_children():
             for frame in calls.get(child, ()) if name in FEATURE_EXTRACTORS else ():
                 for value in frame.outputs:
-                    value.expose(f"is returned by {name}()")
+                    value.expose(Exposure(f"is returned by {name}()"))
 
     def _protect(self, module: nn.Module, cause: str) -> None:
         if module not in self.frozen:
             self.frozen[module] = cause
             for frame in self._calls[module]:
                 for value in frame.values():
-                    value.expose(f"may be read on another path: {cause}")
+                    value.expose(Exposure(f"may be read on another path: {cause}"))
             self._restrict(module.children(), code.sealed_children(module), cause)
 
     def _protect_method(self, model: nn.Module, method: str) -> None:
@@ -59,7 +59,7 @@ class Hazards:
         self._restrict(children, {child for name, child in model.named_children() if name not in other}, cause)
         for frame in (frame for child in children for frame in self._calls.get(child, ())):
             for value in frame.inputs + frame.outputs:
-                value.expose(f"may be read by {method}(), which could not be recorded")
+                value.expose(Exposure(f"may be read by {method}(), which could not be recorded"))
 
     def _protect_types(self, module: nn.Module) -> None:
         """As in `if isinstance(layer, nn.ReLU): features.append(x)`."""

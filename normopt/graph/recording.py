@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from normopt.graph import shapes
+from normopt.graph.dataflow import RETURNED, Frame, Op, Refused, Slot, Trace
 from normopt.graph.hazards import Hazards
+from normopt.graph.interceptor import Interceptor
 from normopt.graph.modules import WEIGHT_HOOKS, user_hooks
-from normopt.graph.recorder import Recorder
 from normopt.graph.shapes import Inputs
-from normopt.graph.trace import Frame, Op, Refused, Slot, Trace
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class Recording:
         self.model = model
         self.workload = workload
         self.paths = {module: path for path, module in model.named_modules()}
-        self.traces = [Recorder(model).run(model, inputs) for inputs in (workload.example, workload.second)]
+        self.traces = [Interceptor(model).run(model, inputs) for inputs in (workload.example, workload.second)]
         for entry in workload.entry_points.values():
-            self.traces.append(Recorder(model).run(functools.partial(entry, model), workload.second))
+            self.traces.append(Interceptor(model).run(functools.partial(entry, model), workload.second))
         self.calls: dict[nn.Module, list[Frame]] = defaultdict(list)
         self.runs: dict[Slot, list[Op]] = defaultdict(list)
         for trace in self.traces:
@@ -120,7 +120,7 @@ class Recording:
             matched = twin is not None and twin.shape == tensor.shape
             for value in (value for trace in self.traces for value in trace.state.get(id(tensor), ())):
                 frames = [op.frame for op in value.readers] + ([] if matched else value.inspectors)
-                if value.seen_by == "is returned" or any(self._reads_through(f, module, tensor) for f in frames):
+                if value.seen_by is RETURNED or any(self._reads_through(f, module, tensor) for f in frames):
                     return True
         attributes = [value for trace in self.traces for value in trace.attributes.get(module, ()) if value.constant]
         return any(not op.frame.within(module) for value in attributes for op in value.readers)

@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from normopt.graph import code
 from normopt.graph.callers import Callers
+from normopt.graph.dataflow import Refused
+from normopt.graph.generated import derive, lineage
 from normopt.graph.modules import shell
 from normopt.graph.recording import Recording
-from normopt.graph.trace import Refused
 
 # By the name of a torch function or method. A substitute takes its arguments, and returns None to leave a call to it.
 Substitutes = Mapping[str, Callable[..., Any]]
@@ -58,13 +59,13 @@ def rerouted(recording: Recording, module: nn.Module, substitutes: Substitutes) 
         raise Refused("excluded by --exclude")
     if parametrize.is_parametrized(module) or hasattr(module, "graph"):
         raise Refused("its class is made by torch, for a parametrization or a graph; move the call to a child module")
-    base, earlier = vars(type(module)).get("_rerouting", (type(module), {}))
+    earlier: Substitutes = lineage(type(module))[1].get(_members, [{}])[0]
     twin = shell(module)
-    twin.__class__ = _subclass(base, {**earlier, **substitutes}, code.entry_methods(module))
+    twin.__class__ = derive(type(module), _members, {**earlier, **substitutes}, code.entry_methods(module))
     return twin
 
 
-def _subclass(base: type, substitutes: Substitutes, methods: list[str]) -> type[nn.Module]:
+def _members(base: type, substitutes: Substitutes, methods: list[str]) -> dict[str, Any]:
     def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -73,16 +74,10 @@ def _subclass(base: type, substitutes: Substitutes, methods: list[str]) -> type[
 
         return wrapper
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        reduced: Any = object.__new__(base).__reduce_ex__(2)  # the base may be a generated class too
-        make, arguments = reduced[:2]
-        return _restore, (make, arguments, substitutes, methods), self.__getstate__()
-
     # `__call__` and not `forward`: weight_norm works in a hook, and tools that read `forward` still can.
-    members = {name: wrapped(getattr(base, name)) for name in ("__call__", *methods)}
-    own = {"__reduce_ex__": reduce, "_rerouting": (base, substitutes), "__module__": base.__module__}
-    return type(base.__name__, (base,), members | own)
+    return {name: wrapped(getattr(base, name)) for name in ("__call__", *methods)}
 
 
 def _restore(make: Callable[..., Any], arguments: tuple, substitutes: Substitutes, methods: list[str]) -> nn.Module:
-    return object.__new__(_subclass(type(make(*arguments)), substitutes, methods))
+    """Released pickles call this."""
+    return object.__new__(derive(type(make(*arguments)), _members, substitutes, methods))

@@ -40,7 +40,7 @@ def _with_resolution(inputs: Inputs, resize: Callable[[int], int]) -> Inputs:
 
 def accepts(model: Callable[..., Any], inputs: Inputs) -> bool:
     try:
-        with torch.no_grad(), BaseTorchFunctionMode():  # as under the recorder, where torch's fused paths are off
+        with torch.no_grad(), BaseTorchFunctionMode():  # as under the interceptor, where torch's fused paths are off
             model(*trees.fresh(inputs))
     except Exception:
         return False

@@ -4,8 +4,8 @@ from torch import nn
 
 from normopt.graph import code
 from normopt.graph.blocks import Block
+from normopt.graph.dataflow import Frame, Op, Refused
 from normopt.graph.recording import Recording
-from normopt.graph.trace import Frame, Op, Refused
 
 
 class Wrappers:

@@ -3,13 +3,13 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normopt.layers.activation import finish
 from normopt.layers.inference import ForInference
-from normopt.layers.same_conv import pad_same
+from normopt.ops.activations import finish
+from normopt.ops.padding import pad_same
 
 
 class EpilogueConv2d(ForInference, nn.Conv2d):
-    """`act(conv(x) + residual)`, in standard operators. `normopt.gpu` gives it a kernel once it has checked one."""
+    """`act(conv(x) + residual)`, in standard operators. The `cuda` target may give it a kernel."""
 
     def __init__(self, source: nn.Conv2d, same_pad: bool, act: str | None) -> None:
         geometry = {name: getattr(source, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normopt import ops
-from normopt.layers.activation import activate, finish
 from normopt.layers.inference import ForInference
+from normopt.ops.activations import activate, finish
 
 
 def _buffer(tensor: Tensor | None) -> Tensor | None:

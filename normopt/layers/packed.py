@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normopt.layers.activation import finish
 from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.layers.inference import ForInference
-from normopt.layers.onednn import OneDnnConvolver
+from normopt.ops.activations import finish
 from normopt.ops.backend import run
 from normopt.ops.native.convolution import Convolver, Geometry
+from normopt.ops.onednn import OneDnnConvolver
 
 _POINTWISE = tuple(Geometry())
 
@@ -39,11 +39,7 @@ class PackedConv2d(EpilogueConv2d):
         else:
             weight, bias = _weight_and_bias(self)
             geometry = self.stride, None if self.same_pad else self.padding, self.dilation, self.groups
-            convolver = self._convolver
-            if isinstance(convolver, Convolver):
-                return run(convolver.run, self._conv2d, x, weight, bias, geometry, residual, act)
-            packed = convolver.run(x, weight, bias, geometry, residual, act)
-            return finish(self._convolve(x, bias), residual, act) if packed is None else packed
+            return run(self._convolver, self._conv2d, x, weight, bias, geometry, residual, act)
 
     def _conv2d(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, residual: Tensor | None, act: str | None
@@ -68,7 +64,7 @@ class PackedLinear(ForInference, nn.Linear):
         if torch.jit.is_scripting():
             return finish(F.linear(x, self.weight, self.bias), residual, act)
         else:
-            return run(self._convolver.run, _linear, x, *_weight_and_bias(self), _POINTWISE, residual, act)
+            return run(self._convolver, _linear, x, *_weight_and_bias(self), _POINTWISE, residual, act)
 
 
 def _weight_and_bias(layer: nn.Conv2d | nn.Linear) -> tuple[Any, Tensor | None]:

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normopt.layers.activation import activate, finish
+from normopt.ops.activations import activate, finish
 from normopt.ops.backend import run
 from normopt.ops.native.squeeze_excite import Weights, squeeze_excite
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normopt import ops
-from normopt.layers.same_conv import pad_same
+from normopt.ops.padding import pad_same
 
 
 @dataclass(frozen=True)

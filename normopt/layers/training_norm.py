@@ -8,21 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normopt import ops
-from normopt.layers.activation import activate
+from normopt.ops.activations import activate, recognize
 
-_NAMES = {
-    nn.ReLU: "relu",
-    nn.ReLU6: "relu6",
-    nn.SiLU: "silu",
-    nn.GELU: "gelu",
-    timm.layers.activations.GELU: "gelu",
-    nn.Hardswish: "hardswish",
-}
+_HOMES = (nn.ReLU.__module__, timm.layers.activations.__name__)
 
 
 def kernel_activation(module: nn.Module) -> str | None:
-    """The kernel's name for what this module computes, if it has one."""
-    return _NAMES.get(type(module)) if getattr(module, "approximate", "none") == "none" else None
+    """The kernel's name for what this module computes, if it is torch's or timm's class of that name."""
+    kind = type(module)
+    name = recognize(kind.__name__.lower(), lambda _, key, default: getattr(module, key, default))
+    return name if kind.__module__ in _HOMES else None
 
 
 def _normalize(norm: Any, x: Tensor, act: str | None) -> Tensor:

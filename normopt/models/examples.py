@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from normopt import trees
 from normopt.errors import InputError
 from normopt.graph.modules import duplicate, float_dtype, seeded
-from normopt.machine import memory
+from normopt.host.machine import memory
 from normopt.models.images import Preprocessing
 
 _DEFAULT_SHAPE = (2, 3, 224, 224)

@@ -19,13 +19,14 @@ from normopt.sample_models import SAMPLES
 
 # Constructor arguments that read files or download. A bundle's manifest must not be able to pass them.
 _RESERVED = ("pretrained", "checkpoint_path", "cache_dir", "weights")
+KINDS = ("timm", "torchvision", "sample", "code")
 
 
 @dataclass(frozen=True)
 class Source:
     """All that is needed to build an architecture again. Only a `code` source runs anything of the user's."""
 
-    kind: str  # "timm", "torchvision", "sample" or "code"
+    kind: str  # one of KINDS
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
 

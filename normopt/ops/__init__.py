@@ -1,5 +1,6 @@
 """Differentiable operations that run on the bundled kernels where they can, and on plain PyTorch elsewhere."""
 
+from normopt.ops.activations import ACTIVATIONS
 from normopt.ops.backend import BackendError, NativeStatus, TritonStatus, native_status, triton_status, use_backend
 from normopt.ops.functional import (
     adaptive_avg_pool2d,
@@ -14,7 +15,6 @@ from normopt.ops.functional import (
     var_mean,
 )
 from normopt.ops.native.memory import release_memory
-from normopt.ops.reference import ACTIVATIONS
 
 __all__ = [
     "ACTIVATIONS",

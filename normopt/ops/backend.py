@@ -21,6 +21,12 @@ T = TypeVar("T")
 BACKENDS = ("auto", "native", "reference", "triton")
 
 
+class Engine:
+    """A kernel that needs none of the bundled C++. It too raises Unsupported for a call that it cannot serve."""
+
+    run: Callable[..., Any]
+
+
 class BackendError(RuntimeError):
     """The backend forced by `use_backend` is missing, or cannot serve a call."""
 
@@ -127,28 +133,28 @@ def refuse(operation: str, reason: str) -> None:
         raise BackendError(f"the {_choice.name} backend cannot serve {operation}: {reason}")
 
 
-def run(native: Callable[..., T], reference: Callable[..., T], *args: Any) -> T:
-    """Calls `native(kernels, *args)` if it can serve, and otherwise `reference(*args)`.
+def obstacle() -> str | None:
+    """Why no kernel of any kind may run now, if none may."""
+    if is_dynamo_compiling():
+        return "torch.compile or torch.export is tracing"
+    return "the reference was asked for" if _choice.name == "reference" else observer()
+
+
+def run(kernel: Callable[..., T] | Engine, reference: Callable[..., T], *args: Any) -> T:
+    """Calls `kernel(kernels, *args)`, or an engine, if it can serve; and otherwise `reference(*args)`.
 
     The "triton" backend calls instead the function that `normopt.ops.triton` lists for `reference`.
     """
-    if is_dynamo_compiling():
-        refuse(reference.__name__, "torch.compile or torch.export is tracing")
-    elif (kernels := _choice.kernels) is not None:
-        if reason := observer():
-            refuse(reference.__name__, reason)
-        else:
-            try:
-                return native(kernels, *args)
-            except Unsupported as unsupported:
-                refuse(reference.__name__, str(unsupported))
-    elif _choice.triton is not None:
+    if not (reason := obstacle()):
         try:
-            if reason := observer():
-                raise Unsupported(reason)
-            if reference not in _choice.triton:
-                raise Unsupported("it has no Triton kernel")
-            return _choice.triton[reference](*args)
+            if isinstance(kernel, Engine):
+                return kernel.run(*args)
+            if (kernels := _choice.kernels) is not None:
+                return kernel(kernels, *args)
+            if _choice.triton is not None and reference in _choice.triton:
+                return _choice.triton[reference](*args)
+            reason = "it has no Triton kernel"
         except Unsupported as unsupported:
-            refuse(reference.__name__, str(unsupported))
+            reason = str(unsupported)
+    refuse(reference.__name__, reason)
     return reference(*args)

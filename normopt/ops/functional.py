@@ -107,20 +107,8 @@ def batch_norm_act(
     act: str | None = None,
 ) -> Tensor:
     """`act(F.batch_norm(x, ...) + residual)`, with `act` a key of `ACTIVATIONS`. The result has x's layout."""
-    return run(
-        native.batch_norm_act,
-        reference.batch_norm_act,
-        x,
-        running_mean,
-        running_var,
-        weight,
-        bias,
-        training,
-        momentum,
-        eps,
-        residual,
-        act,
-    )
+    arguments = x, running_mean, running_var, weight, bias, training, momentum, eps, residual, act
+    return run(native.batch_norm_act, reference.batch_norm_act, *arguments)
 
 
 def concat_batch_norm_act(

@@ -10,16 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from normopt.ops.activations import ACTIVATIONS, finish
+
 Dims = int | Sequence[int] | None
 OutputSize = int | Sequence[int | None]
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "hardswish": F.hardswish,
-}
 
 
 def _activation(act: str | None) -> Callable[[Tensor], Tensor]:
@@ -89,3 +83,10 @@ def adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Tensor:
 
 def renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return torch.renorm(x, p, dim, maxnorm)
+
+
+def bias_act_(y: Tensor, bias: Tensor | None, residual: Tensor | None, act: str | None) -> Tensor:
+    """What torch does after a cuDNN convolution, in as many launches."""
+    if bias is not None:
+        y.add_(bias.view(-1, 1, 1))
+    return finish(y, residual, act)

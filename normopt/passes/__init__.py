@@ -1,48 +1,29 @@
-"""The rewrites. To add one, write a Pass in a file of its own and list it here."""
+"""The rewrites. To add one, write a Pass in a file of its own and import it here."""
+# ruff: noqa: F401
 
-from normopt.passes.adaptive_pool import AdaptivePool
-from normopt.passes.bake_weights import BakeWeights
 from normopt.passes.base import Pass
-from normopt.passes.channels_last import ChannelsLast
-from normopt.passes.conv_epilogue import ConvEpilogue
-from normopt.passes.fold_bn import FoldBatchNorm
-from normopt.passes.fold_norm_affine import FoldNormAffine
-from normopt.passes.fold_scales import FoldScales
-from normopt.passes.fuse_blocks import FuseBlocks
-from normopt.passes.fuse_concat import FuseConcat
-from normopt.passes.fuse_squeeze_excite import FuseSqueezeExcite
-from normopt.passes.host_fallbacks import HostFallbacks
-from normopt.passes.native_layers import NativeLayers
-from normopt.passes.native_norms import NativeNorms
-from normopt.passes.prepack import PrepackConvs, PrepackLinears
-from normopt.passes.reparameterize import Reparameterize
-from normopt.passes.static_padding import StaticPadding
-from normopt.passes.stdconv import StdConvKernel, StdConvLayerNorm, StdConvSplit
-from normopt.passes.training_norms import TrainingNorms
+from normopt.passes.cpu.fuse_blocks import FuseBlocks
+from normopt.passes.cpu.fuse_concat import FuseConcat
+from normopt.passes.cpu.fuse_squeeze_excite import FuseSqueezeExcite
+from normopt.passes.cpu.native_layers import NativeLayers
+from normopt.passes.cpu.native_norms import NativeNorms
+from normopt.passes.cpu.prepack_convs import PrepackConvs
+from normopt.passes.cpu.prepack_linears import PrepackLinears
+from normopt.passes.folds.bake_weights import BakeWeights
+from normopt.passes.folds.fold_bn import FoldBatchNorm
+from normopt.passes.folds.fold_norm_affine import FoldNormAffine
+from normopt.passes.folds.fold_scales import FoldScales
+from normopt.passes.folds.reparameterize import Reparameterize
+from normopt.passes.portable.adaptive_pool import AdaptivePool
+from normopt.passes.portable.channels_last import ChannelsLast
+from normopt.passes.portable.conv_epilogue import ConvEpilogue
+from normopt.passes.portable.host_fallbacks import HostFallbacks
+from normopt.passes.portable.static_padding import StaticPadding
+from normopt.passes.training.stdconv_kernel import StdConvKernel
+from normopt.passes.training.stdconv_layernorm import StdConvLayerNorm
+from normopt.passes.training.stdconv_split import StdConvSplit
+from normopt.passes.training.training_norms import TrainingNorms
 
 PASSES: dict[str, type[Pass]] = {
-    cls.name: cls
-    for cls in (
-        Reparameterize,
-        BakeWeights,
-        StdConvLayerNorm,
-        StdConvSplit,
-        StdConvKernel,
-        TrainingNorms,
-        FoldBatchNorm,
-        FoldScales,
-        FoldNormAffine,
-        StaticPadding,
-        AdaptivePool,
-        HostFallbacks,
-        ChannelsLast,
-        FuseSqueezeExcite,
-        PrepackConvs,
-        ConvEpilogue,
-        PrepackLinears,
-        NativeNorms,
-        NativeLayers,
-        FuseConcat,
-        FuseBlocks,
-    )
+    cls.name: cls for cls in list(globals().values()) if isinstance(cls, type) and cls is not Pass
 }

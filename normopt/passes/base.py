@@ -9,9 +9,9 @@ from typing import ClassVar
 import torch
 from torch import nn
 
+from normopt.graph.dataflow import Refused
 from normopt.graph.edits import Edits
 from normopt.graph.recording import Recording
-from normopt.graph.trace import Refused
 
 
 @dataclass(frozen=True)

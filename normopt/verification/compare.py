@@ -56,6 +56,10 @@ class Expected:
     dtype: torch.dtype  # the precision that candidates work in
 
 
+class InOrder(list[Tensor]):
+    """The outputs of an exported file, whose runtime returns the tensors without their containers."""
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -95,8 +99,8 @@ def _is_exact(x: Tensor) -> bool:
     return not (x.is_floating_point() or x.is_complex())
 
 
-def compare(expected: Expected, output: Any, tolerance: Tolerance, by_order: bool = False) -> list[Difference]:
-    """`by_order` is for exported files, whose runtimes return the tensors without the containers."""
+def compare(expected: Expected, output: Any, tolerance: Tolerance) -> list[Difference]:
+    by_order = isinstance(output, InOrder)
     numbers = named_numbers(output)
     names = [name for name in expected.outputs if not by_order or expected.dtypes[name] != NOT_A_TENSOR]
     if by_order and len(numbers) == len(names):

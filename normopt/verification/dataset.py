@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normopt.errors import summary
 from normopt.graph.shapes import batch_size
-from normopt.progress import detail
+from normopt.host.progress import detail
 from normopt.verification.compare import Tolerance, compare, gaps, named_numbers, scale_of
 from normopt.verification.detections import align
 from normopt.verification.reference import Reference, run
@@ -49,7 +49,7 @@ def check_stream(
             except Exception as error:
                 verdict = Verdict.failure(summary(error))
             else:
-                verdict = Verdict.of(compare(expected, output, tolerance, by_order=agreement.candidate != "module"))
+                verdict = Verdict.of(compare(expected, output, tolerance))
                 actual = dict(zip(expected.outputs, named_numbers(output).values(), strict=False))
                 _tally(agreement, names, batch_size(expected.inputs), *align(expected.outputs, actual))
             agreement.count += len(names)

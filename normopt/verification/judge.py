@@ -20,8 +20,6 @@ from normopt.verification.reference import Reference, run
 from normopt.verification.sites import inspect_sites
 from normopt.verification.verdict import Difference, Verdict, round_up
 
-_HIDDEN = "the outputs agree, but"
-
 
 def verify(
     reference: Callable[..., Any],
@@ -51,7 +49,7 @@ def verify(
     verdict = judge(original, candidate, probes, tolerance, sites=sites)
     if sites and verdict.outputs and not verdict.sites:
         verdict = _look_inside_wrappers(verdict, reference, candidate, inputs, tolerance, dtype)
-    if verdict.reason and verdict.reason.startswith(_HIDDEN):
+    if not verdict.passed and verdict.outputs and all(output.passed for output in verdict.outputs):
         hint = "Pass sites=False if the two models differ inside by design."
         verdict = dataclasses.replace(verdict, notices=[*verdict.notices, hint])
     return verdict
@@ -94,9 +92,7 @@ def as_inputs(inputs: Any) -> tuple[Any, ...]:
     return tuple(inputs)
 
 
-def differences(
-    candidate: Callable[..., Any], probes: Iterable[Expected], tolerance: Tolerance, by_order: bool = False
-) -> list[Difference]:
+def differences(candidate: Callable[..., Any], probes: Iterable[Expected], tolerance: Tolerance) -> list[Difference]:
     """The outputs against the original's. A candidate that raises has failed."""
     found = []
     for probe in probes:
@@ -106,7 +102,7 @@ def differences(
             shape = list(trees.tensors(probe.inputs)[0].shape)
             found.append(Difference("output", math.inf, 0.0, f"is not computed for shape {shape}: {summary(error)}"))
         else:
-            found += compare(probe, output, tolerance, by_order)
+            found += compare(probe, output, tolerance)
     return found
 
 
@@ -147,7 +143,7 @@ def _with_sites(
         worst = max(site.error for site in inspection.sites if site.status == "differs")
         fixable = verdict.passing_rtol is not None and math.isfinite(worst)
         rtol = max(verdict.passing_rtol or 0.0, round_up(worst)) if fixable else None
-        hidden = f"{_HIDDEN} {Difference(fault.module, fault.error, fault.tolerance).describe()}"
+        hidden = f"the outputs agree, but {Difference(fault.module, fault.error, fault.tolerance).describe()}"
         verdict = dataclasses.replace(verdict, passed=False, passing_rtol=rtol, reason=verdict.reason or hidden)
     if not verdict.passed:
         return dataclasses.replace(verdict, culprit=inspection.culprit())

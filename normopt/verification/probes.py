@@ -1,4 +1,4 @@
-"""Seeded inputs that the recorder has not seen."""
+"""Seeded inputs that no recording has seen."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -24,7 +24,7 @@ class Reference:
     """`original` is run as it is, so pass a copy if running it changes it."""
 
     def __init__(self, original: Callable[..., Any], dtype: torch.dtype) -> None:
-        self.original = original
+        self.original: Any = original
         self.dtype = dtype
         self.notices: list[str] = []
         self.exact, self._exact_dtype = original, float_dtype(original) or dtype

@@ -13,10 +13,13 @@ def test_peers_are_timed_and_one_that_fails_is_named(cli, monkeypatch):
         raise RuntimeError("no C++ compiler")
 
     monkeypatch.setitem(peers.PEERS, "torch.compile", no_compiler)  # compiling takes half a minute
+    monkeypatch.setitem(peers.PEERS, "idle", lambda model, inputs: lambda: None)  # the fastest of all
     cli("convert sample:tiny_resnet --format torchscript -o out")
     result = json.loads(cli("bench out --peers --seconds 0 --json").stdout)
     prepared = [row["name"] for row in result["rows"] if row["setup_seconds"]]
-    assert prepared == ["jit optimize", "plain ONNX"] and result["fastest"] not in prepared
+    assert prepared == ["jit optimize", "plain ONNX", "idle"]
+    assert min(result["rows"], key=lambda row: row["median"])["name"] == "idle"
+    assert result["fastest"] in ("original", "module", "model.torchscript.pt")
     assert "torch.compile is not timed" in result["notices"][0] and "no C++ compiler" in result["notices"][0]
 
 

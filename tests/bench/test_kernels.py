@@ -7,7 +7,7 @@ import torch
 
 from normopt.bench import kernel_cases, kernels
 from normopt.bench.kernels import benchmark_kernels
-from normopt.timing import Timing
+from normopt.host.timing import Timing
 
 ONE_CASE = "renorm 10x10x10 dim 0"
 

@@ -7,10 +7,13 @@ import pytest
 import timm
 import torch
 import torchvision
-from toys import assert_same, conv, images, net, randomise, sample
+from torch import nn
+from toys import BN, assert_same, conv, images, net, randomise, sample
 
 import normopt
 from normopt.bundle.manifest import checksum
+from normopt.layers.std_conv import SplitStdConv2d
+from normopt.passes import PASSES
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 
@@ -129,3 +132,36 @@ def test_a_buffer_outside_the_state_dict_is_stored(tmp_path):
     model = build()
     normopt.convert(model, (images(),)).save(tmp_path, [])
     assert_same(model, normopt.load(tmp_path, model=build), images())
+
+
+class Tapped(nn.Sequential):
+    def forward_features(self, x):
+        return self[1](self[0](x)) * 2
+
+
+def test_a_stored_bundle_is_checked_through_its_other_entry_points(tmp_path, monkeypatch):
+    model = randomise(Tapped(conv(), BN(8), nn.ReLU()))
+    normopt.convert(model, (images(),), "onnx").save(tmp_path, [])
+    fold = PASSES["fold-bn"].apply
+
+    def spoiling(self, plan):
+        fold(self, plan)
+        module = plan.recording.model
+        module.__class__ = type("Tapped", (Tapped,), {"forward_features": lambda self, x: self[0](x)})
+
+    monkeypatch.setattr(PASSES["fold-bn"], "apply", spoiling)
+    assert "forward_features output is off" in normopt.verify_bundle(tmp_path, model).verdict.reason
+    with pytest.raises(normopt.CheckFailed, match="forward_features output is off"):
+        normopt.load(tmp_path, model)
+
+
+def test_a_stored_bundle_for_training_has_its_gradients_checked(tmp_path, monkeypatch):
+    model = randomise(nn.Sequential(timm.layers.StdConv2d(3, 8, 3)))
+    normopt.convert(model, (images(),), recipe="stdconv-split", train=True).save(tmp_path, [])
+    standardize = SplitStdConv2d.standardize
+    monkeypatch.setattr(
+        SplitStdConv2d, "standardize", lambda s, gain: standardize(s, gain).detach() + s.weight - s.weight.detach()
+    )
+    assert "gradient of 0.weight" in normopt.verify_bundle(tmp_path, model).verdict.reason
+    with pytest.raises(normopt.CheckFailed, match=r"gradient of 0\.weight"):
+        normopt.load(tmp_path, model)

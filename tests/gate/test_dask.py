@@ -32,7 +32,7 @@ def test_a_worker_that_is_killed_loses_nothing(zoo, gate, monkeypatch):
     pytest.importorskip("distributed")
     monkeypatch.setenv("DASK_TEMPORARY_DIRECTORY", str(Path.cwd()))
     zoo("hangs_once; model_args.file = 'pids'", "small", "exits")
-    job = Job(Entry("x", "sample:tiny_bit", "cpu"), (".",))
+    job = Job(Entry("x", "sample:tiny_bit", target="cpu"), (".",))
     with contextlib.ExitStack() as stack:
         scheduler = stack.enter_context(dask("scheduler", "--port", "0", "--scheduler-file", "scheduler.json"))
         wait_for(lambda: Path("scheduler.json").exists() and Path("scheduler.json").read_text().endswith("}"))

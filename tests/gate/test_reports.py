@@ -16,9 +16,9 @@ def results():
     broken = Outcome.failed("crash", AWKWARD)
     broken.log = AWKWARD
     entries = [
-        Result.judge(Entry(AWKWARD, AWKWARD, "cpu"), broken, []),
-        Result.judge(Entry("known", "m", "onnx", expected_failure=AWKWARD), broken, []),
-        Result.judge(Entry("fine", "m", "cpu"), Outcome(rewrites={"fold-bn": 3}, errors={"module": 1e-6}), []),
+        Result.judge(Entry(AWKWARD, AWKWARD, target="cpu"), broken, []),
+        Result.judge(Entry("known", "m", target="onnx", expected_failure=AWKWARD), broken, []),
+        Result.judge(Entry("fine", "m", target="cpu"), Outcome(rewrites={"fold-bn": 3}, errors={"module": 1e-6}), []),
     ]
     return Results("zoo.toml", [result.id for result in entries], "0", None, {"torch": "2"}, 1.0, entries, [AWKWARD])
 

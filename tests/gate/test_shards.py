@@ -10,7 +10,7 @@ from normopt.gate.shards import Shard
 
 @pytest.mark.parametrize("total", [1, 2, 3, 10])
 def test_shards_hold_each_entry_once_and_a_fair_part_of_each_target(total):
-    entries = [Entry(f"{model} {target}", model, target) for model in "abcde" for target in ("cpu", "onnx")]
+    entries = [Entry(f"{model} {target}", model, target=target) for model in "abcde" for target in ("cpu", "onnx")]
     shards = [Shard(number, total).take(entries) for number in range(1, total + 1)]
     assert sorted(entry.id for shard in shards for entry in shard) == [entry.id for entry in entries]
     slow = [sum(entry.target == "onnx" for entry in shard) for shard in shards]

@@ -8,11 +8,11 @@ import gate_models
 import pytest
 import torch
 
-from normopt.backends import BACKENDS
-from normopt.gate import checking
+from normopt.formats import FORMATS
+from normopt.gate import job as checking
 from normopt.gate.entry import Entry
-from normopt.timing import Timing
-from normopt.tpu import audit
+from normopt.host.timing import Timing
+from normopt.targets.tpu import audit
 
 
 def kinds(entry):
@@ -81,7 +81,7 @@ def test_an_expected_failure_passes_until_it_stops_failing_in_that_way(zoo, gate
 
 def check(tmp_path, factory, target="cpu", **settings):
     settings = {"formats": (), "random_weights": True, "input_shapes": ((2, 3, 8, 8),), "load_bundle": False} | settings
-    return checking.check(Entry("x", f"gate_models:{factory}", target, **settings), tmp_path)
+    return checking.check(Entry("x", f"gate_models:{factory}", target=target, **settings), tmp_path)
 
 
 @pytest.mark.parametrize(("floor", "failures"), [(1.9, []), (2.1, ["speed"])])
@@ -108,7 +108,7 @@ def test_an_xla_fallback_fails(tmp_path):
 
 def test_a_check_that_this_install_cannot_make_is_named(zoo, cli, monkeypatch):
     monkeypatch.setattr(audit, "missing", lambda: "torch-xla is not installed")
-    assert "XLA fallbacks are not looked for" in checking.unchecked(Entry("x", "x", "tpu"))[-1]
-    monkeypatch.setitem(vars(BACKENDS["stablehlo"]), "missing", audit.missing)
+    assert "XLA fallbacks are not looked for" in checking.unchecked(Entry("x", "x", target="tpu"))[-1]
+    monkeypatch.setitem(vars(FORMATS["stablehlo"]), "missing", audit.missing)
     zoo("small; formats = ['stablehlo']")
     assert "nets.py:small cpu: Cannot write stablehlo" in cli("gate zoo.toml", 3).stderr

@@ -13,13 +13,13 @@ from normopt import ops
 from normopt.bench import gpu
 from normopt.bench.gpu_cases import Bench, cases
 from normopt.cli.bench_gpu import bench_gpu
-from normopt.gpu import timing
+from normopt.host import timing
 
 
 @pytest.fixture
 def bench(monkeypatch):
     devices.prepare(monkeypatch)
-    monkeypatch.setattr(timing, "time_on", lambda device, calls, **_: dict.fromkeys(calls, 1e-5))
+    monkeypatch.setattr(timing, "time_interleaved", lambda calls, **_: dict.fromkeys(calls, timing.Timing(1e-5, 0, 1)))
     return Bench(DEVICE, rehearsal=True)
 
 

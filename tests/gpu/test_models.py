@@ -7,11 +7,12 @@ from gpu.devices import DEVICE, large, needs_gpu
 
 import normopt
 from normopt import ops
-from normopt.gpu import checking, timing
-from normopt.gpu.layers import switches
-from normopt.gpu.precision import without_tf32
+from normopt.host import timing
+from normopt.layers.triton import switches
 from normopt.models.loading import load_model
+from normopt.targets.cuda import examination as checking
 from normopt.verification.compare import DEFAULT_RTOL, relative_error
+from normopt.verification.tf32 import without_tf32
 
 pytestmark = large
 
@@ -21,7 +22,9 @@ def _device(monkeypatch):
     devices.prepare(monkeypatch)
     if not devices.ON_GPU:
         monkeypatch.setattr(checking, "find_gpu", lambda inputs: DEVICE)
-        monkeypatch.setattr(timing, "time_on", lambda device, calls, **_: dict.fromkeys(calls, 1.0))
+        monkeypatch.setattr(
+            timing, "time_interleaved", lambda calls, **_: dict.fromkeys(calls, timing.Timing(1.0, 0, 1))
+        )
 
 
 def with_every_kernel(module):

@@ -13,10 +13,12 @@ from toys import BN, assert_same, chain, conv, images
 
 import normopt
 from normopt import ops
-from normopt.gpu import checking, timing, trials
-from normopt.gpu.layers import switches
-from normopt.gpu.precision import without_tf32
+from normopt.host import timing
 from normopt.layers.epilogue_conv import EpilogueConv2d
+from normopt.layers.triton import switches
+from normopt.ops import trials
+from normopt.targets.cuda import examination as checking
+from normopt.verification.tf32 import without_tf32
 
 LAYERS = 5
 
@@ -41,7 +43,11 @@ class Gpu:
         self.seconds = {"kernel": 1.0, "torch": 2.0, "with": 1.0, "without": 2.0}
         self.launches, self.damage = 0, 1.0
         monkeypatch.setattr(checking, "find_gpu", lambda inputs: DEVICE)
-        monkeypatch.setattr(timing, "time_on", lambda device, calls, **_: {name: self.seconds[name] for name in calls})
+        monkeypatch.setattr(
+            timing,
+            "time_interleaved",
+            lambda calls, **_: {name: timing.Timing(self.seconds[name], 0, 1) for name in calls},
+        )
         for name in ("normalize", "standardize"):
             monkeypatch.setattr(cuda, name, self._counted(getattr(cuda, name)))
 
@@ -163,7 +169,7 @@ def test_a_module_that_is_wrong_on_the_gpu_fails_the_conversion(gpu, monkeypatch
     [
         ("normopt.kernels.cuda.normalize", RuntimeError("Failed to find C compiler"), "stay off: RuntimeError: Failed"),
         ("normopt.kernels.require_cuda", ImportError("Triton is not installed"), "on: Triton is not installed"),
-        ("normopt.gpu.checking.judge", torch.OutOfMemoryError("CUDA out of memory"), "could not be made"),
+        ("normopt.targets.cuda.examination.judge", torch.OutOfMemoryError("CUDA out of memory"), "could not be made"),
     ],
 )
 def test_what_a_machine_lacks_is_a_notice(gpu, monkeypatch, where, error, notice):
@@ -217,6 +223,8 @@ def test_tf32_is_off_inside_and_as_it_was_afterwards(monkeypatch):
 
 def test_the_timer_calls_everything_and_gives_each_a_time():
     calls, x = [], torch.ones(8, device=DEVICE)
-    seconds = timing.time_on(DEVICE, {name: lambda name=name: calls.append((name, x + 1)) for name in "ab"}, rounds=2)
+    seconds = timing.time_interleaved(
+        {name: lambda name=name: calls.append((name, x + 1)) for name in "ab"}, seconds=0, device=DEVICE
+    )
     assert seconds.keys() == {name for name, _ in calls} == {"a", "b"}
-    assert min(seconds.values()) > 0
+    assert min(found.median for found in seconds.values()) > 0

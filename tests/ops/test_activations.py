@@ -45,3 +45,9 @@ def test_every_16_bit_value_converts_and_rounds_as_in_torch(dtype, weight):
     expected = (x.float() * weight).to(dtype)
     for _ in each_build():
         torch.testing.assert_close(scaled(x, weight=weight), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("act", ops.ACTIVATIONS)
+def test_torchscript_computes_the_table(act):
+    x = torch.linspace(-8, 8, 33)
+    assert torch.equal(torch.jit.script(ops.activations.activate)(x, act), ops.ACTIVATIONS[act](x))

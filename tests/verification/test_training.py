@@ -10,9 +10,9 @@ from training import loss_curve
 
 import normopt
 from normopt import ops
+from normopt.conversion.recipe import Recipe
 from normopt.ops.native import batch_norm
 from normopt.passes.base import Pass
-from normopt.recipe import Recipe
 
 
 def noisy():

@@ -90,7 +90,7 @@ class Convolver:
     def __reduce__(self) -> tuple[Any, ...]:
         return Convolver, (self.winograd,)
 
-    def run(
+    def __call__(
         self,
         kernels: ModuleType,
         x: Tensor,

@@ -14,10 +14,11 @@ from torch._C import (
 from torch.autograd import forward_ad
 
 from normopt.kernels import Unsupported
+from normopt.ops.activations import ACTIVATIONS
 
 # Numbered as in kernels/cpu/kernels.h.
 FLOAT32 = 0
-_ACTIVATIONS = {None: 0, "relu": 1, "relu6": 2, "silu": 3, "gelu": 4, "hardswish": 5}
+_ACTIVATIONS = {name: code for code, name in enumerate([None, *ACTIVATIONS])}
 
 
 def observer() -> str | None:

@@ -29,21 +29,7 @@ def max_pool2d(kernels: ModuleType, x: Tensor, window: Sizes, step: Sizes, margi
     # As in torch, the last window starts inside the image.
     out_size = [out - ((out - 1) * stride >= n + padding) for out, n in zip(out_size, size, strict=True)]
     y = memory.allocate(kernels, memory.channels_last(batch, channels, *out_size))
-    sizes = (
-        batch,
-        *size,
-        channels,
-        *out_size,
-        channels,
-        channels,
-        kernel,
-        kernel,
-        stride,
-        stride,
-        1,
-        1,
-        padding,
-        padding,
-    )
+    taps = kernel, kernel, stride, stride, 1, 1, padding, padding
+    sizes = batch, *size, channels, *out_size, channels, channels, *taps
     kernels.max_pool(sizes, x_at, y.data_ptr(), get_num_threads())
     return y

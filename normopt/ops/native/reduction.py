@@ -55,16 +55,21 @@ def plan_for(shape: tuple[int, ...], strides: tuple[int, ...], dims: tuple[int, 
     )
 
 
-def variance(
-    kernels: ModuleType, x: Tensor, dim: Any, correction: Any, keepdim: bool, root: bool, with_mean: bool
-) -> Any:
-    _, dtype = kernels.plain(x)
+def checked_arguments(dim: Any, correction: Any, keepdim: bool) -> tuple[tuple[int, ...], float]:
     dims = () if dim is None else tuple(dim) if isinstance(dim, (tuple, list)) else (dim,)
     correction = 1 if correction is None else correction
     if not (all(type(d) is int for d in dims) and type(keepdim) is bool and is_number(correction)):
         raise Unsupported("`dim`, `correction` or `keepdim` has the wrong type")
     if not isfinite(correction):
         raise Unsupported("`correction` is not finite")
+    return dims, correction
+
+
+def variance(
+    kernels: ModuleType, x: Tensor, dim: Any, correction: Any, keepdim: bool, root: bool, with_mean: bool
+) -> Any:
+    _, dtype = kernels.plain(x)
+    dims, correction = checked_arguments(dim, correction, keepdim)
     plan = plan_for(x.shape, x.stride(), dims, keepdim)
     if x.requires_grad and is_grad_enabled():
         if plan.elements <= correction:
@@ -72,10 +77,14 @@ def variance(
         spread, mean = VarianceFunction.apply(x, kernels, dtype, plan, correction, root, with_mean)
     else:
         spread, mean = _forward(x, kernels, dtype, plan, correction, root, with_mean)
-    if plan.elements <= correction:
-        name = ("std" if root else "var") + ("_mean" if with_mean else "")
-        warnings.warn(f"{name}(): degrees of freedom is <= 0; the correction is too large for the input", stacklevel=5)
-    return (spread, mean) if with_mean else spread
+    return results(spread, mean, plan.elements <= correction, root)
+
+
+def results(spread: Tensor, mean: Tensor | None, starved: bool, root: bool) -> Any:
+    if starved:
+        name = ("std" if root else "var") + ("" if mean is None else "_mean")
+        warnings.warn(f"{name}(): degrees of freedom is <= 0; the correction is too large for the input", stacklevel=6)
+    return spread if mean is None else (spread, mean)
 
 
 def _forward(

@@ -1,7 +1,6 @@
 """Variance and standard deviation, with or without the mean. The plan and the gradient are the CPU kernel's."""
 
-import warnings
-from math import inf, isfinite
+from math import inf
 from typing import Any
 
 import torch
@@ -9,19 +8,13 @@ from torch import Tensor, is_grad_enabled
 
 from normopt.kernels import Unsupported, cuda
 from normopt.kernels.cuda import View
-from normopt.ops.native.guards import is_number
-from normopt.ops.native.reduction import ReductionPlan, VarianceFunction, plan_for
+from normopt.ops.native.reduction import ReductionPlan, VarianceFunction, checked_arguments, plan_for, results
 from normopt.ops.triton.guards import check_plain
 
 
 def variance(x: Tensor, dim: Any, correction: Any, keepdim: bool, root: bool, with_mean: bool) -> Any:
     check_plain(x)
-    dims = () if dim is None else tuple(dim) if isinstance(dim, (tuple, list)) else (dim,)
-    correction = 1 if correction is None else correction
-    if not (all(type(d) is int for d in dims) and type(keepdim) is bool and is_number(correction)):
-        raise Unsupported("`dim`, `correction` or `keepdim` has the wrong type")
-    if not isfinite(correction):
-        raise Unsupported("`correction` is not finite")
+    dims, correction = checked_arguments(dim, correction, keepdim)
     x, plan = _arranged(x, dims, keepdim)
     if x.requires_grad and is_grad_enabled():
         if plan.elements <= correction:
@@ -29,10 +22,7 @@ def variance(x: Tensor, dim: Any, correction: Any, keepdim: bool, root: bool, wi
         spread, mean = _TritonVariance.apply(x, plan, correction, root, with_mean)
     else:
         spread, mean = _forward(x, plan, correction, root, with_mean)
-    if plan.elements <= correction:
-        name = ("std" if root else "var") + ("_mean" if with_mean else "")
-        warnings.warn(f"{name}(): degrees of freedom is <= 0; the correction is too large for the input", stacklevel=5)
-    return (spread, mean) if with_mean else spread
+    return results(spread, mean, plan.elements <= correction, root)
 
 
 def _axes(plan: ReductionPlan) -> tuple[int, ...]:

@@ -1,0 +1,108 @@
+"""The arguments that several commands share."""
+
+import ast
+import dataclasses
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from normopt.conversion.options import Options
+from normopt.errors import InputError
+from normopt.targets import TARGETS
+from normopt.targets.tpu import TPUS
+
+_MODEL, _REWRITE, _CHECK, _TPU = "The model", "The rewrite", "The check", "For the tpu target"
+
+
+def _option(flag: str, metavar: str | None, panel: str, text: str) -> Any:
+    return Option(flag, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A timm name, hf-hub:ORG/NAME, torchvision:NAME, sample:NAME, file.py:factory or package.module:factory.",
+    ),
+]
+Target = Annotated[str, Option("--target", "-t", metavar="|".join(TARGETS), help="Where the model will run.")]
+Checkpoint = Annotated[Path | None, _option("--checkpoint", "FILE", _MODEL, "Your weights, instead of published ones.")]
+CheckpointKey = Annotated[
+    str | None, _option("--checkpoint-key", "KEY", _MODEL, "Which copy of the model to take, if it holds several.")
+]
+NoEma = Annotated[bool, _option("--no-ema", None, _MODEL, "Take the checkpoint's raw weights, not its EMA copy.")]
+RandomWeights = Annotated[bool, _option("--random-weights", None, _MODEL, "Seeded weights; nothing is downloaded.")]
+ModelArgs = Annotated[
+    list[str] | None, _option("--model-arg", "KEY=VALUE", _MODEL, "A constructor argument. Repeatable.")
+]
+InputShapes = Annotated[
+    list[str] | None,
+    _option("--input-shape", "2,3,224,224", _MODEL, "Once for each input. Default: the model's config, or this one."),
+]
+Recipe = Annotated[
+    str | None, _option("--recipe", "NAME|FILE", _REWRITE, "The passes to run, instead of the target's.")
+]
+Skip = Annotated[list[str] | None, _option("--skip", "PASS", _REWRITE, "Leave out a pass. Repeatable.")]
+Exclude = Annotated[
+    list[str] | None, _option("--exclude", "GLOB", _REWRITE, "Leave the modules at these paths alone. Repeatable.")
+]
+Train = Annotated[bool, _option("--train", None, _REWRITE, "Only rewrites that keep training the same.")]
+NoTune = Annotated[
+    bool, _option("--no-tune", None, _REWRITE, "For the cpu target: time nothing, and keep every pass of the recipe.")
+]
+Dtype = Annotated[
+    str | None, _option("--dtype", "NAME", _REWRITE, "float32, float16 or bfloat16. Default: the model's.")
+]
+Inputs = Annotated[
+    Path | None, _option("--inputs", "FILE|DIR", _CHECK, "Also check on these images, or .npy, .npz or .safetensors.")
+]
+Rtol = Annotated[float | None, _option("--rtol", "X", _CHECK, "Error allowed, as a fraction of each output's scale.")]
+Atol = Annotated[float | None, _option("--atol", "X", _CHECK, "Absolute error allowed, on top of --rtol.")]
+Strict = Annotated[
+    bool, _option("--strict", None, _TPU, "Fail if a host fallback, a host sync or a recompilation remains.")
+]
+NoAudit = Annotated[bool, _option("--no-audit", None, _TPU, "Do not run the model on torch-xla.")]
+Tpu = Annotated[
+    str | None, _option("--tpu", "|".join(TPUS), _TPU, "Compile for this chip, and show the compiler's estimates.")
+]
+Architecture = Annotated[
+    str | None, Option("--model", metavar="MODEL", help="The architecture, for a bundle made from your own code.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show libraries' warnings and logs, and tracebacks.")]
+
+
+def as_options(given: dict[str, Any]) -> Options:
+    """From a command's arguments, which are named as the options are, or as their opposites."""
+    given = given | {name.removeprefix("no_"): not value for name, value in given.items() if name.startswith("no_")}
+    given |= {"input_shapes": _shapes(given["input_shapes"]), "model_args": _arguments(given["model_args"])}
+    names = [field.name for field in dataclasses.fields(Options)]
+    return Options(**{name: given[name] for name in names if given.get(name) not in (None, [])})
+
+
+def _shapes(texts: list[str] | None) -> list[tuple[int, ...]]:
+    shapes = []
+    for text in texts or ():
+        sizes = re.split(r"[,xX\s]+", text.strip("()[], "))
+        if not all(size.isdecimal() and 0 < len(size.lstrip("0")) < 19 for size in sizes):
+            raise InputError(f"--input-shape must be positive whole numbers, as in 2,3,224,224, not '{text}'.")
+        shapes.append(tuple(map(int, sizes)))
+    return shapes
+
+
+def _arguments(texts: list[str] | None) -> dict[str, Any]:
+    """Values are Python literals, true, false or none; anything else is a string."""
+    arguments = {}
+    for text in texts or ():
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals or not key.isidentifier():
+            raise InputError(f"--model-arg must be KEY=VALUE, as in features_only=true, not '{text}'.")
+        try:
+            arguments[key] = ast.literal_eval(
+                value.capitalize() if value.lower() in ("true", "false", "none") else value
+            )
+        except (ValueError, SyntaxError):
+            arguments[key] = value
+    return arguments

@@ -1,0 +1,65 @@
+"""The checks on a rewritten module: the same ones for `convert`, `verify` and `load`."""
+
+import dataclasses
+import functools
+
+import torch
+from torch import nn
+
+from normopt.conversion.rewrite import Rewritten
+from normopt.host.progress import step
+from normopt.models.loading import LoadedModel
+from normopt.report.records import Report
+from normopt.targets.base import Candidate, Target
+from normopt.verification.compare import Expected, Tolerance
+from normopt.verification.judge import differences, judge
+from normopt.verification.probes import make_probe
+from normopt.verification.reference import Reference
+from normopt.verification.training import training_batch, training_differences
+from normopt.verification.verdict import Verdict
+
+_STEP = "Checking the module"
+
+
+class Checks:
+    """`stored` holds a bundle's probes. A new conversion gets new ones, of each shape that the model takes."""
+
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        rewritten: Rewritten,
+        report: Report,
+        tolerance: Tolerance,
+        stored: dict[str, Expected] | None = None,
+    ) -> None:
+        self._report, workload = report, rewritten.workload
+        shapes = {"example": workload.example, "batch": workload.other_batch, "resolution": workload.other_resolution}
+        with step(_STEP, report.seconds):
+            reference = Reference(loaded.module, getattr(torch, report.dtype))
+            probes = stored or {kind: make_probe(reference, x, n) for n, (kind, x) in enumerate(shapes.items()) if x}
+            last = list(probes.values())[-1].inputs
+            self._entries = {name: (call, reference.expect(last, call)) for name, call in workload.entry_points.items()}
+            # The caller's own example may be real data, and is then the best probe of all. It is not stored.
+            self._given = [reference.expect(loaded.example)] if loaded.source is None else []
+        batch = training_batch(probes["example"].inputs, probes["batch"].inputs if "batch" in probes else None)
+        self.candidate = Candidate(rewritten.model, reference, probes, batch, tolerance)
+
+    def judge(self, module: nn.Module) -> Verdict:
+        """Its outputs and inner tensors, its other entry points, and a training step if it is to train."""
+        reference, tolerance = self.candidate.reference, self.candidate.tolerance
+        more = [
+            dataclasses.replace(difference, name=f"{name} {difference.name}")
+            for name, (call, expected) in self._entries.items()
+            for difference in differences(functools.partial(call, module), [expected], tolerance)
+        ]
+        if self._report.train:
+            more += training_differences(reference.rounded, module, self.candidate.training_inputs, tolerance)
+        return judge(reference, module, [*self.candidate.probes.values(), *self._given], tolerance, more)
+
+    def run(self, target: Target) -> list[str]:
+        """Put the verdict in the report, and then the target's own checks. Returns what `Target.check` does."""
+        report = self._report
+        with step(_STEP, report.seconds):
+            report.verdict = self.judge(self.candidate.model)
+        report.notices += report.verdict.notices
+        return target.check(self.candidate, report) if report.verdict else []

@@ -1,0 +1,169 @@
+"""The main job: rewrite, verify, export, reload, verify again."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from normopt import trees
+from normopt.conversion import tuning
+from normopt.conversion.blame import blame
+from normopt.conversion.checks import Checks
+from normopt.conversion.exports import resolve_formats, user_inputs
+from normopt.conversion.options import Options, PathLike
+from normopt.conversion.recipe import Recipe, recipe_for
+from normopt.conversion.rewrite import Rewritten, rewrite
+from normopt.conversion.saving import Conversion, write_bundle
+from normopt.errors import CheckFailed, InputError
+from normopt.graph.modules import cast, duplicate, float_dtype, snapshot
+from normopt.host.progress import step
+from normopt.models.loading import LoadedModel, load_model, preprocessing_of
+from normopt.report.records import Report
+from normopt.verification.compare import dtype_name
+from normopt.verification.judge import as_inputs
+from normopt.verification.tf32 import without_tf32
+from normopt.verification.training import training_batch
+
+
+class Result:
+    """A conversion that has passed its checks."""
+
+    def __init__(self, conversion: Conversion) -> None:
+        self._conversion = conversion
+        self.model: nn.Module = conversion.rewritten.model
+        self.report: Report = conversion.report
+
+    def save(
+        self,
+        directory: PathLike,
+        formats: Iterable[str] | None = None,
+        *,
+        force: bool = False,
+        inputs: PathLike | None = None,
+        tpu: str | None = None,
+    ) -> Path:
+        """Export, check each file on its runtime, and publish a bundle. `report` then covers the files too.
+
+        `formats` defaults to the target's. `inputs` is a folder of images or a file of arrays to check on as well.
+        `tpu`, such as "v5e", has the TPU compiler build the StableHLO, and puts its estimates in the report.
+        """
+        options = dataclasses.replace(self._conversion.options, formats=formats, inputs=inputs, tpu=tpu)
+        destination = Path(directory).expanduser()
+        self.report = write_bundle(dataclasses.replace(self._conversion, options=options), destination, force)
+        return destination
+
+
+def convert(
+    model: nn.Module,
+    inputs: Any,
+    target: str = "cpu",
+    recipe: PathLike | Recipe | None = None,
+    train: bool = False,
+    *,
+    dtype: str | torch.dtype | None = None,
+    skip: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+    tune: bool = True,
+    audit: bool = True,
+    strict: bool = False,
+) -> Result:
+    """Rewrite a copy of `model` for a target, and check it. Raises CheckFailed if it is not the same function.
+
+    `inputs` is a tuple of example arguments. The model is converted as it behaves in eval mode, unless `train`
+    asks for a result that also trains as the original does. With `tune`, a result for inference on the CPU is timed
+    beside the original, and optional passes that clearly lose are dropped. With `audit`, a result for the tpu
+    target is run on torch-xla; with `strict`, a host fallback, a host sync or a recompilation there raises CheckFailed.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    options = Options(
+        target=target, recipe=recipe, train=train, dtype=dtype, skip=skip, exclude=exclude, rtol=rtol, atol=atol,
+        tune=tune, audit=audit, strict=strict,
+    )  # fmt: skip
+    name = getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__)
+    example = trees.fresh(as_inputs(inputs))
+    loaded = LoadedModel(duplicate(model).eval(), example, name, None, "the caller's", preprocessing_of(model, None))
+    if any(getattr(module, "training", False) for module in model.modules()) and not train:
+        loaded.notices.append(
+            "The model, or a part of it, is in training mode. It was converted as it behaves in eval mode."
+        )
+    result = convert_loaded(loaded, options)
+    if train:
+        result.model.train(model.training)
+    return result
+
+
+def load_named(model: str, options: Options) -> LoadedModel:
+    """The model that a MODEL argument names. What can be refused of the options is refused before that slow step."""
+    recipe_for(options)
+    resolve_formats(options)
+    options.make_target().prepare()
+    loaded = load_model(
+        model,
+        checkpoint=options.checkpoint,
+        checkpoint_key=options.checkpoint_key,
+        ema=options.ema,
+        random_weights=options.random_weights,
+        arguments=options.model_args,
+        input_shapes=options.input_shapes,
+    )
+    user_inputs(loaded, options)
+    return loaded
+
+
+def rewrite_loaded(loaded: LoadedModel, options: Options) -> tuple[Rewritten, Report]:
+    """Rewrite without checking."""
+    recipe, target, inputs = recipe_for(options), options.make_target(), trees.tensors(loaded.example)
+    target.prepare()
+    own = float_dtype(loaded.module) or next((x.dtype for x in inputs if x.is_floating_point()), torch.float32)
+    dtype = getattr(torch, options.dtype) if isinstance(options.dtype, str) else options.dtype or own
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
+        raise InputError(f"dtype must be float32, float16 or bfloat16, not {dtype}.")
+    shapes = [list(x.shape) for x in inputs]
+    report = Report(loaded.name, loaded.weights, options.target, {}, dtype_name(dtype), options.train, shapes)
+    if options.tune and target.tuned and not options.train and all(x.is_cpu for x in inputs):
+        with step("Rewriting and timing", report.seconds):
+            rewritten, report.speed = tuning.tune(loaded.module, loaded.example, recipe, dtype)
+    else:
+        with step("Rewriting", report.seconds):
+            rewritten = rewrite(loaded.module, loaded.example, recipe, dtype)
+    rewritten.describe_in(report)
+    report.notices += loaded.notices
+    if any(isinstance(module, torch.jit.ScriptModule) for module in loaded.module.modules()):
+        report.notices.append("Scripted modules are left as they are, and not counted. Convert before scripting.")
+    if calibrated := [site for done in report.passes for site in done.matches if site.error is not None]:
+        worst = max(calibrated, key=lambda site: site.error or 0.0)
+        report.notices.append(
+            f"The rewrite of {len(calibrated)} layers is not exact: their eps was calibrated for the present weights. "
+            f"The largest error that remains is {worst.error:.1e}, in {worst.module}. stdconv-split is exact."
+        )
+    if not report.changed:
+        report.notices.append("Nothing to change: no pass of this recipe applies to the model.")
+    return rewritten, report
+
+
+def inspect_loaded(loaded: LoadedModel, options: Options) -> Report:
+    """What a conversion would change, and what the target makes of that."""
+    rewritten, report = rewrite_loaded(loaded, dataclasses.replace(options, tune=False))
+    dtype, workload = getattr(torch, report.dtype), rewritten.workload
+    example, batch = trees.fresh((loaded.example, training_batch(loaded.example, workload.other_batch)), dtype)
+    options.make_target().inspect(cast(snapshot(loaded.module), dtype), rewritten.model, example, batch, report)
+    return report
+
+
+@without_tf32()  # for a model that is on a GPU
+def convert_loaded(loaded: LoadedModel, options: Options) -> Result:
+    rewritten, report = rewrite_loaded(loaded, options)
+    checks = Checks(loaded, rewritten, report, rewritten.recipe.tolerance)
+    checks.run(options.make_target())
+    if report.verdict is not None and not report.verdict.passed:
+        with step("Finding the pass at fault", report.seconds):
+            report.verdict = blame(report.verdict, loaded, rewritten.recipe, checks)
+    if not report.passed:
+        raise CheckFailed(" ".join(report.failures()), report)
+    return Result(Conversion(loaded, options, rewritten, checks.candidate, report))

@@ -1,0 +1,102 @@
+"""Recipes: an ordered list of passes with options, and tolerances, in TOML."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from normopt.conversion.options import Options
+from normopt.errors import InputError, choose
+from normopt.passes import PASSES, Pass
+from normopt.toml_files import parse, read_text, typed, with_keys
+from normopt.verification.compare import Tolerance
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    passes: tuple[Pass, ...]
+    tolerance: Tolerance = dataclasses.field(default_factory=Tolerance)
+    exclude: tuple[str, ...] = ()  # globs of module paths that no pass may touch
+    description: str = ""
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any], name: str, where: str) -> "Recipe":
+        """`where` names the file in errors."""
+        table = with_keys(table, ("name", "description", "passes", "tolerance", "exclude"), where)
+        if "passes" not in table:
+            raise InputError(f"{where}: the key 'passes' is missing. Add, for example, passes = [\"fold-bn\"].")
+        passes = tuple(_read_pass(entry, where) for entry in typed(table, "passes", list, [], where))
+        limits = with_keys(typed(table, "tolerance", dict, {}, where), ("rtol", "atol"), f"{where}, [tolerance]")
+        try:
+            tolerance = Tolerance(**limits)
+        except InputError as error:
+            raise InputError(f"{where}, [tolerance]: {error}") from None
+        exclude = tuple(typed(table, "exclude", list, [], where))
+        if not all(isinstance(glob, str) for glob in exclude):
+            raise InputError(f"{where}: 'exclude' must be a list of globs, such as [\"head.*\"].")
+        description = typed(table, "description", str, "", where)
+        return cls(typed(table, "name", str, name, where), passes, tolerance, exclude, description)
+
+    def to_table(self) -> dict[str, Any]:
+        """With every option spelt out, so that a later default cannot change what a stored recipe means."""
+        return {
+            "name": self.name,
+            "passes": [{"name": step.name, **dataclasses.asdict(step)} for step in self.passes],
+            "tolerance": {key: value for key, value in vars(self.tolerance).items() if value is not None},
+            "exclude": list(self.exclude),
+        }
+
+
+def _read_pass(entry: Any, where: str) -> Pass:
+    entry = {"name": entry} if isinstance(entry, str) else entry
+    names = [value for key, value in entry.items() if key.lower() == "name"] if isinstance(entry, dict) else []
+    if not names or not isinstance(names[0], str):
+        raise InputError(f"{where}: each entry of 'passes' must be a name, or a table with a 'name', not {entry!r}.")
+    cls = PASSES[choose("pass", names[0], PASSES, where)]
+    defaults = dataclasses.asdict(cls())
+    where = f"{where}, pass '{cls.name}'"
+    options = with_keys(entry, ("name", *defaults), where)
+    return cls(**{key: typed(options, key, type(default), default, where) for key, default in defaults.items()})
+
+
+def built_in() -> dict[str, str]:
+    """The text of each built-in recipe, by name."""
+    files = sorted(resources.files("normopt.recipes").iterdir(), key=lambda file: file.name)
+    return {file.name.removesuffix(".toml"): file.read_text("utf-8") for file in files if file.name.endswith(".toml")}
+
+
+def recipe_text(recipe: str | os.PathLike[str]) -> tuple[str, str]:
+    """The name and text of a built-in recipe, or of a file as any editor saves it."""
+    path, texts = Path(recipe).expanduser(), built_in()
+    is_name = isinstance(recipe, str) and path.name == recipe and not path.suffix
+    if is_name and (recipe in texts or not path.is_file()):
+        name = choose("recipe", str(recipe), texts)
+        return name, texts[name]
+    return path.stem, read_text(path, "recipe", f"Built in: {', '.join(texts)}.")
+
+
+def load_recipe(recipe: str | os.PathLike[str] | Recipe) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    name, text = recipe_text(recipe)
+    return Recipe.from_table(parse(text, str(recipe), "`normopt recipes cpu` prints an example."), name, str(recipe))
+
+
+def recipe_for(options: Options) -> Recipe:
+    """The recipe that is named, or else the target's, as the other options change it."""
+    target, tolerance = options.make_target(), Tolerance(options.rtol, options.atol)
+    recipe = load_recipe(options.recipe or (target.training_recipe if options.train else target.recipe))
+    skipped = {choose("pass", name, PASSES, "--skip") for name in options.skip}
+    passes = tuple(step for step in recipe.passes if step.name not in skipped)
+    if options.train and (unfit := [step.name for step in passes if not step.trainable]):
+        fit = ", ".join(name for name, cls in PASSES.items() if cls.trainable)
+        raise InputError(
+            f"The recipe '{recipe.name}' only suits inference: {', '.join(unfit)} would change how the model "
+            f"trains. Leave out --recipe, or use only these passes: {fit}."
+        )
+    tolerance = recipe.tolerance if tolerance.is_default else tolerance
+    return dataclasses.replace(recipe, passes=passes, exclude=(*recipe.exclude, *options.exclude), tolerance=tolerance)

@@ -1,0 +1,108 @@
+"""Rebuild a bundle's module, and check a bundle."""
+
+import warnings
+
+from torch import nn
+
+from normopt import trees
+from normopt.bundle.opening import Architecture, Bundle
+from normopt.conversion.checks import Checks
+from normopt.conversion.exports import check_export, check_user_inputs
+from normopt.conversion.options import Options, PathLike
+from normopt.conversion.recipe import Recipe
+from normopt.conversion.rewrite import rewrite
+from normopt.errors import BackendMissing, CheckFailed
+from normopt.formats import FORMATS
+from normopt.host.progress import log, step
+from normopt.models.data import UserInputs
+from normopt.models.loading import LoadedModel
+from normopt.report.records import Report
+from normopt.targets.base import Candidate
+from normopt.verification.compare import Tolerance
+from normopt.verification.judge import differences
+from normopt.verification.verdict import Verdict
+
+
+class Reopened(Bundle):
+    """A bundle with its recipe, and a report that each check adds to."""
+
+    def __init__(self, folder: PathLike, rtol: float | None = None, atol: float | None = None) -> None:
+        tolerance = Tolerance(rtol, atol)
+        super().__init__(folder)
+        stored, shapes = self.manifest, [list(x.shape) for x in trees.tensors(self.example)]
+        self._recipe = Recipe.from_table(self.recipe, "stored", f"{self.folder}, stored recipe")
+        self.tolerance = self._recipe.tolerance if tolerance.is_default else tolerance
+        self.report = Report(
+            stored.model, stored.weights, stored.target, self.recipe, stored.dtype, stored.train, shapes
+        )
+        self.report.bundle, self.report.source = str(self.folder), self.source.kind
+
+    def check_module(self, model: Architecture | None) -> tuple[Candidate, list[str]]:
+        """The module, rewritten for this machine; and the notices that a caller with no report must be given."""
+        report = self.report
+        with step("Rebuilding the source", report.seconds):
+            original = self.original(model)
+        with step("Rewriting", report.seconds):
+            rewritten = rewrite(original, self.example, self._recipe, self.dtype)
+        rewritten.describe_in(report)
+        loaded = LoadedModel(original, self.example, report.model, self.source, report.weights, self.preprocessing)
+        checks = Checks(loaded, rewritten, report, self.tolerance, self.probes)
+        setbacks = checks.run(Options(target=report.target, audit=False).make_target())
+        original = checks.candidate.reference.rounded
+        if not report.verdict and not Verdict.of(differences(original, self.probes.values(), Tolerance())):
+            report.problems.append("The rebuilt original does not give the stored outputs: its code has changed since.")
+        return checks.candidate, setbacks
+
+    def passing_module(self, model: Architecture | None) -> Candidate:
+        candidate, setbacks = self.check_module(model)
+        if not self.report.passed:
+            raise CheckFailed(f"{self.folder}: {' '.join(self.report.failures())}", self.report)
+        for notice in self.report.notices:
+            warnings.warn(notice, stacklevel=3) if notice in setbacks else log.info(notice)
+        return candidate
+
+
+def load(bundle: PathLike, model: Architecture | None = None) -> nn.Module:
+    """Rebuild the source, apply the stored recipe for this machine, and check the result as a conversion is checked.
+
+    `model` is the architecture, needed when it is your own code. The module comes back in eval mode, on the CPU.
+    A bundle for `cuda` is also checked on this machine's GPU, if it has one; after `.cuda()` the module then uses
+    the Triton kernels that are right and faster there.
+    """
+    return Reopened(bundle).passing_module(model).model
+
+
+def verify_bundle(
+    bundle: PathLike,
+    model: Architecture | None = None,
+    *,
+    inputs: PathLike | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Check a bundle's files against its manifest, and its module and exports against the original."""
+    opened = Reopened(bundle, rtol, atol)
+    data = None if inputs is None else UserInputs(inputs, opened.example, opened.preprocessing)
+    report, altered, absent = opened.report, opened.manifest.altered_files(opened.folder), []
+    report.problems += altered.values()
+    for name, written in opened.exports.items():
+        format = FORMATS[name]
+        if cause := format.missing():
+            absent.append(f"{format.path} could not be checked: {cause}.")
+        elif not any(file.startswith(format.path) for file in altered):  # a changed file is not even opened
+            with step(f"Checking {format.path} on {format.runtime}", report.seconds):
+                report.files.append(check_export(opened.folder, name, written, opened.probes, opened.tolerance))
+    if opened.can_rebuild(model) or data is not None or not opened.exports:
+        candidate, _ = opened.check_module(model)
+        if data is not None and report.verdict:
+            check_user_inputs(candidate, opened.folder, data, report)
+    else:
+        report.notices.append(
+            "Only the exported files were checked, against the stored outputs. The module is your own code "
+            f"({opened.source.name}): pass --model file.py:factory to check it too."
+        )
+    if absent and report.passed:
+        report.problems += absent
+        raise BackendMissing(" ".join(absent), report)
+    report.notices += absent
+    return report

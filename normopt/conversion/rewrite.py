@@ -1,0 +1,136 @@
+"""Apply a recipe to a copy of a model. Checks nothing: that is the pipeline's job."""
+
+import fnmatch
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from normopt import trees
+from normopt.conversion.recipe import Recipe
+from normopt.errors import CheckFailed, InputError, summary, unknown
+from normopt.graph.modules import cast, duplicate, float_dtype, seeded
+from normopt.graph.recording import Recording, Workload
+from normopt.host.progress import detail
+from normopt.passes import Pass
+from normopt.passes.analysis.norms import count_calls
+from normopt.passes.base import Plan, Site
+from normopt.report.records import PassReport, Report
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    model: nn.Module
+    recipe: Recipe
+    workload: Workload
+    passes: list[PassReport]
+    calls_before: dict[str, int]
+    calls_after: dict[str, int]
+    value_branch: str | None  # where the result's Python code depends on tensor values, which a trace would freeze
+    batch_branch: bool  # whether it makes a decision from the batch size
+
+    def describe_in(self, report: Report) -> None:
+        report.recipe, report.passes = self.recipe.to_table(), self.passes
+        report.calls_before, report.calls_after = self.calls_before, self.calls_after
+
+
+def rewrite(
+    original: nn.Module,
+    example: tuple[Any, ...],
+    recipe: Recipe,
+    dtype: torch.dtype,
+    after_pass: Callable[[Pass, nn.Module], None] | None = None,
+    before_pass: Callable[[Pass, nn.Module], None] | None = None,
+) -> Rewritten:
+    """Rewrite in the model's own precision, and cast to `dtype` at the end."""
+    model = duplicate(original).eval()
+    example = trees.fresh(example, float_dtype(model))
+    _require_matching_globs(model, recipe.exclude)
+    with seeded(), torch.inference_mode(False):
+        detail("Recording")
+        _require_runs(model, example)
+        recording = Recording(model, Workload.explore(model, example), recipe.exclude)
+        calls_before = count_calls(recording.main)
+        reports = []
+        stale = False
+        for rewrite_pass, following in itertools.zip_longest(recipe.passes, recipe.passes[1:]):
+            detail(f"Rewriting: {rewrite_pass.name}")
+            if before_pass:
+                before_pass(rewrite_pass, model)
+            recording, report = _run_pass(rewrite_pass, recording, recipe, dtype)
+            reports.append(report)
+            stale |= rewrite_pass.local and bool(report.matches)
+            if stale and not (following and following.local and following.name not in {r.name for r in reports}):
+                recording, stale = _record_again(recording, recipe, rewrite_pass), False
+            if after_pass and report.matches:
+                after_pass(rewrite_pass, model)
+    if any(report.matches and not done.trainable for report, done in zip(reports, recipe.passes, strict=True)):
+        model.requires_grad_(False)  # it is for inference now, also when the caller forgets no_grad
+    if float_dtype(model) not in (None, dtype):
+        cast(model, dtype)
+    branches = (f"{type(f.module).__name__} {f.branch}" for f in recording.main.frames if f.branches_on_values)
+    batch_branch = any(trace.branches_on_batch for trace in recording.traces)
+    calls_after = count_calls(recording.main)
+    return Rewritten(
+        model, recipe, recording.workload, reports, calls_before, calls_after, next(branches, None), batch_branch
+    )
+
+
+def _run_pass(
+    rewrite_pass: Pass, recording: Recording, recipe: Recipe, dtype: torch.dtype
+) -> tuple[Recording, PassReport]:
+    start = time.perf_counter()
+    matches: dict[Site, None] = {}
+    trainable = all(step.trainable for step in recipe.passes)
+    while True:
+        plan = Plan(recording, dtype, recipe.tolerance.allowed(dtype, 1.0, 0.0), trainable)
+        try:
+            rewrite_pass.plan(recording, plan)
+            if matches.keys() >= set(plan.matches):
+                break
+            rewrite_pass.apply(plan)
+            matches |= dict.fromkeys(plan.matches)
+        except Exception as error:
+            raise _failure(rewrite_pass, error) from error
+        if rewrite_pass.local:
+            break
+        recording = _record_again(recording, recipe, rewrite_pass)
+    seconds = round(time.perf_counter() - start, 3)
+    return recording, PassReport(rewrite_pass.name, list(matches), list(dict.fromkeys(plan.refusals)), seconds)
+
+
+def _record_again(recording: Recording, recipe: Recipe, last: Pass) -> Recording:
+    recording.release()
+    try:
+        return Recording(recording.model, recording.workload, recipe.exclude)
+    except Exception as error:
+        raise _failure(last, error) from error
+
+
+def _failure(culprit: Pass, error: Exception) -> CheckFailed:
+    return CheckFailed(
+        f"The pass {culprit.name} fails on this model ({summary(error)}). Avoid it with --skip {culprit.name}."
+    )
+
+
+def _require_runs(model: nn.Module, example: tuple[Any, ...]) -> None:
+    try:
+        with torch.no_grad():
+            model(*trees.fresh(example))
+    except Exception as error:
+        shapes = " and ".join(",".join(map(str, x.shape)) for x in trees.tensors(example))
+        raise InputError(
+            f"The model fails on an input of shape {shapes} ({summary(error)}). "
+            "Give the shape that it takes with --input-shape, once for each input."
+        ) from error
+
+
+def _require_matching_globs(model: nn.Module, globs: tuple[str, ...]) -> None:
+    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    for glob in globs:
+        if not any(fnmatch.fnmatchcase(path, glob) for path in paths):
+            raise unknown("module", glob, filter(None, paths), "--exclude")

@@ -1,0 +1,157 @@
+"""Export, check and publish a conversion."""
+
+import copy
+import dataclasses
+import errno
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from normopt.bundle import manifest, tensors
+from normopt.bundle.publish import staged
+from normopt.conversion.exports import check_export, check_user_inputs, resolve_formats, user_inputs
+from normopt.conversion.options import Options
+from normopt.conversion.rewrite import Rewritten
+from normopt.errors import CheckFailed, ExportError, NormoptError
+from normopt.formats import FORMATS
+from normopt.formats.base import Subject
+from normopt.graph.modules import cast, seeded
+from normopt.host.progress import log, quiet, step
+from normopt.models import sources
+from normopt.models.loading import LoadedModel
+from normopt.models.sources import Source
+from normopt.report.page import render
+from normopt.report.records import FileReport, Report
+from normopt.targets.base import Candidate
+from normopt.verification.compare import Tolerance
+from normopt.verification.judge import differences
+from normopt.verification.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """All that a bundle is made from."""
+
+    loaded: LoadedModel  # its module is a private copy of the original
+    options: Options
+    rewritten: Rewritten
+    candidate: Candidate
+    report: Report
+
+
+def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Report:
+    """A file that is wrong stops everything. A format that cannot hold the model does not stop the others."""
+    options, candidate, report = conversion.options, conversion.candidate, copy.deepcopy(conversion.report)
+    (target := options.make_target()).prepare()
+    inputs = user_inputs(conversion.loaded, options)
+    required = options.formats is not None or target.needs_export
+    names, notices = resolve_formats(options)
+    names = list(dict.fromkeys(names + target.added_formats()))
+    report.notices += notices
+    model, probes = candidate.model, candidate.probes
+    mode = model.training
+    try:
+        with staged(destination, force) as folder, seeded():
+            model.eval()
+            tensors.save_weights(conversion.loaded.module, folder)
+            stored_probes = tensors.save_probes(probes, conversion.loaded.module, folder)
+            source = _rebuildable_source(conversion, report)
+            report.files = _export(conversion, names, folder, report)
+            if inputs is not None and report.passed:
+                check_user_inputs(candidate, folder, inputs, report)
+            target.check_files(candidate, folder, report)
+            if not report.passed:
+                raise CheckFailed(" ".join([*report.failures(), "Nothing was published."]), report)
+            unwritten = [f"{file.path} was not written: {file.problem}." for file in report.files if file.problem]
+            (report.problems if required else report.notices).extend(unwritten)
+            if required and unwritten and len(unwritten) == len(names):
+                raise ExportError(" ".join([*unwritten, "Nothing was published."]), report)
+            with step("Publishing"):
+                _write_records(conversion, report, source, stored_probes, folder)
+    finally:
+        model.train(mode)
+    report.bundle = str(destination)
+    if report.problems:
+        raise ExportError(" ".join([*report.problems, f"The other formats are in {destination}."]), report)
+    return report
+
+
+def _export(conversion: Conversion, names: list[str], folder: Path, report: Report) -> list[FileReport]:
+    rewritten, probes = conversion.rewritten, conversion.candidate.probes
+    batch, resolution = (probes[kind].inputs if kind in probes else None for kind in ("batch", "resolution"))
+    subject = Subject(
+        rewritten.model, probes["example"].inputs, batch, resolution, rewritten.value_branch, rewritten.batch_branch
+    )
+    files = []
+    for name in names:
+        format = FORMATS[name]
+        path = folder / format.path
+        try:
+            with step(f"Exporting {format.path}", report.seconds), quiet():
+                written = format.export(subject, path)
+        except Exception as error:
+            log.debug("%s failed", format.path, exc_info=True)
+            _raise_if_disk_error(error)
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            problem = error if isinstance(error, ExportError) else subject.unexportable(error)
+            files.append(FileReport(name, format.path, format.runtime, problem=str(problem)))
+        else:
+            with step(f"Checking {format.path} on {format.runtime}", report.seconds):
+                files.append(check_export(folder, name, written, probes, conversion.candidate.tolerance))
+    return files
+
+
+def _raise_if_disk_error(error: BaseException | None) -> None:
+    """A full disk is not the model's fault, however an exporter has wrapped it."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            raise error
+        error = error.__cause__ or error.__context__
+
+
+def _rebuildable_source(conversion: Conversion, report: Report) -> Source:
+    """A library architecture that is seen to reproduce the original with its weights; or else the user's own code."""
+    loaded = conversion.loaded
+    if loaded.source is not None and loaded.source.kind == "code":
+        return loaded.source
+    probe = conversion.candidate.probes.get("batch", conversion.candidate.probes["example"])
+    with step("Checking that the source rebuilds", report.seconds):
+        for source in [loaded.source] if loaded.source else sources.guesses(loaded.module):
+            try:
+                json.dumps(source.arguments)
+                twin = tensors.load_weights(sources.build(source), loaded.module.state_dict())
+            except (NormoptError, TypeError):
+                continue
+            if Verdict.of(differences(cast(twin, probe.dtype), [probe], Tolerance())):
+                return source
+    if loaded.source is not None:
+        report.notices.append(f"{loaded.name} does not rebuild from its name alone: load this bundle with model=.")
+    kind = type(loaded.module)
+    return Source("code", f"{kind.__module__}:{kind.__qualname__}")
+
+
+def _write_records(conversion: Conversion, report: Report, source: Source, probes: dict, folder: Path) -> None:
+    report.source = source.kind
+    (folder / "report.json").write_text(json.dumps(report.to_dict(), indent=2) + "\n", "utf-8")
+    (folder / "report.html").write_text(render(report), "utf-8")
+    preprocessing = conversion.loaded.preprocessing
+    manifest.Manifest(
+        format_version=manifest.FORMAT_VERSION,
+        model=report.model,
+        source=json.loads(json.dumps(dataclasses.asdict(source), default=repr)),
+        weights=report.weights,
+        target=report.target,
+        dtype=report.dtype,
+        train=report.train,
+        recipe=report.recipe,
+        preprocessing=dataclasses.asdict(preprocessing) if preprocessing else None,
+        probes=probes,
+        exports={
+            file.format: {"dynamic_batch": file.dynamic_batch, "any_resolution": file.any_resolution}
+            for file in report.files
+            if file.verdict
+        },
+        libraries=manifest.library_versions(),
+        checksums=manifest.checksums(folder),
+    ).write(folder)

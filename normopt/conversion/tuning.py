@@ -1,0 +1,77 @@
+"""Time a rewritten model beside the original, and drop the optional choices that lose on this machine."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from normopt import trees
+from normopt.conversion.recipe import Recipe
+from normopt.conversion.rewrite import Rewritten, rewrite
+from normopt.graph import shapes
+from normopt.graph.modules import cast, seeded, snapshot
+from normopt.host.progress import detail
+from normopt.host.timing import Timing, time_interleaved
+from normopt.passes import Pass
+from normopt.report.records import Speed
+
+# A choice loses only by more than both of these, and more than the spread of the timings.
+_LEAST_FRACTION, _LEAST_SECONDS = 0.05, 1e-4
+
+
+def tune(original: nn.Module, example: tuple[Any, ...], recipe: Recipe, dtype: torch.dtype) -> tuple[Rewritten, Speed]:
+    """Rewrite, timing the model as it is before each optional pass. Only a pass under suspicion costs a rewrite."""
+    stages: dict[str, nn.Module] = {}
+
+    def keep(coming: Pass, model: nn.Module) -> None:
+        if coming.optional:
+            stages.setdefault(coming.name, cast(snapshot(model), dtype))
+
+    best = rewrite(original, example, recipe, dtype, before_pass=keep)
+    stages = {done.name: stages[done.name] for done in best.passes if done.matches and done.name in stages}
+    inputs = trees.fresh(example, dtype)
+    baseline = cast(snapshot(original), dtype)
+    detail("Timing")
+    times = measure({"original": baseline, **stages, "result": best.model}, inputs)
+    before, after = times.pop("original"), times["result"]
+    stages.clear()
+    changes = []
+    for step, other in _trials(best, times):
+        passes = [other if done is step else done for done in best.recipe.passes]
+        trial = rewrite(original, example, dataclasses.replace(recipe, passes=tuple(filter(None, passes))), dtype)
+        detail(f"Timing another choice for {step.name}")
+        times = measure({"original": baseline, "result": best.model, "trial": trial.model}, inputs)
+        before, after = times["original"], times["result"]
+        if _clearly_faster(times["trial"], after):
+            best, after = trial, times["trial"]
+            changes.append(f"dropped {step.name}" if other is None else f"changed {step.name} to {other.options()}")
+    batch = shapes.batch_size(inputs)
+    return best, Speed(
+        before.median, after.median, before.median / after.median, batch, torch.get_num_threads(), changes
+    )
+
+
+def _trials(first: Rewritten, times: Mapping[str, Timing]) -> Iterator[tuple[Pass, Pass | None]]:
+    """Each pass with what to try in its place, the last pass first. `times` are from before each, then the result."""
+    names = list(times)
+    for name, following in reversed(list(itertools.pairwise(names))):
+        step = next(step for step in first.recipe.passes if step.name == name)
+        yield from ((step, other) for other in step.alternatives())
+        if any(_clearly_faster(times[name], times[later]) for later in (following, "result")):
+            yield step, None
+
+
+def _clearly_faster(a: Timing, b: Timing) -> bool:
+    return b.median - a.median > max(_LEAST_SECONDS, b.median * max(_LEAST_FRACTION, (a.spread + b.spread) / 2))
+
+
+def measure(models: Mapping[str, nn.Module], inputs: tuple[Any, ...]) -> dict[str, Timing]:
+    def run(model: nn.Module) -> None:
+        model(*trees.fresh(inputs))  # a model may write to its input
+
+    with torch.no_grad(), seeded():
+        return time_interleaved({name: functools.partial(run, model) for name, model in models.items()}, seconds=0.2)

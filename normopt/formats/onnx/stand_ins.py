@@ -1,0 +1,68 @@
+"""Stand-ins for the ops of a captured program that torch's ONNX exporter refuses, or is slow on."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normopt.ops.activations import ACTIVATIONS
+
+_aten = torch.ops.aten
+# The exporter makes these out of place too, but with a dynamic batch it spends most of its time on that.
+_OUT_OF_PLACE = {
+    **{
+        getattr(_aten, f"{name}_").default: getattr(_aten, name).default
+        for name in (*ACTIVATIONS, "hardtanh", "hardsigmoid", "leaky_relu", "mish", "sigmoid")
+    },
+    _aten.add_.Tensor: _aten.add.Tensor,
+    _aten.mul_.Tensor: _aten.mul.Tensor,
+}
+# Schemas cannot tell which ops return new memory: dropout's promises that, and returns its input in eval mode.
+_FRESH = {_aten.conv2d.default, _aten.linear.default, _aten.batch_norm.default, *_OUT_OF_PLACE.values()}
+
+
+@contextlib.contextmanager
+def stand_ins(module: torch.fx.GraphModule) -> Iterator[None]:
+    """In force for the length of the block. The exporter traces the graph again, so any function will do."""
+    before = {}
+    for node in module.graph.nodes:
+        if other := _stand_in(node):
+            before[node], node.target = node.target, other
+    module.recompile()
+    try:
+        yield
+    finally:
+        for node, target in before.items():
+            node.target = target
+        module.recompile()
+
+
+def _stand_in(node: Any) -> Callable[..., Any] | None:
+    if node.target in _OUT_OF_PLACE and _writes_unseen(node):
+        return _OUT_OF_PLACE[node.target]
+    if node.target is _aten.scaled_dot_product_attention.default and node.meta["val"].dim() != 4:
+        return _attention_in_4d
+    return None
+
+
+def _writes_unseen(node: Any) -> bool:
+    """Whether the written tensor has memory of its own and no other reader, and the write casts nothing."""
+    dtypes = {value.dtype for x in node.all_input_nodes if isinstance(value := x.meta.get("val"), Tensor)}
+    return node.args[0].target in _FRESH and len(node.args[0].users) == 1 and len(dtypes) == 1
+
+
+def _attention_in_4d(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The exporter takes (batch, heads, tokens, channels) only. Windowed attention has more axes."""
+    outer = query.shape[:-3] or (1,)
+
+    def merged(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        x = x[(None,) * (len(outer) + 3 - x.dim())]
+        return x.expand(*outer, *x.shape[-3:]).flatten(0, -4)
+
+    options = {name: merged(option) for name, option in kwargs.items()}
+    result = _aten.scaled_dot_product_attention.default(*map(merged, (query, key, value, *args)), **options)
+    return result.reshape(*query.shape[:-1], value.shape[-1])

@@ -1,0 +1,126 @@
+"""Convert one entry and check it, in this process."""
+
+import contextlib
+import dataclasses
+import importlib
+import math
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from normopt.bench.bundles import time_bundle
+from normopt.conversion.exports import resolve_formats
+from normopt.conversion.pipeline import convert_loaded, load_named
+from normopt.conversion.reopening import load
+from normopt.errors import CheckFailed, ExportError, NormoptError, summary
+from normopt.formats import FORMATS
+from normopt.gate.entry import Entry
+from normopt.gate.fingerprints import path_digest
+from normopt.gate.outcome import Failure, Outcome
+from normopt.host.progress import step
+from normopt.models import sources
+from normopt.report.records import PassReport, Report
+
+_TIMING_SECONDS = 3.0
+
+
+def preload(entry: Entry) -> None:
+    """Import what the entry's exporters would, so that each forked process finds it there. Starts no thread."""
+    for module in (module for name in resolve_formats(entry)[0] for module in FORMATS[name].imports):
+        with contextlib.suppress(Exception):  # only time is lost: the exporter reports what it really lacks
+            importlib.import_module(module)
+
+
+def unchecked(entry: Entry) -> list[str]:
+    """The checks that this install cannot make. Raises if the entry asks for one of them by name."""
+    return [*resolve_formats(entry)[1], *filter(None, [entry.make_target().unchecked()])]
+
+
+def check(entry: Entry, scratch: Path) -> Outcome:
+    outcome = Outcome()
+    try:
+        _check(entry, scratch / "bundle", outcome)
+    except NormoptError as error:
+        if error.report is not None:
+            _record(error.report, outcome)
+        causes = error.report.failures() if error.report is not None else []
+        outcome.failures.append(Failure(_kind(error), " ".join(causes) or str(error)))
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        outcome.failures.append(Failure("memory" if isinstance(error, MemoryError) else "error", summary(error)))
+    return outcome
+
+
+def _check(entry: Entry, bundle: Path, outcome: Outcome) -> None:
+    with step("Loading the model"), _noting_sources(entry, outcome):
+        loaded = load_named(entry.model, entry)
+    target = entry.make_target()
+    result = convert_loaded(loaded, dataclasses.replace(entry, strict=target.audited and not target.unchecked()))
+    _record(result.report, outcome)
+    # Naming the formats makes each one required, also where `convert` would settle for a notice.
+    formats, _ = resolve_formats(entry)
+    if formats or entry.inputs or entry.load_bundle or entry.min_speedup:
+        result.save(bundle, formats, inputs=entry.inputs)
+        _record(result.report, outcome)
+    architecture = loaded.module if result.report.source == "code" else None
+    del loaded, result
+    if entry.load_bundle:
+        try:
+            with step("Loading the bundle again"):
+                load(bundle, architecture)
+        except NormoptError as error:
+            outcome.failures.append(Failure("reload", str(error).replace(str(bundle), "the bundle")))
+    if entry.min_speedup and not outcome.failures:
+        batch = outcome.input_shapes[0][0]
+        rows = time_bundle(bundle, architecture, batch, None, _TIMING_SECONDS).rows
+        timed = next(row for row in rows[1:] if row.format == target.served)
+        outcome.speedup = speedup = timed.speedup
+        if speedup < entry.min_speedup:
+            message = (
+                f"{timed.name} runs at {speedup:.2f}x the original's speed, and min_speedup is {entry.min_speedup:g}."
+            )
+            outcome.failures.append(Failure("speed", message))
+
+
+@contextlib.contextmanager
+def _noting_sources(entry: Entry, outcome: Outcome) -> Iterator[None]:
+    """Keep checksums of the entry's files, and of the modules that building the user's own model imports."""
+    paths = [entry.checkpoint, entry.inputs, entry.model.partition("local-dir:")[2]]
+    known = set(sys.modules)
+    yield
+    if sources.parse(entry.model).kind == "code":
+        paths += [getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if name not in known]
+    outcome.sources = {path: path_digest(Path(path)) for path in paths if isinstance(path, str) and path}
+
+
+def _record(report: Report, outcome: Outcome) -> None:
+    outcome.rewrites = {}
+    for done in report.passes:  # a recipe may run a pass twice
+        outcome.rewrites[done.name] = outcome.rewrites.get(done.name, 0) + len(done.matches)
+    outcome.refusals = {done.name: _reasons(done) for done in report.passes if done.refusals}
+    outcome.calls_before = {kind: before for kind, before, _ in report.calls()}
+    outcome.calls_after = {kind: after for kind, _, after in report.calls()}
+    verdicts = {"module": report.verdict} | {file.format: file.verdict for file in report.files}
+    outcome.errors = {name: verdict.error for name, verdict in verdicts.items() if verdict and verdict.error < math.inf}
+    outcome.input_shapes, outcome.notices = report.input_shapes, list(report.notices)
+
+
+def _reasons(done: PassReport) -> str:
+    groups = list(done.refusals_by_reason().items())[:3]
+    return "; ".join(f"{len(modules)} because {reason} (first at '{modules[0]}')" for reason, modules in groups)
+
+
+def _kind(error: NormoptError) -> str:
+    report: Report | None = error.report
+    if isinstance(error, ExportError):
+        return "export"
+    if not isinstance(error, CheckFailed):
+        return "input"
+    if report is None:
+        return "pass"
+    if report.audit and report.problems:
+        return "fallback"
+    if any(file.verdict is not None and not file.verdict.outputs for file in report.files):
+        return "reload"
+    return "numerics"

@@ -1,0 +1,338 @@
+"""Run a model once and write down who reads each tensor."""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from normopt import trees
+from normopt.graph import code
+from normopt.graph.dataflow import HOOKED, RETURNED, Exposure, Frame, Memory, Op, Trace, Value, values_in
+from normopt.graph.modules import user_hooks
+from normopt.graph.sizes import WatchedSize
+
+_SIZES = {"size", "shape", "numel", "nelement", "len", "stride", "is_contiguous"}
+_METADATA = _SIZES | {
+    "dim", "ndim", "ndimension", "dtype", "device", "layout", "requires_grad", "grad_fn", "is_leaf", "is_cuda",
+    "is_cpu", "is_meta", "is_nested", "is_sparse", "is_mkldnn", "is_quantized", "is_floating_point", "is_complex",
+    "element_size", "get_device", "type", "hash", "version",
+}  # fmt: skip
+_TEMPLATED = {"view_as", "reshape_as", "expand_as", "type_as"}  # the second tensor lends its shape or dtype alone
+_RANDOM = {
+    "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "random", "normal", "uniform",
+    "bernoulli", "multinomial", "poisson", "exponential",
+}  # fmt: skip
+_RAGGED = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
+
+
+def _name(function: Any) -> str:
+    name = getattr(function, "__name__", "unknown")
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", "unknown")
+    return name.strip("_")
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A trace is many small objects that all stay alive, which the garbage collector would walk again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _call_directly(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+    """Spare an op that is being recorded its detour through `_HiddenOps`. A tensor subclass may need that route."""
+    if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
+        return function(*args, **kwargs)
+    with torch._C._DisableTorchDispatch():
+        return function(*args, **kwargs)
+
+
+class _HiddenOps(TorchDispatchMode):
+    """Catches the ops of scripted functions and C++ extensions, which a TorchFunctionMode does not see."""
+
+    def __init__(self, interceptor: "Interceptor") -> None:
+        super().__init__()
+        self.interceptor = interceptor
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.interceptor.call("hidden", func, args, kwargs or {})
+
+
+class Interceptor(TorchFunctionMode):
+    """Holds no activation, so a recording costs little more memory than the forward pass itself."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.trace = Trace()
+        self.frame = Frame(model, None, method="caller")
+        # By id(): the tensor, which may have died and left its id to another; its Value; and its version then.
+        self._known: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
+        self._state = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+        self._time = 0
+        self._busy = False
+
+    def follow(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+        """Record the ops of `function(*inputs)`, which calls the model or some of its modules. Returns its result."""
+        with torch.inference_mode(False), torch.no_grad():
+            trees.map_tensors(lambda x: self._bind(x, Value(x, Memory(), constant=False)), inputs)
+            for module in self.model.modules():
+                self._note_attributes(module)
+            with _without_collection(), self._watching_modules(), _HiddenOps(self), self:
+                return function(*inputs)
+
+    def run(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Trace:
+        """`follow` on a copy of the inputs, and then note which tensors got out."""
+        with torch.inference_mode(False):
+            inputs = trees.fresh(inputs)
+        output = self.follow(function, inputs)
+        self.trace.outputs = self._expose(output, RETURNED)
+        self._expose(inputs, Exposure("belongs to the caller"))
+        del output, inputs
+        if self._survivors():
+            gc.collect()
+        for value in self._survivors():
+            value.stored = True
+            value.expose(Exposure("is stored on a module or kept elsewhere"))
+        return self.trace
+
+    def _note_attributes(self, module: nn.Module) -> None:
+        """Track tensors that are neither parameters nor buffers, such as the `weight` that weight_norm sets."""
+        for attribute in vars(module).values():
+            if isinstance(attribute, Tensor):
+                self.trace.attributes.setdefault(module, []).append(self._value(attribute))
+
+    def _survivors(self) -> list[Value]:
+        alive = [known[0]() for known in self._known.values()]
+        values = [self._value(tensor) for tensor in alive if tensor is not None]
+        return [value for value in values if not value.constant]
+
+    def _bind(self, tensor: Tensor, value: Value) -> Value:
+        self._known[id(tensor)] = weakref.ref(tensor), value, _version(tensor)
+        if id(tensor) in self._state:
+            self.trace.state.setdefault(id(tensor), []).append(value)
+        return value
+
+    def _value(self, tensor: Tensor) -> Value:
+        known = self._known.get(id(tensor))
+        if known is None or known[0]() is not tensor:
+            value = Value(tensor, Memory(), constant=True)
+            value.statistic = self._state.get(id(tensor), "").endswith(("running_var", "running_mean"))
+            return self._bind(tensor, value)
+        _, value, version = known
+        if version == _version(tensor):
+            return value
+        value.memory.escape = "is changed in place through another view of it"
+        return self._bind(tensor, Value(tensor, value.memory, constant=False))
+
+    def _expose(self, tree: Any, reason: Exposure) -> list[Value]:
+        values = [self._value(tensor) for tensor in trees.tensors(tree)]
+        for value in values:
+            value.expose(reason)
+        return values
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        before, self._busy = self._busy, True
+        try:
+            yield
+        finally:
+            self._busy = before
+
+    # Module calls
+
+    @contextlib.contextmanager
+    def _watching_modules(self) -> Iterator[None]:
+        """Wrap each `forward` for the length of the recording. Hooks would miss `module.forward(x)`."""
+        wrappers = [(m, "forward", self._framed(m)) for m in self.model.modules() if hasattr(m, "forward")]
+        wrappers += [(self.model, name, self._public(name)) for name in code.entry_methods(self.model)]
+        before = [vars(module).get(name) for module, name, _ in wrappers]
+        for module, name, wrapper in wrappers:
+            vars(module)[name] = wrapper
+        handles = [m.register_forward_hook(self._after_hooks) for m in self.model.modules() if user_hooks(m)]
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+            for (module, name, _), previous in zip(wrappers, before, strict=True):
+                del vars(module)[name]
+                if previous is not None:
+                    vars(module)[name] = previous
+
+    def _after_hooks(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        with self._paused():
+            self._expose(output, HOOKED)
+
+    def _public(self, name: str) -> Callable[..., Any]:
+        method = getattr(self.model, name)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with self._paused():
+                self._expose((args, kwargs), Exposure(f"is an argument of {name}()"))
+            output = method(*args, **kwargs)
+            self.trace.methods.add(name)
+            with self._paused():
+                self._expose(output, Exposure(f"is returned by {name}()", name))
+            return output
+
+        return wrapper
+
+    def _framed(self, module: nn.Module) -> Callable[..., Any]:
+        forward = module.forward
+        hooked = bool(user_hooks(module))
+        scripted = isinstance(module, torch.jit.ScriptModule)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self._busy:
+                return forward(*args, **kwargs)
+            parent = self.frame
+            with torch._C.DisableTorchFunction():
+                if module._forward_pre_hooks:
+                    self._note_attributes(module)
+                frame = Frame(module, parent, trees.map_tensors(self._value, args))
+                frame.inputs = [self._value(tensor) for tensor in trees.tensors((args, kwargs))]
+                frame.keywords = bool(kwargs)
+                frame.tensors_only = not kwargs and all(isinstance(arg, Tensor) for arg in args)
+            self.frame = frame
+            try:
+                output = forward(*args, **kwargs)
+            finally:
+                self.frame = parent
+            with torch._C.DisableTorchFunction():
+                frame.outputs = [self._value(tensor) for tensor in trees.tensors(output)]
+            frame.returns_tensor = isinstance(output, Tensor)
+            self.trace.frames.append(frame)
+            if any(not value.constant for value in frame.inputs + frame.outputs):
+                parent.steps.append(frame)
+            if frame.branch and any(not isinstance(leaf, Tensor) for _, leaf in trees.leaves(output)):
+                parent.branch = parent.branch or frame.branch  # the caller may act on the decision
+            if hooked or scripted:
+                for value in frame.inputs + frame.outputs:
+                    value.expose(HOOKED if hooked else Exposure("is seen by a scripted module"))
+            return output
+
+        return wrapper
+
+    # Ops
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(_name(func), func, args, kwargs or {})
+
+    def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._busy:
+            return function(*args, **kwargs)
+        self._busy = True
+        try:
+            tensors = trees.tensors((args, kwargs))
+            versions = [_version(tensor) for tensor in tensors]
+            recorded = trees.map_tensors(self._value, (tuple(args), kwargs))
+            result = _call_directly(function, args, kwargs, tensors)
+            made = trees.tensors(result)
+            if name in _METADATA and not made:
+                return self._inspected(name, values_in(recorded), (*args, *kwargs.values()), result)
+            written = [t for t, version in zip(tensors, versions, strict=True) if _version(t) != version]
+            if name == "set":  # `tensor.data = ...` leaves the version alone
+                written = tensors[:1] if len(tensors) == 2 else []
+            if tensors or made:
+                self._time += 1
+                op = Op(name, function, recorded[0], recorded[1], values_in(recorded), self.frame, self._time)
+                self._connect(op, tensors, made, written)
+            return result
+        finally:
+            self._busy = False
+
+    def _connect(self, op: Op, tensors: list[Tensor], made: list[Tensor], written: list[Tensor]) -> None:
+        constant = not op.activations and op.name not in _RANDOM
+        changed = {id(tensor) for tensor in written}
+        # An op that hands back its argument, as dropout does in eval mode, has not read it.
+        untouched = {id(tensor) for tensor in made} & {id(tensor) for tensor in tensors} - changed
+        memories = {}
+        for tensor, value in zip(tensors, op.inputs, strict=False):
+            memories[_address(tensor)] = value.memory
+            if op.name in _TEMPLATED and tensor is not tensors[0] and not value.constant:
+                op.frame.reads_sizes = True
+            elif id(tensor) not in untouched and op not in value.readers[-1:]:
+                value.readers.append(op)
+            if value.constant and not constant and value.data is None:
+                value.data = tensor.detach().clone() if value.memory.writes else tensor
+        ragged = (
+            op.name.split(".")[0] in _RAGGED
+            or (op.name == "where" and len(op.args) == 1)
+            or (op.name == "getitem" and any(value.dtype == torch.bool for value in op.activations))
+            or any(value.ragged for value in op.inputs)
+        )
+        for tensor in {id(tensor): tensor for tensor in made + written}.values():
+            if id(tensor) in untouched:
+                op.outputs.append(self._value(tensor))
+                continue
+            value = Value(tensor, memories.get(_address(tensor)) or Memory(), constant, op)
+            value.statistic = constant and any(source.statistic for source in op.inputs)
+            value.ragged = ragged and not constant
+            if id(tensor) in changed:
+                value.memory.writes.append(op.time)
+            op.outputs.append(self._bind(tensor, value))
+        if not constant:
+            op.position = len(self.frame.steps)
+            self.frame.steps.append(op)
+            self.trace.ops.append(op)
+            if not op.outputs and op.name not in ("repr", "format", "set"):
+                self._branch(on_values=True)
+
+    def _inspected(self, name: str, values: list[Value], args: tuple[Any, ...], result: Any) -> Any:
+        if not values:
+            return result
+        value = values[0]
+        if value.constant:
+            value.inspectors.append(self.frame)
+        elif name in _SIZES:
+            self.frame.reads_sizes = True
+            if value.ragged:
+                self._branch(on_values=True)
+            elif not code.is_library((reader := code.caller()).f_globals.get("__name__", "")):
+                return self._watched(name, value, args, result, reader)
+        return result
+
+    def _watched(self, name: str, value: Value, args: tuple[Any, ...], size: Any, reader: FrameType) -> Any:
+        def report(batch: bool) -> None:
+            if not self._busy or name == "len":
+                self._branch(on_values=False)
+                self.trace.branches_on_batch |= batch
+
+        def watch(axis: int) -> int:
+            channels = axis == 1 and len(value.shape) > 3  # the weights fix it
+            return value.shape[axis] if channels else WatchedSize(value.shape[axis], report, batch=axis == 0)
+
+        if name == "len" and code.in_condition(reader):  # `len` always gives a plain int
+            report(batch=True)
+        if name in ("numel", "nelement"):
+            return WatchedSize(size, report, batch=True)
+        if name == "size" and isinstance(size, int):
+            return watch(args[-1] % len(value.shape)) if isinstance(args[-1], int) else size
+        return torch.Size(map(watch, range(len(size)))) if name in ("size", "shape") else size
+
+    def _branch(self, on_values: bool) -> None:
+        cause = "tensor values" if on_values else "the input size"
+        if self.frame.branch is None or (on_values and not self.frame.branches_on_values):
+            self.frame.branch = f"branches on {cause} ({code.line_of(code.caller())})"
+            self.frame.branches_on_values = on_values

@@ -1,0 +1,1 @@
+"""This machine and its processes: limits, child processes, timing and progress."""

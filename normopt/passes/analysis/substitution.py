@@ -1,0 +1,41 @@
+"""What the passes share that give a torch function an exact substitute."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from normopt import trees
+from normopt.graph.dataflow import Refused
+from normopt.graph.modules import duplicate
+from normopt.graph.recording import Recording
+from normopt.graph.rerouting import Substitutes, Survey, rerouted
+from normopt.passes.base import Pass, Plan
+from normopt.verification.training import training_batch
+
+
+@dataclass(frozen=True)
+class Substitution(Pass):
+    substitutes: ClassVar[Substitutes]
+    trainable = True
+
+    def plan(self, recording: Recording, plan: Plan) -> None:
+        found = {recording.model.get_submodule(path): names for path, names in self._survey(plan).items()}
+        for module, names in found.items():
+            with plan.considering(module):
+                if any(child in found for child in module.modules() if child in recording.excluded):
+                    raise Refused("excluded by --exclude, or around a module that is")
+                plan.edits.swap(module, rerouted(recording, module, self.substitutes), equivalent=True)
+                plan.match(module, ", ".join(sorted(names)))
+
+    def _survey(self, plan: Plan) -> dict[str, set[str]]:
+        """The calls that each module makes at the example's size: in eval mode, and if it is to train, in that too."""
+        model, workload = plan.recording.model, plan.recording.workload
+        model = duplicate(model) if plan.trainable else model
+        with torch.no_grad(), Survey(self.substitutes, model) as survey:
+            model(*trees.fresh(workload.example))
+            if plan.trainable:
+                with contextlib.suppress(Exception):  # a detector needs targets
+                    model.train()(*trees.fresh(training_batch(workload.example, workload.other_batch)))
+        return survey.found

@@ -1,0 +1,1 @@
+"""Passes that put in the layers which run on kernels."""

@@ -1,0 +1,1 @@
+"""Passes that merge what is constant into the weights."""

@@ -1,0 +1,1 @@
+"""Passes whose results are standard operators, for any device and any format."""

@@ -1,0 +1,183 @@
+import enum
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from normopt import trees
+from normopt.errors import summary
+from normopt.graph import code
+from normopt.graph.dataflow import Frame, Op, Refused, Trace, Value
+from normopt.graph.hazards import FEATURE_EXTRACTORS
+from normopt.graph.interceptor import Interceptor
+from normopt.graph.modules import duplicate, snapshot, user_hooks
+from normopt.graph.recording import Recording
+from normopt.layers.layout import enter_layout, has_channels_last_strides, restore_layout
+from normopt.passes.analysis import weighted
+from normopt.passes.base import Pass, Plan, Site
+
+
+class _Step(enum.Enum):
+    WEIGHT = "channels_last weight"
+    INPUT = "channels_last input"
+    RESTORE = "ordinary layout restored after it"
+
+
+Changes = list[tuple[str, _Step]]  # by module path, so that they can be made on a copy too
+
+
+@dataclass(frozen=True)
+class ChannelsLast(Pass):
+    """Run 2-D convolutions in channels_last. Callers still pass and get ordinary tensors."""
+
+    name = "channels-last"
+    trainable = True
+    optional = True
+
+    def plan(self, recording: Recording, plan: Plan) -> None:
+        sites: dict[nn.Module, _Step] = {}
+        for op in recording.first_runs():
+            if op.name in ("conv2d", "conv_transpose2d") and weighted.is_weighted(op):
+                with plan.considering(op.frame.module):
+                    if step := _way_in(recording, op):
+                        sites[op.frame.module] = step
+        if not sites:
+            return
+        changes = [(recording.paths[module], step) for module, step in sites.items()]
+        try:
+            changes += _confine(recording, changes)
+        except Refused as refusal:
+            plan.refusals += [Site(recording.path(module), str(refusal)) for module in sites]
+        else:
+            for path, step in changes:
+                plan.match(recording.model.get_submodule(path), step.value)
+            plan.edits.do(functools.partial(_change, recording.model, changes))
+
+
+def _way_in(recording: Recording, op: Op) -> _Step | None:
+    """How this convolution gets the layout, or None if it has it."""
+    module, weight = op.frame.module, op.arg(1, "weight")
+    recording.require_replaceable(module)
+    if not weight.computed and module._parameters.get("weight") is weight.data is not None:
+        return None if has_channels_last_strides(weight.data) else _Step.WEIGHT
+    if op.frame.tensors_only and len(op.frame.inputs) == 1:
+        return None if enter_layout in module._forward_pre_hooks.values() else _Step.INPUT
+    raise Refused("its weight is not the `weight` of a layer")
+
+
+def _change(model: nn.Module, changes: Changes) -> None:
+    for path, step in changes:
+        module: Any = model.get_submodule(path)
+        if step is _Step.WEIGHT:
+            weight = module.weight.data
+            _, channels, height, width = weight.shape
+            strides = channels * height * width, 1, channels * width, channels  # a 1x1 kernel needs no copy for them
+            module.weight.data = weight.contiguous(memory_format=torch.channels_last).as_strided(weight.shape, strides)
+        elif step is _Step.INPUT:
+            module.register_forward_pre_hook(enter_layout)
+        else:
+            module.register_forward_hook(restore_layout)
+
+
+def _at_risk(value: Value) -> bool:
+    """Whether it is not in the ordinary layout; or is so only because it has one pixel, as it may not always."""
+    return not value.contiguous or (value.channels_last and value.shape[1] > 1)
+
+
+class _Trial(Interceptor):
+    """Notes the ops that need the ordinary layout, and gives it to them so that the run goes on."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.sensitive: list[Op] = []
+
+    def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name not in ("view", "view_as", "as_strided", "view_as_complex"):
+            return super().call(name, function, args, kwargs)
+        needs_copy = False
+
+        def patient(x: torch.Tensor, *rest: Any, **options: Any) -> Any:
+            nonlocal needs_copy
+            try:
+                if name != "as_strided" or x.is_contiguous():
+                    return function(x, *rest, **options)
+            except RuntimeError:
+                pass
+            needs_copy = True
+            return function(x.contiguous(), *rest, **options)
+
+        result = super().call(name, patient, args, kwargs)
+        op = self.trace.ops[-1] if self.trace.ops else None
+        if op and op.function is patient and (needs_copy or (op.inputs[0].contiguous and _at_risk(op.inputs[0]))):
+            self.sensitive.append(op)
+        return result
+
+
+def _confine(recording: Recording, changes: Changes) -> Changes:
+    """Try the layout on a copy. Returns the modules after which the ordinary layout must come back."""
+    for module, frames in recording.calls.items():
+        views = any("view" in code.names_used(method)[0] for method in code.methods(module).values())
+        if views and (branch := next((frame.branch for frame in frames if frame.branch), None)):
+            raise Refused(f"{type(module).__name__} {branch} and calls .view, which may need the ordinary layout")
+    state = (value for trace in recording.traces for values in trace.state.values() for value in values)
+    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in recording.paths)
+    twin = (duplicate if scripted or any(value.memory.writes for value in state) else snapshot)(recording.model)
+    paths = {module: path for path, module in twin.named_modules()}
+    _change(twin, changes)
+    workload = recording.workload
+    borders: dict[nn.Module, None] = {}
+    try:
+        for inputs, before in zip((workload.example, workload.second), recording.traces, strict=False):
+            trial = _Trial(twin)
+            trace = trial.run(twin, inputs)
+            for op in trial.sensitive:
+                borders |= _producers(trace, op.inputs[0], op.frame)
+            for value in (value for op in trace.ops for value in op.outputs):
+                if value.seen_by and value.seen_by.method == "forward_features" and value.channels_last:
+                    borders |= _producers(trace, value, trace.frames[-1])
+            for frame in trace.frames:
+                if paths[frame.module] in FEATURE_EXTRACTORS and any(value.channels_last for value in frame.outputs):
+                    borders[frame.module] = None
+            if any(old.contiguous and _at_risk(new) for old, new in zip(before.outputs, trace.outputs, strict=False)):
+                borders[twin] = None
+        restores = [(paths[module], _Step.RESTORE) for module in borders]
+        _change(twin, restores)
+        _require_same_result(recording, twin)
+    except Refused:
+        raise
+    except Exception as error:
+        raise Refused(f"the model fails in channels_last ({summary(error)})") from error
+    return restores
+
+
+def _producers(trace: Trace, value: Value, consumer: Frame) -> dict[nn.Module, None]:
+    """The nearest modules that `value` comes from, outside the calls that are still running at `consumer`."""
+    running = set(consumer.ancestors())
+    returned_by = {v: f for f in trace.frames if f not in running and not user_hooks(f.module) for v in f.outputs}
+    found: dict[nn.Module, None] = {}
+    pending, seen = [value], {value}
+    while pending:
+        current = pending.pop()
+        if not _at_risk(current):
+            continue
+        if current in returned_by:
+            found[returned_by[current].module] = None
+        elif current.producer is not None:
+            pending += [source for source in current.producer.activations if source not in seen]
+            seen.update(current.producer.activations)
+    return found
+
+
+def _require_same_result(recording: Recording, twin: nn.Module) -> None:
+    """A layout can change results, where `reshape` or `contiguous` starts to copy a tensor that is then written."""
+    with torch.no_grad():
+        for inputs in (recording.workload.example, recording.workload.second):
+            actual = trees.tensors(twin(*trees.fresh(inputs)))
+            if inputs is recording.workload.second and not any(frame.branch for frame in recording.main.frames):
+                for old, new in zip(trees.tensors(recording.model(*trees.fresh(inputs))), actual, strict=True):
+                    if old.is_floating_point() and old.numel():
+                        slack = max(1e-3, 16 * torch.finfo(old.dtype).eps) * old.abs().max()
+                        if (old - new).abs().max() > slack:
+                            raise Refused("the model gives another result in channels_last")

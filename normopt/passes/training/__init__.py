@@ -1,0 +1,1 @@
+"""Passes that make a training step cheaper."""

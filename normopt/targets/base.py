@@ -1,0 +1,65 @@
+"""What a target gives: its recipes, its formats, its own checks, and whether it is tuned."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from torch import nn
+
+from normopt.errors import InputError
+from normopt.graph.shapes import Inputs
+from normopt.report.records import Report
+from normopt.verification.compare import Expected, Tolerance
+from normopt.verification.reference import Reference
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A converted module, with the means to judge it."""
+
+    model: nn.Module
+    reference: Reference
+    probes: dict[str, Expected]
+    training_inputs: Inputs
+    tolerance: Tolerance
+
+
+@dataclass(frozen=True)
+class Target:
+    """Its fields are the options that only some targets take. Its methods add what they find to the report."""
+
+    recipe: ClassVar[str]
+    training_recipe: ClassVar[str]
+    formats: ClassVar[tuple[str, ...]] = ("pt2",)  # written by default
+    needs_export: ClassVar[bool] = False  # whether the files are the point, so that a module alone is a failure
+    served: ClassVar[str | None] = None  # the format that people run in place of the module
+    timed: ClassVar[bool] = False  # whether timing that file, or the module, on the CPU tells how fast it will be
+    tuned: ClassVar[bool] = False  # whether optional passes are timed, and dropped if they lose
+    audited: ClassVar[bool] = False  # whether it has an audit, which `strict` judges
+
+    audit: bool = True
+    strict: bool = False
+    chip: str | None = None
+
+    def prepare(self) -> None:
+        """Refuse options that cannot be met, and start what is slow to load."""
+        if self.strict or self.chip:
+            raise InputError(f"{'--strict' if self.strict else '--tpu'} is for the tpu target. Add --target tpu.")
+
+    def unchecked(self) -> str | None:
+        """A check of its own that this install cannot make, with the cause."""
+        return None
+
+    def added_formats(self) -> list[str]:
+        """Those that its options need, whichever were asked for."""
+        return []
+
+    def inspect(self, original: nn.Module, model: nn.Module, example: Inputs, batch: Inputs, report: Report) -> None:
+        """Look at a rewrite that is not going to be checked. `batch` is for a training step."""
+
+    def check(self, candidate: Candidate, report: Report) -> list[str]:
+        """Check further a module that has passed. Returns the notices that a caller with no report must be given."""
+        return []
+
+    def check_files(self, candidate: Candidate, folder: Path, report: Report) -> None:
+        """Look further at the exports, before they are published."""

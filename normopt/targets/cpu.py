@@ -1,0 +1,6 @@
+from normopt.targets.base import Target
+
+
+class Cpu(Target):
+    recipe, training_recipe = "cpu", "train"
+    timed = tuned = True

@@ -1,0 +1,7 @@
+from normopt.targets.base import Target
+
+
+class Onnx(Target):
+    recipe, training_recipe = "onnx", "train-onnx"
+    formats, served = ("onnx",), "onnx"
+    needs_export = timed = True

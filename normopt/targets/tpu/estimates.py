@@ -1,0 +1,72 @@
+"""Have the real TPU compiler build a model's StableHLO, with no TPU, and collect its estimates."""
+
+import contextlib
+import importlib.metadata
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from normopt.errors import ExportError, summary
+from normopt.formats import stablehlo
+from normopt.formats.base import Subject
+from normopt.host.child import Child
+from normopt.host.progress import quiet, step
+from normopt.report.records import Report
+from normopt.report.tpu import Compilation, Estimate
+from normopt.targets.tpu import TPUS
+
+_VERSIONS = {"jax": "0.10.2", "jaxlib": "0.10.2", "libtpu": "0.0.42"}
+# libtpu would otherwise take a machine-wide lock, as if there were a chip to share, and write logs to /tmp.
+_ENVIRONMENT = stablehlo.WITHOUT_TPU | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TPU_LOG_DIR": "disabled"}
+worker = Child("the TPU compiler", "jax", _ENVIRONMENT)
+
+
+def missing() -> str | None:
+    if cause := stablehlo.missing("tpu-compiler"):
+        return cause
+    for name, wanted in _VERSIONS.items():
+        found = f"{name} is not installed"
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            if (version := importlib.metadata.version(name)) == wanted:
+                continue
+            found = f"{name} is {version}, not {wanted}"
+        return f"{found}; in normopt's source folder, run: pip install '.[tpu-compiler]'"
+    return None
+
+
+def estimate(
+    original: nn.Module, converted: nn.Module | Path, inputs: tuple[Any, ...], chip: str, report: Report
+) -> None:
+    """Add the estimates to the report. `converted` is a module, or the StableHLO folder that was made from one."""
+    worker.start()
+    with step(f"Compiling the converted model for TPU {chip}", report.seconds):
+        after = _estimate(converted, inputs, chip)
+    with step(f"Compiling the original for TPU {chip}", report.seconds):
+        before = _estimate(original, inputs, chip) if report.changed else after
+    report.compilation = Compilation(chip, TPUS[chip][1] * 2**30, before, after)
+    if not after.compiles:
+        way_out = " Try a smaller batch, or --dtype bfloat16." if "RESOURCE_EXHAUSTED" in str(after.problem) else ""
+        report.problems.append(f"The converted model does not compile for TPU {chip}: {after.problem}.{way_out}")
+    elif not before.compiles:
+        report.notices.append(f"The original does not compile for TPU {chip}: {before.problem}.")
+    if report.train:
+        report.notices.append("The compiler's estimates are for the exported forward pass, not for a training step.")
+
+
+def _estimate(model: nn.Module | Path, inputs: tuple[Any, ...], chip: str) -> Estimate:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = model if isinstance(model, Path) else Path(scratch, "stablehlo")
+        try:
+            if isinstance(model, nn.Module):
+                with quiet():
+                    stablehlo.lower(Subject(model, inputs, None, None, None, False), folder, weights=False)
+            program = str((folder / "functions/forward.mlir").resolve())
+            return Estimate(True, **worker.call("normopt.targets.tpu.estimates_in_child:build", program, TPUS[chip][0]))
+        except ExportError as error:
+            return Estimate(False, str(error))
+        except OSError:
+            raise
+        except Exception as error:
+            return Estimate(False, f"the exporter fails ({summary(error)})")

@@ -1,1 +1,0 @@
-"""The audit on torch-xla, and the TPU compiler. Both libraries are only ever imported in child processes."""

@@ -17,6 +17,7 @@ from normopt.conversion.reopening import Reopened
 from normopt.errors import CheckFailed, InputError, summary
 from normopt.formats import FORMATS
 from normopt.graph import shapes
+from normopt.graph.calls import invoke
 from normopt.host.progress import quiet, step
 from normopt.host.timing import time_interleaved
 from normopt.models.examples import require_affordable
@@ -67,8 +68,8 @@ def time_bundle(
             require_affordable(original, [(batch, *x.shape[1:]) for x in trees.tensors(bundle.example)])
             inputs = shapes.with_batch(bundle.example, batch)
             calls: dict[str, Callable[[], Any]] = {
-                "original": functools.partial(original, *inputs),
-                "module": functools.partial(module, *inputs),
+                "original": functools.partial(invoke, original, *inputs),
+                "module": functools.partial(invoke, module, *inputs),
             }
             notices = []
             for name, written in bundle.exports.items():

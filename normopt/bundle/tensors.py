@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from normopt.bundle.manifest import PROBES, WEIGHTS
 from normopt.errors import InputError
+from normopt.graph.calls import Named
 from normopt.graph.modules import cast, float_dtype
 from normopt.models.checkpoints import load_state
 from normopt.verification.compare import Expected
@@ -60,6 +61,8 @@ def _encode(tree: Any, name: str, store: dict[str, Tensor]) -> Any:
     if isinstance(tree, Tensor):
         store[name] = tree
         return {"tensor": name}
+    if isinstance(tree, Named):
+        return {"named": [tree.method, _encode(tree.keywords, name, store)]}
     if type(tree) in (tuple, list):
         return {type(tree).__name__: [_encode(child, f"{name}.{i}", store) for i, child in enumerate(tree)]}
     if type(tree) is dict and all(isinstance(key, str) for key in tree):
@@ -76,6 +79,8 @@ def _decode(tree: Any, store: dict[str, Tensor]) -> Any:
     if not isinstance(tree, dict):
         return tree
     [(kind, content)] = tree.items()
+    if kind == "named":
+        return Named(content[0], _decode(content[1], store))
     if kind == "dict":
         return {key: _decode(child, store) for key, child in content.items()}
     return (

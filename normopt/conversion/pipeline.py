@@ -1,7 +1,7 @@
 """The main job: rewrite, verify, export, reload, verify again."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from normopt.conversion.recipe import Recipe, recipe_for
 from normopt.conversion.rewrite import Rewritten, rewrite
 from normopt.conversion.saving import Conversion, write_bundle
 from normopt.errors import CheckFailed, InputError
+from normopt.graph.calls import join
 from normopt.graph.modules import cast, duplicate, float_dtype, snapshot
 from normopt.host.progress import step
 from normopt.models.loading import LoadedModel, load_model, preprocessing_of
@@ -63,6 +64,8 @@ def convert(
     recipe: PathLike | Recipe | None = None,
     train: bool = False,
     *,
+    kwargs: Mapping[str, Any] | None = None,
+    method: str | None = None,
     dtype: str | torch.dtype | None = None,
     skip: Sequence[str] = (),
     exclude: Sequence[str] = (),
@@ -74,7 +77,8 @@ def convert(
 ) -> Result:
     """Rewrite a copy of `model` for a target, and check it. Raises CheckFailed if it is not the same function.
 
-    `inputs` is a tuple of example arguments. The model is converted as it behaves in eval mode, unless `train`
+    `inputs` and `kwargs` are example arguments for `forward`, or for `method` in its place.
+    The model is converted as it behaves in eval mode, unless `train`
     asks for a result that also trains as the original does. With `tune`, a result for inference on the CPU is timed
     beside the original, and optional passes that clearly lose are dropped. With `audit`, a result for the tpu
     target is run on torch-xla; with `strict`, a host fallback, a host sync or a recompilation there raises CheckFailed.
@@ -86,7 +90,8 @@ def convert(
         tune=tune, audit=audit, strict=strict,
     )  # fmt: skip
     name = getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__)
-    example = trees.fresh(as_inputs(inputs))
+    args = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
+    example = trees.fresh(as_inputs(join(tuple(args), kwargs, method) if isinstance(args, tuple | list) else args))
     loaded = LoadedModel(duplicate(model).eval(), example, name, None, "the caller's", preprocessing_of(model, None))
     if any(getattr(module, "training", False) for module in model.modules()) and not train:
         loaded.notices.append(

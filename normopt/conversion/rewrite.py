@@ -13,6 +13,8 @@ from torch import nn
 from normopt import trees
 from normopt.conversion.recipe import Recipe
 from normopt.errors import CheckFailed, InputError, summary, unknown
+from normopt.graph import code
+from normopt.graph.calls import invoke, split
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
 from normopt.graph.recording import Recording, Workload
 from normopt.host.progress import detail
@@ -118,9 +120,11 @@ def _failure(culprit: Pass, error: Exception) -> CheckFailed:
 
 
 def _require_runs(model: nn.Module, example: tuple[Any, ...]) -> None:
+    if not callable(getattr(model, method := split(example)[2], None)):
+        raise unknown("method", method, ["forward", *code.entry_methods(model)], "--method")
     try:
         with torch.no_grad():
-            model(*trees.fresh(example))
+            invoke(model, *trees.fresh(example))
     except Exception as error:
         shapes = " and ".join(",".join(map(str, x.shape)) for x in trees.tensors(example))
         raise InputError(

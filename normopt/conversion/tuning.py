@@ -13,6 +13,7 @@ from normopt import trees
 from normopt.conversion.recipe import Recipe
 from normopt.conversion.rewrite import Rewritten, rewrite
 from normopt.graph import shapes
+from normopt.graph.calls import invoke
 from normopt.graph.modules import cast, seeded, snapshot
 from normopt.host.progress import detail
 from normopt.host.timing import Timing, time_interleaved
@@ -71,7 +72,7 @@ def _clearly_faster(a: Timing, b: Timing) -> bool:
 
 def measure(models: Mapping[str, nn.Module], inputs: tuple[Any, ...]) -> dict[str, Timing]:
     def run(model: nn.Module) -> None:
-        model(*trees.fresh(inputs))  # a model may write to its input
+        invoke(model, *trees.fresh(inputs))  # a model may write to its input
 
     with torch.no_grad(), seeded():
         return time_interleaved({name: functools.partial(run, model) for name, model in models.items()}, seconds=0.2)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.errors import ExportError, summary
+from normopt.graph.calls import invoke
 from normopt.graph.modules import duplicate
 from normopt.layers.layout import enter_layout, restore_layout
 
@@ -38,7 +39,7 @@ class _Adapter(nn.Module):
 
     def forward(self, *tensors: Tensor) -> Any:
         supply = iter(tensors)
-        output = self.model(*trees.map_leaves(lambda x: next(supply) if x is ... else x, self.template))
+        output = invoke(self.model, *trees.map_leaves(lambda x: next(supply) if x is ... else x, self.template))
         # An output that is an input would take over that input's name in an ONNX file.
         output = trees.map_tensors(lambda y: y.clone() if any(y is x for x in tensors) else y, output)
         if self.flat:
@@ -71,7 +72,7 @@ class Subject:
         batch_branch: bool,
     ) -> None:
         with torch.no_grad():
-            output = model(*(arguments := trees.fresh(example)))
+            output = invoke(model, *(arguments := trees.fresh(example)))
         self.output_names = [name for name, leaf in trees.leaves(output) if isinstance(leaf, Tensor)]
         plain = trees.outline(trees.plain(output, self.output_names)) == trees.outline(output)
         plain = plain and all(

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from normopt import trees
 from normopt.graph import code
+from normopt.graph.calls import invoke
 from normopt.graph.dataflow import HOOKED, RETURNED, Exposure, Frame, Memory, Op, Trace, Value, values_in
 from normopt.graph.modules import user_hooks
 from normopt.graph.sizes import WatchedSize
@@ -99,7 +100,7 @@ class Interceptor(TorchFunctionMode):
             for module in self.model.modules():
                 self._note_attributes(module)
             with _without_collection(), self._watching_modules(), _HiddenOps(self), self:
-                return function(*inputs)
+                return invoke(function, *inputs)
 
     def run(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Trace:
         """`follow` on a copy of the inputs, and then note which tensors got out."""

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from normopt.graph import shapes
+from normopt.graph.calls import Inputs
 from normopt.graph.dataflow import RETURNED, Frame, Op, Refused, Slot, Trace
 from normopt.graph.hazards import Hazards
 from normopt.graph.interceptor import Interceptor
 from normopt.graph.modules import WEIGHT_HOOKS, user_hooks
-from normopt.graph.shapes import Inputs
 
 
 @dataclass(frozen=True)

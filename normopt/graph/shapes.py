@@ -10,13 +10,12 @@ from torch.overrides import BaseTorchFunctionMode
 
 from normopt import trees
 from normopt.graph import code
-
-Inputs = tuple[Any, ...]
+from normopt.graph.calls import Inputs, arguments, invoke, join, map_arguments, split
 
 
 def batch_size(inputs: Inputs) -> int | None:
     """The length of the first tensor argument. Other arguments of that length are taken to be batched too."""
-    return next((len(x) for x in inputs if isinstance(x, Tensor) and x.dim() > 0), None)
+    return next((len(x) for x in arguments(inputs) if isinstance(x, Tensor) and x.dim() > 0), None)
 
 
 def is_batched(argument: Any, batch: int | None) -> bool:
@@ -26,12 +25,16 @@ def is_batched(argument: Any, batch: int | None) -> bool:
 def with_batch(inputs: Inputs, size: int) -> Inputs:
     """The inputs cut or repeated to another batch size."""
     batch = batch_size(inputs)
-    return tuple(x[torch.arange(size) % len(x)] if is_batched(x, batch) else x for x in inputs)
+    return map_arguments(lambda x: x[torch.arange(size) % len(x)] if is_batched(x, batch) else x, inputs)
 
 
 def _with_resolution(inputs: Inputs, resize: Callable[[int], int]) -> Inputs:
+    """A tensor with fewer axes than the image is resized too if it ends in the image's sizes, as a mask does."""
+    image = max((x.shape for x in trees.tensors(inputs)), key=len)
+    rank = len(image) - 2
+
     def resized(x: Tensor) -> Tensor:
-        for axis in range(2, x.dim()):
+        for axis in range(x.dim() - rank, x.dim()) if x.dim() == len(image) or x.shape[-rank:] == image[2:] else ():
             x = x.index_select(axis, torch.arange(resize(x.shape[axis]), device=x.device) % x.shape[axis])
         return x
 
@@ -41,7 +44,7 @@ def _with_resolution(inputs: Inputs, resize: Callable[[int], int]) -> Inputs:
 def accepts(model: Callable[..., Any], inputs: Inputs) -> bool:
     try:
         with torch.no_grad(), BaseTorchFunctionMode():  # as under the interceptor, where torch's fused paths are off
-            model(*trees.fresh(inputs))
+            invoke(model, *trees.fresh(inputs))
     except Exception:
         return False
     return True
@@ -77,7 +80,7 @@ def entry_points(model: nn.Module) -> dict[str, Callable[..., Any]]:
     """Ways to call the model that may expose tensors which `forward` keeps inside. Each takes (model, *inputs)."""
 
     def call(name: str, options: dict[str, bool]) -> Callable[..., Any]:
-        return lambda module, *inputs: getattr(module, name)(*inputs, **options)
+        return lambda module, *inputs: invoke(module, *join(split(inputs)[0], split(inputs)[1] | options, name))
 
     if isinstance(model, torch.jit.ScriptModule):
         return {}
@@ -87,7 +90,7 @@ def entry_points(model: nn.Module) -> dict[str, Callable[..., Any]]:
         names = [name for name in names if name not in ("forward_features", "forward_head")]
 
         def head(module: Any, *inputs: Any) -> Any:
-            features = module.forward_features(*inputs)
+            features = call("forward_features", {})(module, *inputs)
             heads = [module.forward_head(trees.fresh(features), **o) for o in _variants(type(module).forward_head)]
             return features, heads
 

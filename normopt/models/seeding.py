@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from normopt import trees
+from normopt.graph.calls import invoke
 from normopt.graph.dataflow import Op
 from normopt.graph.interceptor import Interceptor
 from normopt.graph.modules import seeded
@@ -69,10 +70,12 @@ def _blows_up(model: nn.Module, like: tuple[Any, ...], seen: tuple[Any, ...]) ->
 def _amplification(model: nn.Module, inputs: tuple[Any, ...]) -> float:
     """How much a small change in the inputs grows. 0 unless the output is one float32 tensor, as detections jump."""
     nudge = 1e-4
-    before = model(*trees.fresh(inputs))
+    before = invoke(model, *trees.fresh(inputs))
     if not isinstance(before, Tensor) or before.dtype != torch.float32:
         return 0.0
-    after = model(*trees.map_tensors(lambda x: x + nudge * torch.randn_like(x) if x.is_floating_point() else x, inputs))
+    after = invoke(
+        model, *trees.map_tensors(lambda x: x + nudge * torch.randn_like(x) if x.is_floating_point() else x, inputs)
+    )
     return _size(after - before) / (_size(before) or 1.0) / nudge
 
 
@@ -87,7 +90,7 @@ def _loudest(model: nn.Module, inputs: tuple[Any, ...]) -> float:
         for module in model.modules():
             if isinstance(module, _LAYERS):
                 hooks.enter_context(module.register_forward_hook(note))
-        model(*trees.fresh(inputs))
+        invoke(model, *trees.fresh(inputs))
     return max(sizes)
 
 
@@ -193,4 +196,4 @@ def _calibrate(model: nn.Module, example: tuple[Any, ...], damped: set[nn.Module
                 hooks.enter_context(module.register_forward_pre_hook(set_statistics))
             elif isinstance(module, _LAYERS):
                 hooks.enter_context(module.register_forward_hook(set_scale))
-        model(*trees.fresh(example))
+        invoke(model, *trees.fresh(example))

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import nn
 
 from normopt.errors import InputError
-from normopt.graph.shapes import Inputs
+from normopt.graph.calls import Inputs
 from normopt.report.records import Report
 from normopt.verification.compare import Expected, Tolerance
 from normopt.verification.reference import Reference

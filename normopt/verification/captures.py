@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from normopt import trees
+from normopt.graph.calls import invoke
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def capturing(paths: Collection[str], dtype: torch.dtype, arguments: bool = Fals
 
         handles = [watch(path, module) for path, module in watchable(model).items() if path in paths]
         try:
-            model(*inputs)
+            invoke(model, *inputs)
         finally:
             for handle in handles:
                 handle.remove()

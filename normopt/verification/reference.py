@@ -8,6 +8,7 @@ from torch import nn
 
 from normopt import trees
 from normopt.errors import InputError, summary
+from normopt.graph.calls import invoke
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
 from normopt.verification.compare import NOT_A_TENSOR, Expected, dtype_name, named_numbers, relative_error
 from normopt.verification.detections import align
@@ -17,7 +18,7 @@ from normopt.verification.float64 import in_float64
 def run(function: Callable[..., Any], inputs: tuple[Any, ...], dtype: torch.dtype | None = None) -> Any:
     """Call a model on its own copy of the inputs, without gradients and without touching the random state."""
     with torch.no_grad(), seeded():
-        return function(*trees.fresh(inputs, dtype))
+        return invoke(function, *trees.fresh(inputs, dtype))
 
 
 class Reference:
@@ -59,7 +60,7 @@ class Reference:
                 f"The original model fails on {dtype_name(self.dtype)} inputs of shape {shapes}: {summary(error)}"
             ) from error
 
-    def expect(self, inputs: tuple[Any, ...], call: Callable[..., Any] = lambda model, *args: model(*args)) -> Expected:
+    def expect(self, inputs: tuple[Any, ...], call: Callable[..., Any] = invoke) -> Expected:
         inputs = trees.fresh(inputs, self.dtype)  # rounded first, so that both runs see the same numbers
         output = self.run_rounded(inputs, call)
         rounded = named_numbers(output)

@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from normopt import ops, trees
 from normopt.errors import InputError, summary
+from normopt.graph.calls import Inputs, invoke
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
-from normopt.graph.shapes import Inputs, batch_size, with_batch
+from normopt.graph.shapes import batch_size, with_batch
 from normopt.layers.std_conv import KernelStdConv2d, StandardizedConv2d
 from normopt.layers.training_norm import KernelBatchNorm2d, KernelBatchNormAct2d
 from normopt.verification.compare import DEFAULT_RTOL, Tolerance, gaps, named_numbers, relative_error, scale_of
@@ -62,7 +63,7 @@ def _one_step(model: nn.Module, inputs: Inputs, paths: list[str], hook: Hook) ->
     model.zero_grad()
     with torch.inference_mode(False), torch.enable_grad(), seeded(), _hooked(model, paths, hook):
         with _SameDraws():
-            output = model(*trees.fresh(inputs, torch.float64))
+            output = invoke(model, *trees.fresh(inputs, torch.float64))
         losses = [(y * torch.randn(y.shape).to(y)).sum() for y in trees.tensors(output) if y.requires_grad]
         if losses:
             torch.stack(losses).sum().backward()

@@ -159,3 +159,24 @@ def test_train_catches_a_rewrite_that_only_breaks_gradients(monkeypatch):
 def test_bad_arguments(options, message):
     with pytest.raises(normopt.InputError, match=message):
         normopt.convert(**{"model": chain(conv(), BN(8)), "inputs": (images(),), **options})
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = chain(conv(), BN(8))
+
+    def encode(self, image, *, mask, gain=1.0):
+        return self.body(image) * mask[:, None] * gain
+
+
+def test_another_method_with_keyword_inputs_goes_through_every_step(tmp_path):
+    model, mask = Encoder().eval(), torch.randint(2, (2, 12, 12))
+    result = normopt.convert(model, (images(),), kwargs={"mask": mask, "gain": 2.0}, method="encode")
+    result.save(tmp_path, ["onnx", "pt2", "torchscript"])
+    assert bn_left(result) == 0 and all(file.dynamic_batch for file in result.report.files)
+    assert normopt.verify_bundle(tmp_path, Encoder).passed
+    x, mask = images(3, 9), torch.randint(2, (3, 9, 9))
+    torch.testing.assert_close(normopt.load(tmp_path, lambda: model).encode(x, mask=mask), model.encode(x, mask=mask))
+    with pytest.raises(normopt.InputError, match="Did you mean 'encode'"):
+        normopt.convert(model, (images(),), method="encod")

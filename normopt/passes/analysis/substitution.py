@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 
 from normopt import trees
+from normopt.graph.calls import invoke
 from normopt.graph.dataflow import Refused
 from normopt.graph.modules import duplicate
 from normopt.graph.recording import Recording
@@ -34,8 +35,8 @@ class Substitution(Pass):
         model, workload = plan.recording.model, plan.recording.workload
         model = duplicate(model) if plan.trainable else model
         with torch.no_grad(), Survey(self.substitutes, model) as survey:
-            model(*trees.fresh(workload.example))
+            invoke(model, *trees.fresh(workload.example))
             if plan.trainable:
                 with contextlib.suppress(Exception):  # a detector needs targets
-                    model.train()(*trees.fresh(training_batch(workload.example, workload.other_batch)))
+                    invoke(model.train(), *trees.fresh(training_batch(workload.example, workload.other_batch)))
         return survey.found

@@ -9,6 +9,7 @@ from torch import nn
 from normopt import trees
 from normopt.errors import summary
 from normopt.graph import code
+from normopt.graph.calls import invoke
 from normopt.graph.dataflow import Frame, Op, Refused, Trace, Value
 from normopt.graph.hazards import FEATURE_EXTRACTORS
 from normopt.graph.interceptor import Interceptor
@@ -174,9 +175,9 @@ def _require_same_result(recording: Recording, twin: nn.Module) -> None:
     """A layout can change results, where `reshape` or `contiguous` starts to copy a tensor that is then written."""
     with torch.no_grad():
         for inputs in (recording.workload.example, recording.workload.second):
-            actual = trees.tensors(twin(*trees.fresh(inputs)))
+            actual = trees.tensors(invoke(twin, *trees.fresh(inputs)))
             if inputs is recording.workload.second and not any(frame.branch for frame in recording.main.frames):
-                for old, new in zip(trees.tensors(recording.model(*trees.fresh(inputs))), actual, strict=True):
+                for old, new in zip(trees.tensors(invoke(recording.model, *trees.fresh(inputs))), actual, strict=True):
                     if old.is_floating_point() and old.numel():
                         slack = max(1e-3, 16 * torch.finfo(old.dtype).eps) * old.abs().max()
                         if (old - new).abs().max() > slack:

@@ -11,6 +11,7 @@ from torch import nn
 
 from normopt import ops, trees
 from normopt.errors import InputError, summary
+from normopt.graph.calls import invoke
 from normopt.graph.modules import duplicate
 from normopt.host import timing
 from normopt.layers.triton import arm, switches
@@ -107,7 +108,7 @@ def _time_kernels(armed: nn.Module, portable: nn.Module, inputs: tuple[Any, ...]
         return f"The Triton kernels are right, but none is faster than torch at the example's shape. {others}"
 
     def call(model: nn.Module) -> None:
-        model(*trees.fresh(inputs))  # a model may write to its input
+        invoke(model, *trees.fresh(inputs))  # a model may write to its input
 
     with torch.no_grad():
         calls = {"with": functools.partial(call, armed), "without": functools.partial(call, portable)}

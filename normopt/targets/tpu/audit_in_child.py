@@ -16,6 +16,7 @@ from torch_xla.debug import metrics
 
 from normopt import trees
 from normopt.graph.callers import Callers
+from normopt.graph.calls import invoke
 
 Place = tuple[str, str, str | None]  # a module's path, the phase, and a line of code
 _SCALAR = "aten::_local_scalar_dense"  # `.item()`, which torch-xla counts as a fallback
@@ -86,7 +87,7 @@ def _step(model: nn.Module, inputs: tuple[Any, ...], train: bool, mark: int) -> 
     inputs = trees.map_tensors(lambda x: x.to(torch_xla.device()), inputs)
     watcher = _Watcher(model)
     with torch.set_grad_enabled(train), watcher:
-        output = model(*inputs)
+        output = invoke(model, *inputs)
     watcher.note("a scripted or compiled function", ("", "forward", None))
     if losses := [y.float().square().mean() for y in trees.tensors(output) if y.requires_grad and train]:
         torch.stack(losses).sum().backward()

@@ -4,7 +4,7 @@ from torch import nn
 
 from normopt.errors import BackendMissing, InputError
 from normopt.formats.stablehlo import STABLEHLO
-from normopt.graph.shapes import Inputs
+from normopt.graph.calls import Inputs
 from normopt.report.records import Report
 from normopt.targets.base import Candidate, Target
 from normopt.targets.tpu import audit, estimates

@@ -29,6 +29,7 @@ class LoadedModel:
     weights: str  # where they came from, in words
     preprocessing: Preprocessing | None
     notices: list[str] = field(default_factory=list)
+    labels: list[str] | None = None  # the classes' names by index, where the weights are known to have them
 
 
 def load_model(

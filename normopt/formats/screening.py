@@ -35,8 +35,8 @@ _SIZE_SYNTAX = (
     ast.Tuple, ast.Load, ast.operator, ast.unaryop, ast.cmpop, ast.boolop,
 )  # fmt: skip
 _CONTAINERS = (None, "builtins.tuple", "builtins.list", "builtins.dict", "collections.OrderedDict")
-# `__torch__.torchvision.ops.misc` names a class, not an operator.
-_FOREIGN_OPERATOR = r"(?<!__torch__\.torchvision\.)\bops\.(?!prim\.|aten\.|torchvision\.)\w+"
+# `__torch__.torchvision.ops.misc` and `__torch__.normopt.ops.padding` name Python modules, not operators.
+_FOREIGN_OPERATOR = r"(?<!__torch__\.torchvision\.)(?<!__torch__\.normopt\.)\bops\.(?!prim\.|aten\.|torchvision\.)\w+"
 _QUOTING = re.compile(r"['\"\\\n\r()]")
 
 

@@ -51,6 +51,7 @@ def time_bundle(
     threads: int | None,
     seconds: float,
     peers: Iterable[str] = (),
+    second_runtimes: bool = False,
 ) -> BundleTimings:
     bundle = Reopened(folder)
     if altered := bundle.manifest.altered_files(bundle.folder):
@@ -77,10 +78,17 @@ def time_bundle(
                 if format.untimed:
                     notices.append(f"{format.path} is not timed: {format.untimed}.")
                 elif written.dynamic_batch or batch == own_batch:
+                    path, arguments = bundle.folder / format.path, written.arguments(inputs)
                     with quiet():
-                        calls[format.path] = functools.partial(
-                            format.load(bundle.folder / format.path), *trees.tensors(inputs)
-                        )
+                        calls[format.path] = functools.partial(format.load(path), *arguments)
+                    if second_runtimes and format.second and format.second.installed():
+                        label = f"{format.path} on {format.second.name}"
+                        try:
+                            call = functools.partial(format.second.load(path), *arguments)
+                            call()
+                            calls[label] = call
+                        except Exception as error:
+                            notices.append(f"{label} is not timed: {summary(error)}")
                 else:
                     notices.append(f"{format.path} is not timed: it takes only a batch of {own_batch}.")
         own, setup = list(calls), {}

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from normopt import trees
-from normopt.formats import onnx
+from normopt.formats.base import Runner
+from normopt.formats.onnx.runtimes import OPENVINO, load
+from normopt.graph.calls import split
 from normopt.graph.modules import duplicate
 
 Call = Callable[[], Any]
@@ -31,19 +33,29 @@ def _compile(model: nn.Module, inputs: tuple[Any, ...]) -> Call:
     return call
 
 
-def _plain_onnx(model: nn.Module, inputs: tuple[Any, ...]) -> Call:
-    tensors = trees.tensors(inputs)
+def _plain_onnx(load: Callable[[Path], Runner], model: nn.Module, inputs: tuple[Any, ...]) -> Call:
+    args, keywords, method = split(inputs)
+    if method != "forward":
+        vars(model)["forward"] = getattr(model, method)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "plain.onnx")
-        torch.onnx.export(model, inputs, path, input_names=onnx.input_names(len(tensors)), dynamo=True, verbose=False)
-        return functools.partial(onnx.load(path), *tensors)
+        torch.onnx.export(model, args, path, kwargs=keywords, dynamo=True, verbose=False, external_data=False)
+        call = functools.partial(load(path), *trees.tensors(inputs))
+    call()
+    return call
 
 
+_ON_OPENVINO = f"plain ONNX on {OPENVINO.name}"
 PEERS: dict[str, Callable[[nn.Module, tuple[Any, ...]], Call]] = {
     "jit optimize": _jit_optimize,
     "torch.compile": _compile,
-    "plain ONNX": _plain_onnx,
+    "plain ONNX": functools.partial(_plain_onnx, load),
+    _ON_OPENVINO: functools.partial(_plain_onnx, OPENVINO.load),
 }
+
+
+def installed_peers() -> list[str]:
+    return [name for name in PEERS if name != _ON_OPENVINO or OPENVINO.installed()]
 
 
 def prepare(name: str, model: nn.Module, inputs: tuple[Any, ...]) -> Call:

@@ -38,10 +38,7 @@ class Bundle:
             self.probes = tensors.load_probes(manifest.probes, self.folder, self.dtype)
             self.example = self.probes["example"].inputs
             self.preprocessing = Preprocessing(**manifest.preprocessing) if manifest.preprocessing else None
-            self.exports = {
-                name: Written(entry["dynamic_batch"], entry["any_resolution"])
-                for name, entry in manifest.exports.items()
-            }
+            self.exports = {name: Written.from_table(entry) for name, entry in manifest.exports.items()}
             listed = {file.partition("/")[0] for file in manifest.checksums}
             for name, format in FORMATS.items():
                 if (name in self.exports) != (format.path in listed):

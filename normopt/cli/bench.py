@@ -82,9 +82,9 @@ def _bench_bundle(
 ) -> None:
     with screen.working():
         from normopt.bench.bundles import time_bundle
-        from normopt.bench.peers import PEERS
+        from normopt.bench.peers import installed_peers
 
-        result = time_bundle(bundle, model, batch_size, threads, seconds, PEERS if peers else ())
+        result = time_bundle(bundle, model, batch_size, threads, seconds, installed_peers() if peers else (), True)
     screen.document(dataclasses.asdict(result))
     screen.out.print(f"{bundle}, batch {result.batch_size}, {result.threads} threads", style="bold", soft_wrap=True)
     table = Table("", box=None)

@@ -67,6 +67,16 @@ NoAudit = Annotated[bool, _option("--no-audit", None, _TPU, "Do not run the mode
 Tpu = Annotated[
     str | None, _option("--tpu", "|".join(TPUS), _TPU, "Compile for this chip, and show the compiler's estimates.")
 ]
+_FILES = "The files"
+Dynamic = Annotated[
+    list[str] | None, _option("--dynamic", "batch,height,width", _FILES, "The axes that the files must leave open.")
+]
+Opset = Annotated[int | None, _option("--opset", "N", _FILES, "For ONNX: 17 or more. Default: 20.")]
+InputNames = Annotated[list[str] | None, _option("--input-name", "NAME", _FILES, "For ONNX: once for each input.")]
+OutputNames = Annotated[list[str] | None, _option("--output-name", "NAME", _FILES, "For ONNX: once for each output.")]
+EmbedPreprocessing = Annotated[
+    bool, _option("--embed-preprocessing", None, _FILES, "Take uint8 images as N x H x W x C, and normalise them.")
+]
 Architecture = Annotated[
     str | None, Option("--model", metavar="MODEL", help="The architecture, for a bundle made from your own code.")
 ]

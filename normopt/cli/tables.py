@@ -8,7 +8,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from normopt.formats import FORMATS
 from normopt.targets import TARGETS
 
 if TYPE_CHECKING:
@@ -90,11 +89,23 @@ def _checks(report: "Report") -> Iterator[tuple[str, Text]]:
         yield "your inputs", Text.assemble(_mark(row.passed), text)
 
 
-def _loading_line(report: "Report") -> str:
-    for file in report.files:
-        if file.verdict and file.format == TARGETS[report.target].served and (line := FORMATS[file.format].opening):
-            return line.format(path=f"{report.bundle}/{file.path}")
-    return f'model = normopt.load("{report.bundle}"{", model=YourModel()" if report.source == "code" else ""})'
+def _hand_over(console: Console, report: "Report") -> None:
+    """The module, unless a file is what people run; and then each file."""
+    from normopt.report import handover
+
+    files = [file for file in report.files if file.verdict]
+    served = any(file.format == TARGETS[report.target].served for file in files)
+    ending = "" if served else " Load it with:"
+    console.print(Text.assemble(("Published ", "bold green"), f"{report.bundle}.{ending}"), soft_wrap=True)
+    if not served:
+        model = ", model=YourModel()" if report.source == "code" else ""
+        console.print(Text(f'  model = normopt.load("{report.bundle}"{model})'), soft_wrap=True)
+    for file in files:
+        console.print(Text(file.path, "bold"), soft_wrap=True)
+        for name, fact in handover.facts(file):
+            console.print(Text.assemble((f"  {name:9}", "cyan"), fact), soft_wrap=True)
+        for line in (handover.usage(file, f"{report.bundle}/{file.path}") or "").splitlines():
+            console.print(Text(f"    {line}"), soft_wrap=True)
 
 
 def print_table(console: Console, table: Table) -> None:
@@ -120,5 +131,4 @@ def show(console: Console, report: "Report", *, changes: bool = True, in_full: b
     for notice in report.notices:
         console.print(Text.assemble(("Note: ", "yellow"), notice), soft_wrap=True)
     if changes and report.bundle:
-        console.print(Text.assemble(("Published ", "bold green"), f"{report.bundle}. Load it with:"), soft_wrap=True)
-        console.print(f"  {_loading_line(report)}", soft_wrap=True)
+        _hand_over(console, report)

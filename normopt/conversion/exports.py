@@ -1,5 +1,6 @@
 """Choose the formats, and run exported files against the original's answers."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -7,26 +8,39 @@ from typing import Any
 
 from normopt import trees
 from normopt.conversion.options import Options
-from normopt.errors import BackendMissing, CheckFailed, summary
+from normopt.conversion.requests import SIZED
+from normopt.errors import BackendMissing, CheckFailed, InputError, summary
 from normopt.formats import FORMATS
-from normopt.formats.base import Runner, Written
+from normopt.formats.axes import Axes
+from normopt.formats.base import Format, Port, Runner, Signature, Written, input_names
 from normopt.graph.shapes import batch_size
 from normopt.host.progress import quiet, step
 from normopt.models.data import UserInputs
 from normopt.models.loading import LoadedModel
 from normopt.report.records import FileReport, Report
 from normopt.targets.base import Candidate
-from normopt.verification.compare import Expected, InOrder, Tolerance
+from normopt.verification.compare import NOT_A_TENSOR, Expected, InOrder, Tolerance, dtype_name
 from normopt.verification.dataset import check_stream
 from normopt.verification.judge import differences
+from normopt.verification.reference import run
 from normopt.verification.verdict import Verdict
 
 _STREAM_BATCH = 4
+HALF_NOT_SHOWN = (
+    "{file} is float16, but {runtime} computes in float32 on a CPU. Its check shows that the graph is right, "
+    "not that no inner value overflows on a GPU: run it there on real data too."
+)
 
 
 def resolve_formats(options: Options) -> tuple[list[str], list[str]]:
     """The formats to write, and notices about default ones that are left out. One that is asked for must be there."""
     names = options.make_target().formats if options.formats is None else options.formats
+    for owner in FORMATS if options.opset or options.input_names or options.output_names else ():
+        if owner not in names and (idle := [name for name in FORMATS[owner].options if getattr(options, name)]):
+            flag = f"--{idle[0].replace('_', '-').removesuffix('s')}"
+            raise InputError(f"{flag} is for the {owner} format, which is not being written. Add --format {owner}.")
+    if not names and (options.dynamic or options.embed_preprocessing):
+        raise InputError("--dynamic and --embed-preprocessing are for the files, and none is being written.")
     absent = {name: cause for name in names if (cause := FORMATS[name].missing())}
     for name, cause in absent.items() if options.formats is not None else ():
         raise BackendMissing(f"Cannot write {name}: {cause}.")
@@ -38,44 +52,108 @@ def user_inputs(loaded: LoadedModel, options: Options) -> UserInputs | None:
     return None if options.inputs is None else UserInputs(options.inputs, loaded.example, loaded.preprocessing)
 
 
-def _on_tensors(runner: Runner, *inputs: Any) -> Any:
+def _on_tensors(runner: Runner, written: Written, *inputs: Any) -> Any:
     with quiet():
-        return InOrder(trees.tensors(runner(*trees.tensors(inputs))))
+        return InOrder(trees.tensors(runner(*written.arguments(inputs))))
 
 
-def open_export(folder: Path, name: str) -> Callable[..., Any]:
+def open_export(load: Callable[[Path], Runner], path: Path, written: Written) -> Callable[..., Any]:
     """The file as a function of the model's own arguments."""
-    format = FORMATS[name]
     with quiet():
-        return functools.partial(_on_tensors, format.load(folder / format.path))
+        return functools.partial(_on_tensors, load(path), written)
 
 
 def check_export(
-    folder: Path, name: str, written: Written, probes: dict[str, Expected], tolerance: Tolerance
+    folder: Path,
+    name: str,
+    written: Written,
+    probes: dict[str, Expected],
+    tolerance: Tolerance,
+    everywhere: bool = False,
 ) -> FileReport:
-    """Load the file on its runtime, and run each probe whose shape it takes."""
-    format = FORMATS[name]
-    taken = {"example": True, "batch": written.dynamic_batch, "resolution": written.any_resolution}
+    """Load the file on its runtime, or `everywhere` that it runs, and run each probe whose shape it takes."""
+    format, axes = FORMATS[name], written.open_axes()
+    taken = {"example": True, "batch": written.dynamic_batch, **dict.fromkeys(SIZED, True)}
+    taken["resolution"] = written.any_resolution and SIZED[0] not in probes
+    chosen, path = [probe for kind, probe in probes.items() if taken.get(kind)], folder / format.path
+    parts = (*folder.glob(f"{format.path}*"), *folder.glob(f"{format.path}/**/*"))
+    size = sum(part.stat().st_size for part in parts if part.is_file())
+    file = FileReport(name, format.path, format.runtime, size, written.dynamic_batch, written.any_resolution)
     try:
-        runner = open_export(folder, name)
+        runner = open_export(format.load, path, written)
     except Exception as error:
         cause = str(error) if isinstance(error, CheckFailed) else summary(error)
-        verdict = Verdict.failure(f"{format.runtime} does not load it: {cause.rstrip('.')}")
-    else:
-        chosen = [probe for kind, probe in probes.items() if taken.get(kind)]
-        verdict = Verdict.of(differences(runner, chosen, tolerance))
-    parts = (*folder.glob(f"{format.path}*"), *folder.glob(f"{format.path}/**/*"))
-    size = sum(path.stat().st_size for path in parts if path.is_file())
-    return FileReport(name, format.path, format.runtime, size, **vars(written), verdict=verdict)
+        return dataclasses.replace(
+            file, verdict=Verdict.failure(f"{format.runtime} does not load it: {cause.rstrip('.')}")
+        )
+    example = probes["example"].inputs
+    file = dataclasses.replace(
+        described(file, format.signature(path) if format.signature else _observed(written, example, chosen)),
+        verdict=Verdict.of(differences(runner, chosen, tolerance)),
+        open_axes=list(axes),
+        example_shapes=[list(x.shape) for x in written.arguments(example)],
+    )
+    if everywhere and file.verdict:
+        return on_second_runtime(file, format, lambda load: open_export(load, path, written), chosen, tolerance)
+    return file
 
 
-def check_user_inputs(candidate: Candidate, folder: Path, inputs: UserInputs, report: Report) -> None:
+def described(file: FileReport, signature: Signature) -> FileReport:
+    notices = [HALF_NOT_SHOWN.format(file=file.path, runtime=file.runtime)] if signature.half else []
+    ports: dict[str, Any] = {"inputs": signature.inputs, "outputs": signature.outputs}
+    return dataclasses.replace(file, **ports, opset=signature.opset, ir_version=signature.ir_version, notices=notices)
+
+
+def on_second_runtime(
+    file: FileReport,
+    format: Format,
+    opened: Callable[[Callable[[Path], Runner]], Callable[..., Any]],
+    probes: list[Expected],
+    tolerance: Tolerance,
+) -> FileReport:
+    """Wrong numbers there are a failure. That it cannot run the file at all is only a notice."""
+    if not (format.second and format.second.installed()):
+        return file
+    try:
+        runner = opened(format.second.load)
+        run(runner, probes[0].inputs)
+    except Exception as error:
+        notice = f"{format.second.name} does not run {file.path}: {summary(error)}"
+        return dataclasses.replace(file, notices=[*file.notices, notice])
+    verdict = Verdict.of(differences(runner, probes, tolerance))
+    return dataclasses.replace(file, second_runtime=format.second.name, second_verdict=verdict)
+
+
+def _observed(written: Written, example: tuple[Any, ...], probes: list[Expected]) -> Signature:
+    """For a file that declares nothing: an output's axis is open if it differs between the probes."""
+    tensors = written.arguments(example)
+    shapes = Axes(tensors if written.pixels else example).shapes(tensors, {axis: axis for axis in written.open_axes()})
+    inputs = zip(input_names(example), tensors, shapes, strict=True)
+    batches = [batch_size(probe.inputs) for probe in probes]
+    outputs = []
+    for name in (name for name, dtype in probes[0].dtypes.items() if dtype != NOT_A_TENSOR):
+        seen = [
+            list(sizes) for sizes in zip(*(p.outputs[name].shape for p in probes if name in p.outputs), strict=False)
+        ]
+        shape: list[int | str] = [s[0] if len(set(s)) == 1 else "batch" if s == batches else "?" for s in seen]
+        outputs.append(Port(name, probes[0].dtypes[name], shape))
+    return Signature([Port(name, dtype_name(x.dtype), shape) for name, x, shape in inputs], outputs)
+
+
+def check_user_inputs(
+    candidate: Candidate, folder: Path, inputs: UserInputs, report: Report, exports: dict[str, Written]
+) -> None:
     """Add to the report how the module, and each file that has passed so far, does on the user's inputs."""
     files, probes = [file for file in report.files if file.verdict], candidate.probes
     with step("Checking your inputs", report.seconds):
-        candidates = {"module": candidate.model} | {file.path: open_export(folder, file.format) for file in files}
+        candidates = {"module": candidate.model} | {
+            file.path: open_export(FORMATS[file.format].load, folder / file.path, exports[file.format])
+            for file in files
+        }
         flexible = "batch" in probes and all(file.dynamic_batch for file in files)
         size = _STREAM_BATCH if flexible else batch_size(probes["example"].inputs) or 1
         batches = inputs.batches(size, fill=not flexible)
+        if pixels := next((written.pixels for written in exports.values()), None):
+            batches = ((names, pixels.snapped(batch)) for names, batch in batches)
         report.inputs = check_stream(candidate.reference, candidates, batches, candidate.tolerance)
     report.notices += inputs.notices()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from normopt.errors import choose
+from normopt.errors import InputError, choose
 from normopt.formats import FORMATS
 from normopt.targets import TARGETS
 from normopt.targets.tpu import TPUS
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 DTYPES |= {name: name for name in DTYPES.values()}
+AXES = ("batch", "height", "width")
+LOWEST_OPSET = 17
 PathLike = str | os.PathLike[str]
 
 
@@ -45,6 +47,11 @@ class Options:
     audit: bool = True
     strict: bool = False
     tpu: str | None = None
+    dynamic: Sequence[str] = ()
+    opset: int | None = None
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    embed_preprocessing: bool = False
 
     def __post_init__(self) -> None:
         """Gives each name its one spelling."""
@@ -56,10 +63,28 @@ class Options:
             exclude=_several(self.exclude),
             dtype=DTYPES[choose("dtype", self.dtype, DTYPES)] if isinstance(self.dtype, str) else self.dtype,
             tpu=self.tpu and choose("TPU", self.tpu, TPUS),
+            dynamic=_axes(self.dynamic),
+            input_names=_names("--input-name", self.input_names),
+            output_names=_names("--output-name", self.output_names),
         )
+        if self.opset is not None and not (type(self.opset) is int and self.opset >= LOWEST_OPSET):
+            raise InputError(f"--opset must be a whole number from {LOWEST_OPSET} up, not {self.opset!r}.")
 
     def make_target(self) -> "Target":
         return TARGETS[self.target](self.audit, self.strict, self.tpu)
+
+
+def _axes(texts: Iterable[str]) -> tuple[str, ...]:
+    words = (word for text in _several(texts) for word in str(text).replace(",", " ").split())
+    chosen = {choose("axis", word, AXES, "--dynamic") for word in words}
+    return tuple(axis for axis in AXES if axis in chosen)
+
+
+def _names(flag: str, given: Iterable[str]) -> tuple[str, ...]:
+    names = _several(given)
+    if not all(isinstance(name, str) and name.strip() and name.isprintable() for name in names):
+        raise InputError(f"{flag} must be text that is not empty, not {list(names)}.")
+    return names
 
 
 def _several(names: Iterable[str]) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from normopt.conversion.checks import Checks
 from normopt.conversion.exports import resolve_formats, user_inputs
 from normopt.conversion.options import Options, PathLike
 from normopt.conversion.recipe import Recipe, recipe_for
+from normopt.conversion.requests import request_of
 from normopt.conversion.rewrite import Rewritten, rewrite
 from normopt.conversion.saving import Conversion, write_bundle
 from normopt.errors import CheckFailed, InputError
@@ -45,13 +46,23 @@ class Result:
         force: bool = False,
         inputs: PathLike | None = None,
         tpu: str | None = None,
+        dynamic: Sequence[str] | None = None,
+        opset: int | None = None,
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+        embed_preprocessing: bool | None = None,
     ) -> Path:
         """Export, check each file on its runtime, and publish a bundle. `report` then covers the files too.
 
         `formats` defaults to the target's. `inputs` is a folder of images or a file of arrays to check on as well.
         `tpu`, such as "v5e", has the TPU compiler build the StableHLO, and puts its estimates in the report.
+        `dynamic` names the axes that the files must leave open, of "batch", "height" and "width". `opset` and the
+        names are for ONNX. With `embed_preprocessing`, the files take uint8 images as N x H x W x C.
         """
-        options = dataclasses.replace(self._conversion.options, formats=formats, inputs=inputs, tpu=tpu)
+        asked = {"dynamic": dynamic, "opset": opset, "input_names": input_names, "output_names": output_names}
+        asked |= {"embed_preprocessing": embed_preprocessing}
+        given: dict[str, Any] = {name: value for name, value in asked.items() if value is not None}
+        options = dataclasses.replace(self._conversion.options, formats=formats, inputs=inputs, tpu=tpu, **given)
         destination = Path(directory).expanduser()
         self.report = write_bundle(dataclasses.replace(self._conversion, options=options), destination, force)
         return destination
@@ -118,6 +129,7 @@ def load_named(model: str, options: Options) -> LoadedModel:
         input_shapes=options.input_shapes,
     )
     user_inputs(loaded, options)
+    request_of(loaded, options)
     return loaded
 
 

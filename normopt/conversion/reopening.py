@@ -10,6 +10,7 @@ from normopt.conversion.checks import Checks
 from normopt.conversion.exports import check_export, check_user_inputs
 from normopt.conversion.options import Options, PathLike
 from normopt.conversion.recipe import Recipe
+from normopt.conversion.requests import SIZED
 from normopt.conversion.rewrite import rewrite
 from normopt.errors import BackendMissing, CheckFailed
 from normopt.formats import FORMATS
@@ -46,7 +47,8 @@ class Reopened(Bundle):
             rewritten = rewrite(original, self.example, self._recipe, self.dtype)
         rewritten.describe_in(report)
         loaded = LoadedModel(original, self.example, report.model, self.source, report.weights, self.preprocessing)
-        checks = Checks(loaded, rewritten, report, self.tolerance, self.probes)
+        probes = {kind: probe for kind, probe in self.probes.items() if kind not in SIZED}  # those are for the files
+        checks = Checks(loaded, rewritten, report, self.tolerance, probes)
         setbacks = checks.run(Options(target=report.target, audit=False).make_target())
         original = checks.candidate.reference.rounded
         if not report.verdict and not Verdict.of(differences(original, self.probes.values(), Tolerance())):
@@ -91,11 +93,13 @@ def verify_bundle(
             absent.append(f"{format.path} could not be checked: {cause}.")
         elif not any(file.startswith(format.path) for file in altered):  # a changed file is not even opened
             with step(f"Checking {format.path} on {format.runtime}", report.seconds):
-                report.files.append(check_export(opened.folder, name, written, opened.probes, opened.tolerance))
+                file = check_export(opened.folder, name, written, opened.probes, opened.tolerance, everywhere=True)
+            report.files.append(file)
+            report.notices += file.notices
     if opened.can_rebuild(model) or data is not None or not opened.exports:
         candidate, _ = opened.check_module(model)
         if data is not None and report.verdict:
-            check_user_inputs(candidate, opened.folder, data, report)
+            check_user_inputs(candidate, opened.folder, data, report, opened.exports)
     else:
         report.notices.append(
             "Only the exported files were checked, against the stored outputs. The module is your own code "

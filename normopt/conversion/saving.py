@@ -12,10 +12,11 @@ from normopt.bundle import manifest, tensors
 from normopt.bundle.publish import staged
 from normopt.conversion.exports import check_export, check_user_inputs, resolve_formats, user_inputs
 from normopt.conversion.options import Options
+from normopt.conversion.requests import file_probes, frozen_arguments, request_of
 from normopt.conversion.rewrite import Rewritten
-from normopt.errors import CheckFailed, ExportError, NormoptError
+from normopt.errors import CheckFailed, ExportError, InputError, NormoptError
 from normopt.formats import FORMATS
-from normopt.formats.base import Subject
+from normopt.formats.base import Request, Subject, Written
 from normopt.graph.modules import cast, seeded
 from normopt.host.progress import log, quiet, step
 from normopt.models import sources
@@ -24,7 +25,7 @@ from normopt.models.sources import Source
 from normopt.report.page import render
 from normopt.report.records import FileReport, Report
 from normopt.targets.base import Candidate
-from normopt.verification.compare import Tolerance
+from normopt.verification.compare import Expected, Tolerance
 from normopt.verification.judge import differences
 from normopt.verification.verdict import Verdict
 
@@ -49,7 +50,9 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
     names, notices = resolve_formats(options)
     names = list(dict.fromkeys(names + target.added_formats()))
     report.notices += notices
-    model, probes = candidate.model, candidate.probes
+    request = request_of(conversion.loaded, options)
+    required = required or bool(request.dynamic or request.pixels)
+    model, probes = candidate.model, file_probes(candidate, request)
     mode = model.training
     try:
         with staged(destination, force) as folder, seeded():
@@ -57,9 +60,9 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
             tensors.save_weights(conversion.loaded.module, folder)
             stored_probes = tensors.save_probes(probes, conversion.loaded.module, folder)
             source = _rebuildable_source(conversion, report)
-            report.files = _export(conversion, names, folder, report)
+            exports = _export(conversion, request, probes, names, folder, report)
             if inputs is not None and report.passed:
-                check_user_inputs(candidate, folder, inputs, report)
+                check_user_inputs(candidate, folder, inputs, report, exports)
             target.check_files(candidate, folder, report)
             if not report.passed:
                 raise CheckFailed(" ".join([*report.failures(), "Nothing was published."]), report)
@@ -68,7 +71,7 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
             if required and unwritten and len(unwritten) == len(names):
                 raise ExportError(" ".join([*unwritten, "Nothing was published."]), report)
             with step("Publishing"):
-                _write_records(conversion, report, source, stored_probes, folder)
+                _write_records(conversion, report, source, stored_probes, exports, folder)
     finally:
         model.train(mode)
     report.bundle = str(destination)
@@ -77,29 +80,50 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
     return report
 
 
-def _export(conversion: Conversion, names: list[str], folder: Path, report: Report) -> list[FileReport]:
-    rewritten, probes = conversion.rewritten, conversion.candidate.probes
+def _export(
+    conversion: Conversion,
+    request: Request,
+    probes: dict[str, Expected],
+    names: list[str],
+    folder: Path,
+    report: Report,
+) -> dict[str, Written]:
+    """Adds each file to the report, and returns what those that were written take."""
+    rewritten, candidate, example = conversion.rewritten, conversion.candidate, probes["example"].inputs
     batch, resolution = (probes[kind].inputs if kind in probes else None for kind in ("batch", "resolution"))
-    subject = Subject(
-        rewritten.model, probes["example"].inputs, batch, resolution, rewritten.value_branch, rewritten.batch_branch
-    )
-    files = []
+    hints = rewritten.value_branch, rewritten.batch_branch
+    subject = Subject(rewritten.model, example, batch, resolution, *hints, request, candidate.reference.rounded)
+    frozen = frozen_arguments(conversion.loaded.module, example)
+    exports = {}
     for name in names:
         format = FORMATS[name]
         path = folder / format.path
         try:
             with step(f"Exporting {format.path}", report.seconds), quiet():
-                written = format.export(subject, path)
+                written = dataclasses.replace(format.export(subject, path), pixels=request.pixels)
+            if closed := [axis for axis in request.dynamic if axis not in written.open_axes()]:
+                raise ExportError(f"the {closed[0]} cannot stay open in this format, for this model")
+        except InputError:
+            raise
         except Exception as error:
             log.debug("%s failed", format.path, exc_info=True)
             _raise_if_disk_error(error)
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             problem = error if isinstance(error, ExportError) else subject.unexportable(error)
-            files.append(FileReport(name, format.path, format.runtime, problem=str(problem)))
-        else:
-            with step(f"Checking {format.path} on {format.runtime}", report.seconds):
-                files.append(check_export(folder, name, written, probes, conversion.candidate.tolerance))
-    return files
+            report.files.append(FileReport(name, format.path, format.runtime, problem=str(problem)))
+            continue
+        with step(f"Checking {format.path} on {format.runtime}", report.seconds):
+            file = check_export(folder, name, written, probes, candidate.tolerance)
+        exports[name] = written
+        report.files.append(dataclasses.replace(file, frozen=frozen))
+        report.notices += file.notices
+        if written.fixed_batch:
+            size = subject.axes.sizes["batch"]
+            report.notices.append(f"{format.path} takes only a batch of {size}: {written.fixed_batch}.")
+    if frozen and exports:
+        values = ", ".join(f"{name} = {value}" for name, value in frozen.items())
+        report.notices.append(f"The files hold as constants: {values}. To keep one an input, pass it as a tensor.")
+    return exports
 
 
 def _raise_if_disk_error(error: BaseException | None) -> None:
@@ -131,7 +155,9 @@ def _rebuildable_source(conversion: Conversion, report: Report) -> Source:
     return Source("code", f"{kind.__module__}:{kind.__qualname__}")
 
 
-def _write_records(conversion: Conversion, report: Report, source: Source, probes: dict, folder: Path) -> None:
+def _write_records(
+    conversion: Conversion, report: Report, source: Source, probes: dict, exports: dict[str, Written], folder: Path
+) -> None:
     report.source = source.kind
     (folder / "report.json").write_text(json.dumps(report.to_dict(), indent=2) + "\n", "utf-8")
     (folder / "report.html").write_text(render(report), "utf-8")
@@ -147,11 +173,7 @@ def _write_records(conversion: Conversion, report: Report, source: Source, probe
         recipe=report.recipe,
         preprocessing=dataclasses.asdict(preprocessing) if preprocessing else None,
         probes=probes,
-        exports={
-            file.format: {"dynamic_batch": file.dynamic_batch, "any_resolution": file.any_resolution}
-            for file in report.files
-            if file.verdict
-        },
+        exports={name: written.to_table() for name, written in exports.items()},
         libraries=manifest.library_versions(),
         checksums=manifest.checksums(folder),
     ).write(folder)

@@ -1,9 +1,10 @@
 """What a format provides, and the model in the form that exporters take."""
 
 import inspect
+import math
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,28 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.errors import ExportError, summary
-from normopt.graph.calls import invoke
-from normopt.graph.modules import duplicate
+from normopt.formats.axes import Axes, Sizes
+from normopt.formats.pixels import OnPixels, Pixels
+from normopt.formats.places import is_model_code, place
+from normopt.graph.calls import Inputs, invoke, split
+from normopt.graph.modules import duplicate, seeded
+from normopt.graph.state import unchanged
 from normopt.layers.layout import enter_layout, restore_layout
+from normopt.verification.compare import relative_error
 
 Runner = Callable[..., Any]  # takes the tensors of the model's arguments, in order
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked of the files."""
+
+    dynamic: tuple[str, ...] = ()  # the axes that must stay open
+    opset: int | None = None
+    input_names: tuple[str, ...] = ()
+    output_names: tuple[str, ...] = ()
+    pixels: Pixels | None = None  # the preprocessing that the file does itself
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -25,6 +43,53 @@ class Written:
 
     dynamic_batch: bool = False
     any_resolution: bool = False
+    open_side: str | None = None  # the height or the width, if only one is open
+    fixed_batch: str | None = None  # why the batch is fixed, if the model takes others
+    pixels: Pixels | None = None  # the preprocessing that it does itself
+
+    @classmethod
+    def along(cls, axes: Collection[str], fixed_batch: str | None = None) -> "Written":
+        sides = [name for name in axes if name != "batch"]
+        return cls("batch" in axes, len(sides) == 2, sides[0] if len(sides) == 1 else None, fixed_batch)
+
+    @classmethod
+    def from_table(cls, table: dict[str, Any]) -> "Written":
+        pixels = table.get("pixels")
+        pixels = pixels and Pixels(*(tuple(map(float, pixels[key])) for key in ("mean", "std")))
+        return cls(table["dynamic_batch"], table["any_resolution"], table.get("open_side"), None, pixels)
+
+    def to_table(self) -> dict[str, Any]:
+        """For the manifest."""
+        return {key: value for key, value in asdict(self).items() if value is not None and key != "fixed_batch"}
+
+    def arguments(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        """What the file takes for these inputs of the model."""
+        return self.pixels.as_arguments(inputs) if self.pixels else tuple(trees.tensors(inputs))
+
+    def open_axes(self) -> tuple[str, ...]:
+        sides = ("height", "width") if self.any_resolution else (self.open_side,) if self.open_side else ()
+        return ("batch", *sides) if self.dynamic_batch else sides
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a file."""
+
+    name: str
+    dtype: str
+    shape: list[int | str]  # an open axis has a name
+
+    def text(self) -> str:
+        return f"{self.name}: {self.dtype} [{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: list[Port]
+    outputs: list[Port]
+    opset: int | None = None
+    ir_version: int | None = None
+    half: bool = False  # whether most of its weights are float16
 
 
 class _Adapter(nn.Module):
@@ -60,7 +125,10 @@ def _adapted(model: nn.Module, example: tuple[Any, ...], outputs: list[str], fla
 
 
 class Subject:
-    """A model to export, with inputs that it is known to accept. The other inputs may be None."""
+    """A model to export, with inputs that it is known to accept. The other inputs may be None.
+
+    `original` is what the files are compared with at other sizes, if that is not the model itself.
+    """
 
     def __init__(
         self,
@@ -70,40 +138,73 @@ class Subject:
         other_resolution: tuple[Any, ...] | None,
         value_branch: str | None,
         batch_branch: bool,
+        request: Request | None = None,
+        original: nn.Module | None = None,
     ) -> None:
-        with torch.no_grad():
+        self.request = request or Request()
+        original = duplicate(model if original is None else original, share_tensors=True).eval()
+        self.input_names = input_names(example)
+        if pixels := self.request.pixels:
+            model, original = OnPixels(model, pixels, example), OnPixels(original, pixels, example)
+            example = pixels.as_arguments(example)
+            other_batch, other_resolution = (x and pixels.as_arguments(x) for x in (other_batch, other_resolution))
+        with torch.no_grad(), unchanged(model):
             output = invoke(model, *(arguments := trees.fresh(example)))
         self.output_names = [name for name, leaf in trees.leaves(output) if isinstance(leaf, Tensor)]
         plain = trees.outline(trees.plain(output, self.output_names)) == trees.outline(output)
-        plain = plain and all(
-            isinstance(x, Tensor) and all(x is not y for y in trees.tensors(output)) for x in arguments
+        plain = (
+            plain
+            and not self.request.pixels
+            and all(isinstance(x, Tensor) and all(x is not y for y in trees.tensors(output)) for x in arguments)
         )
         self._arguments = model, example, self.output_names
+        self._original = _adapted(original, example, self.output_names, flat=True)
         self.module = model if plain else _adapted(*self._arguments)
+        self.axes = Axes(example)
         self.example = tuple(trees.tensors(example))
         self.other_batch = other_batch and tuple(trees.tensors(other_batch))
         self.other_resolution = other_resolution and tuple(trees.tensors(other_resolution))
         self.value_branch = value_branch
         self.batch_branch = batch_branch
-        self.programs: dict[bool, torch.export.ExportedProgram] = {}  # by whether the batch is dynamic
+        self.captures: dict[tuple[str, ...], Any] = {}  # by the axes that are open
 
     def flattened(self) -> nn.Module:
         """The model with all its outputs in one tuple."""
         return _adapted(*self._arguments, flat=True)
 
+    def answer(self, inputs: tuple[Tensor, ...]) -> list[Tensor] | None:
+        """None if the model refuses these inputs."""
+        try:
+            return _run(self._original, inputs)
+        except Exception:
+            return None
+
+    def accepts(self, sizes: Sizes) -> bool:
+        return self.answer(self.axes.resized(self.example, sizes)) is not None
+
+    def distance(self, program: Runner, inputs: tuple[Tensor, ...], expected: list[Tensor]) -> float:
+        """Raises if the program does."""
+        actual = _run(program, inputs)
+        if [x.shape for x in actual] != [x.shape for x in expected]:
+            return math.inf
+        pairs = ((a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)) for a, b in zip(actual, expected, strict=True))
+        return max((relative_error(a, b) for a, b in pairs), default=0.0)
+
+    def slack(self, program: Runner) -> float:
+        """How far rounding alone may take a program from the model, going by the example."""
+        expected = self.answer(self.example) or []
+        least = max([1e-4, *(4 * torch.finfo(y.dtype).eps for y in expected if y.is_floating_point())])
+        own = self.distance(program, self.example, expected)
+        return max(least, 10 * own) if own < math.inf else least
+
     def agrees(self, program: Runner, inputs: tuple[Tensor, ...] | None) -> bool:
-        """Whether a captured program still does what the module does at another shape."""
-        if inputs is None:
+        """Whether a captured program still does what the model does at another shape."""
+        if inputs is None or (expected := self.answer(inputs)) is None:
             return False
         try:
-            with torch.no_grad(), torch.jit.optimized_execution(False):
-                actual, expected = (trees.tensors(f(*trees.fresh(inputs))) for f in (program, self.module))
-            for a, b in zip(actual, expected, strict=True):
-                slack = max(1e-4, 4 * torch.finfo(b.dtype).eps) * float(b.abs().max()) if b.is_floating_point() else 0
-                torch.testing.assert_close(a, b, rtol=0, atol=slack)
+            return self.distance(program, inputs, expected) <= self.slack(program)
         except Exception:
             return False
-        return True
 
     def without_layout(self) -> nn.Module:
         """A copy without channels_last and its hooks, which TorchScript's compiler cannot read."""
@@ -117,15 +218,29 @@ class Subject:
         return module
 
     def unexportable(self, error: BaseException) -> ExportError:
-        if self.value_branch:
-            return ExportError(f"{self.value_branch}, which this format cannot hold; use torch.where or torch.cond")
+        """Only the author of a model can act on advice about its code, so a library's model gets none."""
         while error.__cause__ is not None:
             error = error.__cause__
-        frames = traceback.walk_tb(error.__traceback__)
-        libraries = ("torch.", "normopt.", "onnx", "sympy.", "contextlib")
-        own = [(f, n) for f, n in frames if not f.f_globals.get("__name__", "torch.").startswith(libraries)]
-        place = f" at {Path(own[-1][0].f_code.co_filename).name}:{own[-1][1]}" if own else ""
-        return ExportError(f"the exporter fails{place} ({summary(error)})")
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        if self.value_branch and "DataDependent" in type(error).__name__:
+            file = next((frame.f_code.co_filename for frame, _ in frames if is_model_code(frame)), "")
+            installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
+            advice = "" if installed else "; use torch.where or torch.cond"
+            return ExportError(f"{self.value_branch}, which this format cannot hold{advice}")
+        where = place(frames)
+        return ExportError(f"the exporter fails{f' at {where}' if where else ''} ({summary(error)})")
+
+
+def _run(function: Runner, inputs: tuple[Tensor, ...]) -> list[Tensor]:
+    with torch.no_grad(), torch.jit.optimized_execution(False), seeded(), unchanged(function):
+        return trees.tensors(function(*trees.fresh(inputs)))
+
+
+def input_names(example: Inputs) -> list[str]:
+    """For each tensor: its keyword, or else `input`, `input_1` and so on."""
+    keywords = {id(x): name for name, x in split(example)[1].items()}
+    names = [keywords.get(id(x)) for x in trees.tensors(example)]
+    return [name if name and names.count(name) == 1 else f"input_{n}" if n else "input" for n, name in enumerate(names)]
 
 
 @dataclass(frozen=True)
@@ -137,4 +252,14 @@ class Format:
     missing: Callable[[], str | None] = lambda: None  # how to install it, if it is not installed
     imports: tuple[str, ...] = ()  # the modules that its exporter is slow to import
     untimed: str | None = None  # why timing it here would mislead
-    opening: str | None = None  # a line of Python that opens the file at {path} without normopt
+    opening: str | None = None  # Python that runs the file at {path} without normopt, on {tensors}, {arrays} or {feed}
+    signature: Callable[[Path], Signature] | None = None  # for a file that declares its inputs and outputs
+    options: tuple[str, ...] = ()  # those of a conversion that are for this format alone
+    second: "Runtime | None" = None  # where else the file runs, if that is installed
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    load: Callable[[Path], Runner]
+    installed: Callable[[], bool]

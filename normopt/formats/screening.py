@@ -104,6 +104,8 @@ def _is_safe_text(text: str, key: str) -> bool:
 def screen_pt2(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         for name, entry in _entries(archive, path).items():
+            if name.startswith("extra/"):  # text that the loader only hands over
+                continue
             if not _PT2_ENTRIES.fullmatch(name):
                 raise _refuse(path, f"the entry {name}")
             if name.endswith(".json") and (suspect := next(_unsafe(json.loads(archive.read(entry))), None)):

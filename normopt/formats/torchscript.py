@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.formats.base import Format, Runner, Subject, Written
+from normopt.formats.decisions import Decisions, survey
 from normopt.formats.screening import screen_torchscript
-from normopt.graph.shapes import batch_size, is_batched
+from normopt.graph.modules import duplicate
+from normopt.graph.state import unchanged
 
 
 def _require_shape(x: Tensor, shape: list[int]) -> Tensor:
@@ -24,22 +26,31 @@ def _require_shape(x: Tensor, shape: list[int]) -> Tensor:
     return x
 
 
+def _require_same(found: Tensor, frozen: list[float], where: str) -> Tensor:
+    if not torch.equal(found.double().flatten().cpu(), torch.tensor(frozen, dtype=torch.float64)):
+        raise ValueError(f"With this input, {where} takes another path than this file holds. Convert again for it.")
+    return found
+
+
 class _Guarded(nn.Module):
-    """A trace runs on any shape, even where it has frozen a size. This refuses the shapes that it gets wrong."""
+    """A trace runs on any shape, even where it has frozen a size. This refuses the inputs that it would get wrong."""
 
     def __init__(self, model: nn.Module, shapes: list[list[int]]) -> None:
         super().__init__()
         self.model = model
         self.shapes = shapes
         self.require = torch.jit.script(_require_shape)
+        self.require_same = torch.jit.script(_require_same)
 
     def forward(self, *inputs: Tensor) -> Any:
-        return self.model(*(self.require(x, shape) for x, shape in zip(inputs, self.shapes, strict=True)))
+        inputs = tuple(self.require(x, shape) for x, shape in zip(inputs, self.shapes, strict=True))
+        with Decisions(self.require_same):
+            return self.model(*inputs)
 
 
 def _trace(module: nn.Module, example: tuple[Tensor, ...]) -> tuple[Any, bool]:
-    """The trace, and whether it turned a size into a constant."""
-    with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
+    """The trace, and whether torch warned that it turned something into a constant."""
+    with torch.no_grad(), unchanged(module), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         traced = torch.jit.trace(module, trees.fresh(example), strict=False, check_trace=False)
     return traced, any(issubclass(warning.category, torch.jit.TracerWarning) for warning in caught)
@@ -50,32 +61,48 @@ def compile_source(subject: Subject) -> Any:
 
 
 def export(subject: Subject, path: Path) -> Written:
-    if subject.value_branch:
-        program = compile_source(subject)
+    module = subject.module
+    decisions = survey(subject.flattened(), subject.example)
+    if decisions.on_values:
+        try:
+            program = compile_source(subject)
+        except Exception as error:
+            raise decisions.unexportable(error) from error
         written = Written(subject.other_batch is not None, subject.other_resolution is not None)
     else:
-        module = subject.module
         try:
-            program, froze_size = _trace(module, subject.example)
+            program, warned = _trace(duplicate(module, share_tensors=True), subject.example)
         except RuntimeError:  # a TorchScript dict or list holds one type only
             module = subject.flattened()
-            program, froze_size = _trace(module, subject.example)
-        dynamic_batch = subject.agrees(program, subject.other_batch) and not subject.batch_branch
-        written = Written(dynamic_batch, not froze_size and subject.agrees(program, subject.other_resolution))
-        if not (written.dynamic_batch and written.any_resolution):
-            written = Written(dynamic_batch)
-            batch = batch_size(subject.example)
-            shapes = [
-                [-1, *x.shape[1:]] if dynamic_batch and is_batched(x, batch) else [*x.shape] for x in subject.example
-            ]
-            program, _ = _trace(_Guarded(module, shapes), subject.example)
-    _save(program, path)
+            program, warned = _trace(duplicate(module, share_tensors=True), subject.example)
+        written = Written(True, True)
+        general = not (warned or decisions.places or subject.batch_branch)
+        if not (general and all(subject.agrees(program, x) for x in (subject.other_batch, subject.other_resolution))):
+            program, written = _guarded(subject, module, decisions)
+    _save(program, path, subject.request.metadata)
     return written
 
 
-def _save(program: Any, path: Path) -> None:
+def _guarded(subject: Subject, module: nn.Module, decisions: Decisions) -> tuple[Any, Written]:
+    """For the example's resolution, and any batch if that is right."""
+
+    def trace(sizes: dict[str, int]) -> Any:
+        shapes = subject.axes.shapes(subject.example, sizes)
+        return _trace(_Guarded(duplicate(module, share_tensors=True), shapes), subject.example)[0]
+
+    if subject.other_batch and not subject.batch_branch:
+        program = trace({"batch": -1})
+        larger = subject.axes.resized(subject.example, {"batch": 2 * subject.axes.sizes["batch"] + 1})
+        if subject.agrees(program, subject.other_batch) and (not decisions.places or subject.agrees(program, larger)):
+            return program, Written(dynamic_batch=True)
+    cause = "the trace holds the path for one batch size" if subject.other_batch else None
+    return trace({}), Written(fixed_batch=cause)
+
+
+def _save(program: Any, path: Path, metadata: dict[str, str]) -> None:
     """Without the debug records, which hold this machine's paths and copies of the source files."""
-    with zipfile.ZipFile(io.BytesIO(program.save_to_buffer())) as full, zipfile.ZipFile(path, "w") as lean:
+    buffer = io.BytesIO(program.save_to_buffer(_extra_files=metadata))
+    with zipfile.ZipFile(buffer) as full, zipfile.ZipFile(path, "w") as lean:
         for entry in full.infolist():
             if not entry.filename.endswith(".debug_pkl"):
                 lean.writestr(entry.filename, full.read(entry), entry.compress_type)
@@ -86,4 +113,5 @@ def load(path: Path) -> Runner:
     return torch.jit.load(path)
 
 
-TORCHSCRIPT = Format("model.torchscript.pt", "TorchScript", export, load)
+_OPENING = "import torch\nmodel = torch.jit.load({path})\noutputs = model({tensors})"
+TORCHSCRIPT = Format("model.torchscript.pt", "TorchScript", export, load, opening=_OPENING)

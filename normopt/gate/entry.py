@@ -30,6 +30,10 @@ class Entry(Options):
             "--format": self.formats or (),
             "--skip": self.skip,
             "--exclude": self.exclude,
+            "--dynamic": [",".join(self.dynamic)] if self.dynamic else [],
+            "--opset": [self.opset] if self.opset else [],
+            "--input-name": self.input_names,
+            "--output-name": self.output_names,
             "--model-arg": [f"{key}={value!r}" for key, value in self.model_args.items()],
             "--input-shape": [",".join(map(str, shape)) for shape in self.input_shapes],
         }
@@ -37,6 +41,7 @@ class Entry(Options):
             options[f"--{key.replace('_', '-')}"] = [] if (value := getattr(self, key)) is None else [value]
         flags = {
             "--train": self.train,
+            "--embed-preprocessing": self.embed_preprocessing,
             "--no-ema": not self.ema,
             "--random-weights": self.random_weights,
             "--strict": self.make_target().audited,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from normopt.conversion.options import DTYPES
+from normopt.conversion.options import AXES, DTYPES, LOWEST_OPSET
 from normopt.errors import InputError, choose
 from normopt.formats import FORMATS
 from normopt.passes import PASSES
@@ -13,6 +13,7 @@ from normopt.targets import TARGETS
 from normopt.toml_files import typed, with_keys
 
 _ALIASES = {"names": "name", "target": "targets", "format": "formats", "input_shape": "input_shapes"}
+_ALIASES |= {"input_name": "input_names", "output_name": "output_names"}
 
 
 def read_settings(table: Mapping[str, Any], folder: Path, where: str) -> dict[str, Any]:
@@ -58,6 +59,15 @@ class _Reader:
             raise self.wrong(key, "a number that is not negative" if zero else "a number above 0")
         return float(value)
 
+    def axes(self, key: str) -> tuple[str, ...]:
+        words = (word for text in self.texts(key) for word in text.replace(",", " ").split())
+        return tuple(choose("axis", word, AXES, self.where) for word in words)
+
+    def opset(self, key: str) -> int:
+        if type(value := self.table[key]) is not int or value < LOWEST_OPSET:
+            raise self.wrong(key, f"a whole number from {LOWEST_OPSET} up")
+        return value
+
     def path(self, key: str) -> str:
         path = self.folder / Path(self.text(key)).expanduser()
         if not path.exists():
@@ -88,6 +98,10 @@ _KEYS: dict[str, Callable[[_Reader, str], Any]] = {
     "formats": lambda reader, key: reader.choices(key, "format", FORMATS),
     "dtype": lambda reader, key: DTYPES[choose("dtype", reader.text(key), DTYPES, reader.where)],
     "expected_failure": lambda reader, key: reader.text(key, "the reason why it fails, in words"),
+    **dict.fromkeys(("input_names", "output_names"), _Reader.texts),
+    "dynamic": _Reader.axes,
+    "opset": _Reader.opset,
+    "embed_preprocessing": _Reader.flag,
     "recipe": _Reader.recipe,
     "model_args": _Reader.arguments,
     "input_shapes": _Reader.shapes,

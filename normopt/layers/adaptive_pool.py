@@ -24,6 +24,8 @@ def _axes(x: Tensor, output_size: Any, rank: int, lowered: bool) -> list[tuple[i
     """Each axis to pool with its new length, the last axis first; none if torch's own operator will do."""
     if torch.jit.is_tracing() or x.dim() - rank not in (1, 2):  # a trace would freeze the indices
         return []
+    if any(isinstance(size, torch.SymInt) for size in x.shape[-rank:]):  # and so would an export with open sizes
+        return []
     counts = output_size if isinstance(output_size, tuple | list) else [output_size] * rank
     axes = [(axis, int(n)) for axis, n in enumerate(counts, x.dim() - rank) if n is not None and n != x.shape[axis]]
     if len(counts) != rank or not all(n and x.shape[axis] for axis, n in axes):

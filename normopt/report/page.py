@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from normopt.report import handover
 from normopt.report.plot import error_by_depth
-from normopt.report.records import CALL_NAMES, PassReport, Report
+from normopt.report.records import CALL_NAMES, FileReport, PassReport, Report
 from normopt.report.tpu import Audit, Compilation
 
 _STYLE = """
@@ -15,6 +16,7 @@ h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid var(--rule); overflow-wrap: anywhere }
 th, .note { color: var(--soft); font-weight: normal }
+pre { overflow-x: auto; font-size: .85rem; margin: .6rem 0 1.5rem }
 summary { cursor: pointer; padding: .2rem 0 }
 details table { margin: 0 0 1rem 1rem; width: calc(100% - 1rem); font-size: .9rem }
 .verdict { color: white; border-radius: 4px; padding: .1rem .6rem; margin-right: .4rem }
@@ -41,6 +43,12 @@ def _pass(report: PassReport) -> str:
     rows += [(site.module, f"kept: {site.detail}") for site in report.refusals]
     title = f"<b>{escape(report.name)}</b>: {len(report.matches)} rewritten, {len(report.refusals)} kept"
     return f"<details><summary>{title}</summary>{_table(('module', 'what happened'), rows)}</details>" if rows else ""
+
+
+def _file(file: FileReport) -> str:
+    lines = handover.usage(file, file.path)
+    table = _table((escape(file.path), file.accepts()), handover.facts(file))
+    return table + (f"<pre>{escape(lines)}</pre>" if lines else "")
 
 
 def _audit(audit: Audit) -> str:
@@ -81,6 +89,7 @@ def render(report: Report) -> str:
         _section(
             "On your inputs", _table(("what", "inputs", "top-1 agreement", "worst input", "its error"), agreement)
         ),
+        _section("The files", "".join(_file(file) for file in report.files if file.verdict)),
         _section("Speed", f"<p>{escape(report.speed.text())}</p>" if report.speed else ""),
         _section("Audit on torch-xla", _audit(report.audit) if report.audit else ""),
         _section("Compiled for a TPU, not run on one", _estimates(report.compilation) if report.compilation else ""),

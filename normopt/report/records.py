@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from normopt.formats.base import Port
 from normopt.passes.base import Site
 from normopt.report.tpu import Audit, Compilation
 from normopt.verification.dataset import Agreement
@@ -47,10 +48,25 @@ class FileReport:
     any_resolution: bool = False
     verdict: Verdict | None = None
     problem: str | None = None
+    open_axes: list[str] = field(default_factory=list)
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    example_shapes: list[list[int]] = field(default_factory=list)  # sizes that its inputs are known to take
+    frozen: dict[str, str] = field(default_factory=dict)  # the model's arguments that it holds as constants
+    opset: int | None = None
+    ir_version: int | None = None
+    second_runtime: str | None = None
+    second_verdict: Verdict | None = None
+    notices: list[str] = field(default_factory=list)
 
     def accepts(self) -> str:
-        batch = "any batch" if self.dynamic_batch else "fixed batch"
-        return f"{batch}, {'any' if self.any_resolution else 'fixed'} resolution"
+        sides = [axis for axis in self.open_axes if axis != "batch"]
+        resolution = "any resolution" if self.any_resolution else f"any {sides[0]}" if sides else "fixed resolution"
+        return f"{'any' if self.dynamic_batch else 'fixed'} batch, {resolution}"
+
+    def checks(self) -> list["Check"]:
+        runs = ((self.runtime, self.verdict), (self.second_runtime or "", self.second_verdict))
+        return [Check(self.path, runtime, verdict, self) for runtime, verdict in runs if verdict is not None]
 
 
 @dataclass(frozen=True)
@@ -121,12 +137,13 @@ class Report:
         module = [Check("module", "PyTorch", self.verdict)] if self.verdict is not None else []
         if self.audit and self.audit.verdict is not None:
             module.append(Check("module on XLA", "XLA on the CPU", self.audit.verdict))
-        return module + [Check(f.path, f.runtime, f.verdict, f) for f in self.files if f.verdict is not None]
+        return module + [check for file in self.files for check in file.checks()]
 
     def failures(self) -> list[str]:
         on_xla = self.audit.verdict if self.audit else None
         verdicts = {"The converted module": self.verdict, "On XLA, the module": on_xla}
         verdicts |= {file.path: file.verdict for file in self.files}
+        verdicts |= {f"On {f.second_runtime}, {f.path}": f.second_verdict for f in self.files if f.verdict}
         found = [_explain(name, verdict) for name, verdict in verdicts.items() if verdict is not None and not verdict]
         found += [f"{row.candidate} differs from the original: {row.reason}." for row in self.inputs if not row.passed]
         return self.problems + found

@@ -6,6 +6,7 @@ import torch
 
 from normopt.bench import peers
 from normopt.bench.memory import peak_bytes
+from normopt.formats.onnx.runtimes import OPENVINO
 
 
 def test_peers_are_timed_and_one_that_fails_is_named(cli, monkeypatch):
@@ -17,8 +18,9 @@ def test_peers_are_timed_and_one_that_fails_is_named(cli, monkeypatch):
     cli("convert sample:tiny_resnet --format torchscript -o out")
     result = json.loads(cli("bench out --peers --seconds 0 --json").stdout)
     prepared = [row["name"] for row in result["rows"] if row["setup_seconds"]]
-    assert prepared == ["jit optimize", "plain ONNX", "idle"]
+    assert [name for name in prepared if "OpenVINO" not in name] == ["jit optimize", "plain ONNX", "idle"]
     assert min(result["rows"], key=lambda row: row["median"])["name"] == "idle"
+    assert ("plain ONNX on OpenVINO in float32" in prepared) == OPENVINO.installed()
     assert result["fastest"] in ("original", "module", "model.torchscript.pt")
     assert "torch.compile is not timed" in result["notices"][0] and "no C++ compiler" in result["notices"][0]
 

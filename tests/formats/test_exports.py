@@ -100,7 +100,7 @@ def test_a_branch_is_kept_where_the_format_can_hold_it_and_named_where_not(tmp_p
 
 def test_an_exporters_failure_names_the_line_in_the_model(tmp_path):
     def forward(self, x):
-        if torch.compiler.is_exporting():
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
             raise RuntimeError("not today")
         return self.conv(x)
 

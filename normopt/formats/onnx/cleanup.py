@@ -70,4 +70,3 @@ def clean_up(model: ir.Model) -> None:
         elif not (folded or rewritten):
             break
     passes.RemoveUnusedOpsetsPass()(model)
-    passes.ClearMetadataAndDocStringPass()(model)  # it holds this machine's paths

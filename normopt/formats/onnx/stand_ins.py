@@ -1,6 +1,7 @@
 """Stand-ins for the ops of a captured program that torch's ONNX exporter refuses, or is slow on."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,6 +45,8 @@ def _stand_in(node: Any) -> Callable[..., Any] | None:
         return _OUT_OF_PLACE[node.target]
     if node.target is _aten.scaled_dot_product_attention.default and node.meta["val"].dim() != 4:
         return _attention_in_4d
+    if node.target in _POOLS and _pools_open_axes(node):
+        return _POOLS[node.target]
     return None
 
 
@@ -66,3 +69,42 @@ def _attention_in_4d(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kw
     options = {name: merged(option) for name, option in kwargs.items()}
     result = _aten.scaled_dot_product_attention.default(*map(merged, (query, key, value, *args)), **options)
     return result.reshape(*query.shape[:-1], value.shape[-1])
+
+
+def _pools_open_axes(node: Any) -> bool:
+    sizes = node.args[0].meta["val"].shape[-len(node.args[1]) :]
+    takes_indices = any(user.args[1:] == (1,) and user.target is operator.getitem and user.users for user in node.users)
+    return not takes_indices and any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
+    """`x` with `axis` split into (window, place in it), and which places are inside. Short windows repeat their end."""
+    size = x.shape[axis]
+    edges = torch.arange(count + 1, device=x.device) * size
+    starts, ends = edges[:-1, None] // count, (edges[1:, None] + count - 1) // count
+    places = starts + torch.arange((size + count - 1) // count + 1, device=x.device)
+    inside = (places < ends)[(..., *(None,) * (x.dim() - 1 - axis))]
+    return x[(*(slice(None),) * axis, torch.minimum(places, ends - 1))], inside
+
+
+def _average_pool(x: Tensor, counts: list[int]) -> Tensor:
+    """The exporter's adaptive pooling has a fixed kernel, which is right for one size only."""
+    if all(isinstance(count, int) and count == 1 for count in counts):
+        return x.mean(list(range(-len(counts), 0)), keepdim=True)
+    for axis, count in enumerate(counts, x.dim() - len(counts)):
+        gathered, inside = _windows(x, axis, count)
+        x = torch.where(inside, gathered / inside.to(x.dtype).sum(1, keepdim=True), 0).sum(axis + 1)
+    return x
+
+
+def _max_pool(x: Tensor, counts: list[int]) -> tuple[Tensor, None]:
+    for axis, count in enumerate(counts, x.dim() - len(counts)):
+        x = _windows(x, axis, count)[0].amax(axis + 1)
+    return x, None
+
+
+_POOLS = {
+    getattr(_aten, f"adaptive_{kind}_pool{rank}d").default: pool
+    for rank in (1, 2, 3)
+    for kind, pool in (("avg", _average_pool), ("max", _max_pool))
+}

@@ -1,0 +1,17 @@
+"""Where in a model's code something happened."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+_MACHINERY = ("torch", "normopt", "onnx", "onnxscript", "onnx_ir", "sympy", "contextlib", "functools")
+
+
+def is_model_code(frame: FrameType) -> bool:
+    name = frame.f_globals.get("__name__", "torch")
+    return name.partition(".")[0] not in _MACHINERY or name.startswith("normopt.sample_models")
+
+
+def place(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The first of these frames that is the model's, as `file.py:12`."""
+    return next((f"{Path(f.f_code.co_filename).name}:{line}" for f, line in frames if is_model_code(f)), None)

@@ -2,6 +2,9 @@
 //
 // The weights are transformed as they are used. Stored transformed they would take four times the memory, and reading
 // that costs more than the arithmetic does.
+//
+// The transforms mix a patch's 36 inputs, so a NaN, an inf or a huge value, with which images mark missing data, would
+// spoil outputs that do not read it. Such a patch is convolved again, directly.
 #include "buffer.h"
 #include "conv.h"
 #include "parallel.h"
@@ -47,6 +50,20 @@ NORMOPT_INLINE void transform_output(Floats (&m)[kPoints]) {
     m[3] = m[5] + kOverA * kA2 * kA * odd_a + kOverB * kB2 * kB * odd_b;
 }
 
+// The windows of a patch's four corners cover its inputs, so whatever is amiss in those shows in a corner. Each of
+// `corners` holds the sizes of one's channels.
+NORMOPT_INLINE bool is_sound(const Floats (&corners)[4]) {
+    // Rounding is about 1e-6 of the largest output, and so stays below 1e-3 of the smallest.
+    constexpr double kMostContrast = 1024, kFarFromOverflow = 1e30;
+    double sum = 0, least = kFarFromOverflow / kMostContrast;
+    NORMOPT_UNROLL for (const Floats& corner : corners) {
+        const double size = total(widen(corner));
+        sum += size;
+        least = std::min(least, size);
+    }
+    return sum <= kMostContrast * least;  // false for a NaN
+}
+
 struct Patch {
     Patch(const ConvShape& s, Index index) {
         const Index across = ceil_div(s.out_width, kPatch), down = ceil_div(s.out_height, kPatch);
@@ -86,20 +103,25 @@ public:
             }
             multiply_panel(panel, next, patches);
             with_activation(conv_.act, [&](auto function) {
-                for (Index j = 0; j < patches; ++j) gather_output(Patch(s_, first_patch + j), j, panel, function);
+                for (Index j = 0; j < patches; ++j) {
+                    const Patch patch(s_, first_patch + j);
+                    if (!gather_output(patch, j, panel, function)) convolve_patch_directly(patch, panel);
+                }
             });
         }
     }
 
 private:
+    NORMOPT_INLINE const float* input_at(Patch patch, Index down, Index right, Index group) const {
+        const Index y = patch.row - s_.pad_top + down, x = patch.column - s_.pad_left + right;
+        const Index offset = ((patch.image * s_.height + y) * s_.width + x) * s_.channels + group * depth_;
+        return y >= 0 && y < s_.height && x >= 0 && x < s_.width ? conv_.x + offset : zeros_.data();
+    }
+
     void spread_input(Patch patch, Index slot, Index group) {
         const float* pixels[kPoints][kPoints];
         for (Index i = 0; i < kPoints; ++i) {
-            for (Index j = 0; j < kPoints; ++j) {
-                const Index y = patch.row - s_.pad_top + i, x = patch.column - s_.pad_left + j;
-                const Index offset = ((patch.image * s_.height + y) * s_.width + x) * s_.channels + group * depth_;
-                pixels[i][j] = y >= 0 && y < s_.height && x >= 0 && x < s_.width ? conv_.x + offset : zeros_.data();
-            }
+            for (Index j = 0; j < kPoints; ++j) pixels[i][j] = input_at(patch, i, j, group);
         }
         float* const to = inputs_.data() + slot * input_row_;
         const Index plane = input_plane_;
@@ -162,14 +184,16 @@ private:
         }
     }
 
+    // Returns whether the outputs can be trusted.
     template <class Function>
-    void gather_output(Patch patch, Index slot, const Panel& panel, Function function) const {
+    bool gather_output(Patch patch, Index slot, const Panel& panel, Function function) const {
         const Index height = std::min(kPatch, s_.out_height - patch.row);
         const Index width = std::min(kPatch, s_.out_width - patch.column);
         const Index pixel = (patch.image * s_.out_height + patch.row) * s_.out_width + patch.column;
         const Index plane = sum_plane_, stride = s_.out_channels, line = s_.out_width * stride;
         const float *const from = sums_.data() + slot * kPanelColumns, *const residual = conv_.residual;
         float* const y = conv_.y;
+        Floats corners[4] = {};
         for_vectors(panel.columns, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
             Floats half[kPatch][kPoints], m[kPoints];
             for (int j = 0; j < kPoints; ++j) {
@@ -181,14 +205,39 @@ private:
             for (int i = 0; i < height; ++i) {
                 NORMOPT_UNROLL for (int j = 0; j < kPoints; ++j) m[j] = half[i][j];
                 transform_output(m);
+                Floats last{};
                 NORMOPT_UNROLL for (int j = 0; j < kPatch; ++j) {
                     if (j >= width) break;
                     const Index at = (pixel + j) * stride + i * line + panel.column + c;
-                    const Floats sum = m[j] + bias + (residual ? load(residual + at, lanes) : Floats{});
-                    store(y + at, function.forward(sum), lanes);
+                    last = m[j] + bias;
+                    store(y + at, function.forward(last + (residual ? load(residual + at, lanes) : Floats{})), lanes);
                 }
+                if (i == 0) corners[0] += abs(m[0] + bias), corners[1] += abs(last);
+                if (i == height - 1) corners[2] += abs(m[0] + bias), corners[3] += abs(last);
             }
         });
+        return is_sound(corners);
+    }
+
+    __attribute__((noinline)) void convolve_patch_directly(Patch patch, const Panel& panel) const {
+        const Index width = std::min(kPatch, s_.out_width - patch.column), stride = s_.out_channels;
+        const float* rows[9 * kTileRows];
+        const float* const weights = conv_.weights + panel.offset;
+        const float* const bias = conv_.bias ? conv_.bias + panel.column : nullptr;
+        const Prefetcher none(nullptr, 0, 1);
+        Product product{rows, 9, 0, depth_, weights, bias, nullptr, nullptr, stride, panel.columns, false, none};
+        for (Index i = 0; i < std::min(kPatch, s_.out_height - patch.row); ++i) {
+            for (Index tap = 0; tap < 9; ++tap) {
+                for (Index j = 0; j < width; ++j) {
+                    rows[tap * kTileRows + j] = input_at(patch, i + tap / 3, j + tap % 3, panel.group);
+                }
+            }
+            const Index pixel = (patch.image * s_.out_height + patch.row + i) * s_.out_width + patch.column;
+            product.y = conv_.y + pixel * stride + panel.column;
+            product.residual = conv_.residual ? conv_.residual + pixel * stride + panel.column : nullptr;
+            multiply(product, width);
+            activate(product.y, width, panel.columns, stride, conv_.act);
+        }
     }
 
     const Conv& conv_;

@@ -5,13 +5,24 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from ops.oracle import ACTIVATIONS, activations, assert_near, channels_last, each_build, random, seeded, widths
+from ops.oracle import (
+    ACTIVATIONS,
+    activations,
+    assert_near,
+    assert_same,
+    channels_last,
+    each_build,
+    random,
+    seeded,
+    widths,
+)
 from timm.layers import conv2d_same
 from torch import nn
 
 from normopt import ops
 from normopt.layers.packed import PackedConv2d, PackedLinear
 from normopt.ops.native.convolution import Convolver
+from normopt.ops.onednn import OneDnnConvolver, onednn_works
 
 sizes = st.tuples(st.integers(1, 19), st.integers(1, 19))
 
@@ -63,13 +74,56 @@ def test_winograd(groups, inputs, outputs, size, padding, act, with_residual):
 
 
 def test_winograd_is_used_where_it_is_allowed():
-    """It shows in how far a NaN spreads: over the patches that read it, and no further."""
-    x = random(1, 32, 16, 16, last=True)
+    """It shows in the last bits, of every patch but those that read a NaN."""
+    x = random(1, 32, 18, 19, last=True)
     x[0, 0, 5, 5] = torch.nan
+    fast, direct = (packed(32, 32, 3, padding=1, winograd=flag) for flag in (True, False))
+    direct.load_state_dict(fast.state_dict())
     for _ in each_build():
-        fast, direct = (packed(32, 32, 3, padding=1, winograd=flag)(x).isnan()[0, 0] for flag in (True, False))
-        assert direct.sum() == 9 and direct[4:7, 4:7].all()
-        assert fast[4:7, 4:7].all() and 9 < fast.sum() == fast[4:8, 4:8].sum()
+        same = (fast(x).nan_to_num() == direct(x).nan_to_num())[0].all(0)
+        assert same[4:8, 4:8].all() and same.sum() == 16
+
+
+def check_missing_data(layer, x, value, act, with_residual):
+    """Marks a few values of `x` as missing. Each output must be right on the scale of what it reads."""
+    x = x.clone()
+    for _ in range(3):
+        x[tuple(torch.randint(size, ()) for size in x.shape)] = value
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+    expected = F.conv2d(x.double(), layer.weight.double(), layer.bias.double(), *geometry)
+    scale = F.conv2d(x.double().abs(), layer.weight.double().abs(), None, *geometry) + 1
+    residual = random(*expected.shape, last=True) if with_residual else None
+    expected = ACTIVATIONS[act][0](expected + residual if with_residual else expected)
+    finite = expected.isfinite()
+    for _ in each_build():
+        actual = layer(x, residual, act).double()
+        assert_same(actual[~finite], expected[~finite])
+        assert ((actual - expected).abs() <= 1e-4 * scale.nan_to_num(posinf=1))[finite].all()
+
+
+# What rasters hold where they have no data: GDAL's and netCDF's defaults are among them.
+missing = st.sampled_from([torch.nan, torch.inf, -torch.inf, -3.4e38, 9.97e36, 1e20, -999999.0])
+piecewise = st.sampled_from([None, "relu", "relu6"])
+
+
+@seeded
+@given(st.sampled_from([1, 2]), widths, widths, sizes, pairs(0, 1, 2), missing, piecewise, st.booleans())
+def test_missing_data_spoils_only_what_reads_it_with_winograd(groups, inputs, outputs, size, padding, value, act, add):
+    inputs, outputs = (inputs + 24) * groups, (outputs + 16) * groups
+    layer = packed(inputs, outputs, 3, padding=padding, groups=groups)
+    check_missing_data(layer, random(3, inputs, size[0] + 6, size[1] + 2, last=True), value, act, add)
+
+
+@seeded
+@given(
+    st.sampled_from([(3, 20, 1), (17, 9, 1), (10, 14, 2), (19, 19, 19)]), pairs(1, 3, 5), pairs(1, 2), pairs(1, 2),
+    missing, piecewise, st.tuples(*[st.booleans()] * 3),
+)  # fmt: skip
+def test_missing_data_spoils_only_what_reads_it_on_any_engine(channels, kernel, stride, dilation, value, act, flags):
+    (inputs, outputs, groups), (onednn, last, add) = channels, flags
+    convolver = OneDnnConvolver(1) if onednn and onednn_works() else Convolver()
+    layer = PackedConv2d(nn.Conv2d(inputs, outputs, kernel, stride, 1, dilation, groups), False, None, convolver)
+    check_missing_data(layer.requires_grad_(False), random(2, inputs, 9, 11, last=last), value, act, add)
 
 
 @pytest.mark.parametrize(

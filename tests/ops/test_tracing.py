@@ -1,13 +1,17 @@
 """Whatever records or transforms torch's operators must see the whole computation."""
 
+import copy
+
 import pytest
 import torch
+import toys
 from ops.operations import OPERATIONS, every_operation, on, sample
 from ops.oracle import assert_near, assert_same
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
+import normopt
 from normopt import ops
 
 pytestmark = pytest.mark.filterwarnings(
@@ -60,7 +64,30 @@ def test_a_function_mode_sees_standard_operators():
     x = sample()
     with Watch():
         ops.group_norm_act(x, 3, act="relu")
-    assert seen == ["group_norm", "relu"]
+    with torch.device("cpu"), Watch():
+        ops.group_norm_act(x, 3, act="relu")
+    assert seen == ["group_norm", "relu"] * 2
+
+
+@every_operation
+def test_a_default_device_leaves_the_kernels_on(operation):
+    x = sample().requires_grad_()
+    expected = on("native", operation, x)
+    with torch.device("cpu"):
+        actual = on("native", operation, x)
+        assert torch.equal(actual, expected)
+        assert torch.equal(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("name", ["resnet", "nfnet", "bit", "densenet"])
+def test_a_converted_model_runs_on_its_inputs_device_whatever_the_default(name):
+    x = toys.images(2, 16)
+    with torch.device("cpu"):
+        converted = normopt.convert(toys.sample(name), (x,), tune=False).model
+    with torch.no_grad(), ops.use_backend("native"):
+        with torch.device("meta"):  # before the weights are packed
+            actual = copy.deepcopy(converted)(x)
+        assert torch.equal(actual, converted(x))
 
 
 @every_operation

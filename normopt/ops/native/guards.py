@@ -12,6 +12,8 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from normopt.kernels import Unsupported
 from normopt.ops.activations import ACTIVATIONS
@@ -25,13 +27,18 @@ def observer() -> str | None:
     """What is watching torch's operators and would miss a kernel, if anything is."""
     if _is_tracing():
         return "torch.jit.trace is recording"
-    if _is_torch_function_mode_enabled() or _len_torch_dispatch_stack():
+    if (_is_torch_function_mode_enabled() and not _only_default_device()) or _len_torch_dispatch_stack():
         return "a torch function or dispatch mode is active, as under torch.export"
     if _are_functorch_transforms_active():
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
     return None
+
+
+def _only_default_device() -> bool:
+    """The default device is a mode too, but it only concerns new tensors whose device is not given."""
+    return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def activation_code(act: Any) -> int:

@@ -51,10 +51,12 @@ def require_cuda() -> ModuleType:
     """The Triton kernels, imported on first use. Raises ImportError, with the reason."""
     try:
         return importlib.import_module(f"{__name__}.cuda")
-    except ModuleNotFoundError as error:
-        if error.name != "triton":
-            raise
-        raise ImportError("Triton is not installed; it comes with torch's CUDA builds for Linux") from None
+    except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            raise ImportError("Triton is not installed; it comes with torch's CUDA builds for Linux") from None
+        raise
+    except Exception as error:  # a Triton that is too old, or does not fit the driver
+        raise ImportError(f"this Triton cannot load the kernels ({type(error).__name__}: {error})") from error
 
 
 def _import(instruction_set: str) -> ModuleType:

@@ -24,8 +24,8 @@ _MOST_REMEMBERED = 8192
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
 
 
-def launch(kernel: Any, programs: int, warps: int, *arguments: Any) -> None:
-    """`arguments` are all of the kernel's, in order. The first is a tensor."""
+def launch(kernel: Any, programs: int, warps: int, *arguments: Any, registers: int | None = None) -> None:
+    """`arguments` are all of the kernel's, in order. The first is a tensor. `registers` is the most for a thread."""
     if INTERPRETED:
         with numpy.errstate(all="ignore"):  # lanes that are masked off divide by zero, as they may
             kernel[(programs,)](*arguments)
@@ -33,7 +33,7 @@ def launch(kernel: Any, programs: int, warps: int, *arguments: Any) -> None:
     device = arguments[0].get_device()
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):  # Triton launches on the current device, wherever the tensors are
-            launch(kernel, programs, warps, *arguments)
+            launch(kernel, programs, warps, *arguments, registers=registers)
         return
 
     described, passed = list(arguments), list(arguments)
@@ -45,7 +45,7 @@ def launch(kernel: Any, programs: int, warps: int, *arguments: Any) -> None:
     if again := _launched.get(key):
         again(*passed)
     else:
-        compiled = kernel[(programs,)](*arguments, num_warps=warps)
+        compiled = kernel[(programs,)](*arguments, num_warps=warps, maxnreg=registers)
         if len(_launched) >= _MOST_REMEMBERED:
             _launched.clear()
         _launched[key] = compiled[(programs, 1, 1)]

@@ -80,7 +80,7 @@ def standardize_whole(
     item, _, channel, live, first, last, walk = place(outer, channels, inner, steps, splits, BO, BC, BI, ALIGN)
     count, high, low, scatter = accumulate(x, walk, first, last)
     var = scatter / count
-    publish(item * channels + channel, live, high, low, var, statistics, mean, spread, factor, momentum, KIND)
+    publish(item * channels + channel, live, high, low, var, 1.0, statistics, mean, spread, factor, momentum, KIND)
     scale, shift = affine(low, tl.rsqrt(var + eps), weight, bias, channel, live)
     _write(x, residual, y, high, scale, shift, walk, first, last, ACT)
 

@@ -76,6 +76,8 @@ class Switch:
                 return _kernel(self.reference.__name__)(*arguments(x, residual, act))
             except Unsupported:
                 pass  # a parameter has been replaced since
+            except Exception as error:  # a launch that fails has written nothing
+                trial.problem = self._failed(error)
         return self.reference(*arguments(x, residual, act))
 
     def _try(
@@ -100,10 +102,17 @@ class Switch:
                 trial.speedup = times["torch"].median / times["kernel"].median
         except Unsupported as reason:
             trial = Trial(str(reason))
-        except Exception as error:  # no Triton, no C compiler for its launcher, or no memory
-            trial = Trial(summary(error))
+        except Exception as error:  # Triton, its compilers and the driver each have their own kinds
+            trial = Trial(self._failed(error))
         self.trials[key] = trial
         return trial
+
+    def _failed(self, error: Exception) -> str:
+        problem = summary(error)
+        warnings.warn(
+            f"The Triton kernel {self.reference.__name__} failed ({problem}); torch runs instead.", stacklevel=1
+        )
+        return problem
 
 
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:

@@ -258,6 +258,23 @@ def test_renorm(dtype, shape, dim, p):
     check_renorm(random(*shape, dtype=dtype), p, dim)
 
 
+@pytest.mark.parametrize(("length", "dim"), [(40, 0), (40, 1), (2500, 0)], ids=["columns", "rows", "in parts"])
+def test_variance_at_any_scale(length, dim):
+    """Each slice has its own scale, so that one program meets several."""
+    scales = [1e-37, 1e-30, 1e-22, 1e-18, 1e-15, 1e-10, 1, 1e15, 1e18, 1e22, 1e30, 5e37]
+    kinds = [(0, scale) for scale in scales] + [(100 * scale, scale) for scale in scales[:-1]] + [(1e-30, 0)]
+    mean, spread = torch.tensor(kinds).T
+    x = torch.randn(length, len(kinds)) * spread + mean
+    x[length // 2 :, 1] = 0  # so that the parts of a slice differ in scale
+    x[-1, 6] = -3e38
+    x = x.movedim(0, dim).contiguous()
+    std, found_mean = on("native", ops.std_mean, x, dim)
+    exact_std, exact_mean = torch.std_mean(x.double(), dim)
+    torch.testing.assert_close(std.double(), exact_std, rtol=4e-6, atol=0)
+    assert ((found_mean - exact_mean).abs() <= 1e-6 * (exact_std + exact_mean.abs())).all()
+    torch.testing.assert_close(on("native", ops.var, x, dim), exact_std.square().float(), rtol=8e-6, atol=3e-45)
+
+
 @pytest.mark.parametrize(("dtype", "scale", "p"), [(torch.float16, 1e4, 20), (torch.bfloat16, 1e30, 2)])
 def test_renorm_with_powers_beyond_float32(dtype, scale, p):
     x = (random(3, 200) * scale).to(dtype)

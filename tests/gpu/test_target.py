@@ -172,6 +172,7 @@ def test_a_module_that_is_wrong_on_the_gpu_fails_the_conversion(gpu, monkeypatch
         ("normopt.targets.cuda.examination.judge", torch.OutOfMemoryError("CUDA out of memory"), "could not be made"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The Triton kernel .* failed")
 def test_what_a_machine_lacks_is_a_notice(gpu, monkeypatch, where, error, notice):
     def fail(*_):
         raise error
@@ -180,6 +181,34 @@ def test_what_a_machine_lacks_is_a_notice(gpu, monkeypatch, where, error, notice
     module, notices = convert()
     assert notice in notices
     gpu.launches_of(module, example())
+
+
+class PtxasError(Exception):
+    pass
+
+
+def test_a_kernel_that_fails_later_leaves_its_layer_to_torch_and_warns_once(gpu, monkeypatch, recwarn):
+    def fail(*_):
+        raise PtxasError("out of resources")
+
+    module, _ = convert()
+    monkeypatch.setattr("normopt.kernels.cuda.normalize", fail)
+    for x in example(), example(5):  # at the launch of a kernel that has won, and in a new trial
+        with pytest.warns(UserWarning, match=r"bias_act_ failed \(PtxasError: out of resources\); torch runs instead"):
+            gpu.launches_of(module, x)
+        recwarn.clear()
+        assert gpu.launches_of(module, x) == 1  # GroupNorm's, which has another launcher
+        assert not recwarn.list
+
+
+def test_a_triton_that_breaks_on_import_is_missing(monkeypatch):
+    def fail(_):
+        raise AttributeError("module 'triton' has no attribute 'knobs'")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("normopt.kernels.importlib.import_module", fail)
+        status = ops.triton_status()
+    assert not status.available and "no attribute 'knobs'" in status.reason
 
 
 @pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=large)])

@@ -27,6 +27,7 @@ NO_GPU = (
     "On a machine with a GPU, normopt.load makes the check there."
 )
 _CLEARLY_SLOWER = 1.02
+_MOST_REASONS = 4
 
 
 @dataclass
@@ -123,6 +124,6 @@ def _time_kernels(armed: nn.Module, portable: nn.Module, inputs: tuple[Any, ...]
 
 
 def _problems(board: Iterable[Switch]) -> str:
-    """The commonest reason for which a kernel failed its trial."""
+    """The reasons for which kernels failed, the commonest first."""
     reasons = Counter(trial.problem for switch in board for trial in switch.trials.values() if trial.problem)
-    return "".join(f"{reason} (in {count} trials)" for reason, count in reasons.most_common(1))
+    return "; ".join(f"{reason} (in {count} trials)" for reason, count in reasons.most_common(_MOST_REASONS))

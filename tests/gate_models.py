@@ -27,6 +27,11 @@ def counted(file):
     return small()
 
 
+def with_ordinary_malloc():
+    assert "MALLOC_TRIM_THRESHOLD_" not in os.environ
+    return small()
+
+
 def crashes():
     print("last words", flush=True)
     os.kill(os.getpid(), signal.SIGSEGV)

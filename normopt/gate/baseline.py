@@ -74,6 +74,11 @@ class Baseline:
         if found:
             upgrades = self.libraries and fingerprints.changes(self.libraries, _libraries())
             found[-1] += f" Since the baseline: {upgrades}." if upgrades else ""
+            if outcome.kernels_missing:
+                found[-1] += (
+                    f" Several passes need the CPU kernels, which are missing: {outcome.kernels_missing}."
+                    " To gate without them, list those passes under 'uncounted' in the zoo."
+                )
             found[-1] += " If all this is intended, run with --update-baseline."
         return [Failure("rewrites", message) for message in found]
 

@@ -13,7 +13,7 @@ from normopt.host.machine import memory, processors
 class Share:
     """What one job may use of the machine."""
 
-    threads: int | None  # None for torch's default
+    threads: int | None  # None for torch's default, within the CPU quota
     memory: float  # in bytes, unless the entry sets its own limit
 
     @classmethod
@@ -22,6 +22,9 @@ class Share:
 
 
 _SUPERVISOR = "normopt.gate.supervisor"
+# Dask sets this for its workers. It makes malloc fetch each large tensor afresh from the system, which slows the
+# original and not the converted module, and so can double a speed-up.
+_ENVIRONMENT = {"MALLOC_TRIM_THRESHOLD_": None}
 _lock = threading.Lock()
 _idle: list[Child] = []
 _busy: set[Child] = set()
@@ -31,7 +34,9 @@ def run(job: Job, share: Share, cancelled: threading.Event | None = None) -> Out
     with _lock:
         if cancelled and cancelled.is_set():
             return Outcome.failed("error", "The gate was interrupted.")
-        supervisor = _idle.pop() if _idle else Child("The process that supervises it", _SUPERVISOR, {}, detached=True)
+        supervisor = (
+            _idle.pop() if _idle else Child("The process that supervises it", _SUPERVISOR, _ENVIRONMENT, detached=True)
+        )
         supervisor.start()
         _busy.add(supervisor)
     try:

@@ -20,6 +20,7 @@ from normopt.gate.fingerprints import path_digest
 from normopt.gate.outcome import Failure, Outcome
 from normopt.host.progress import step
 from normopt.models import sources
+from normopt.ops import native_status
 from normopt.report.records import PassReport, Report
 
 _TIMING_SECONDS = 3.0
@@ -38,7 +39,7 @@ def unchecked(entry: Entry) -> list[str]:
 
 
 def check(entry: Entry, scratch: Path) -> Outcome:
-    outcome = Outcome()
+    outcome = Outcome(kernels_missing=native_status().reason)
     try:
         _check(entry, scratch / "bundle", outcome)
     except NormoptError as error:

@@ -25,6 +25,7 @@ import torch
 from normopt.gate.isolation import Share
 from normopt.gate.job import check, preload
 from normopt.gate.outcome import Failure, Job, Outcome
+from normopt.host.machine import processors
 from normopt.host.progress import log
 
 _POLL_SECONDS = 0.05
@@ -51,7 +52,7 @@ def _work(job: Job, share: Share, scratch: Path) -> NoReturn:
         log.setLevel(logging.INFO)
         log.propagate = False
         log.addHandler(logging.FileHandler(scratch / "steps", encoding="utf-8"))
-        torch.set_num_threads(share.threads or torch.get_num_threads())
+        torch.set_num_threads(share.threads or min(torch.get_num_threads(), processors()))  # torch ignores quotas
         outcome = check(job.entry, scratch)
         (scratch / "outcome").write_bytes(pickle.dumps(outcome))
         psutil.wait_procs(_end_descendants(os.getpid()), timeout=5)  # once reaped, their time counts as this job's

@@ -25,10 +25,11 @@ class Crashed(ExportError):
 class Child:
     """Starts on first use, and again after a crash. `library` is imported at once; `name` is for messages.
 
+    `environment` is laid over this process's, and None removes a variable.
     A `detached` child gets no Ctrl-C from the terminal.
     """
 
-    def __init__(self, name: str, library: str, environment: Mapping[str, str], detached: bool = False) -> None:
+    def __init__(self, name: str, library: str, environment: Mapping[str, str | None], detached: bool = False) -> None:
         self._name, self._library, self._environment, self._detached = name, library, environment, detached
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.RLock()
@@ -45,7 +46,7 @@ class Child:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=None if verbose() else self._log,
-                    env={**os.environ, **self._environment},
+                    env={key: value for key, value in {**os.environ, **self._environment}.items() if value is not None},
                     start_new_session=self._detached,
                 )
             return self._process

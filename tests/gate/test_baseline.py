@@ -1,11 +1,15 @@
 import shutil
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from normopt.conversion.recipe import load_recipe
+from normopt.gate import job
 from normopt.gate.baseline import Baseline, Counts
 from normopt.gate.zoo import BUNDLED, read_zoo
+from normopt.ops import backend
 
 BASELINE = Path("zoo.baseline.toml")
 
@@ -96,3 +100,24 @@ def test_the_bundled_baseline_covers_the_bundled_zoo():
     entries = read_zoo(BUNDLED).entries
     assert set(baseline.entries) == {entry.id for entry in entries}
     assert all(entry.random_weights for entry in entries)  # nothing is downloaded
+
+
+def test_the_bundled_baseline_counts_every_pass_of_the_cpu_recipe():
+    baseline = Baseline.read(BUNDLED.with_name("zoo.baseline.toml"))
+    entries = [entry for entry in read_zoo(BUNDLED).entries if entry.target == "cpu"]
+    counted = {name for e in entries for name in baseline.entries[e.id].rewrites if name not in e.uncounted}
+    assert counted == {step.name for step in load_recipe("cpu").passes}
+
+
+def test_an_install_without_kernels_fails_the_bundled_baseline_and_is_told_why(monkeypatch, tmp_path):
+    monkeypatch.setattr(backend, "_default_kernels", None)
+    monkeypatch.setattr(backend, "_why_missing", "they were not built")
+    monkeypatch.setattr(backend._choice, "kernels", None)
+    baseline = Baseline.read(BUNDLED.with_name("zoo.baseline.toml"))
+    entry = replace(read_zoo(BUNDLED).select(["sample:tiny_resnet"], ["cpu"])[0], formats=(), load_bundle=False)
+    outcome = job.check(entry, tmp_path)
+    message = " ".join(loss.message for loss in baseline.losses(entry, outcome))
+    assert not outcome.failures and "prepack-linears made 0" in message
+    assert "kernels, which are missing: they were not built" in message
+    advised = ("prepack-convs", "prepack-linears", "native-layers", "fuse-squeeze-excite", "fuse-blocks")
+    assert not baseline.losses(replace(entry, uncounted=advised), outcome)

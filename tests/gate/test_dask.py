@@ -31,7 +31,8 @@ def dask(*arguments):
 def test_a_worker_that_is_killed_loses_nothing(zoo, gate, monkeypatch):
     pytest.importorskip("distributed")
     monkeypatch.setenv("DASK_TEMPORARY_DIRECTORY", str(Path.cwd()))
-    zoo("hangs_once; model_args.file = 'pids'", "small", "exits")
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "65536")  # as a worker's nanny does
+    zoo("hangs_once; model_args.file = 'pids'", "with_ordinary_malloc", "exits")
     job = Job(Entry("x", "sample:tiny_bit", target="cpu"), (".",))
     with contextlib.ExitStack() as stack:
         scheduler = stack.enter_context(dask("scheduler", "--port", "0", "--scheduler-file", "scheduler.json"))

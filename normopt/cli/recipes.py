@@ -23,7 +23,7 @@ def recipes(
 
         if name is not None:
             screen.document(load_recipe(name).to_table())
-            screen.out.print(recipe_text(name)[1], end="", soft_wrap=True)
+            typer.echo(recipe_text(name)[1].encode(), nl=False, err=as_json)  # TOML is UTF-8 in any locale
             return
         listed = [load_recipe(recipe) for recipe in sorted(built_in())]
         passes = [

@@ -4,10 +4,11 @@ import contextlib
 import io
 import json
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 import typer
 from rich.console import Console
@@ -24,7 +25,8 @@ class _Steps(logging.Handler):
     def __init__(self, console: Console, animate: bool) -> None:
         super().__init__()
         self.console = console
-        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+        wheel = SpinnerColumn("line" if console.options.ascii_only else "dots")
+        columns = wheel, TextColumn("{task.description}", markup=False), TimeElapsedColumn()
         self.spinner = Progress(
             *columns, console=console, transient=True, disable=not animate, redirect_stdout=False, redirect_stderr=False
         )
@@ -78,6 +80,10 @@ class Terminal:
         if self.as_json:
             print(json.dumps(content, indent=2, default=str), file=self._stdout)
 
+    def failure(self, message: str, status: int, report: Any = None) -> None:
+        """The document for a command that has ended in an error."""
+        self.document((report.to_dict() if report else {}) | {"passed": False, "error": message, "exit_code": status})
+
     def error(self, message: str) -> None:
         self.messages.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
 
@@ -87,6 +93,25 @@ class _Discard(io.TextIOBase):
 
     def write(self, text: str) -> int:
         return len(text)
+
+
+class _Outlet(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def forgiving(stream: TextIO | None) -> TextIO:
+    """A standard stream that escapes what it cannot encode, and drops what nobody reads, as after `| head`.
+
+    The command thus does all its work, and its exit status stays the verdict.
+    """
+    if stream is None:  # it was closed when Python started
+        return open(os.devnull, "w", encoding="utf-8", errors="backslashreplace")
+    outlet = io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(outlet, stream.encoding, "backslashreplace", line_buffering=True)
 
 
 @contextlib.contextmanager
@@ -107,5 +132,5 @@ def terminal(as_json: bool = False, verbose: bool = False) -> Iterator[Terminal]
         message = str(error) if known else f"Unexpected {summary(error)}. Run again with --verbose for the traceback."
         status, report = getattr(error, "exit_code", 1), getattr(error, "report", None)
         screen.error(message)
-        screen.document((report.to_dict() if report else {}) | {"passed": False, "error": message, "exit_code": status})
+        screen.failure(message, status, report)
         raise typer.Exit(status) from None

@@ -1,6 +1,7 @@
 """The errors that normopt raises on purpose. Each carries the exit status that the command line gives it."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 from typing import Any
 
@@ -54,6 +55,17 @@ def choose(kind: str, name: str, valid: Iterable[str], where: str = "") -> str:
         if candidate.lower().replace("_", "-") == name.strip().lower().replace("_", "-"):
             return candidate
     raise unknown(kind, name, names, where)
+
+
+def cannot_write(path: object, error: OSError, outcome: str = "") -> InputError:
+    """`outcome` says what has become of that which was there."""
+    advice = {
+        **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Make it writable"),
+        **dict.fromkeys((errno.EBUSY, errno.EXDEV), "Mount the folder around it instead"),
+    }.get(error.errno or 0, "Free some space")
+    return InputError(
+        f"Cannot write {path}: {error.strerror or error}. {advice}, or choose another place. {outcome}".strip()
+    )
 
 
 def summary(error: BaseException) -> str:

@@ -1,20 +1,29 @@
 """Read TOML that people write: as any editor saves it, with keys in any case, and with errors that name the place."""
 
 import codecs
+import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from normopt.errors import InputError, choose
 
+MOST_BYTES, MOST_LEVELS = 4 << 20, 32
+# tomllib takes quadratic time and memory over a key such as a.b.c, so one that is too deep must not reach it.
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_LEVELS + 1}}}""")
 _KINDS = {list: "a list", dict: "a table", str: "a string", bool: "true or false", int: "a whole number"}
 
 
 def read_text(path: Path, what: str, advice: str = "") -> str:
     """`advice` follows the error for a file that cannot be opened."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise InputError(
+                f"{path} is larger than the {MOST_BYTES >> 20} MiB that a {what} may have. Is it the right file?"
+            )
         encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
@@ -24,10 +33,35 @@ def read_text(path: Path, what: str, advice: str = "") -> str:
 
 
 def parse(text: str, where: str, advice: str) -> dict[str, Any]:
+    deep = InputError(f"{where} nests lists or tables more than {MOST_LEVELS} deep, which is the limit. {advice}")
+    huge = InputError(f"{where} has a whole number that does not fit in 64 bits, which is the limit. {advice}")
+    if _DEEP_KEY.search(text):
+        raise deep
     try:
-        return tomllib.loads(text)
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{where} is not valid TOML: {error}. {advice}") from None
+    except RecursionError:
+        raise deep from None
+    except ValueError:  # Python's own limit on digits
+        raise huge from None
+    for depth, values in enumerate(levels(table)):
+        if depth > MOST_LEVELS:
+            raise deep
+        if any(type(value) is int and not -(2**63) <= value < 2**63 for value in values):
+            raise huge
+    return table
+
+
+def levels(document: Any) -> Iterator[list[Any]]:
+    """The document, then all that it holds directly, then all that those hold, and so on."""
+    values = [document]
+    while values:
+        yield values
+        holders = (
+            value.values() if isinstance(value, dict) else value for value in values if isinstance(value, dict | list)
+        )
+        values = [value for held in holders for value in held]
 
 
 def with_keys(table: Mapping[str, Any], valid: Iterable[str], where: str) -> dict[str, Any]:

@@ -10,9 +10,11 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from normopt.errors import InputError, summary
+from normopt.json_files import read_json
 
 FORMAT_VERSION = 1
 MANIFEST, WEIGHTS, PROBES = "manifest.json", "source.safetensors", "probes.safetensors"
+INCOMING = ".normopt-incoming"  # within a folder that cannot be renamed: a bundle whose files are being moved in
 _LIBRARIES = ("normopt", "torch", "torchvision", "timm", "onnx", "onnxruntime", "onnxscript", "torch-xla", "libtpu")
 
 
@@ -39,10 +41,14 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
         if not path.is_file():
+            if (folder / INCOMING).is_dir():
+                raise InputError(
+                    f"{folder} is being published, or that was cut short. Convert the model again, with --force."
+                )
             cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
             raise InputError(f"{folder} is not a bundle: {cause}. `normopt convert` writes one.")
         try:
-            table = json.loads(path.read_text("utf-8-sig"))
+            table = read_json(path)
             if (version := table["format_version"]) > FORMAT_VERSION:
                 raise InputError(
                     f"{folder} has bundle format {version}, which is newer than this normopt reads "
@@ -82,7 +88,7 @@ def _stays_inside(folder: Path, name: str) -> bool:
 def bundle_files(folder: Path) -> set[str] | None:
     """The files that the bundle in `folder` consists of, or None if it is not a bundle of any version."""
     try:
-        table = json.loads((folder / MANIFEST).read_text("utf-8-sig"))
+        table = read_json(folder / MANIFEST)
         return (
             {MANIFEST, *table["checksums"]} if "format_version" in table and "normopt" in table["libraries"] else None
         )

@@ -1,4 +1,7 @@
-"""Put a finished bundle in place in one step. Whatever stops the process, the old bundle or the new one is whole."""
+"""Put a finished bundle in place in one step. Whatever stops the process, the old bundle or the new one is whole.
+
+A folder that cannot be renamed, such as a mount point, gets the files one by one, in a way that a later run completes.
+"""
 
 import contextlib
 import ctypes
@@ -10,26 +13,33 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from normopt.bundle.manifest import bundle_files
-from normopt.errors import InputError
+from normopt.bundle.manifest import INCOMING, MANIFEST, bundle_files
+from normopt.errors import InputError, cannot_write
 
 _STAGING = ".normopt-staging-"
+_LOST = "lost+found"  # a new ext4 volume comes with it
 
 
 def require_available(destination: Path, force: bool) -> None:
     """Refuse a destination that holds anything but a bundle, or a bundle without `force`."""
     try:
-        if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
-            parent = next(parent for parent in destination.resolve().parents if parent.exists())
-            if not parent.is_dir() or not os.access(parent, os.W_OK):
+        if not destination.exists() or (destination.is_dir() and all(map(_is_incidental, destination.iterdir()))):
+            place = destination.resolve()
+            parent = next(parent for parent in place.parents if parent.exists())
+            if not os.access(place, os.W_OK) and not (parent.is_dir() and os.access(parent, os.W_OK)):
                 raise InputError(f"Cannot write {destination}: {parent} is not a folder that can be written to.")
             return
     except OSError as error:
         raise InputError(f"Cannot write {destination}: {error.strerror}.") from error
-    if bundle_files(destination) is None:
+    if bundle_files(destination) is None and bundle_files(destination / INCOMING) is None:
         raise InputError(f"{destination} exists and is not a bundle, so it is left alone. Choose another folder.")
     if not force:
         raise InputError(f"{destination} already holds a bundle. Replace it with --force, or choose another folder.")
+
+
+def _is_incidental(path: Path) -> bool:
+    """What a folder may hold and still count as empty."""
+    return path.name == _LOST or path.name.startswith(_STAGING)
 
 
 @contextlib.contextmanager
@@ -48,42 +58,111 @@ def _locked(folder: Path, wait: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _exclusive(place: Path) -> Iterator[None]:
+    """Containers that share a volume have the folder in common, but not its parent."""
+    with _locked(place.parent), _locked(place) if place.is_dir() else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
 def staged(destination: Path, force: bool) -> Iterator[Path]:
     """A hidden folder to write into. It becomes `destination` if the block ends normally, and is removed otherwise."""
     require_available(destination, force)
     place = destination.resolve()
-    staging = place.with_name(f".{place.name[:100]}{_STAGING}{secrets.token_hex(4)}")
     try:
         place.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
-            with _locked(place.parent):
+            with _exclusive(place):
                 _sweep(place)
-                staging.mkdir()
+                staging = _make_staging(place)
+                held.callback(shutil.rmtree, staging, ignore_errors=True)
                 held.enter_context(_locked(staging))
             yield staging
             for path in (*staging.rglob("*"), staging):
                 _sync(path)
-            with _locked(place.parent):
+            with _exclusive(place):
+                _settle(place)
                 require_available(destination, force)  # another conversion may have finished meanwhile
-                _move_in(staging, place)
-                _sync(place.parent)
+                if staging.parent == place:
+                    try:
+                        staging.rename(place / INCOMING)
+                        _settle(place)
+                    except KeyboardInterrupt:
+                        _settle(place)
+                        raise
+                else:
+                    _move_in(staging, place)
+                _sync(staging.parent)
     except OSError as error:
-        raise InputError(
-            f"Cannot write {destination}: {error.strerror or error}. Free some space, or choose another folder. "
-            "What was there is unchanged."
-        ) from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        begun = os.path.exists(place / INCOMING)
+        outcome = "The next conversion to it completes the bundle." if begun else "What was there is unchanged."
+        raise cannot_write(destination, error, outcome) from error
+
+
+def _make_staging(place: Path) -> Path:
+    """Beside `place` if it can be swapped in from there, and otherwise inside it."""
+    inside = place / f"{_STAGING}{secrets.token_hex(4)}"
+    beside = place.with_name(f".{place.name[:100]}{inside.name}")
+    if not os.access(place, os.W_OK):
+        if os.path.ismount(place):  # a read-only volume, which is to fail now rather than after the work
+            inside.mkdir()
+        beside.mkdir()
+        return beside
+    inside.mkdir()
+    # A swap would leave the user's shell in a deleted folder, or lose the file system's own.
+    if place.samefile(os.curdir) or (place / _LOST).exists():
+        return inside
+    try:
+        return inside.rename(beside)  # only trying shows a bind mount, which has its parent's device
+    except OSError:
+        return inside
 
 
 def _sweep(place: Path) -> None:
     """Clear up after conversions that were killed. A running one holds the lock on its folder."""
-    for leftover in place.parent.glob(f".{glob.escape(place.name[:100])}{_STAGING}*"):
+    _settle(place)
+    for leftover in (*place.parent.glob(f".{glob.escape(place.name[:100])}{_STAGING}*"), *place.glob(f"{_STAGING}*")):
         with contextlib.suppress(OSError), _locked(leftover, wait=False):
             if leftover.suffix == ".old" and not place.exists():
                 leftover.rename(place)
             else:
                 shutil.rmtree(leftover)
+
+
+def _settle(place: Path) -> None:
+    """Move the files of the incoming bundle into place, if there is one. This can be cut short and run again.
+
+    The old manifest goes before any new file comes, and the new one comes last, so a mixture never opens.
+    """
+    incoming = place / INCOMING
+    if incoming.is_symlink() or not incoming.is_dir():
+        return
+    if new := bundle_files(incoming):
+        _sync(place)
+        stale = (bundle_files(place) or set()) - new
+        for path in [path for path in place.rglob("*") if path.relative_to(place).as_posix() in stale]:
+            path.unlink()
+            with contextlib.suppress(OSError):
+                os.removedirs(path.parent)  # as far as they are empty, which `place` is not
+        (place / MANIFEST).unlink(missing_ok=True)
+        _sync(place)
+        for path in [path for path in incoming.iterdir() if path.name != MANIFEST]:
+            _merge(path, place / path.name)
+        _sync(place)
+        (incoming / MANIFEST).rename(place / MANIFEST)
+    shutil.rmtree(incoming)
+
+
+def _merge(source: Path, target: Path) -> None:
+    """Move a file or folder, and keep what else the folders at `target` hold."""
+    if source.is_dir() and not source.is_symlink():
+        if target.is_dir() and not target.is_symlink():
+            for path in list(source.iterdir()):
+                _merge(path, target / path.name)
+            _sync(target)
+            return
+        target.unlink(missing_ok=True)
+    source.rename(target)
 
 
 def _sync(path: Path) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from pathlib import Path
 
-from normopt.errors import InputError
+from normopt.errors import cannot_write
 
 
 def write(path: Path, text: str) -> None:
@@ -15,7 +15,7 @@ def write(path: Path, text: str) -> None:
         partial.write_text(text, "utf-8", errors="backslashreplace")
         partial.replace(place)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Free some space, or choose another place.") from None
+        raise cannot_write(path, error) from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

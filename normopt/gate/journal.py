@@ -10,6 +10,7 @@ from normopt.conversion.recipe import recipe_for
 from normopt.gate import files, fingerprints
 from normopt.gate.entry import Entry
 from normopt.gate.outcome import Outcome
+from normopt.json_files import read_json
 
 # These are applied to an outcome afterwards.
 _JUDGEMENT = {"uncounted", "expected_failure", "expected_error"}
@@ -37,7 +38,7 @@ class Journal:
 
     def recall(self, entry: Entry) -> Outcome | None:
         try:
-            record = json.loads(self._path(entry).read_text("utf-8"))
+            record = read_json(self._path(entry))
             outcome = Outcome.from_dict(record["outcome"])
             current = record["fingerprint"] == self._fingerprints[entry.id] and outcome.repeatable
             unchanged = current and all(self._checksum(Path(path)) == old for path, old in outcome.sources.items())

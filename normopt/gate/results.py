@@ -1,7 +1,6 @@
 """The verdict on each entry and on the whole. The field names are the keys of `results.json`."""
 
 import dataclasses
-import json
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from normopt.errors import InputError, summary
 from normopt.gate.entry import Entry
 from normopt.gate.outcome import Failure, Outcome
+from normopt.json_files import read_json
 
 VERSION = 1
 PASSED, FAILED, EXPECTED = "passed", "failed", "expected failure"
@@ -93,7 +93,7 @@ class Results:
     @classmethod
     def read(cls, path: Path) -> "Results":
         try:
-            table = json.loads(path.read_bytes())
+            table = read_json(path)
             if (version := table["version"]) > VERSION:
                 raise InputError(f"{path} has results version {version}, and this normopt reads {VERSION}. Upgrade it.")
             entries = [_read_result(result) for result in table["entries"]]

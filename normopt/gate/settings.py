@@ -1,6 +1,7 @@
 """Check the keys of one table of a zoo, and turn them into fields of an Entry."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -69,8 +70,8 @@ class _Reader:
         return value
 
     def path(self, key: str) -> str:
-        path = self.folder / Path(self.text(key)).expanduser()
-        if not path.exists():
+        path = self.folder / os.path.expanduser(self.text(key))
+        if not os.path.exists(path):  # which, unlike Path's, takes any text
             raise InputError(f"{self.where}: '{key}' names {path}, which does not exist. Paths start at the zoo.")
         return str(path)
 

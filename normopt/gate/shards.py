@@ -61,7 +61,8 @@ def merge(paths: Sequence[Path]) -> Results:
     results = {result.id: result for part in parts.values() for result in part.entries}
     problems = list(dict.fromkeys(problem for part in parts.values() for problem in part.problems))
     if unrun := [name for name in first.selection if name not in results]:
-        absent = ", ".join(f"{number}/{total}" for number in range(1, total + 1) if number not in seen)
+        numbers = range(1, min(total, len(first.selection)) + 1)  # any further shard is empty
+        absent = ", ".join(f"{number}/{total}" for number in numbers if number not in seen)
         cause = f"Missing shards: {absent}" if absent else "The shards are incomplete"
         problems.append(f"{cause}. No result for: {', '.join(unrun[:8])}{', ...' * (len(unrun) > 8)}.")
     return dataclasses.replace(

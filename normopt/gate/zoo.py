@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -148,10 +149,10 @@ def _located(model: str, folder: Path) -> str:
     source = sources.parse(model)
     file, _, factory = model.rpartition(":")
     if source.name.startswith("local-dir:"):
-        return f"local-dir:{folder / Path(model.partition(':')[2]).expanduser()}"
+        return f"local-dir:{folder / os.path.expanduser(model.partition(':')[2])}"
     if source.kind != "code" or not file.endswith(".py"):
         return model
-    if not (path := folder / Path(file).expanduser()).is_file():
+    if not os.path.isfile(path := folder / os.path.expanduser(file)):
         raise InputError(f"there is no file {path}. Paths start at the zoo.")
     return f"{path}:{factory}"
 

@@ -13,6 +13,7 @@ from normopt.bundle.manifest import PROBES, WEIGHTS, Manifest, damaged
 from normopt.errors import CheckFailed, InputError
 from normopt.formats import FORMATS
 from normopt.formats.base import Written
+from normopt.graph.calls import split
 from normopt.graph.modules import duplicate
 from normopt.models import sources
 from normopt.models.images import Preprocessing
@@ -73,5 +74,11 @@ class Bundle:
             module = duplicate(model) if isinstance(model, nn.Module) else model()
         if not isinstance(module, nn.Module):
             raise InputError(f"model= must be a torch.nn.Module or return one, not {type(module).__name__}.")
+        for probe in self.probes.values():
+            if not sources.may_call(module, probe.inputs, chosen=model is not None):
+                raise InputError(
+                    f"{self.folder} would call the model's '{split(probe.inputs)[2]}', which may do more than compute. "
+                    "If you trust it, pass the architecture with --model (model=). A library's method gets no text."
+                )
         tensors.load_weights(module.cpu(), safetensors.torch.load_file(self.folder / WEIGHTS))
         return tensors.load_buffers(module, self.folder)

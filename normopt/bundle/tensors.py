@@ -53,8 +53,9 @@ def load_weights(model: nn.Module, state: dict[str, Tensor]) -> nn.Module:
     floats = [tensor for tensor in state.values() if tensor.is_floating_point()]
     if floats and (dtype := max(floats, key=Tensor.numel).dtype) != float_dtype(model):
         cast(model, dtype)
+    model.eval()  # first: the weights are those of eval mode, with any LoRA adapters merged
     load_state(model, state)
-    return model.eval()
+    return model
 
 
 def _encode(tree: Any, name: str, store: dict[str, Tensor]) -> Any:

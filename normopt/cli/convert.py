@@ -35,6 +35,7 @@ def convert(
     random_weights: flags.RandomWeights = False,
     model_args: flags.ModelArgs = None,
     input_shapes: flags.InputShapes = None,
+    method: flags.Method = None,
     recipe: flags.Recipe = None,
     skip: flags.Skip = None,
     exclude: flags.Exclude = None,

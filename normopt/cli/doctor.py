@@ -15,6 +15,7 @@ def doctor(as_json: flags.Json = False) -> None:
         with screen.working():
             from normopt.bundle.manifest import library_versions
             from normopt.formats import FORMATS
+            from normopt.models import hugging_face
             from normopt.ops import native_status, triton_status
             from normopt.ops.onednn import onednn_works
             from normopt.targets.tpu import audit, estimates
@@ -34,6 +35,8 @@ def doctor(as_json: flags.Json = False) -> None:
         parts["triton"] = triton.available, triton.reason or f"the CUDA kernels, on Triton {triton.version}"
         dask = importlib.util.find_spec("distributed") is not None
         parts["dask"] = dask, "gate --scheduler" if dask else "in normopt's source folder, run: pip install '.[dask]'"
+        absent = hugging_face.missing()
+        parts["transformers"] = not absent, absent or "transformers:NAME as a MODEL"
         screen.document(
             {
                 "libraries": versions,

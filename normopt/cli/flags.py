@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ from typer import Argument, Option
 
 from normopt.conversion.options import Options
 from normopt.errors import InputError
+from normopt.models.input_shapes import parse_shape
 from normopt.targets import TARGETS
 from normopt.targets.tpu import TPUS
 
@@ -24,7 +24,8 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A timm name, hf-hub:ORG/NAME, torchvision:NAME, sample:NAME, file.py:factory or package.module:factory.",
+        help="A timm name, hf-hub:ORG/NAME, torchvision:NAME, transformers:NAME, sample:NAME, file.py:factory or "
+        "package.module:factory.",
     ),
 ]
 Target = Annotated[str, Option("--target", "-t", metavar="|".join(TARGETS), help="Where the model will run.")]
@@ -39,8 +40,14 @@ ModelArgs = Annotated[
 ]
 InputShapes = Annotated[
     list[str] | None,
-    _option("--input-shape", "2,3,224,224", _MODEL, "Once for each input. Default: the model's config, or this one."),
+    _option(
+        "--input-shape",
+        "SHAPE",
+        _MODEL,
+        "Once for each input, as 2,3,224,224 or pixel_mask=2,512,512:int64. Default: from the model's config.",
+    ),
 ]
+Method = Annotated[str | None, _option("--method", "NAME", _MODEL, "Convert this method in place of forward.")]
 Recipe = Annotated[
     str | None, _option("--recipe", "NAME|FILE", _REWRITE, "The passes to run, instead of the target's.")
 ]
@@ -87,19 +94,10 @@ Verbose = Annotated[bool, Option("--verbose", "-v", help="Show libraries' warnin
 def as_options(given: dict[str, Any]) -> Options:
     """From a command's arguments, which are named as the options are, or as their opposites."""
     given = given | {name.removeprefix("no_"): not value for name, value in given.items() if name.startswith("no_")}
-    given |= {"input_shapes": _shapes(given["input_shapes"]), "model_args": _arguments(given["model_args"])}
+    shapes = [parse_shape(text) for text in given["input_shapes"] or ()]
+    given |= {"input_shapes": shapes, "model_args": _arguments(given["model_args"])}
     names = [field.name for field in dataclasses.fields(Options)]
     return Options(**{name: given[name] for name in names if given.get(name) not in (None, [])})
-
-
-def _shapes(texts: list[str] | None) -> list[tuple[int, ...]]:
-    shapes = []
-    for text in texts or ():
-        sizes = re.split(r"[,xX\s]+", text.strip("()[], "))
-        if not all(size.isdecimal() and 0 < len(size.lstrip("0")) < 19 for size in sizes):
-            raise InputError(f"--input-shape must be positive whole numbers, as in 2,3,224,224, not '{text}'.")
-        shapes.append(tuple(map(int, sizes)))
-    return shapes
 
 
 def _arguments(texts: list[str] | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from normopt.errors import InputError, choose
 from normopt.formats import FORMATS
+from normopt.models.input_shapes import Shape
 from normopt.targets import TARGETS
 from normopt.targets.tpu import TPUS
 
@@ -39,7 +40,7 @@ class Options:
     ema: bool = True
     random_weights: bool = False
     model_args: dict[str, Any] = field(default_factory=dict)
-    input_shapes: Sequence[Sequence[int]] = ()
+    input_shapes: Sequence[Shape] = ()
     inputs: PathLike | None = None
     rtol: float | None = None
     atol: float | None = None
@@ -52,6 +53,7 @@ class Options:
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
     embed_preprocessing: bool = False
+    method: str | None = None
 
     def __post_init__(self) -> None:
         """Gives each name its one spelling."""

@@ -20,9 +20,10 @@ from normopt.conversion.rewrite import Rewritten, rewrite
 from normopt.conversion.saving import Conversion, write_bundle
 from normopt.errors import CheckFailed, InputError
 from normopt.graph.calls import join
-from normopt.graph.modules import cast, duplicate, float_dtype, snapshot
+from normopt.graph.modules import cast, float_dtype, snapshot
 from normopt.host.progress import step
-from normopt.models.loading import LoadedModel, load_model, preprocessing_of
+from normopt.models.examples import require_precision
+from normopt.models.loading import LoadedModel, adopt, load_model
 from normopt.report.records import Report
 from normopt.verification.compare import dtype_name
 from normopt.verification.judge import as_inputs
@@ -100,10 +101,9 @@ def convert(
         target=target, recipe=recipe, train=train, dtype=dtype, skip=skip, exclude=exclude, rtol=rtol, atol=atol,
         tune=tune, audit=audit, strict=strict,
     )  # fmt: skip
-    name = getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__)
     args = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
     example = trees.fresh(as_inputs(join(tuple(args), kwargs, method) if isinstance(args, tuple | list) else args))
-    loaded = LoadedModel(duplicate(model).eval(), example, name, None, "the caller's", preprocessing_of(model, None))
+    loaded = adopt(model, example)
     if any(getattr(module, "training", False) for module in model.modules()) and not train:
         loaded.notices.append(
             "The model, or a part of it, is in training mode. It was converted as it behaves in eval mode."
@@ -127,7 +127,9 @@ def load_named(model: str, options: Options) -> LoadedModel:
         random_weights=options.random_weights,
         arguments=options.model_args,
         input_shapes=options.input_shapes,
+        method=options.method,
     )
+    require_precision(options.input_shapes, options.dtype or float_dtype(loaded.module))
     user_inputs(loaded, options)
     request_of(loaded, options)
     return loaded

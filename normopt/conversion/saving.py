@@ -147,7 +147,8 @@ def _rebuildable_source(conversion: Conversion, report: Report) -> Source:
                 twin = tensors.load_weights(sources.build(source), loaded.module.state_dict())
             except (NormoptError, TypeError):
                 continue
-            if Verdict.of(differences(cast(twin, probe.dtype), [probe], Tolerance())):
+            allowed = sources.may_call(twin, probe.inputs, chosen=False)
+            if allowed and Verdict.of(differences(cast(twin, probe.dtype), [probe], Tolerance())):
                 return source
     if loaded.source is not None:
         report.notices.append(f"{loaded.name} does not rebuild from its name alone: load this bundle with model=.")

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from normopt.conversion.options import Options
+from normopt.models.input_shapes import InputShape
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class Entry(Options):
             "--input-name": self.input_names,
             "--output-name": self.output_names,
             "--model-arg": [f"{key}={value!r}" for key, value in self.model_args.items()],
-            "--input-shape": [",".join(map(str, shape)) for shape in self.input_shapes],
+            "--input-shape": [InputShape.of(shape) for shape in self.input_shapes],
         }
-        for key in ("recipe", "dtype", "checkpoint", "checkpoint_key", "inputs", "rtol", "atol"):
+        for key in ("recipe", "dtype", "checkpoint", "checkpoint_key", "inputs", "rtol", "atol", "method"):
             options[f"--{key.replace('_', '-')}"] = [] if (value := getattr(self, key)) is None else [value]
         flags = {
             "--train": self.train,

@@ -19,7 +19,7 @@ from normopt.gate.entry import Entry
 from normopt.gate.fingerprints import path_digest
 from normopt.gate.outcome import Failure, Outcome
 from normopt.host.progress import step
-from normopt.models import sources
+from normopt.models import checkpoint_files, sources
 from normopt.ops import native_status
 from normopt.report.records import PassReport, Report
 
@@ -87,9 +87,15 @@ def _check(entry: Entry, bundle: Path, outcome: Outcome) -> None:
 @contextlib.contextmanager
 def _noting_sources(entry: Entry, outcome: Outcome) -> Iterator[None]:
     """Keep checksums of the entry's files, and of the modules that building the user's own model imports."""
-    paths = [entry.checkpoint, entry.inputs, entry.model.partition("local-dir:")[2]]
+    prefix, _, place = entry.model.partition(":")
+    paths = [
+        entry.checkpoint,
+        entry.inputs,
+        place if prefix in ("local-dir", "transformers") and Path(place).is_dir() else None,
+    ]
     known = set(sys.modules)
     yield
+    paths += map(str, checkpoint_files.files_of(Path(entry.checkpoint))) if entry.checkpoint else ()
     if sources.parse(entry.model).kind == "code":
         paths += [getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if name not in known]
     outcome.sources = {path: path_digest(Path(path)) for path in paths if isinstance(path, str) and path}

@@ -9,6 +9,7 @@ from typing import Any
 from normopt.conversion.options import AXES, DTYPES, LOWEST_OPSET
 from normopt.errors import InputError, choose
 from normopt.formats import FORMATS
+from normopt.models.input_shapes import Shape, parse_shape
 from normopt.passes import PASSES
 from normopt.targets import TARGETS
 from normopt.toml_files import typed, with_keys
@@ -79,18 +80,22 @@ class _Reader:
         name = self.text(key)
         return name if Path(name).name == name and not Path(name).suffix else self.path(key)
 
-    def shapes(self, key: str) -> tuple[tuple[int, ...], ...]:
+    def shapes(self, key: str) -> tuple[Shape, ...]:
         value = self.table[key]
-        shapes = value if isinstance(value, list) and all(isinstance(shape, list) for shape in value) else [value]
-        if not all(isinstance(s, list) and s and all(type(n) is int and n > 0 for n in s) for s in shapes):
-            raise self.wrong(key, "a shape such as [2, 3, 224, 224], or a list of one for each input")
-        return tuple(map(tuple, shapes))
+        shapes = value if isinstance(value, list) and all(isinstance(s, list | str) for s in value) else [value]
+        lists = [shape for shape in shapes if not isinstance(shape, str)]
+        if not all(isinstance(s, list) and s and all(type(n) is int and n > 0 for n in s) for s in lists):
+            raise self.wrong(key, 'a shape such as [2, 3, 224, 224] or "mask=2,224,224:bool", or a list of them')
+        try:
+            return tuple(parse_shape(shape) if isinstance(shape, str) else tuple(shape) for shape in shapes)
+        except InputError as error:
+            raise InputError(f"{self.where}, '{key}': {error}") from None
 
 
 _KEYS: dict[str, Callable[[_Reader, str], Any]] = {
     **dict.fromkeys(("name", "except", "exclude"), _Reader.texts),
     **dict.fromkeys(("train", "ema", "random_weights", "load_bundle"), _Reader.flag),
-    **dict.fromkeys(("checkpoint_key", "expected_error"), _Reader.text),
+    **dict.fromkeys(("checkpoint_key", "method", "expected_error"), _Reader.text),
     **dict.fromkeys(("checkpoint", "inputs"), _Reader.path),
     **dict.fromkeys(("min_speedup", "timeout", "memory_gb"), _Reader.number),
     **dict.fromkeys(("rtol", "atol"), lambda reader, key: reader.number(key, zero=True)),

@@ -148,8 +148,9 @@ def _located(model: str, folder: Path) -> str:
     """The model with its file or folder made absolute."""
     source = sources.parse(model)
     file, _, factory = model.rpartition(":")
-    if source.name.startswith("local-dir:"):
-        return f"local-dir:{folder / os.path.expanduser(model.partition(':')[2])}"
+    prefix, _, place = source.name.partition(":")
+    if prefix == "local-dir" or (prefix == "transformers" and os.path.isdir(folder / os.path.expanduser(place))):
+        return f"{prefix}:{folder / os.path.expanduser(place)}"
     if source.kind != "code" or not file.endswith(".py"):
         return model
     if not os.path.isfile(path := folder / os.path.expanduser(file)):

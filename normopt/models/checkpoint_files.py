@@ -1,98 +1,126 @@
-"""Read the tensors out of a checkpoint file, without running anything in it."""
+"""Read the tensors out of a checkpoint, without running anything in it."""
 
-import argparse
-import collections
-import datetime
-import pathlib
+import json
 import pickle
 import re
-import types
 import warnings
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from normopt.errors import InputError, summary
+from normopt.models import pickles
+from normopt.models.pickles import Opaque
+
+_IN_A_FOLDER = ("*.safetensors.index.json", "*.index.json", "*.safetensors", "pytorch_model.bin")
 
 
-def _inert_types() -> list[Any]:
-    """What training scripts save beside the weights. Building any of these only stores data."""
-    scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    numpy_spellings = [
-        (function, f"numpy.{core}.multiarray.{function.__name__}")  # type: ignore[union-attr]
-        for function in (scalar, array)
-        for core in ("core", "_core")
-    ]
-    dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"}
-    paths = [(pathlib.PurePosixPath, f"pathlib.{name}Path") for name in ("Posix", "Windows", "PurePosix")]
-    containers = [argparse.Namespace, types.SimpleNamespace, collections.defaultdict, dict, list, int, float, range]
-    times = [datetime.datetime, datetime.date, datetime.timedelta]
-    return [
-        *numpy_spellings,
-        np.ndarray,
-        np.dtype,
-        *dtypes,
-        *paths,
-        *containers,
-        *times,
-        torch.torch_version.TorchVersion,
-    ]
+@dataclass
+class Checkpoint:
+    """Keys are joined by dots: `{"model": {"fc.bias": t}}` gives `model.fc.bias`."""
+
+    path: Path
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    unread: dict[str, str] = field(default_factory=dict)  # the classes of pickled objects that hold tensors
+    other_keys: set[str] = field(default_factory=set)
 
 
-def read(path: Path) -> dict[str, Tensor]:
-    """Every tensor in the file, under its keys joined by dots: `{"model": {"fc.bias": t}}` gives `model.fc.bias`."""
+def files_of(path: Path) -> list[Path]:
+    """The files that hold the tensors: the one that is named, or the shards of an index. A folder may hold either."""
+    if path.is_dir():
+        found = next(filter(None, (sorted(path.glob(pattern)) for pattern in _IN_A_FOLDER)), [])
+        if len(found) != 1:
+            raise InputError(f"{path} is a folder without one clear checkpoint. Name the file, or the shards' index.")
+        path = found[0]
+    head = _head(path)
+    if _is_safetensors(head) or not head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+        return [path]
+    try:
+        shards = [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is not a checkpoint, nor an index of shards with a 'weight_map'.") from error
+    for shard in shards:
+        if shard.parent != path.parent or not shard.is_file():
+            raise InputError(f"{path} lists the shard {shard.name}, which is not beside it. Put all in one folder.")
+    return shards
+
+
+def read(path: Path) -> Checkpoint:
+    checkpoint, files = Checkpoint(path), files_of(path)
+    if files == [path] and re.search(r"-\d+-of-0*([2-9]|[1-9]\d+)\.", path.name):
+        for index in path.parent.glob("*.index.json"):
+            if path in files_of(index):
+                raise InputError(f"{path} is one shard of several. Pass their index: --checkpoint {index}")
+    for file in files:
+        for key, value in _flatten(_load(file), ""):
+            if isinstance(value, Tensor) and key:
+                checkpoint.tensors[key] = value
+            elif isinstance(value, Opaque) and _holds_tensors(value):
+                checkpoint.unread[key] = value.origin
+            else:
+                checkpoint.other_keys.add(key)
+    if not checkpoint.tensors:
+        require_no_unread(checkpoint)
+        raise InputError(f"{path} holds no named tensors. Save it with torch.save(model.state_dict(), path).")
+    return checkpoint
+
+
+def require_no_unread(checkpoint: Checkpoint) -> None:
+    for origin in checkpoint.unread.values():
+        raise InputError(
+            f"{checkpoint.path} holds a pickled {origin}, and loading that could run code, so it is refused. "
+            "If you trust the file, load it yourself and save only its state_dict."
+        )
+
+
+def _head(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            head = file.read(64)
+            return file.read(64)
     except OSError as error:
         raise InputError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
+
+
+def _is_safetensors(head: bytes) -> bool:
+    return head[7:9] == b"\0{"
+
+
+def _load(path: Path) -> Any:
+    head = _head(path)
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` to fetch them.")
     if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise InputError(f"{path} is a web page, not a checkpoint. Download the file itself.")
     if not head:
         raise InputError(f"{path} is empty. Save or download the checkpoint again.")
-    tensors = dict(_flatten(_load(path, is_safetensors=head[8:9] == b"{"), ""))
-    if not tensors:
-        raise InputError(f"{path} holds no named tensors. Save it with torch.save(model.state_dict(), path).")
-    return tensors
-
-
-def _load(path: Path, is_safetensors: bool) -> Any:
     try:
-        if is_safetensors:
-            return safetensors.torch.load_file(path)
-        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_inert_types()):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            # safetensors cannot open a path that is not UTF-8.
+            return safetensors.torch.load(file.read()) if _is_safetensors(head) else pickles.load(file)
+    except InputError as error:
+        raise InputError(f"{path} is refused: {error}.") from None
     except Exception as error:
-        named = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and named:
-            raise InputError(
-                f"{path} holds a pickled {named[1]}, and loading that could run code, so it is refused. "
-                "If you trust the file, load it yourself and save only its state_dict."
-            ) from error
         if "TorchScript" in str(error):
             raise InputError(f"{path} is a TorchScript program. Pass the state_dict that it was made from.") from error
-        if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
-            raise InputError(
-                f"{path} uses objects or a pickle protocol that torch's safe loader does not read. If you trust "
-                "the file, load it yourself and save only its state_dict, with torch.save's default protocol."
-            ) from error
         cause = "not a readable pickle" if isinstance(error, pickle.UnpicklingError) else summary(error)[:100]
         raise InputError(
             f"{path} is truncated, damaged or not a checkpoint ({cause}). Save or download it again."
         ) from error
 
 
-def _flatten(tree: Any, prefix: str, depth: int = 0) -> Any:
-    if isinstance(tree, Tensor) and prefix:
-        yield prefix[:-1], tree
-    elif isinstance(tree, Mapping | list | tuple) and depth < 8:  # a pickle may contain itself
-        for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _flatten(child, f"{prefix}{key}.", depth + 1)
+def _holds_tensors(value: Opaque) -> bool:
+    """A module's own may lie too deep to be found."""
+    found = (key.endswith("_modules") or isinstance(x, Tensor) for key, x in _flatten(value.state, ""))
+    return not value and any(found)
+
+
+def _flatten(tree: Any, key: str, parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    yield key, tree
+    # A pickle may contain itself.
+    if isinstance(tree, Mapping | list | tuple) and len(parents) < 8 and id(tree) not in parents:
+        for name, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _flatten(child, f"{key}.{name}" if key else str(name), (*parents, id(tree)))

@@ -8,9 +8,13 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from normopt.errors import InputError, unknown
+from normopt.models.checkpoint_files import Checkpoint, require_no_unread
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _EMA = re.compile(r"(?<![a-z])ema(?![a-z])|EMA|Ema(?![a-z])|averaged")
+_TRAINING_STATE = re.compile(r"opt|sched|scaler|rng")
+_MMENGINE_COUNTER = "ema_state_dict.steps"
+_LAYERS = (nn.Conv2d, nn.Linear)
 _COUNTERS = ("num_batches_tracked", "n_averaged")  # no output depends on them
 
 
@@ -29,17 +33,23 @@ def _slots(model: nn.Module) -> dict[str, str]:
 
 
 def select(
-    tensors: dict[str, Tensor], model: nn.Module, key: str | None, ema: bool, path: Path
+    checkpoint: Checkpoint, model: nn.Module, key: str | None, ema: bool, renames: bool = False
 ) -> tuple[dict[str, Tensor], list[str]]:
-    """The tensors under the one prefix that holds this model, by the model's keys; and what to tell the user."""
-    slots = _slots(model)
-    tensors = {_plain(name): tensor for name, tensor in tensors.items()}
+    """The tensors under the one prefix that holds this model, by the model's keys; and what to tell the user.
+
+    With `renames`, the caller knows other names for the keys, so none need match yet.
+    """
+    slots, path = _slots(model), checkpoint.path
+    tensors = {_plain(name): tensor for name, tensor in checkpoint.tensors.items() if name != _MMENGINE_COUNTER}
     tensors = _with_named_ema(tensors, model)
     votes: Counter[str] = Counter()
     for name in tensors:
         starts = [0, *(match.end() for match in re.finditer(r"\.", name))]
         votes.update(name[:start] for start in starts if name[start:] in slots and not name.endswith(_COUNTERS))
     if not votes:
+        require_no_unread(checkpoint)
+        if renames:
+            return tensors, []
         raise InputError(
             f"{path} is for another architecture: none of its keys ({_some(tensors)}) "
             f"matches the model's ({_some(slots.values())})."
@@ -48,7 +58,12 @@ def select(
     prefixes = [
         p for p, n in votes.items() if n == max(votes.values()) or (_EMA.search(p) and 2 * n >= max(votes.values()))
     ]
-    prefix, remarks = _choose(prefixes, key, ema, path)
+    prefix, remarks = _choose(prefixes, key, ema, checkpoint)
+    if unread := [f"'{n}' ({origin})" for n, origin in checkpoint.unread.items() if not _TRAINING_STATE.search(n)]:
+        remarks.append(
+            f"The tensors inside the checkpoint's pickled {_some(unread)} are not used, since loading an object "
+            "could run code. If those are the weights that you want, save their state_dict."
+        )
     others = tuple(other for other in prefixes if other != prefix and other.startswith(prefix))
     inside = {
         n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix) and not n.startswith(others)
@@ -56,7 +71,7 @@ def select(
     if "." in prefix[:-1] or (prefix and not prefix.startswith(("state_dict", "model_state"))):
         parent = prefix[: prefix[:-1].rfind(".") + 1]
         ignored = [n for n in tensors if n.startswith(parent) and not n.startswith(tuple(prefixes))]
-        if ignored := [n for n in ignored if not n.endswith(_COUNTERS) and not re.search(r"opt|sched|scaler|rng", n)]:
+        if ignored := [n for n in ignored if not n.endswith(_COUNTERS) and not _TRAINING_STATE.search(n)]:
             remarks.append(f"The checkpoint's tensors outside '{prefix[:-1]}' are not used: {_some(ignored)}.")
     return {slots.get(name, name): tensor for name, tensor in inside.items()}, remarks
 
@@ -77,7 +92,22 @@ def _with_named_ema(tensors: dict[str, Tensor], model: nn.Module) -> dict[str, T
     return rest | buffers | {f"ema.{name}": tensors[stored] for name, stored in averaged.items()}
 
 
-def _choose(prefixes: list[str], key: str | None, ema: bool, path: Path) -> tuple[str, list[str]]:
+def _openmmlab(checkpoint: Checkpoint) -> tuple[bool, str]:
+    """Whether the averaged weights are under the plain keys, and the raw ones under the EMA's; and the reason."""
+    keys = checkpoint.other_keys | checkpoint.tensors.keys()
+    if "ema_state_dict" in keys and keys & {"meta.mmengine_version", _MMENGINE_COUNTER}:
+        return True, " mmengine swaps the two sets when it saves."
+    if not any(re.fullmatch(r"(.*\.)?ema_\w+_weight", key) for key in checkpoint.tensors):
+        return False, ""
+    swapped = "meta.mmcv_version" in keys and not checkpoint.path.resolve().name.startswith("iter_")
+    return swapped, (
+        " mmcv swaps the plain keys with its ema_* buffers at the end of an epoch, and the file does not record "
+        f"whether it has: it is taken as {'swapped' if swapped else 'not swapped'}."
+    )
+
+
+def _choose(prefixes: list[str], key: str | None, ema: bool, checkpoint: Checkpoint) -> tuple[str, list[str]]:
+    path = checkpoint.path
     if key is not None:
         wanted = _plain(key.strip("."))
         fitting = [prefix for prefix in prefixes if prefix[:-1] == wanted or prefix.endswith(f".{wanted}.")]
@@ -86,29 +116,39 @@ def _choose(prefixes: list[str], key: str | None, ema: bool, path: Path) -> tupl
         return fitting[0], []
     averaged = [prefix for prefix in prefixes if _EMA.search(prefix) and "online" not in prefix]
     raw = [prefix for prefix in prefixes if prefix not in averaged]
+    swapped, reason = _openmmlab(checkpoint) if averaged and raw else (False, "")
+    averaged, raw = (raw, averaged) if swapped else (averaged, raw)
     if not ema and not raw:
         raise InputError(f"{path} holds only EMA weights. Leave out --no-ema.")
     fitting = averaged if ema and averaged else raw
     if len(fitting) > 1:
         names = ", ".join(prefix[:-1] or "(top level)" for prefix in fitting)
         raise InputError(f"{path} holds several copies of the model: {names}. Choose one with --checkpoint-key.")
-    remark = f"Using the checkpoint's EMA weights ('{fitting[0][:-1]}')." + (
-        " --no-ema takes the others." if raw else ""
-    )
-    return fitting[0], [remark] if fitting is averaged else []
+    taken = fitting[0][:-1] or "top level"
+    if fitting is averaged:
+        other = " --no-ema takes the others." if raw else ""
+        return fitting[0], [f"Using the checkpoint's EMA weights ('{taken}').{reason}{other}"]
+    remark = f"Using the checkpoint's raw weights ('{taken}').{reason} Without --no-ema, the others are taken."
+    return fitting[0], [remark] if reason else []
 
 
-def infer_sizes(state: dict[str, Tensor], model: nn.Module) -> dict[str, int]:
-    """The class count and input channels of the checkpoint, where they are not the model's."""
-    layers = [(f"{name}.weight", m.weight) for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-    sizes = {}
-    for argument, axis, (name, weight) in (
-        (("in_chans", 1, layers[0]), ("num_classes", 0, layers[-1])) if layers else ()
-    ):
-        stored = state.get(name)
-        if stored is not None and stored.dim() == weight.dim() and stored.shape[axis] != weight.shape[axis]:
-            sizes[argument] = stored.shape[axis]
-    return sizes
+def _misfits(state: dict[str, Tensor], model: nn.Module, axis: int) -> list[tuple[int, int] | None]:
+    """For each layer, its weight's size along an axis and the checkpoint's, where they differ."""
+    layers = [(m.weight, state.get(f"{n}.weight")) for n, m in model.named_modules() if isinstance(m, _LAYERS)]
+    sizes = [(own.shape[axis], x.shape[axis]) if x is not None and x.dim() == own.dim() else None for own, x in layers]
+    return [pair if pair and pair[0] != pair[1] else None for pair in sizes]
+
+
+def input_channels(state: dict[str, Tensor], model: nn.Module) -> int | None:
+    """The checkpoint's, where they are not the model's."""
+    misfit = next(iter(_misfits(state, model, 1)), None)
+    return misfit[1] if misfit else None
+
+
+def head_sizes(state: dict[str, Tensor], model: nn.Module) -> tuple[int, int] | None:
+    """The outputs of the model's class head and of the checkpoint's, where only such heads differ."""
+    misfits = list(filter(None, _misfits(state, model, 0)))
+    return misfits[-1] if misfits and not any(_misfits(state, model, 1)[1:]) else None
 
 
 def load_into(model: nn.Module, state: dict[str, Tensor], path: Path) -> None:

@@ -4,64 +4,101 @@ import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from normopt.errors import InputError
+from normopt.graph.calls import Inputs, map_arguments, split
 from normopt.graph.shapes import batch_size, is_batched, with_batch
 from normopt.models.arrays import SUFFIXES, Array, open_arrays
-from normopt.models.images import ImageReader, Preprocessing, files_in
+from normopt.models.images import ImageReader, Preprocessing, files_in, image_size, printable
 
-Item = tuple[str, list[Tensor]]
+Item = tuple[str, dict[int, Tensor]]  # its name, and what it gives for some of the batched arguments
+
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp")
+_SKIPPED = "Skipped {count} file(s) that are not readable images: {names}"
+_STRETCHED = (
+    "{count} image(s) are on no known scale, and were stretched from black to white: {names}. "
+    "To check on the values themselves, pass them as .npy."
+)
+_FLAT = "{count} image(s) are all one colour, and so check little: {names}"
 
 
 class UserInputs:
     """A folder of images, one image, or files of arrays, shaped like the batched arguments of `example`."""
 
-    def __init__(self, path: str | os.PathLike[str], example: tuple[Any, ...], preprocessing: Preprocessing | None):
+    def __init__(self, path: str | os.PathLike[str], example: Inputs, preprocessing: Preprocessing | None):
         self.path = Path(path).expanduser()
         self._example = example
-        self._batched = [x for x in example if is_batched(x, batch_size(example))]
+        args, keywords, _ = split(example)
+        named = [*((f"argument {n}", x) for n, x in enumerate(args, 1)), *keywords.items()]
+        self._names = [name for name, x in named if is_batched(x, batch_size(example))]
+        self._batched = [x for _, x in named if is_batched(x, batch_size(example))]
         self._preprocessing = preprocessing
-        self._skipped = 0
-        self._first_skipped: list[str] = []
-        self._images = 0
+        self._remarks: dict[str, tuple[int, list[str]]] = {}  # how many files each is about, and the first few
+        self._images, self._normalised = 0, False
         self._fed: list[str] = []
+        self._unfed: list[str] = []
         if not self.path.exists():
             raise InputError(f"--inputs: there is no file or folder {self.path}.")
         if not self._batched:
             raise InputError("--inputs needs a model whose first tensor argument is a batch.")
         next(self._items())  # so that unusable inputs are refused before the slow work
 
-    def batches(self, size: int, fill: bool) -> Iterator[tuple[list[str], tuple[Any, ...]]]:
+    def batches(self, size: int, fill: bool) -> Iterator[tuple[list[str], Inputs]]:
         """The names of each batch's items, and the model's arguments. `fill` repeats items to complete the last."""
         items = self._items()
         while chunk := list(itertools.islice(items, size)):
-            columns = iter([torch.stack(column) for column in zip(*(tensors for _, tensors in chunk), strict=True)])
-            batch = batch_size(self._example)
-            inputs = tuple(next(columns).to(x.device) if is_batched(x, batch) else x for x in self._example)
+            inputs = self._stacked([given for _, given in chunk])
             yield [name for name, _ in chunk], with_batch(inputs, size) if fill else inputs
+
+    def _stacked(self, items: list[dict[int, Tensor]]) -> Inputs:
+        columns = (
+            torch.stack([given[n] if n in given else self._stand_in(n) for given in items])
+            for n in range(len(self._batched))
+        )
+        batch = batch_size(self._example)
+        return map_arguments(lambda x: next(columns).to(x.device) if is_batched(x, batch) else x, self._example)
+
+    def _stand_in(self, position: int) -> Tensor:
+        """An item of an argument that the files do not give. A picture fills its frame, so no pixel is masked."""
+        name, item = self._names[position], self._batched[position][0].cpu()
+        if name == "pixel_mask":
+            return torch.ones_like(item)
+        self._unfed += [name] * (name not in self._unfed)
+        return item
 
     def notices(self) -> list[str]:
         """What the last pass over the inputs has to say."""
-        notices = []
-        if self._skipped:
-            names = ", ".join(self._first_skipped) + (", ..." if self._skipped > len(self._first_skipped) else "")
-            notices.append(f"Skipped {self._skipped} file(s) that are not readable images: {names}")
+        notices = [
+            remark.format(count=count, names=", ".join(names + ["..."] * (count > len(names))))
+            for remark, (count, names) in self._remarks.items()
+        ]
         if self._fed:
             notices.append(f"The arrays were passed to the model in this order: {', '.join(self._fed)}.")
-        if self._images and self._preprocessing is None:
+        if self._unfed:
+            notices.append(
+                f"Your inputs do not give {', '.join(self._unfed)}, which kept the example's values. "
+                "An .npz with one array for each input gives them all."
+            )
+        if self._images and self._preprocessing is None and self._normalised:
             notices.append("The model has no preprocessing config, so the images got ImageNet's.")
         return notices
+
+    def _remark(self, remark: str, name: str) -> None:
+        count, names = self._remarks.get(remark, (0, []))
+        self._remarks[remark] = count + 1, [*names, name][:3]
 
     def _files(self) -> Iterator[Path]:
         return files_in(self.path) if self.path.is_dir() else iter([self.path])
 
+    def _name(self, file: Path) -> str:
+        return printable(file.relative_to(self.path) if self.path.is_dir() else file.name)
+
     def _items(self) -> Iterator[Item]:
-        self._skipped, self._first_skipped, self._images = 0, [], 0
-        if not any(file.suffix.lower() in (".jpg", ".jpeg", ".png") for file in self._files()):
+        self._remarks, self._images = {}, 0
+        if not any(file.suffix.lower() in _IMAGE_SUFFIXES for file in self._files()):
             arrays = [file for file in self._files() if file.suffix.lower() in SUFFIXES]
             if arrays:
                 yield from itertools.chain.from_iterable(map(self._array_items, arrays))
@@ -69,53 +106,58 @@ class UserInputs:
         yield from self._image_items()
 
     def _image_items(self) -> Iterator[Item]:
-        if len(self._batched) > 1:
+        slots = [n for n, x in enumerate(self._batched) if image_size(x) and "mask" not in self._names[n]] or [0]
+        if len(slots) > 1:
             raise InputError(
                 "The model has several inputs, which images cannot fill. Pass an .npz with one array each."
             )
-        shape = tuple(self._batched[0].shape[1:])
-        reader = ImageReader(self._preprocessing or Preprocessing(shape), shape)
+        like = self._batched[slots[0]]
+        self._normalised = like.is_floating_point()
+        reader = ImageReader(self._preprocessing or Preprocessing(tuple(like.shape[1:])), like)
         for file in self._files():
-            name = str(file.relative_to(self.path)) if self.path.is_dir() else file.name
-            if file.is_file() and (image := reader.read(file)) is not None:
-                self._images += 1
-                yield name, [image]
-            else:
-                self._skipped += 1
-                self._first_skipped = [*self._first_skipped, name][:3]
+            name = self._name(file)
+            if not os.path.isfile(file) or (picture := reader.read(file)) is None:
+                self._remark(_SKIPPED, name)
+                continue
+            if picture.flat or picture.stretched:
+                self._remark(_FLAT if picture.flat else _STRETCHED, name)
+            self._images += 1
+            yield name, {slots[0]: picture.pixels}
         if not self._images:
             raise InputError(f"--inputs: found no readable image, and no {', '.join(SUFFIXES)} file, at {self.path}.")
 
     def _array_items(self, path: Path) -> Iterator[Item]:
         with open_arrays(path) as arrays:
             chosen = self._match(arrays, path)
-            single = len(chosen[0].shape) < self._batched[0].dim()
-            counts = {1 if single else array.shape[0] for array in chosen}
+            single = any(len(array.shape) < self._batched[n].dim() for n, array in chosen.items())
+            counts = {1 if single else array.shape[0] for array in chosen.values()}
             if len(counts) > 1 or 0 in counts:
                 raise InputError(f"{path}: the arrays must hold the same number of items, and at least one.")
             for index in range(counts.pop()):
-                tensors = [a.rows(0, a.shape[0]) if single else a.rows(index, index + 1)[0] for a in chosen]
-                name = f"{path.name}[{index}]"
-                yield name, [_checked(x, like, name) for x, like in zip(tensors, self._batched, strict=True)]
+                rows = {n: a.rows(0, a.shape[0]) if single else a.rows(index, index + 1)[0] for n, a in chosen.items()}
+                name = f"{self._name(path)}[{index}]"
+                yield name, {n: _checked(x, self._batched[n], name) for n, x in rows.items()}
 
-    def _match(self, arrays: dict[str, Array], path: Path) -> list[Array]:
-        """One array for each input, by shape and then in the file's order. Labels and the like are passed over."""
+    def _match(self, arrays: dict[str, Array], path: Path) -> dict[int, Array]:
+        """An array for each input: by keyword, and then by shape in the file's order. Labels are passed over."""
         shapes = [tuple(x.shape[1:]) for x in self._batched]
         fitting = {n: a for n, a in arrays.items() if a.shape and (a.shape[1:] in shapes or a.shape in shapes)}
-        if len(fitting) > len(shapes):
+        if len(fitting) > len(shapes) and not set(self._names) <= fitting.keys():
             raise InputError(f"{path} has more arrays that fit than the model has inputs: {', '.join(fitting)}.")
-        chosen = {}
-        for shape in shapes:
-            name = next((name for name, array in fitting.items() if shape in (array.shape[1:], array.shape)), None)
-            if name is None:
+        chosen: dict[int, str] = {}
+        for position, (keyword, shape) in enumerate(zip(self._names, shapes, strict=True)):
+            free = [keyword] if keyword in arrays else [n for n in fitting if n not in (*self._names, *chosen.values())]
+            name = next((n for n in free if n in fitting and shape in (arrays[n].shape[1:], arrays[n].shape)), None)
+            if name is not None:
+                chosen[position] = name
+            elif keyword != "pixel_mask" or keyword in arrays:
                 held = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items()) or "nothing"
                 raise InputError(
                     f"{path} holds {held}, but the model takes items of shape {list(shape)}. "
                     "Put channels before height and width, or convert at the data's size with --input-shape."
                 )
-            chosen[name] = fitting.pop(name)
-        self._fed = list(chosen) if len(chosen) > 1 else []
-        return list(chosen.values())
+        self._fed = list(chosen.values()) if len(chosen) > 1 else []
+        return {position: arrays[name] for position, name in chosen.items()}
 
 
 def _checked(x: Tensor, like: Tensor, name: str) -> Tensor:
@@ -123,6 +165,10 @@ def _checked(x: Tensor, like: Tensor, name: str) -> Tensor:
         raise InputError(f"{name} holds integers. Save the preprocessed floats, or pass a folder of images.")
     if not x.isfinite().all():
         raise InputError(f"{name} holds NaN or infinity, on which nothing can be compared. Remove that item.")
+    if not like.is_floating_point() and not torch.equal(x.to(like.dtype).double(), x.double()):
+        raise InputError(
+            f"{name} holds values that an input of {like.dtype} cannot. Save them as the model takes them."
+        )
     return x.to(like.dtype)
 
 

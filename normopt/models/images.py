@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 import timm.data
+import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from normopt.errors import InputError
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 @dataclass(frozen=True)
@@ -27,39 +30,85 @@ class Preprocessing:
     crop_mode: str = "center"
 
 
-def files_in(folder: Path) -> Iterator[Path]:
-    """The files under a folder, in order, without hidden ones."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+def printable(name: str | os.PathLike[str]) -> str:
+    """A file name as text that any report can hold, whatever its bytes are."""
+    return os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def files_in(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
+    """The files under a folder, in order, without hidden ones. Links are followed, to each folder once.
+
+    A folder that cannot be listed comes as if it were a file, so that it is counted among the unreadable ones.
+    """
+    seen = set(folder.resolve().parents) if seen is None else seen
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    try:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    except OSError:
+        yield folder
+        return
+    for path in sorted(paths, key=os.path.isdir):
+        yield from files_in(path, seen) if os.path.isdir(path) else [path]
+
+
+def image_size(x: Tensor) -> tuple[int, ...] | None:
+    """Channels, height and width, if `x` can be a batch of images with its channels first or last."""
+    if x.dim() != 4 or x.dtype == torch.bool:
+        return None
+    _, first, second, third = x.shape
+    return (third, first, second) if first not in _MODES and third in _MODES else (first, second, third)
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: Tensor
+    stretched: bool  # its values were on no known scale
+    flat: bool  # it is all one colour
 
 
 class ImageReader:
-    def __init__(self, preprocessing: Preprocessing, shape: tuple[int, ...]) -> None:
-        """`shape` is that of one item of the model's input."""
-        modes = {1: "L", 3: "RGB", 4: "RGBA"}
-        if len(shape) != 3 or shape[0] not in modes:
+    def __init__(self, preprocessing: Preprocessing, like: Tensor) -> None:
+        """`like` is the model's input. One that is not floating-point gets pixels from 0 to 255."""
+        size = image_size(like)
+        if size is None or size[0] not in _MODES or like.dtype == torch.int8:
             raise InputError(
-                f"Images cannot fill an input of shape {list(shape)} per item. Pass a .npy, .npz or .safetensors file."
+                f"Images cannot fill an input of shape {list(like.shape[1:])} per item, in {like.dtype}. "
+                "Pass a .npy, .npz or .safetensors file."
             )
-        self._mode = modes[shape[0]]
+        self._mode, self._dtype, self._channels_last = _MODES[size[0]], like.dtype, size != like.shape[1:]
         mean, std = (
-            tuple(values) if len(values) == shape[0] else (statistics.fmean(values),) * shape[0]
-            for values in (preprocessing.mean, preprocessing.std)
+            tuple(values) if len(values) == size[0] else (statistics.fmean(values),) * size[0]
+            for values in ((preprocessing.mean, preprocessing.std) if like.is_floating_point() else ([0], [1 / 255]))
         )
-        settings: dict[str, Any] = vars(preprocessing) | {"input_size": shape, "mean": mean, "std": std}
+        settings: dict[str, Any] = vars(preprocessing) | {"input_size": size, "mean": mean, "std": std}
         self._transform = timm.data.create_transform(**settings)
 
-    def read(self, path: Path) -> Tensor | None:
+    def read(self, path: Path) -> Picture | None:
         """None for a file that is not a readable image. The content decides, not the extension."""
         # Pillow hands EPS to Ghostscript, which runs it as a program.
         formats = [name for name in {*Image.registered_extensions().values()} & Image.OPEN.keys() if name != "EPS"]
         try:
             with Image.open(path, formats=formats) as stored:
-                image = ImageOps.exif_transpose(stored)
-                if image.mode.startswith("I"):  # `convert` would clip 16 bits to 8, not scale them
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                image, stretched = ImageOps.exif_transpose(stored), False
+                if image.mode.startswith(("I", "F")):  # `convert` would clip these to 8 bits, not scale them
+                    image, stretched = _eight_bits(np.asarray(image))
                 image = image.convert("RGBA" if image.mode == "P" else image.mode).convert(self._mode)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
             return None
-        return self._transform(image)
+        x = self._transform(image)
+        x = x if self._dtype.is_floating_point else x.round().to(self._dtype)
+        return Picture(x.permute(1, 2, 0) if self._channels_last else x, stretched, image.getcolors(1) is not None)
+
+
+def _eight_bits(pixels: np.ndarray) -> tuple[Image.Image, bool]:
+    """White is 1, 255 or 65535 where the values fit one of those well. Any others are stretched over the range."""
+    finite = np.isfinite(pixels)
+    values = np.unique(pixels[finite]).astype(np.float64) if finite.any() else np.zeros(1)
+    white = next((white for white in (1, 255, 65535) if white / 16 < values[-1] <= white), None)
+    stretched = white is None or values[0] < 0 or not finite.all()
+    # Among distinct values, a marker for missing data such as -9999 counts once, however much it covers.
+    low, high = np.percentile(values, (1, 99), method="nearest") if stretched else (0, white)
+    scaled = (np.where(finite, pixels, low).astype(np.float64) - low) * (255 / ((high - low) or 1))
+    return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8)), bool(stretched)

@@ -1,23 +1,27 @@
 """From a MODEL argument and the weight options to a model that is ready to convert."""
 
-import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import timm
-import torchvision
 from torch import nn
 
 from normopt.errors import InputError, summary
-from normopt.models import checkpoint_files, checkpoints, sources
-from normopt.models.examples import example_inputs
-from normopt.models.images import Preprocessing
+from normopt.graph.calls import Inputs, split
+from normopt.graph.modules import duplicate
+from normopt.models import hugging_face, sources, torchvision_models
+from normopt.models import preprocessing as configs
+from normopt.models.examples import check_keywords, example_inputs, parameters_of
+from normopt.models.images import Preprocessing, printable
+from normopt.models.input_shapes import InputShape, Shape
+from normopt.models.restoring import restore
 from normopt.models.seeding import seed_weights
 from normopt.models.sources import Source
-from normopt.sample_models import INPUT_SIZE
+
+_DEFAULT_SIZE = (3, 224, 224)
 
 
 @dataclass
@@ -40,26 +44,38 @@ def load_model(
     ema: bool = True,
     random_weights: bool = False,
     arguments: dict[str, Any] | None = None,
-    input_shapes: Sequence[Sequence[int]] = (),
+    input_shapes: Sequence[Shape] = (),
+    method: str | None = None,
 ) -> LoadedModel:
     """Build the model that `spec` names, as the command line does."""
     if checkpoint and random_weights:
         raise InputError("--checkpoint and --random-weights exclude each other. Pass one of them.")
     if not checkpoint and (checkpoint_key or not ema):
         raise InputError("--checkpoint-key and --no-ema choose among a checkpoint's weights. Add --checkpoint FILE.")
-    source = sources.parse(spec).with_arguments(arguments or {})
+    named = source = sources.parse(spec).with_arguments(arguments or {})
     notices: list[str] = []
+    if source.kind == "transformers":
+        class_name, config, notices = hugging_face.resolve(source.name, source.arguments)
+        source = Source(source.kind, class_name, config)
     published = not checkpoint and not random_weights and _has_published_weights(source)
     if checkpoint:
-        model, source = _load_checkpoint(source, Path(checkpoint), checkpoint_key, ema, notices)
+        model, source, remarks = restore(source, Path(checkpoint).expanduser(), checkpoint_key, ema, named.arguments)
+    elif published and source.kind == "transformers":
+        model, remarks = hugging_face.published(named.name, source.name, source.arguments)
     else:
-        model = sources.build(source, published)
+        model, remarks = sources.build(source, published), []
+    notices += remarks
     if published:
         _require_published_head(source, model)
-    preprocessing = preprocessing_of(model, source)
-    example = example_inputs(model, input_shapes, preprocessing)
+    place = hugging_face.location(named.name) if source.kind == "transformers" else None
+    preprocessing, remarks = _preprocessing(model, source, place)
+    shapes = input_shapes or [_default_shape(model, preprocessing, method)]
+    notices += remarks + check_keywords(model, shapes, method)
+    notices += [] if input_shapes else configs.other_test_settings(model, preprocessing)
+    example = example_inputs(model, shapes, method)
 
-    weights = f"checkpoint {Path(checkpoint).name}" if checkpoint else "published" if published else "the factory's"
+    weights = "published" if published else "the factory's"
+    weights = f"checkpoint {printable(Path(checkpoint).name)}" if checkpoint else weights
     if random_weights or not (checkpoint or published or source.kind == "code"):
         seed_weights(model, example)
         weights = "seeded, not trained"
@@ -67,14 +83,55 @@ def load_model(
             notices.append(
                 f"{spec} has no published weights, so it has seeded random ones. Pass --checkpoint FILE for yours."
             )
-    return LoadedModel(model, example, spec, _offline(source, model), weights, preprocessing, notices)
+    loaded = LoadedModel(model, example, printable(spec), _offline(source, model), weights, preprocessing, notices)
+    return _completed(loaded, retrained=bool(checkpoint))
+
+
+def adopt(model: nn.Module, example: Inputs) -> LoadedModel:
+    """A model that was passed in from Python. Nothing is downloaded for it."""
+    parameters_of(model, split(example)[2])
+    name = getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__)
+    twin = duplicate(model)
+    twin.eval()
+    preprocessing, notices = _preprocessing(model, None, None)
+    return _completed(LoadedModel(twin, example, name, None, "the caller's", preprocessing, notices), retrained=False)
+
+
+def _completed(loaded: LoadedModel, retrained: bool) -> LoadedModel:
+    loaded.preprocessing = configs.at_example_size(loaded.preprocessing, loaded.module, loaded.example)
+    if split(loaded.example)[2] == "forward":
+        loaded.labels = configs.labels_of(loaded.module, loaded.source, retrained)
+    return loaded
+
+
+def _preprocessing(model: Any, source: Source | None, place: str | None) -> tuple[Preprocessing | None, list[str]]:
+    """`place` is where the user said that a transformers model is. Otherwise the model may remember it."""
+    if not hugging_face.is_model(model):
+        return configs.preprocessing_of(model, source), []
+    if "pixel_values" not in parameters_of(model, None) or not (place or model.name_or_path):
+        return None, []
+    preprocessing, notices = configs.read_processor(model, place or model.name_or_path, download=place is not None)
+    return preprocessing, notices if place or preprocessing else []
+
+
+def _default_shape(model: nn.Module, preprocessing: Preprocessing | None, method: str | None) -> Shape:
+    if not hugging_face.is_model(model):
+        return 2, *(preprocessing.input_size if preprocessing else _DEFAULT_SIZE)
+    names = list(parameters_of(model, method))
+    if "pixel_values" not in names:
+        raise InputError(
+            f"{type(model).__name__}.{method or 'forward'} takes no pixel_values. Describe its inputs, "
+            "as in --input-shape input_ids=2,16:int64."
+        )
+    size = preprocessing.input_size if preprocessing else configs.configured_size(model)
+    return InputShape((2, *size), None if names[0] == "pixel_values" else "pixel_values")
 
 
 def _has_published_weights(source: Source) -> bool:
     if source.kind == "timm" and ":" not in source.name:
         config = timm.models.get_pretrained_cfg(source.name)
         return bool(config and config.has_weights)
-    return source.kind in ("timm", "torchvision")
+    return source.kind in ("timm", "torchvision", "transformers")
 
 
 def _require_published_head(source: Source, model: nn.Module) -> None:
@@ -85,35 +142,6 @@ def _require_published_head(source: Source, model: nn.Module) -> None:
             f"The published weights of {source.name} have {classes} classes, so the new head would be random. "
             "Pass --checkpoint FILE or --random-weights."
         )
-
-
-def _load_checkpoint(
-    source: Source, path: Path, key: str | None, ema: bool, notices: list[str]
-) -> tuple[nn.Module, Source]:
-    cuts: tuple[str, ...] = ("features_only", "out_indices") if source.arguments.get("features_only") else ()
-    cuts += ("num_classes",) if source.arguments.get("num_classes") == 0 else ()
-    if cuts and source.kind == "timm":
-        with contextlib.suppress(InputError):  # otherwise it was saved without its head, or is refused below
-            arguments = {name: value for name, value in source.arguments.items() if name not in cuts}
-            whole, found = _load_checkpoint(replace(source, arguments=arguments), path, key, ema, notices)
-            source = source.with_arguments({name: n for name, n in found.arguments.items() if name == "in_chans"})
-            model = sources.build(source)
-            checkpoints.load_into(model, checkpoints.cut_down(whole, model), path)
-            return model, source
-    tensors = checkpoint_files.read(path)
-    model = sources.build(source)
-    state, remarks = checkpoints.select(tensors, model, key, ema, path)
-    sizes = {} if source.kind == "code" else checkpoints.infer_sizes(state, model)
-    if sizes := {name: size for name, size in sizes.items() if name not in source.arguments}:
-        source = source.with_arguments(sizes)
-        model = sources.build(source)
-        words = {"num_classes": "class count", "in_chans": "input channel count"}
-        notices += [
-            f"The checkpoint's {words[name]} is {size}: built with {name}={size}." for name, size in sizes.items()
-        ]
-    checkpoints.load_into(model, state, path)
-    notices += remarks
-    return model, source
 
 
 def _offline(source: Source, model: nn.Module) -> Source:
@@ -131,34 +159,4 @@ def _offline(source: Source, model: nn.Module) -> Source:
             raise InputError(f"The config of {source.name} could not be read: {summary(error)}") from error
         classes = {"num_classes": config["num_classes"]} if "num_classes" in config else {}
         return Source("timm", architecture, classes | arguments | source.arguments)
-    if source.kind == "torchvision":  # its builders switch these on when they load published weights
-        flags = {name: vars(model)[name] for name in ("transform_input", "aux_logits") if name in vars(model)}
-        auxiliary = {"aux_loss": True} if getattr(model, "aux_classifier", None) is not None else {}
-        return source.with_arguments(flags | auxiliary)
-    return source
-
-
-def preprocessing_of(model: nn.Module, source: Source | None) -> Preprocessing | None:
-    """What the model's own config says about its images, if it has one."""
-    stem = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
-    arguments = source.arguments if source else {}
-    if config := getattr(model, "pretrained_cfg", None):
-        data = timm.data.resolve_data_config(pretrained_cfg=config)
-        channels, *size = data.pop("input_size")
-        wanted = arguments.get("img_size", size)
-        height, width = (wanted, wanted) if isinstance(wanted, int) else wanted
-        channels = arguments.get("in_chans", getattr(model, "in_chans", channels))
-        return Preprocessing((channels, height, width), **data)
-    if source is None or source.kind == "code":
-        return None
-    channels = arguments.get("in_chans", stem.in_channels if stem else 3)
-    if source.kind != "torchvision":
-        return Preprocessing((channels, *INPUT_SIZE[1:]))
-    transform = torchvision.models.get_model_weights(source.name).DEFAULT.transforms()
-    if not hasattr(transform, "mean"):  # a detector resizes and normalises for itself
-        return Preprocessing((channels, 224, 224), (0.0,), (1.0,), "bilinear", 1.0, "squash")
-    resize = transform.resize_size[0]
-    crop = getattr(transform, "crop_size", [resize])[0]
-    mean, std = tuple(transform.mean), tuple(transform.std)
-    # timm takes floor(crop / crop_pct) as the size to resize to: stay on the right side of that rounding.
-    return Preprocessing((channels, crop, crop), mean, std, transform.interpolation.value, crop / (resize + 1e-6))
+    return source.with_arguments(torchvision_models.arguments_of(model)) if source.kind == "torchvision" else source

@@ -29,7 +29,7 @@ def seed_weights(model: nn.Module, example: tuple[Any, ...]) -> None:
                 if tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or _has_statistics(module)):
                     _randomise(name, tensor)
         # Small images end in maps of a pixel or two, whose statistics need more items.
-        small = all(x[:1].numel() < 2**16 for x in trees.tensors(example))
+        small = all(x.shape[1:].numel() < 2**16 for x in trees.tensors(example))
         example = batch if accepts(model, batch := with_batch(example, 8 if small else 2)) else example
         with contextlib.suppress(Exception):  # the rewrite reports a model that rejects its input, with advice
             _settle(model, example, other_resolution(model, example) if small else None)
@@ -70,12 +70,11 @@ def _blows_up(model: nn.Module, like: tuple[Any, ...], seen: tuple[Any, ...]) ->
 def _amplification(model: nn.Module, inputs: tuple[Any, ...]) -> float:
     """How much a small change in the inputs grows. 0 unless the output is one float32 tensor, as detections jump."""
     nudge = 1e-4
-    before = invoke(model, *trees.fresh(inputs))
-    if not isinstance(before, Tensor) or before.dtype != torch.float32:
+    before, *others = trees.tensors(invoke(model, *trees.fresh(inputs)))
+    if others or before.dtype != torch.float32:
         return 0.0
-    after = invoke(
-        model, *trees.map_tensors(lambda x: x + nudge * torch.randn_like(x) if x.is_floating_point() else x, inputs)
-    )
+    nudged = trees.map_tensors(lambda x: x + nudge * torch.randn_like(x) if x.is_floating_point() else x, inputs)
+    [after] = trees.tensors(invoke(model, *nudged))
     return _size(after - before) / (_size(before) or 1.0) / nudge
 
 
@@ -167,7 +166,8 @@ def _calibrate(model: nn.Module, example: tuple[Any, ...], damped: set[nn.Module
         if gain is not None and gain.dim() == 1:
             gain.mul_(min(1.0, damping / float(gain.abs().mean())))
 
-    def set_statistics(module: Any, inputs: tuple[Any, ...]) -> None:
+    def set_statistics(module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        inputs = trees.tensors((args, keywords))
         if module in done or not inputs or inputs[0].dim() < 2 or inputs[0].shape[1] != module.running_mean.numel():
             return
         done.add(module)
@@ -178,7 +178,7 @@ def _calibrate(model: nn.Module, example: tuple[Any, ...], damped: set[nn.Module
         module.running_mean.copy_(mean.view_as(module.running_mean))
         module.running_var.mul_((0.7 * spread + 0.3 * spread.mean() + 1e-4).view_as(module.running_var))
 
-    def set_scale(module: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+    def set_scale(module: Any, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> Any:
         if module in done or "weight" not in module._parameters or not isinstance(output, Tensor) or not output.numel():
             return None
         done.add(module)
@@ -188,12 +188,12 @@ def _calibrate(model: nn.Module, example: tuple[Any, ...], damped: set[nn.Module
         module.weight.div_(size)
         if module.bias is not None and size > 1:
             module.bias.div_(size)
-        return module.forward(*inputs)
+        return module.forward(*args, **keywords)
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
             if _has_statistics(module):
-                hooks.enter_context(module.register_forward_pre_hook(set_statistics))
+                hooks.enter_context(module.register_forward_pre_hook(set_statistics, with_kwargs=True))
             elif isinstance(module, _LAYERS):
-                hooks.enter_context(module.register_forward_hook(set_scale))
+                hooks.enter_context(module.register_forward_hook(set_scale, with_kwargs=True))
         invoke(model, *trees.fresh(example))

@@ -1,8 +1,10 @@
 """Name an architecture, and build it."""
 
+import contextlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,13 +15,16 @@ import timm
 import torchvision
 from torch import nn
 
+from normopt import trees
 from normopt.errors import InputError, NormoptError, choose, summary, unknown
+from normopt.graph.calls import Inputs, split
 from normopt.graph.modules import duplicate, seeded
+from normopt.models import hugging_face, torchvision_models
 from normopt.sample_models import SAMPLES
 
-# Constructor arguments that read files or download. A bundle's manifest must not be able to pass them.
-_RESERVED = ("pretrained", "checkpoint_path", "cache_dir", "weights")
-KINDS = ("timm", "torchvision", "sample", "code")
+KINDS = ("timm", "torchvision", "transformers", "sample", "code")
+# The libraries' names for methods that only compute. Others save, upload or download, as `from_pretrained` does.
+_COMPUTES = re.compile(r"_?(forward|encode|decode|embed|extract|predict)\w*|get_\w*(features|embeddings|layers)")
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,9 @@ def parse(spec: str) -> Source:
     prefix, _, rest = spec.strip().partition(":")
     prefix = prefix.lower() if rest else ""
     if prefix == "torchvision":
-        return Source("torchvision", choose("torchvision model", rest, torchvision.models.list_models()))
+        return Source("torchvision", torchvision_models.spelt(rest))
+    if prefix == "transformers":
+        return Source("transformers", f"{hugging_face.PREFIX}{rest}")
     if prefix == "sample":
         return Source("sample", choose("sample model", rest, SAMPLES))
     if prefix in ("hf-hub", "hf_hub", "local-dir"):
@@ -51,6 +58,8 @@ def parse(spec: str) -> Source:
     if Path(spec).is_file():
         raise InputError(f"{spec} is a file, not an architecture. Try: normopt convert resnet50 --checkpoint {spec}")
     name = (rest or spec).strip().lower()
+    if "/" in name or (Path(spec, "config.json").is_file() and not timm.is_model(name)):
+        raise _without_prefix((rest or spec).strip())
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
         if name in torchvision.models.list_models():
@@ -61,11 +70,45 @@ def parse(spec: str) -> Source:
     return Source("timm", name)
 
 
+def _without_prefix(name: str) -> InputError:
+    name = name.removeprefix("https://huggingface.co/")
+    timm_name = f"{'local-dir' if Path(name).is_dir() else 'hf-hub'}:{name}"
+    if name.startswith("timm/"):
+        return InputError(f"A model from the Hugging Face Hub needs a prefix. Did you mean '{timm_name}'?")
+    return InputError(
+        f"A Hugging Face repository or folder needs a prefix. Did you mean 'transformers:{name}'? "
+        f"For a timm model, it is '{timm_name}'."
+    )
+
+
+def may_call(model: nn.Module, inputs: Inputs, chosen: bool) -> bool:
+    """Whether a manifest, which may come from anywhere, can have this call made. `chosen`: the user gave the model."""
+    args, keywords, method = split(inputs)
+    if not isinstance(method, str) or method.startswith("__"):
+        return False
+    if method in model._modules or _COMPUTES.fullmatch(method):
+        return True
+    home = str(getattr(getattr(model, method, None), "__module__", None)).partition(".")[0]
+    has_text = any(isinstance(leaf, str) for _, leaf in trees.leaves((args, keywords)))  # a path or a repository
+    return chosen and not (has_text and home in ("torch", "timm", "transformers", "diffusers", "huggingface_hub"))
+
+
 def build(source: Source, published: bool = False) -> nn.Module:
     """The architecture, in eval mode. Its weights are the published ones, or else its constructor's."""
-    reserved = [key for key in source.arguments if key.startswith(_RESERVED)]
-    if reserved and source.kind != "code":
-        raise InputError(f"The model argument '{reserved[0]}' is not allowed. Use --checkpoint or --random-weights.")
+    model = construct(source, published)
+    model.eval()
+    return model
+
+
+def construct(source: Source, published: bool = False) -> nn.Module:
+    """The architecture, in the mode in which its constructor leaves it."""
+    # A bundle's manifest must not be able to pass these. A transformers config is screened when it is read.
+    reserved = list(filter(hugging_face.reads_files, source.arguments))
+    if reserved and source.kind not in ("code", "transformers"):
+        version = ", or name a version as in torchvision:resnet50.IMAGENET1K_V1" * (source.kind == "torchvision")
+        raise InputError(
+            f"The model argument '{reserved[0]}' is not allowed. Use --checkpoint or --random-weights{version}."
+        )
     try:
         with seeded():
             model = _constructor(source, published)(**source.arguments)
@@ -81,33 +124,20 @@ def build(source: Source, published: bool = False) -> nn.Module:
         raise InputError(f"{source.name} could not be built: {summary(error)}") from error
     if not isinstance(model, nn.Module):
         raise InputError(f"{source.name} must return a torch.nn.Module, not {type(model).__name__}.")
-    return model.eval()
+    return model
 
 
 def _constructor(source: Source, published: bool) -> Callable[..., Any]:
     if source.kind == "timm":
         return lambda **arguments: timm.create_model(source.name, pretrained=published, **arguments)
     if source.kind == "torchvision":
-        return lambda **arguments: _build_torchvision(source.name, published, **arguments)
+        return lambda **arguments: torchvision_models.build(source.name, published, **arguments)
+    if source.kind == "transformers":
+        return lambda **arguments: hugging_face.build(source.name, arguments)
     if source.kind == "sample":
         return SAMPLES[choose("sample model", source.name, SAMPLES)]
     factory = _import_factory(source.name)
     return (lambda: duplicate(factory)) if isinstance(factory, nn.Module) else factory
-
-
-def _build_torchvision(name: str, published: bool, in_chans: int | None = None, **arguments: Any) -> nn.Module:
-    builder = torchvision.models.get_model_builder(name)
-    if not published and builder.__module__.split(".")[2] in ("detection", "segmentation"):
-        arguments["weights_backbone"] = None  # otherwise the backbone is downloaded
-    if not published and name in ("googlenet", "inception_v3"):
-        arguments.setdefault("init_weights", False)
-    model = builder(weights="DEFAULT" if published else None, **arguments)
-    if in_chans is not None:  # torchvision has no such argument; people replace the first convolution
-        stem = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
-        stem.in_channels = in_chans
-        stem.weight = nn.Parameter(stem.weight.new_empty(stem.out_channels, in_chans, *stem.kernel_size))
-        stem.reset_parameters()
-    return model
 
 
 def _import_factory(spec: str) -> Any:
@@ -132,7 +162,7 @@ def _import_module(name: str) -> Any:
         sys.path.append(os.getcwd())
     top = name.partition(".")[0]
     if top.isidentifier() and importlib.util.find_spec(top) is None:
-        raise unknown("module or prefix", top, ("torchvision", "sample", "hf-hub", "timm"))
+        raise unknown("module or prefix", top, ("torchvision", "transformers", "sample", "hf-hub", "timm"))
     return importlib.import_module(name)
 
 
@@ -151,6 +181,10 @@ def _import_file(path: Path) -> Any:
 
 def guesses(model: nn.Module) -> Iterator[Source]:
     """Library architectures that a model passed in from Python may be. Whoever uses one must check it."""
+    if hugging_face.is_model(model):
+        with contextlib.suppress(InputError, TypeError):  # its config is not fit for a manifest
+            yield Source("transformers", type(model).__name__, hugging_face.stored(model.config))
+        return
     layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
     if not layers:
         return
@@ -173,4 +207,5 @@ def guesses(model: nn.Module) -> Iterator[Source]:
             for name in torchvision.models.list_models()
             if torchvision.models.get_model_builder(name).__module__ == home
         }
+        sizes |= torchvision_models.arguments_of(model)
         yield from (Source("torchvision", name, sizes) for name in sorted(family, key=family.__getitem__)[:3])

@@ -1,5 +1,10 @@
 import argparse
+import collections
+import http
+import json
+import os
 import pathlib
+import runpy
 
 import numpy as np
 import pytest
@@ -8,6 +13,7 @@ import torch
 import torchvision
 from normopt.sample_models import SAMPLES
 
+import normopt
 from normopt import InputError
 from normopt.models.loading import load_model
 
@@ -175,3 +181,142 @@ def test_a_model_that_demands_its_layers_versions(tmp_path):
     safetensors.torch.save_file(state, tmp_path / "weights.safetensors")
     loaded = load_model("torchvision:mnasnet0_5", checkpoint=tmp_path / "weights.safetensors")
     assert all(torch.equal(tensor, state[name]) for name, tensor in loaded.module.state_dict().items())
+
+
+class Settings:
+    """As a training script's own class, whose loading would leave a trace."""
+
+    loaded = False
+
+    def __init__(self):
+        self.rate, self.history = 0.1, collections.deque([1.0])
+
+    def __setstate__(self, state):
+        Settings.loaded = True
+
+
+class Table(dict):
+    pass
+
+
+class Rows(list):
+    pass
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}], ids=["zip", "protocol", "old"]
+)
+def test_objects_beside_the_weights_are_passed_over_and_never_built(tmp_path, state, options):
+    settings = Table(run=Settings(), rows=Rows([1, 2]), by={http.HTTPStatus.OK: {3}}, act=torch.nn.functional.relu)
+    settings["itself"] = settings
+    weights = Table(state) | {"fc.weight": torch.nn.Parameter(state["fc.weight"])}
+    torch.save({"config": settings, "model": Table(weights), "curve": np.arange(3.0)}, tmp_path / "a.pt", **options)
+    loaded = load_model(NAME, checkpoint=tmp_path / "a.pt")
+    assert_holds(loaded, state)
+    assert not Settings.loaded and not loaded.notices
+
+
+def test_a_function_that_a_checkpoint_names_is_not_called(tmp_path, state):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    assert_holds(load(tmp_path, {"state_dict": state, "extra": Trap()}), state)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_torchscript_program_is_not_opened(tmp_path):
+    torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "a.pt")
+    with pytest.raises(InputError, match="TorchScript program"):
+        load_model(NAME, checkpoint=tmp_path / "a.pt")
+
+
+def test_a_pickled_copy_of_the_model_is_not_passed_over_in_silence(tmp_path, state):
+    loaded = load(tmp_path, {"model": state, "ema": SAMPLES["tiny_resnet"]()})
+    assert_holds(loaded, state)
+    assert "'ema' (timm." in loaded.notices[0]
+
+
+@pytest.mark.parametrize(("suffix", "save"), [("safetensors", safetensors.torch.save_file), ("bin", torch.save)])
+def test_shards(tmp_path, state, suffix, save):
+    shards = {key: f"model-0000{1 + n % 2}-of-00002.{suffix}" for n, key in enumerate(state)}
+    for shard in set(shards.values()):
+        save({key: x for key, x in state.items() if shards[key] == shard}, tmp_path / shard)
+    index = tmp_path / f"model.{suffix}.index.json"
+    index.write_text(json.dumps({"weight_map": shards}, indent=4))
+    assert_holds(load_model(NAME, checkpoint=index), state)
+    assert_holds(load_model(NAME, checkpoint=tmp_path), state)
+    with pytest.raises(InputError, match=r"one shard.*index.json"):
+        load_model(NAME, checkpoint=tmp_path / shard)
+    (tmp_path / shard).unlink()
+    with pytest.raises(InputError, match=f"{shard}, which is not beside it"):
+        load_model(NAME, checkpoint=index)
+    with pytest.raises(InputError, match="weight_map"):
+        load(tmp_path, b'{"model_type": "resnet"}', "config.json")
+
+
+def test_a_checkpoint_whose_name_is_not_utf_8(tmp_path, state):
+    loaded = load(tmp_path, safetensors.torch.save(dict(state)), os.fsdecode(b"caf\xe9.safetensors"))
+    assert_holds(loaded, state)
+    assert loaded.weights == r"checkpoint caf\xe9.safetensors"
+
+
+def mmcv(usual, parked):
+    buffers = {f"ema_{key.replace('.', '_')}": value for key, value in parked.items()}
+    return {"meta": {"mmcv_version": "1.7.0"}, "state_dict": usual | buffers}
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "words"),
+    [
+        ("epoch_3.pth", lambda raw, ema: mmcv(ema, raw), "taken as swapped"),
+        ("iter_300.pth", lambda raw, ema: mmcv(raw, ema), "taken as not swapped"),
+        (
+            "iter_300.pth",
+            lambda raw, ema: {"state_dict": ema, "ema_state_dict": {"steps": torch.tensor(3)} | under("module.", raw)},
+            "mmengine swaps",
+        ),
+    ],
+)
+def test_openmmlab_swaps_the_two_sets(tmp_path, state, name, form, words):
+    for ema, wanted in ((True, other(state)), (False, state)):
+        loaded = load(tmp_path, form(dict(state), other(state)), name, ema=ema)
+        assert_holds(loaded, wanted)
+        assert words in loaded.notices[-1] and "--no-ema" in loaded.notices[-1]
+
+
+LORA = """
+import torch
+
+class Adapted(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.delta, self.merged = torch.nn.Parameter(torch.randn(3, 4)), False
+
+    def train(self, mode=True):  # it returns nothing, as in loralib
+        super().train(mode)
+        if mode == self.merged:
+            self.weight.data += -self.delta.data if mode else self.delta.data
+            self.merged = not mode
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.delta.T)
+
+def training():
+    return torch.nn.Sequential(Adapted())
+
+def evaluating():
+    return training().eval()
+"""
+
+
+@pytest.mark.parametrize(("factory", "mode"), [("training", "training"), ("evaluating", "eval")])
+def test_adapters_are_merged_exactly_once(tmp_path, cli, factory, mode):
+    (tmp_path / "lora.py").write_text(LORA)
+    factories = runpy.run_path(str(tmp_path / "lora.py"))
+    model, x = factories[factory](), torch.randn(2, 4)
+    torch.save(model.state_dict(), tmp_path / "a.pt")
+    report = cli(f"convert lora.py:{factory} --checkpoint a.pt --input-shape 2,4 --format torchscript -o out --json")
+    assert f"saved in {mode} mode" in " ".join(json.loads(report.stdout)["notices"])
+    for architecture in (f"lora.py:{factory}", factories["training"], factories["training"]()):
+        torch.testing.assert_close(normopt.load("out", architecture)(x), model(x))

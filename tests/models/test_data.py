@@ -1,4 +1,5 @@
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from skimage import data as photographs
 from toys import images, sample
 
 import normopt
+from normopt.graph.calls import join, split
 from normopt.models.data import UserInputs
 from normopt.models.images import Preprocessing
 from normopt.verification.compare import Tolerance
@@ -118,3 +120,90 @@ def test_memory_does_not_grow_with_the_number_of_images(tmp_path):
     batches = UserInputs(tmp_path, (images(size=32),), CONFIG).batches(2, fill=False)
     [row] = check_stream(Reference(model, torch.float32), {"module": candidate}, batches, Tolerance())
     assert row.passed and row.count == 60 and alive[1] <= alive[0]
+
+
+RAMP = np.tile(np.linspace(0, 1, 64), (64, 1))
+
+
+@pytest.mark.parametrize(
+    ("pixels", "stretched"),
+    [
+        (RAMP.astype(np.float32), False),
+        ((RAMP * 255).astype(np.float32), False),
+        ((RAMP * 255).round().astype(np.int32), False),
+        ((RAMP * 255).round().astype(np.uint16), False),
+        ((RAMP * 65535).astype(np.int32), False),
+        ((RAMP * 1023).astype(np.uint16), True),
+        ((RAMP * 2**30).astype(np.int32), True),
+        ((RAMP * 7 - 3).astype(np.float32), True),
+        (np.where(RAMP == 0, np.nan, RAMP).astype(np.float32), True),
+        (np.where(RAMP == 0, -9999, RAMP).astype(np.float32), True),
+    ],
+)
+def test_deep_images_give_the_same_picture(tmp_path, pixels, stretched):
+    Image.fromarray(pixels).save(tmp_path / "deep.tif")
+    Image.fromarray((RAMP * 255).round().astype(np.uint8)).save(tmp_path / "plain.png")
+    items, inputs = read(tmp_path)
+    torch.testing.assert_close(items["deep.tif"], items["plain.png"], rtol=0, atol=0.15 if stretched else 0.02)
+    assert ["stretched" in notice and "deep.tif" in notice for notice in inputs.notices()] == [True] * stretched
+
+
+def test_an_image_of_one_colour_is_named(tmp_path):
+    Image.fromarray(np.zeros((40, 40), np.float32)).save(tmp_path / "black.tif")
+    assert read(tmp_path)[1].notices() == ["1 image(s) are all one colour, and so check little: black.tif"]
+
+
+def test_links_are_followed_to_each_folder_once(tmp_path):
+    for name in ("photos", "cats", "private"):
+        (tmp_path / name).mkdir()
+        PHOTO.save(tmp_path / name / "a.png")
+    links = {"photos/cats": "cats", "photos/same": "cats", "cats/back": "photos", "cats/up": ".", "photos/gone": "no"}
+    for link, target in (links | {"photos/loop": "photos/loop"}).items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    items, inputs = read(tmp_path / "photos")
+    assert list(items) == ["a.png", "cats/a.png"]
+    assert inputs.notices() == ["Skipped 2 file(s) that are not readable images: gone, loop"]
+
+
+def test_names_that_are_not_utf_8_reach_the_report(tmp_path):
+    (folder := tmp_path / "photos" / os.fsdecode(b"\xe9t\xe9")).mkdir(parents=True)
+    PHOTO.save(folder / os.fsdecode(b"caf\xe9.png"))
+    (folder / os.fsdecode(b"\xff.txt")).touch()
+    result = normopt.convert(sample("resnet"), images(size=32), recipe="fold-bn")
+    page = (result.save(tmp_path / "out", [], inputs=folder.parent) / "report.html").read_text("utf-8")
+    assert r"\xe9t\xe9/caf\xe9.png" in page and r"\xff.txt" in page
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_an_integer_input_gets_the_pixels_themselves(tmp_path, channels_last):
+    pixels = np.asarray(PHOTO)[:32, :32].copy()
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    wanted = torch.from_numpy(pixels if channels_last else pixels.transpose(2, 0, 1))[None]
+    inputs = UserInputs(tmp_path, (torch.zeros_like(wanted),), Preprocessing((3, 32, 32), crop_pct=1.0))
+    [(_, (x,))] = inputs.batches(2, False)
+    assert x.dtype == torch.uint8 and torch.equal(x, wanted)
+
+
+def test_photos_fill_the_image_of_a_model_with_other_inputs(tmp_path):
+    PHOTO.save(tmp_path / "a.png")
+    keywords = {"pixel_mask": torch.zeros(2, 32, 32).long(), "pixel_values": images(size=32), "step": torch.tensor(7)}
+    inputs = UserInputs(tmp_path, join((torch.tensor([4, 5]),), keywords, "encode"), CONFIG)
+    [(_, batch)] = inputs.batches(3, True)
+    (classes,), given, method = split(batch)
+    assert (classes.tolist(), given["step"].item(), method) == ([4, 4, 4], 7, "encode")
+    assert given["pixel_mask"].shape == (3, 32, 32) and given["pixel_mask"].all()
+    assert torch.equal(given["pixel_values"][0], timm.data.create_transform(**vars(CONFIG))(PHOTO))
+    assert "do not give argument 1," in inputs.notices()[0]
+
+
+def test_arrays_go_to_the_keywords_that_they_are_named_for(tmp_path):
+    np.savez(tmp_path / "a.npz", right=ARRAY + 1, left=ARRAY)
+    example = join((), {"left": images(size=32), "right": images(size=32)})
+    [(_, batch)] = UserInputs(tmp_path / "a.npz", example, None).batches(5, False)
+    assert torch.equal(split(batch)[1]["left"], torch.tensor(ARRAY).float())
+
+
+def test_floats_are_not_cut_down_to_an_integer_input(tmp_path):
+    np.save(tmp_path / "a.npy", ARRAY)
+    with pytest.raises(normopt.InputError, match="uint8 cannot"):
+        read(tmp_path / "a.npy", (torch.zeros(2, 3, 32, 32, dtype=torch.uint8),))

@@ -1,9 +1,13 @@
+import json
+import sys
+
 import pytest
 import timm
 import torch
 from torch import nn
 from toys import images
 
+import normopt
 from normopt import InputError
 from normopt.models.loading import load_model
 from normopt.models.seeding import seed_weights
@@ -68,6 +72,10 @@ def test_a_timm_folder_is_stored_as_its_architecture(tmp_path):
         ("torchvision:resnet5", {}, "Did you mean 'resnet50'"),
         ("torchvison:resnet50", {}, "Did you mean 'torchvision'"),
         ("sample:tiny_nfet", {}, "Did you mean 'tiny_nfnet'"),
+        ("torchvision:resnet50.IMAGENET1K_V3", {}, "Choose from: DEFAULT, IMAGENET1K_V1, IMAGENET1K_V2"),
+        ("microsoft/resnet-50", {}, "Did you mean 'transformers:microsoft/resnet-50'"),
+        ("timm/resnet18.a1_in1k", {}, "Did you mean 'hf-hub:timm/resnet18.a1_in1k'"),
+        ("transformer:microsoft/resnet-50", {}, "Did you mean 'transformers'"),
         ("alexnet", {}, "torchvision:alexnet"),
         ("absent.py:build", {}, "no file"),
         ("torch.nn:Lineer", {}, "Did you mean 'Linear'"),
@@ -126,3 +134,42 @@ def test_seeded_weights_do_not_amplify_rounding():
     with torch.no_grad():
         rounded, exact = model(x), model.double()(x.double())
     assert (rounded - exact).abs().max() < 7e-6 * exact.abs().max()
+
+
+def test_a_missing_transformers_is_named_with_the_way_to_get_it(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "'.[transformers]'" in cli("inspect transformers:microsoft/resnet-50", 3).output
+
+
+def test_timms_test_size_is_told_and_brings_its_crop():
+    usual = load_model("resnet10t.c3_in1k", random_weights=True)
+    assert usual.preprocessing.input_size == (3, 176, 176)
+    assert "--input-shape 2,3,224,224" in usual.notices[0] and "0.95" in usual.notices[0]
+    tested = load_model("resnet10t.c3_in1k", random_weights=True, input_shapes=[(1, 3, 224, 224)])
+    assert (tested.preprocessing.input_size, tested.preprocessing.crop_pct) == ((3, 224, 224), 0.95)
+    assert usual.preprocessing.crop_pct != 0.95 and not tested.notices
+    assert not load_model("test_vit", random_weights=True).notices
+
+
+def test_the_manifest_has_the_size_that_was_converted(cli, tmp_path):
+    cli("convert sample:tiny_resnet --input-shape 1,3,40,48 --recipe fold-bn --format torchscript -o named")
+    result = normopt.convert(timm.create_model("test_resnet").eval(), images(size=40), recipe="fold-bn")
+    result.save(tmp_path / "passed", [])
+    for folder, size in (("named", [3, 40, 48]), ("passed", [3, 40, 40])):
+        assert json.loads((tmp_path / folder / "manifest.json").read_text())["preprocessing"]["input_size"] == size
+
+
+def test_labels_are_given_only_where_they_are_known(tmp_path):
+    def labels(spec, **options):
+        return load_model(spec, input_shapes=[(1, 3, 32, 32)], **options).labels
+
+    assert labels("test_resnet", random_weights=True)[1].startswith("goldfish")
+    assert labels("torchvision:squeezenet1_1", random_weights=True)[1] == "goldfish"
+    assert labels("torchvision:squeezenet1_1", random_weights=True, arguments={"num_classes": 3}) is None
+    assert labels("test_resnet", random_weights=True, arguments={"features_only": True}) is None
+    assert labels("test_resnet", random_weights=True, method="forward_features") is None
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "mine.pt")
+    assert labels("test_resnet", checkpoint=tmp_path / "mine.pt") is None
+    model = timm.create_model("test_resnet", num_classes=2)
+    timm.models.save_for_hf(model, tmp_path, {"label_names": ["cat", "dog"]}, safe_serialization=True)
+    assert labels(f"local-dir:{tmp_path}") == ["cat", "dog"]

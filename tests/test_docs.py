@@ -84,7 +84,7 @@ def test_python(page, monkeypatch, tmp_path):
     exec(GIVEN + SAVED.format("out", ["onnx", "pt2", "torchscript"]) * (page == "exports.md"), scope)
     for block in blocks(page, "python"):
         program = compile(block, page, "exec")
-        if not re.search("torch_xla|cuda|triton", block):
+        if not re.search("torch_xla|cuda|triton|jax", block):  # formats/jax/test_format.py runs the last kind
             exec(program, scope)
 
 

@@ -15,7 +15,8 @@ from normopt.json_files import read_json
 FORMAT_VERSION = 1
 MANIFEST, WEIGHTS, PROBES = "manifest.json", "source.safetensors", "probes.safetensors"
 INCOMING = ".normopt-incoming"  # within a folder that cannot be renamed: a bundle whose files are being moved in
-_LIBRARIES = ("normopt", "torch", "torchvision", "timm", "onnx", "onnxruntime", "onnxscript", "torch-xla", "libtpu")
+_LIBRARIES: tuple[str, ...] = ("normopt", "torch", "torchvision", "timm", "onnx", "onnxruntime", "onnxscript")
+_LIBRARIES += ("jax", "torch-xla", "libtpu")
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ Atol = Annotated[float | None, _option("--atol", "X", _CHECK, "Absolute error al
 Strict = Annotated[
     bool, _option("--strict", None, _TPU, "Fail if a host fallback, a host sync or a recompilation remains.")
 ]
-NoAudit = Annotated[bool, _option("--no-audit", None, _TPU, "Do not run the model on torch-xla.")]
+NoAudit = Annotated[bool, _option("--no-audit", None, _TPU, "Do not look for what XLA cannot run.")]
 Tpu = Annotated[
     str | None, _option("--tpu", "|".join(TPUS), _TPU, "Compile for this chip, and show the compiler's estimates.")
 ]

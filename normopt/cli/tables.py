@@ -55,7 +55,7 @@ def _changes(report: "Report", in_full: bool) -> Iterator[tuple[str, Text]]:
 
 def _audit(audit: "Audit", in_full: bool) -> Iterator[tuple[str, Text]]:
     counts = ", ".join(f"{kind} {before} -> {after}" for kind, before, after in audit.counts())
-    yield "XLA audit", Text.assemble(counts, (f"  in one {audit.step} step, on the {audit.device} device", "dim"))
+    yield "XLA audit", Text.assemble(counts, (f"  {audit.scope()}", "dim"))
     groups = defaultdict(list)
     for when, kind, event in audit.events():
         groups[when, kind, event.operation].append(event.place())

@@ -48,7 +48,7 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
     inputs = user_inputs(conversion.loaded, options)
     required = options.formats is not None or target.needs_export
     names, notices = resolve_formats(options)
-    names = list(dict.fromkeys(names + target.added_formats()))
+    names = list(dict.fromkeys(names + target.added_formats(names)))
     report.notices += notices
     request = request_of(conversion.loaded, options)
     required = required or bool(request.dynamic or request.pixels)

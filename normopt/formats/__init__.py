@@ -12,4 +12,5 @@ FORMATS: "Registry[Format]" = Registry(
     torchscript="normopt.formats.torchscript:TORCHSCRIPT",
     pt2="normopt.formats.pt2:PT2",
     stablehlo="normopt.formats.stablehlo:STABLEHLO",
+    jax="normopt.formats.jax.format:JAX",
 )

@@ -30,9 +30,10 @@ def save(program: ExportedProgram, path: Path, metadata: dict[str, str] | None =
 
 def export(subject: Subject, path: Path) -> Written:
     program, written = most_general(subject)
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    traces = {node: node.meta.pop("stack_trace", None) for node in program.graph.nodes}  # with this machine's paths
     save(program, path, subject.request.metadata)
+    for node, trace in traces.items():  # the next format names lines by them
+        node.meta["stack_trace"] = trace
     return written
 
 

@@ -40,7 +40,7 @@ _FOREIGN_OPERATOR = r"(?<!__torch__\.torchvision\.)(?<!__torch__\.normopt\.)\bop
 _QUOTING = re.compile(r"['\"\\\n\r()]")
 
 
-def _refuse(path: Path, content: str) -> CheckFailed:
+def refuse(path: Path, content: str) -> CheckFailed:
     return CheckFailed(f"{path.name} was not opened: it holds {content[:120]}, which could run code. Convert it again.")
 
 
@@ -48,7 +48,7 @@ def _entries(archive: zipfile.ZipFile, path: Path) -> dict[str, str]:
     """Each entry by its name below the archive's root folder."""
     entries = {name.partition("/")[2]: name for name in archive.namelist()}
     if len({name.lower() for name in entries}) != len(archive.namelist()):
-        raise _refuse(path, "two entries of one name")
+        raise refuse(path, "two entries of one name")
     return entries
 
 
@@ -107,14 +107,14 @@ def screen_pt2(path: Path) -> None:
             if name.startswith("extra/"):  # text that the loader only hands over
                 continue
             if not _PT2_ENTRIES.fullmatch(name):
-                raise _refuse(path, f"the entry {name}")
+                raise refuse(path, f"the entry {name}")
             if name.endswith(".json") and (suspect := next(_unsafe(json.loads(archive.read(entry))), None)):
-                raise _refuse(path, suspect)
+                raise refuse(path, suspect)
             if name.endswith(".pt") and (data := archive.read(entry)):
                 try:
                     torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
                 except Exception:
-                    raise _refuse(path, "a pickled object") from None
+                    raise refuse(path, "a pickled object") from None
 
 
 def screen_torchscript(path: Path) -> None:
@@ -123,15 +123,15 @@ def screen_torchscript(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         for name, entry in _entries(archive, path).items():
             if name.lower().endswith(".py") and (found := suspects.search(archive.read(entry).decode())):
-                raise _refuse(path, found[0].rstrip("( "))
+                raise refuse(path, found[0].rstrip("( "))
 
 
 def screen_stablehlo(path: Path) -> None:
-    """torch-xla loads these arrays with pickling allowed."""
+    """normopt does not unpickle these arrays, but torch-xla's loader would."""
     for file in (*path.glob("data/*"), *path.glob("constants/*")):
         try:
             array = np.load(file, mmap_mode="r", allow_pickle=False)
         except ValueError:
             array = None
         if not isinstance(array, np.ndarray):
-            raise _refuse(path, f"{file.name}, a file that is not a plain array")
+            raise refuse(path, f"{file.name}, a file that is not a plain array")

@@ -53,7 +53,7 @@ def _file(file: FileReport) -> str:
 
 def _audit(audit: Audit) -> str:
     events = [(when, kind, e.operation, e.place(), e.phase, e.count) for when, kind, e in audit.events()]
-    counts = _table((f"in one {audit.step} step, on the {audit.device} device", "before", "after"), audit.counts())
+    counts = _table((audit.scope(), "before", "after"), audit.counts())
     return counts + _table(("model", "kind", "operation", "module", "pass", "calls"), events)
 
 
@@ -91,7 +91,7 @@ def render(report: Report) -> str:
         ),
         _section("The files", "".join(_file(file) for file in report.files if file.verdict)),
         _section("Speed", f"<p>{escape(report.speed.text())}</p>" if report.speed else ""),
-        _section("Audit on torch-xla", _audit(report.audit) if report.audit else ""),
+        _section("XLA audit", _audit(report.audit) if report.audit else ""),
         _section("Compiled for a TPU, not run on one", _estimates(report.compilation) if report.compilation else ""),
         _section("Calls in one forward pass", _table(("kind", "before", "after"), calls)),
         _section("Changes", "".join(map(_pass, report.passes))),

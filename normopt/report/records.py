@@ -108,7 +108,7 @@ class Report:
     calls_after: dict[str, int] = field(default_factory=dict)
     verdict: Verdict | None = None  # on the module; None if it was not checked
     speed: Speed | None = None  # None if it was not tuned
-    audit: Audit | None = None  # None unless the target is tpu and torch-xla is installed
+    audit: Audit | None = None  # None unless the target is tpu
     compilation: Compilation | None = None  # None unless a TPU was named
     files: list[FileReport] = field(default_factory=list)
     inputs: list[Agreement] = field(default_factory=list)

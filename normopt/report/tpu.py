@@ -1,4 +1,4 @@
-"""What torch-xla and the TPU compiler said about a model."""
+"""What the audit and the TPU compiler said about a model."""
 
 from dataclasses import dataclass, field
 
@@ -32,10 +32,10 @@ class XlaRun:
     cpu_only: list[HostEvent] = field(default_factory=list)  # fallbacks of XLA's CPU device that a TPU does not have
     problem: str | None = None
 
-    def findings(self) -> list[str]:
+    def findings(self, fallback: str = "host fallback") -> list[str]:
         """Everything that would slow the model on a TPU, or keep it from running, one phrase for each kind."""
         found = [self.problem] if self.problem else []
-        for kind, events in (("host fallback", self.fallbacks), ("host sync", self.syncs)):
+        for kind, events in ((fallback, self.fallbacks), ("host sync", self.syncs)):
             if events:
                 more = f", and {len(events) - 1} more" if len(events) > 1 else ""
                 found.append(f"{kind}: {events[0].text()}{more}")
@@ -51,6 +51,14 @@ class Audit:
     before: XlaRun
     after: XlaRun
     verdict: Verdict | None = None  # on the converted module's outputs there; None if they were not compared
+    library: str = "torch-xla"  # or "jax", where nothing runs, and `fallbacks` are the operators that it lacks
+
+    def scope(self) -> str:
+        return f"in one {self.step} step, on the {self.device} device" if self.ran else "in the captured forward pass"
+
+    @property
+    def ran(self) -> bool:
+        return self.library == "torch-xla"
 
     def counts(self) -> list[tuple[str, str, str]]:
         """Each kind of finding, with its number in one step before and after."""
@@ -59,15 +67,15 @@ class Audit:
             totals = (sum(e.count for e in run.fallbacks), sum(e.count for e in run.syncs), run.recompilations)
             return ["?" if run.problem else str(total) for total in totals]
 
-        kinds = ("host fallbacks", "host syncs", "recompilations")
-        return list(zip(kinds, numbers(self.before), numbers(self.after), strict=True))
+        kinds = ("host fallbacks", "host syncs", "recompilations") if self.ran else ("calls that jax lacks",)
+        return list(zip(kinds, numbers(self.before), numbers(self.after), strict=False))
 
     def events(self) -> list[tuple[str, str, HostEvent]]:
         """Each event as ("before" or "after", its kind, the event)."""
         return [
             (when, kind, event)
             for when, run in (("before", self.before), ("after", self.after))
-            for kind, events in (("fallback", run.fallbacks), ("sync", run.syncs))
+            for kind, events in (("fallback" if self.ran else "lacks", run.fallbacks), ("sync", run.syncs))
             for event in events
         ]
 
@@ -91,6 +99,7 @@ class Compilation:
     original: Estimate
     converted: Estimate
     label: str = "the compiler's estimates, not timings"
+    format: str = "stablehlo"  # of the program that was compiled
 
     def rows(self) -> list[tuple[str, str, str]]:
         """Each figure in words, for the original and the converted model."""

@@ -1,5 +1,6 @@
 """What a target gives: its recipes, its formats, its own checks, and whether it is tuned."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -50,7 +51,7 @@ class Target:
         """A check of its own that this install cannot make, with the cause."""
         return None
 
-    def added_formats(self) -> list[str]:
+    def added_formats(self, asked: Collection[str]) -> list[str]:
         """Those that its options need, whichever were asked for."""
         return []
 

@@ -131,10 +131,9 @@ def test_uneven_pooling_lowers_on_xla_only_after_the_rewrite(tmp_path):
         normopt.convert(model, (images(size=32),), "tpu", skip=["adaptive-pool"]).save(tmp_path / "b", ["stablehlo"])
 
 
-def test_without_torch_xla_stablehlo_is_a_notice_by_default_and_an_error_on_request(cli, monkeypatch):
+def test_without_torch_xla_stablehlo_is_an_error_on_request(cli, monkeypatch):
     monkeypatch.setattr("normopt.formats.stablehlo.torch.__version__", "1.0.0")
     cli("convert sample:tiny_resnet --format stablehlo", status=3)
-    assert "stablehlo is left out" in cli("convert sample:tiny_resnet --target tpu").stdout
 
 
 def test_outputs_that_are_repeated_or_not_tensors(tmp_path):

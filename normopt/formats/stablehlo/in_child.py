@@ -1,6 +1,5 @@
-"""Runs in the XLA child: write and run torch-xla's StableHLO folders."""
+"""Runs in the XLA child: write torch-xla's StableHLO folders."""
 
-import functools
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -8,7 +7,9 @@ from unittest import mock
 import torch
 import torch_xla
 from torch import Tensor
-from torch_xla.stablehlo import StableHLOExportOptions, StableHLOGraphModule, save_as_stablehlo
+from torch_xla import stablehlo
+
+from normopt.formats import resizing
 
 
 def _to_numpy(tensor: Tensor) -> Any:
@@ -16,23 +17,30 @@ def _to_numpy(tensor: Tensor) -> Any:
     return torch._C.TensorBase.numpy(tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor)
 
 
+class _Interpreter(stablehlo.XLAExportInterpreter):
+    """torch-xla lowers resizing by the device at hand. For the CPU's, it counts pixels in the tensor's own dtype."""
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target not in resizing.RESIZERS:
+            return super().call_function(target, args, kwargs)
+        x, *options = args
+        for axis, step in resizing.steps(target, x.shape, *options):
+            step = step.to(x.device)
+            if step.dim() == 1:
+                x = x.index_select(axis, step.int())
+            else:
+                x = (x.float().movedim(axis, -1) @ step).movedim(-1, axis)
+        return x.to(args[0].dtype)
+
+
 def export(file: str, folder: str, weights: bool) -> None:
+    options = stablehlo.StableHLOExportOptions(export_weights=weights)
     try:
-        with mock.patch.object(Tensor, "numpy", _to_numpy):
-            save_as_stablehlo(torch.export.load(file), Path(folder), StableHLOExportOptions(export_weights=weights))
+        with (
+            mock.patch.object(Tensor, "numpy", _to_numpy),
+            mock.patch.object(stablehlo, "XLAExportInterpreter", _Interpreter),
+        ):
+            stablehlo.save_as_stablehlo(torch.export.load(file), Path(folder), options)
     finally:  # after an error, torch-xla would leave both to the next request
         torch_xla._XLAC._set_xla_all_numbers_special_scalars(False)
         torch_xla._XLAC._clear_pending_irs(str(torch_xla.device()))
-
-
-@functools.lru_cache(maxsize=1)
-def _load(folder: str, token: bytes) -> Any:
-    """`token` tells one loading from another: the same folder may hold another program later."""
-    module = StableHLOGraphModule.load(folder)
-    for function in module._bundle.stablehlo_funcs:
-        function.meta.output_pytree_spec = None  # decoding it can import any module that the file names
-    return module
-
-
-def run(folder: str, token: bytes, inputs: list[Tensor]) -> list[Tensor]:
-    return [output.cpu() for output in _load(folder, token)(*inputs)]

@@ -1,4 +1,4 @@
-"""The audit on torch-xla, and the TPU compiler. Both libraries are only ever imported in child processes."""
+"""The audit, and the TPU compiler. torch-xla, jax and libtpu are only ever imported in child processes."""
 
 # For each TPU: a slice of it, as the compiler names it, and the GiB of memory that one of its devices has.
 TPUS = {

@@ -1,4 +1,7 @@
-"""Run the original and the converted model on torch-xla, and report what leaves the device."""
+"""Run the original and the converted model on torch-xla, and report what leaves the device.
+
+Without torch-xla, the audit is the list of operators that the lowering to jax lacks.
+"""
 
 import contextlib
 import importlib.util
@@ -11,10 +14,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normopt.errors import ExportError, summary
+from normopt.errors import BackendMissing, ExportError, summary
 from normopt.formats import stablehlo
+from normopt.formats.base import Subject
+from normopt.formats.jax import format as jax
 from normopt.host.child import Child, Crashed
-from normopt.host.progress import step
+from normopt.host.progress import quiet, step
 from normopt.report.records import Report
 from normopt.report.tpu import Audit, HostEvent, XlaRun
 from normopt.targets.tpu.parcel import pack
@@ -24,7 +29,7 @@ from normopt.verification.verdict import Verdict
 # torch-xla lowers these to a custom call that only a TPU has, and falls back on every other device.
 _LOWERED_ON_A_TPU = ("aten::upsample_bilinear2d_backward", "aten::upsample_nearest2d_backward")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_GOOGLE, _TPUS = "0x1ae0", ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f")
+_GOOGLE, _TPUS = "0x1ae0", ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v2 and v3 to TPU7x
 
 
 def missing() -> str | None:
@@ -45,8 +50,7 @@ def device_name() -> str:
 
 
 def warm_up() -> None:
-    if not missing():
-        stablehlo.worker.start()
+    (jax.worker if missing() else stablehlo.worker).start()
 
 
 @contextlib.contextmanager
@@ -69,8 +73,17 @@ def audit(
     tolerance: Tolerance | None = None,
 ) -> None:
     """Add the audit to the report. `probe` holds the original's outputs for `inputs`, which XLA must then match."""
-    if cause := missing():
-        report.notices.append(f"Host fallbacks were not looked for: {cause}.")
+    if (cause := missing()) and report.train:
+        if strict:
+            raise BackendMissing(f"--strict with --train needs the audit on torch-xla: {cause}.")
+        report.notices.append(f"Host fallbacks in a training step were not looked for: {cause}.")
+        return
+    if cause:
+        with step("Looking for operators that jax lacks", report.seconds):
+            after = _lacking(converted, inputs)
+            before = _lacking(original, inputs) if report.changed else after
+        report.audit = Audit("CPU", "inference", before, after, library="jax")
+        _judge(report, report.audit, after.findings("jax has no lowering"), strict, crashed=False)
         return
     device = device_name()
     with _worker(device) as worker:
@@ -82,17 +95,31 @@ def audit(
     if probe is not None and not after.problem and device == "CPU":  # a TPU multiplies in bfloat16
         verdict = Verdict.of(compare(probe, InOrder(outputs), tolerance or Tolerance()))
     report.audit = Audit(device, "training" if report.train else "inference", before, after, verdict)
-    if before.problem and before.problem != after.problem:
-        report.notices.append(f"The original could not be audited: {before.problem}.")
     if operations := sorted({event.operation for event in after.cpu_only}):
         report.notices.append(f"Not counted: {', '.join(operations)} falls back on XLA's CPU device, not on a TPU.")
-    findings = "; ".join(after.findings())
+    _judge(report, report.audit, after.findings(), strict, crashed)
+
+
+def _judge(report: Report, found: Audit, phrases: list[str], strict: bool, crashed: bool) -> None:
+    if found.before.problem and found.before.problem != found.after.problem:
+        report.notices.append(f"The original could not be audited: {found.before.problem}.")
+    findings = "; ".join(phrases)
     if crashed:
         report.problems.append(f"The converted model could not be audited: {findings}. --no-audit skips this run.")
     elif findings and strict:
         report.problems.append(f"The converted model fails --strict on XLA: {findings}.")
     elif findings:
         report.notices.append(f"The converted model would fail --strict on XLA: {findings}.")
+
+
+def _lacking(model: nn.Module, inputs: tuple[Any, ...]) -> XlaRun:
+    subject = Subject(model, inputs, None, None, None, False)
+    try:
+        with quiet():
+            nodes = jax.missing_operators(subject)
+    except Exception as error:
+        return XlaRun(problem=str(error if isinstance(error, ExportError) else subject.unexportable(error)))
+    return XlaRun(_events(Counter((node.operator, node.module, "forward", node.line) for node in nodes)))
 
 
 def _run(

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torch_xla
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -44,7 +45,11 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         module, line = self._callers.current()
         self.note("a scripted or compiled function", (module, "forward", line))
-        result = func(*args, **(kwargs or {}))
+        if func is F.interpolate and torch_xla.runtime.device_type() == "CPU" and args[0].itemsize == 2:
+            # Unlike a TPU, this device counts pixels in the tensor's own dtype, and bfloat16 cannot count past 256.
+            result = func(args[0].float(), *args[1:], **(kwargs or {})).to(args[0].dtype)
+        else:
+            result = func(*args, **(kwargs or {}))
         self.note(getattr(func, "__name__", "unknown").strip("_"), (module, "forward", line))
         for tensor in trees.tensors(result):
             self._follow(tensor.grad_fn, (module, "backward", line))

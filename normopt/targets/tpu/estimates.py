@@ -1,16 +1,21 @@
-"""Have the real TPU compiler build a model's StableHLO, with no TPU, and collect its estimates."""
+"""Have the real TPU compiler build a model's program, with no TPU, and collect its estimates."""
 
 import contextlib
 import importlib.metadata
+import platform
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from normopt import trees
 from normopt.errors import ExportError, summary
 from normopt.formats import stablehlo
 from normopt.formats.base import Subject
+from normopt.formats.capturing import capture
+from normopt.formats.jax import format as jax
 from normopt.host.child import Child
 from normopt.host.progress import quiet, step
 from normopt.report.records import Report
@@ -19,13 +24,14 @@ from normopt.targets.tpu import TPUS
 
 _VERSIONS = {"jax": "0.10.2", "jaxlib": "0.10.2", "libtpu": "0.0.42"}
 # libtpu would otherwise take a machine-wide lock, as if there were a chip to share, and write logs to /tmp.
-_ENVIRONMENT = stablehlo.WITHOUT_TPU | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TPU_LOG_DIR": "disabled"}
+_ENVIRONMENT = jax.WITHOUT_TPU | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TPU_LOG_DIR": "disabled"}
+_CHILD = "normopt.targets.tpu.estimates_in_child"
 worker = Child("the TPU compiler", "jax", _ENVIRONMENT)
 
 
 def missing() -> str | None:
-    if cause := stablehlo.missing("tpu-compiler"):
-        return cause
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return "libtpu has wheels for Linux x86-64 only"
     for name, wanted in _VERSIONS.items():
         found = f"{name} is not installed"
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -37,15 +43,15 @@ def missing() -> str | None:
 
 
 def estimate(
-    original: nn.Module, converted: nn.Module | Path, inputs: tuple[Any, ...], chip: str, report: Report
+    original: nn.Module, converted: nn.Module | Path, inputs: tuple[Any, ...], chip: str, format: str, report: Report
 ) -> None:
-    """Add the estimates to the report. `converted` is a module, or the StableHLO folder that was made from one."""
+    """Add the estimates to the report. `converted` is a module, or the folder that was made from one in `format`."""
     worker.start()
     with step(f"Compiling the converted model for TPU {chip}", report.seconds):
-        after = _estimate(converted, inputs, chip)
+        after = _estimate(converted, inputs, chip, format)
     with step(f"Compiling the original for TPU {chip}", report.seconds):
-        before = _estimate(original, inputs, chip) if report.changed else after
-    report.compilation = Compilation(chip, TPUS[chip][1] * 2**30, before, after)
+        before = _estimate(original, inputs, chip, format) if report.changed else after
+    report.compilation = Compilation(chip, TPUS[chip][1] * 2**30, before, after, format=format)
     if not after.compiles:
         way_out = " Try a smaller batch, or --dtype bfloat16." if "RESOURCE_EXHAUSTED" in str(after.problem) else ""
         report.problems.append(f"The converted model does not compile for TPU {chip}: {after.problem}.{way_out}")
@@ -55,15 +61,25 @@ def estimate(
         report.notices.append("The compiler's estimates are for the exported forward pass, not for a training step.")
 
 
-def _estimate(model: nn.Module | Path, inputs: tuple[Any, ...], chip: str) -> Estimate:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = model if isinstance(model, Path) else Path(scratch, "stablehlo")
+def _build_stablehlo(model: Subject | None, folder: Path, inputs: tuple[Any, ...], topology: str) -> dict[str, Any]:
+    if model:
+        stablehlo.lower(model, folder, weights=False)
+    return worker.call(f"{_CHILD}:build", str(folder / "functions/forward.mlir"), topology)
+
+
+def _build_jax(model: Subject | None, folder: Path, inputs: tuple[Any, ...], topology: str) -> dict[str, Any]:
+    if model:
+        jax.lower(model, capture(model, ()), folder, weights=False)
+    return worker.call(f"{_CHILD}:build_jax", str(folder), [tuple(x.shape) for x in trees.tensors(inputs)], topology)
+
+
+def _estimate(model: nn.Module | Path, inputs: tuple[Any, ...], chip: str, format: str) -> Estimate:
+    build = {"jax": _build_jax, "stablehlo": _build_stablehlo}[format]
+    with tempfile.TemporaryDirectory() as scratch, quiet():
+        folder = model.resolve() if isinstance(model, Path) else Path(scratch, format)
         try:
-            if isinstance(model, nn.Module):
-                with quiet():
-                    stablehlo.lower(Subject(model, inputs, None, None, None, False), folder, weights=False)
-            program = str((folder / "functions/forward.mlir").resolve())
-            return Estimate(True, **worker.call("normopt.targets.tpu.estimates_in_child:build", program, TPUS[chip][0]))
+            subject = None if isinstance(model, Path) else Subject(model, inputs, None, None, None, False)
+            return Estimate(True, **build(subject, folder, inputs, TPUS[chip][0]))
         except ExportError as error:
             return Estimate(False, str(error))
         except OSError:

@@ -1,25 +1,44 @@
-"""Runs in the compiler's child: build StableHLO for a TPU that is not there. This needs jax's private modules."""
+"""Runs in the compiler's child: build a program for a TPU that is not there, and read the fields of an Estimate."""
 
 import re
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax._src import compiler
 from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 from jax.experimental import topologies
 
+from normopt.formats.jax.in_child import read
+
+
+def _device(topology: str) -> Any:
+    # torch-xla and jax run a v4 chip as one device, with both of its cores and all of its memory.
+    config = {"chip_config_name": "megacore"} if topology.startswith("v4") else {}
+    return topologies.get_topology_desc(topology, "tpu", **config).devices[0]
+
 
 def build(program: str, topology: str) -> dict[str, int | None]:
-    """The fields of an Estimate, for one device of the slice."""
-    # torch-xla runs a v4 chip as one device, with both of its cores and all of its memory.
-    config = {"chip_config_name": "megacore"} if topology.startswith("v4") else {}
-    device: Any = topologies.get_topology_desc(topology, "tpu", **config).devices[0]
+    """From StableHLO as text, which needs jax's private modules."""
+    device = _device(topology)
     options = compiler.get_compile_options(num_replicas=1, num_partitions=1, device_assignment=[[device.id]])
     with mlir.make_ir_context():
         module = ir.Module.parse(Path(program).read_text("utf-8"))
-        executable = device.client.compile(module, xla_client.DeviceList((device,)), options)
+        return _figures(device.client.compile(module, xla_client.DeviceList((device,)), options))
+
+
+def build_jax(folder: str, shapes: list[tuple[int, ...]], topology: str) -> dict[str, int | None]:
+    """From a jax program, at these shapes of its inputs."""
+    program, place = read(folder), jax.sharding.SingleDeviceSharding(_device(topology))
+    (weights, *inputs), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
+    weights = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place) for name, x in weights.items()}
+    inputs = [jax.ShapeDtypeStruct(shape, x.dtype, sharding=place) for x, shape in zip(inputs, shapes, strict=True)]
+    return _figures(jax.jit(program.call).lower(weights, *inputs).compile().runtime_executable())
+
+
+def _figures(executable: Any) -> dict[str, int | None]:
     memory, costs = executable.get_compiled_memory_stats(), executable.cost_analysis()
     buffers = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     # The analysis also has `optimal_seconds`, which is negative on v5e and v6e.

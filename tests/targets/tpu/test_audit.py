@@ -136,10 +136,25 @@ def test_a_crash_is_an_error_even_without_strict(monkeypatch):
         audited(chain(conv()))
 
 
-def test_without_torch_xla_the_audit_is_a_notice_and_strict_an_error(cli, monkeypatch):
+def test_without_torch_xla_the_audit_lists_the_operators_that_jax_lacks(cli, monkeypatch):
     monkeypatch.setattr(stablehlo, "missing", lambda: "torch-xla is not installed")
-    assert "were not looked for" in cli("inspect sample:tiny_fallbacks --target tpu").stdout
-    cli("inspect sample:tiny_fallbacks --target tpu --strict", status=3)
+    assert "calls that jax lacks 0 -> 0" in cli("inspect sample:tiny_fallbacks --target tpu --strict").stdout
+
+    def forward(self, x):
+        return (x.abs() + 3).lgamma().lgamma()
+
+    model = chain(conv(), BN(8), net(forward))
+    with pytest.raises(normopt.CheckFailed, match=r"jax has no lowering: lgamma in 2 \(test_audit.py") as caught:
+        audited(model, strict=True)
+    assert caught.value.report.audit.counts() == [("calls that jax lacks", "2", "2")]
+    branching = net(lambda s, x: s.conv(x) * (2 if x.sum() > 0 else 1), conv=conv())
+    assert audited(branching).audit.counts() == [("calls that jax lacks", "?", "?")]
+
+
+def test_without_torch_xla_a_training_step_is_not_audited(cli, monkeypatch):
+    monkeypatch.setattr(stablehlo, "missing", lambda: "torch-xla is not installed")
+    assert "were not looked for" in cli("inspect sample:tiny_fallbacks --target tpu --train").stdout
+    cli("inspect sample:tiny_fallbacks --target tpu --train --strict", status=3)
 
 
 @pytest.mark.parametrize(
@@ -150,13 +165,14 @@ def test_options_that_cannot_be_met(cli, options, message):
     assert message in cli(f"convert sample:tiny_resnet {options}", status=2).stderr
 
 
-def test_a_tpu_is_used_only_if_it_is_asked_for_and_on_the_bus(monkeypatch, tmp_path):
+@pytest.mark.parametrize("product", ["0x0063", "0x0076"])
+def test_a_tpu_is_used_only_if_it_is_asked_for_and_on_the_bus(monkeypatch, tmp_path, product):
     monkeypatch.setattr(audit, "_PCI_DEVICES", tmp_path)
     monkeypatch.setenv("PJRT_DEVICE", "TPU")
     assert audit.device_name() == "CPU"
     (tmp_path / "0").mkdir()
     (tmp_path / "0/vendor").write_text("0x1ae0\n")
-    (tmp_path / "0/device").write_text("0x0063\n")
+    (tmp_path / "0/device").write_text(f"{product}\n")
     assert audit.device_name() == "TPU"
     monkeypatch.setenv("PJRT_DEVICE", "CPU")
     assert audit.device_name() == "CPU"

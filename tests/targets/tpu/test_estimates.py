@@ -1,13 +1,18 @@
 import json
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from toys import BN, chain, conv, images
 
 import normopt
 from normopt.formats import stablehlo
+from normopt.formats.jax.format import WITHOUT_TPU
 from normopt.targets.tpu import TPUS
 from normopt.targets.tpu import estimates as compiler
 
@@ -16,8 +21,9 @@ needs_xla = pytest.mark.skipif(bool(stablehlo.missing()), reason=str(stablehlo.m
 
 
 @needs_compiler
-def test_the_export_compiles_and_baking_saves_cycles(cli):
-    line = "convert sample:tiny_std_mean --target tpu --no-audit --format stablehlo --tpu V5E -o out --json"
+@pytest.mark.parametrize("format", ["jax", pytest.param("stablehlo", marks=needs_xla)])
+def test_the_export_compiles_and_baking_saves_cycles(cli, format):
+    line = f"convert sample:tiny_std_mean --target tpu --no-audit --format {format} --tpu V5E -o out --json"
     result = cli(line)
     compilation = json.loads(result.stdout)["compilation"]
     before, after = compilation["original"], compilation["converted"]
@@ -27,6 +33,21 @@ def test_the_export_compiles_and_baking_saves_cycles(cli):
     assert 0 < after["memory_bytes"] < compilation["chip_memory_bytes"] == 16 * 2**30
     assert "estimates, not timings" in result.stderr
     assert compiler.worker.call("os:getenv", "TPU_SKIP_MDS_QUERY") == "1"
+
+
+def test_the_jax_program_reaches_the_compiler(cli, monkeypatch):
+    """With XLA's CPU device in the place of the chip, so that it runs where libtpu is missing."""
+    monkeypatch.setattr(compiler, "missing", lambda: None)
+    monkeypatch.setattr(stablehlo, "missing", lambda: "torch-xla is not installed")
+    stand_in = "import jax, normopt.targets.tpu.estimates_in_child as child; child._device = lambda _: jax.devices()[0]"
+    compiler.worker.call("builtins:exec", stand_in, {})
+    try:
+        result = cli("convert sample:tiny_std_mean --target tpu --no-audit --format jax --tpu v5e -o out --json")
+    finally:
+        compiler.worker.stop()
+    compilation = json.loads(result.stdout)["compilation"]
+    before, after = compilation["original"], compilation["converted"]
+    assert compilation["format"] == "jax" and 0 < after["flops"] < before["flops"] and after["memory_bytes"] > 0
 
 
 def program(tmp_path, size):
@@ -55,6 +76,7 @@ def test_each_chip_has_a_compiler_and_the_memory_that_is_listed(chip, tmp_path):
 
 
 @needs_compiler
+@needs_xla
 def test_an_original_that_xla_cannot_hold_is_shown_as_such(cli):
     output = cli("inspect sample:tiny_fallbacks --target tpu --no-audit --tpu v4").stdout
     assert re.search(r"compiles +no +yes", output) and "The original does not compile" in output
@@ -62,9 +84,27 @@ def test_an_original_that_xla_cannot_hold_is_shown_as_such(cli):
 
 def test_a_missing_compiler_or_an_unknown_chip_is_refused_at_once(cli, monkeypatch):
     assert "Did you mean 'v5e'" in cli("convert sample:tiny_resnet -t tpu --tpu v5ee", status=2).stderr
-    monkeypatch.setattr(stablehlo, "missing", lambda extra: None)
     monkeypatch.setitem(compiler._VERSIONS, "jax", "0.0.1")
     assert "[tpu-compiler]" in cli("convert sample:tiny_resnet -t tpu --tpu v5e", status=3).stderr
+
+
+@needs_xla
+def test_resizing_is_not_exported_as_the_cpu_device_lowers_it(tmp_path):
+    model = chain(conv(3, 2), nn.Upsample(300, mode="bilinear"), nn.Upsample(512))
+    result = normopt.convert(model, (images(1, 50),), "tpu", dtype="bfloat16")
+    result.save(tmp_path, ["stablehlo"])
+    assert result.report.files[0].verdict.error < 2e-2
+
+
+@needs_xla
+def test_the_readme_of_a_folder_serves_it_without_torch(tmp_path):
+    model, x = chain(conv(), BN(8), nn.GELU()), images()
+    folder = normopt.convert(model, (x,), "tpu", audit=False).save(tmp_path, ["stablehlo"])
+    [serving] = re.findall(r"```python\n(.*?)```", (folder / "stablehlo/README.md").read_text(), re.DOTALL)
+    np.save(folder / "x.npy", x)
+    script = f"{serving}np.save('y', model(np.load('x.npy'))[0])\nassert 'torch' not in __import__('sys').modules"
+    subprocess.run([sys.executable, "-P", "-c", script], cwd=folder, env=os.environ | WITHOUT_TPU, check=True)
+    torch.testing.assert_close(torch.from_numpy(np.load(folder / "y.npy")), model(x))
 
 
 @needs_xla

@@ -1,0 +1,88 @@
+"""Resizing, sampling at a grid, and putting patches back together."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from normopt.formats.jax.operators.base import Array, Entries, cast, plain, wide, widened
+
+_BILINEAR, _NEAREST, _BICUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+
+
+def resize(x: Array, steps: Sequence[tuple[int, np.ndarray]]) -> Array:
+    """A product for each axis, or a broadcast where rows only repeat: a TPU is slow to gather."""
+    for axis, step in steps:
+        times = len(step) // x.shape[axis]
+        if step.ndim == 2:
+            product = jnp.tensordot(cast(x, wide(step.dtype)), step, (axis, 0), precision=lax.Precision.HIGHEST)
+            x = jnp.moveaxis(product, -1, axis)
+        elif np.array_equal(step, np.arange(x.shape[axis]).repeat(times)):
+            x = jnp.repeat(x, times, axis)
+        else:
+            x = jnp.take(x, step, axis, mode="clip")
+    return x
+
+
+def _inside(place: Array, size: int, padding: int, corners: bool) -> Array:
+    if padding == _REFLECTION:
+        low, span = (0, max(size - 1, 1)) if corners else (-0.5, size)
+        place = span - jnp.abs(jnp.abs(place - low) % (2 * span) - span) + low
+    return place if padding == _ZEROS else jnp.clip(place, 0, size - 1)
+
+
+def _cubic(distance: Array) -> Array:
+    """Keys' kernel with torch's constant, at distances of up to 2."""
+    a, d = -0.75, jnp.abs(distance)
+    return jnp.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
+
+
+def _taps(coordinate: Array, size: int, mode: int, padding: int, corners: bool) -> list[tuple[Array, Array]]:
+    """The pixels along one axis that a coordinate reads, with their weights."""
+    place = (coordinate + 1) / 2 * (size - 1) if corners else ((coordinate + 1) * size - 1) / 2
+    if mode == _BICUBIC:
+        near = [jnp.floor(place) + step for step in range(-1, 3)]
+        taps = [(_inside(pixel, size, padding, corners), _cubic(place - pixel)) for pixel in near]
+    else:
+        place = _inside(place, size, padding, corners)
+        low = jnp.floor(place)
+        taps = [(jnp.round(place), 1.0)] if mode == _NEAREST else [(low, low + 1 - place), (low + 1, place - low)]
+    return [
+        (jnp.clip(pixel, 0, size - 1).astype(jnp.int32), jnp.where((pixel >= 0) & (pixel < size), weight, 0))
+        for pixel, weight in taps
+    ]
+
+
+def _grid_sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) -> Array:
+    image, pixels = x.shape[2:], x.reshape(*x.shape[:2], -1)
+    points = cast(grid, x.dtype).reshape(x.shape[0], 1, -1, len(image))  # with the width first
+    axes = [_taps(points[..., -1 - n], size, mode, padding, corners) for n, size in enumerate(image)]
+    total: Array = 0
+    for corner in itertools.product(*axes):
+        index = sum(pixel * math.prod(image[n + 1 :]) for n, (pixel, _) in enumerate(corner))
+        total += jnp.take_along_axis(pixels, index, 2, mode="clip") * math.prod(weight for _, weight in corner)
+    return total.reshape(*x.shape[:2], *grid.shape[1:-1])
+
+
+def _col2im(x: Array, size: Sequence[int], kernel: Any, dilation: Any, padding: Any, stride: Any) -> Array:
+    """The sum of one spread-out image for each place in the kernel."""
+    counts = [(size[n] + 2 * padding[n] - dilation[n] * (kernel[n] - 1) - 1) // stride[n] + 1 for n in range(2)]
+    x = x.reshape(*x.shape[:-2], -1, *kernel, *counts)
+    images = []
+    for place in np.ndindex(*kernel):
+        before = [place[n] * dilation[n] - padding[n] for n in range(2)]
+        widths = [(before[n], size[n] - before[n] - (counts[n] - 1) * stride[n] - 1, stride[n] - 1) for n in range(2)]
+        images.append(lax.pad(x[..., *place, :, :], cast(0, x.dtype), [(0, 0, 0)] * (x.ndim - 4) + widths))
+    return sum(images)
+
+
+ENTRIES: Entries = {
+    "resize": plain(resize),
+    "grid_sampler_2d grid_sampler_3d": widened(_grid_sample),
+    "col2im": widened(_col2im),
+}

@@ -1,0 +1,39 @@
+"""Resizing as one step for each axis: a choice of rows, or a product with a matrix. XLA has no operator for it.
+
+The steps are read off torch's own operator, by resizing an identity matrix, so every mode and option has torch's edges.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NAMES = (
+    "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "_upsample_nearest_exact1d",
+    "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "upsample_linear1d", "upsample_bilinear2d",
+    "upsample_trilinear3d", "upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa",
+)  # fmt: skip
+RESIZERS = {getattr(torch.ops.aten, name).vec for name in _NAMES}
+
+
+def steps(operator: Any, shape: Sequence[int], size: Any, *options: Any) -> Iterator[tuple[int, Tensor]]:
+    """Each axis that changes, with the index of each new row or with an (old, new) matrix.
+
+    The arguments are the operator's, with the input's shape in the place of the input.
+    """
+    *flags, factors = options
+    for axis, length in enumerate(shape[2:]):
+        mine = [other == axis for other in range(len(shape) - 2)]
+        identity = torch.eye(length).view(1, length, *(length if flag else 1 for flag in mine))
+        resized = operator(
+            identity.expand(1, length, *(length if flag else 2 for flag in mine)).contiguous(),
+            size and [size[axis] if flag else 2 for flag in mine],
+            *flags,
+            factors and [factors[axis] if flag else 1.0 for flag in mine],
+        )
+        matrix = resized[0, :, *(slice(None) if flag else 0 for flag in mine)].contiguous()
+        if not ((matrix == 0) | (matrix == 1)).all():
+            yield axis + 2, matrix
+        elif not torch.equal(rows := matrix.argmax(0), torch.arange(length)):
+            yield axis + 2, rows

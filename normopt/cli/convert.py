@@ -53,6 +53,9 @@ def convert(
     strict: flags.Strict = False,
     no_audit: flags.NoAudit = False,
     tpu: flags.Tpu = None,
+    precision: flags.Precision = None,
+    min_agreement: flags.MinAgreement = None,
+    min_snr: flags.MinSnr = None,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:

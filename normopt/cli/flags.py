@@ -84,6 +84,15 @@ OutputNames = Annotated[list[str] | None, _option("--output-name", "NAME", _FILE
 EmbedPreprocessing = Annotated[
     bool, _option("--embed-preprocessing", None, _FILES, "Take uint8 images as N x H x W x C, and normalise them.")
 ]
+Precision = Annotated[
+    str | None, _option("--precision", "bf16", _TPU, "Multiply in bfloat16. Inputs and outputs stay float32.")
+]
+MinAgreement = Annotated[
+    float | None, _option("--min-agreement", "0.98", _TPU, "With --precision: the share of --inputs to keep its label.")
+]
+MinSnr = Annotated[
+    float | None, _option("--min-snr", "DB", _TPU, "With --precision: the least signal-to-noise ratio of an output.")
+]
 Architecture = Annotated[
     str | None, Option("--model", metavar="MODEL", help="The architecture, for a bundle made from your own code.")
 ]

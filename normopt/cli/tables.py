@@ -87,6 +87,8 @@ def _checks(report: "Report") -> Iterator[tuple[str, Text]]:
         top1 = f"top-1 agrees on {row.top1_text()}" if row.top1_agreement is not None else f"{row.count} inputs"
         text = f"{row.candidate}: {top1}; worst is {row.worst_input}, error {row.worst_error:.1e}"
         yield "your inputs", Text.assemble(_mark(row.passed), text)
+    if report.rounding:
+        yield "bf16 products", Text.assemble(report.rounding.text(), (f"  {report.rounding.meaning()}", "dim"))
 
 
 def _hand_over(console: Console, report: "Report") -> None:

@@ -49,6 +49,8 @@ def resolve_formats(options: Options) -> tuple[list[str], list[str]]:
 
 
 def user_inputs(loaded: LoadedModel, options: Options) -> UserInputs | None:
+    if options.min_agreement is not None and options.inputs is None:
+        raise InputError("--min-agreement compares labels on your own data. Add --inputs, or use --min-snr.")
     return None if options.inputs is None else UserInputs(options.inputs, loaded.example, loaded.preprocessing)
 
 
@@ -75,7 +77,7 @@ def check_export(
     format, axes = FORMATS[name], written.open_axes()
     taken = {"example": True, "batch": written.dynamic_batch, **dict.fromkeys(SIZED, True)}
     taken["resolution"] = written.any_resolution and SIZED[0] not in probes
-    chosen, path = [probe for kind, probe in probes.items() if taken.get(kind)], folder / format.path
+    chosen, path = [written.held_to(probe) for kind, probe in probes.items() if taken.get(kind)], folder / format.path
     parts = (*folder.glob(f"{format.path}*"), *folder.glob(f"{format.path}/**/*"))
     size = sum(part.stat().st_size for part in parts if part.is_file())
     file = FileReport(name, format.path, format.runtime, size, written.dynamic_batch, written.any_resolution)
@@ -91,6 +93,7 @@ def check_export(
         described(file, format.signature(path) if format.signature else _observed(written, example, chosen)),
         verdict=Verdict.of(differences(runner, chosen, tolerance)),
         open_axes=list(axes),
+        precision=None if written.bf16_error is None else "bf16",
         example_shapes=[list(x.shape) for x in written.arguments(example)],
     )
     if everywhere and file.verdict:
@@ -155,5 +158,6 @@ def check_user_inputs(
         batches = inputs.batches(size, fill=not flexible)
         if pixels := next((written.pixels for written in exports.values()), None):
             batches = ((names, pixels.snapped(batch)) for names, batch in batches)
-        report.inputs = check_stream(candidate.reference, candidates, batches, candidate.tolerance)
+        standards = {file.path: exports[file.format].held_to for file in files}
+        report.inputs = check_stream(candidate.reference, candidates, batches, candidate.tolerance, standards)
     report.notices += inputs.notices()

@@ -1,5 +1,6 @@
 """All that a conversion can be asked for. Imports nothing heavy, so that a misspelling is answered at once."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 DTYPES |= {name: name for name in DTYPES.values()}
+PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16"}
 AXES = ("batch", "height", "width")
 LOWEST_OPSET = 17
 PathLike = str | os.PathLike[str]
@@ -54,6 +56,9 @@ class Options:
     output_names: Sequence[str] = ()
     embed_preprocessing: bool = False
     method: str | None = None
+    precision: str | None = None
+    min_agreement: float | None = None
+    min_snr: float | None = None
 
     def __post_init__(self) -> None:
         """Gives each name its one spelling."""
@@ -65,15 +70,26 @@ class Options:
             exclude=_several(self.exclude),
             dtype=DTYPES[choose("dtype", self.dtype, DTYPES)] if isinstance(self.dtype, str) else self.dtype,
             tpu=self.tpu and choose("TPU", self.tpu, TPUS),
+            precision=self.precision and PRECISIONS[choose("precision", str(self.precision), PRECISIONS)],
             dynamic=_axes(self.dynamic),
             input_names=_names("--input-name", self.input_names),
             output_names=_names("--output-name", self.output_names),
         )
         if self.opset is not None and not (type(self.opset) is int and self.opset >= LOWEST_OPSET):
             raise InputError(f"--opset must be a whole number from {LOWEST_OPSET} up, not {self.opset!r}.")
+        if self.min_agreement is not None and not _is_between(self.min_agreement, 0, 1):
+            raise InputError(f"--min-agreement must be a fraction from 0 to 1, as in 0.98, not {self.min_agreement!r}.")
+        if self.min_snr is not None and not _is_between(self.min_snr, -math.inf, math.inf):
+            raise InputError(f"--min-snr must be a number of decibels, as in 40, not {self.min_snr!r}.")
+        if not self.precision and (self.min_agreement, self.min_snr) != (None, None):
+            raise InputError("--min-agreement and --min-snr are the budget of --precision. Add --precision bf16.")
 
     def make_target(self) -> "Target":
-        return TARGETS[self.target](self.audit, self.strict, self.tpu)
+        return TARGETS[self.target](self.audit, self.strict, self.tpu, self.precision, self.min_agreement, self.min_snr)
+
+
+def _is_between(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and low <= value <= high
 
 
 def _axes(texts: Iterable[str]) -> tuple[str, ...]:

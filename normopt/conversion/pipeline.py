@@ -56,7 +56,7 @@ class Result:
         """Export, check each file on its runtime, and publish a bundle. `report` then covers the files too.
 
         `formats` defaults to the target's. `inputs` is a folder of images or a file of arrays to check on as well.
-        `tpu`, such as "v5e", has the TPU compiler build the StableHLO, and puts its estimates in the report.
+        `tpu`, such as "v5e", has the TPU compiler build the program, and puts its estimates in the report.
         `dynamic` names the axes that the files must leave open, of "batch", "height" and "width". `opset` and the
         names are for ONNX. With `embed_preprocessing`, the files take uint8 images as N x H x W x C.
         """
@@ -86,6 +86,9 @@ def convert(
     tune: bool = True,
     audit: bool = True,
     strict: bool = False,
+    precision: str | None = None,
+    min_agreement: float | None = None,
+    min_snr: float | None = None,
 ) -> Result:
     """Rewrite a copy of `model` for a target, and check it. Raises CheckFailed if it is not the same function.
 
@@ -93,13 +96,14 @@ def convert(
     The model is converted as it behaves in eval mode, unless `train`
     asks for a result that also trains as the original does. With `tune`, a result for inference on the CPU is timed
     beside the original, and optional passes that clearly lose are dropped. With `audit`, a result for the tpu
-    target is run on torch-xla; with `strict`, a host fallback, a host sync or a recompilation there raises CheckFailed.
+    target is searched for what XLA cannot run; with `strict`, a finding raises CheckFailed. With `precision="bf16"`,
+    the jax program that `save` writes multiplies in bfloat16, and must keep within `min_agreement` and `min_snr`.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     options = Options(
         target=target, recipe=recipe, train=train, dtype=dtype, skip=skip, exclude=exclude, rtol=rtol, atol=atol,
-        tune=tune, audit=audit, strict=strict,
+        tune=tune, audit=audit, strict=strict, precision=precision, min_agreement=min_agreement, min_snr=min_snr,
     )  # fmt: skip
     args = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
     example = trees.fresh(as_inputs(join(tuple(args), kwargs, method) if isinstance(args, tuple | list) else args))
@@ -143,6 +147,8 @@ def rewrite_loaded(loaded: LoadedModel, options: Options) -> tuple[Rewritten, Re
     dtype = getattr(torch, options.dtype) if isinstance(options.dtype, str) else options.dtype or own
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
         raise InputError(f"dtype must be float32, float16 or bfloat16, not {dtype}.")
+    if options.precision and dtype != torch.float32:
+        raise InputError(f"--precision is for a float32 model, and this one is {dtype_name(dtype)}. Leave it out.")
     shapes = [list(x.shape) for x in inputs]
     report = Report(loaded.name, loaded.weights, options.target, {}, dtype_name(dtype), options.train, shapes)
     if options.tune and target.tuned and not options.train and all(x.is_cpu for x in inputs):

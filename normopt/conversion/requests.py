@@ -36,7 +36,7 @@ def request_of(loaded: LoadedModel, options: Options) -> Request:
     }
     texts = {key: json.dumps(value) for key, value in metadata.items() if value}
     names = tuple(options.input_names), tuple(options.output_names)
-    return Request(tuple(options.dynamic), options.opset, *names, pixels, texts)
+    return Request(tuple(options.dynamic), options.opset, *names, pixels, texts, options.precision)
 
 
 def file_probes(candidate: Candidate, request: Request) -> dict[str, Expected]:

@@ -63,7 +63,7 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
             exports = _export(conversion, request, probes, names, folder, report)
             if inputs is not None and report.passed:
                 check_user_inputs(candidate, folder, inputs, report, exports)
-            target.check_files(candidate, folder, report)
+            target.check_files(candidate, folder, report, exports, inputs)
             if not report.passed:
                 raise CheckFailed(" ".join([*report.failures(), "Nothing was published."]), report)
             unwritten = [f"{file.path} was not written: {file.problem}." for file in report.files if file.problem]

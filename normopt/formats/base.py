@@ -4,7 +4,7 @@ import inspect
 import math
 import traceback
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from normopt.graph.calls import Inputs, invoke, split
 from normopt.graph.modules import duplicate, seeded
 from normopt.graph.state import unchanged
 from normopt.layers.layout import enter_layout, restore_layout
-from normopt.verification.compare import relative_error
+from normopt.verification.compare import Expected, relative_error
 
 Runner = Callable[..., Any]  # takes the tensors of the model's arguments, in order
 
@@ -35,6 +35,7 @@ class Request:
     output_names: tuple[str, ...] = ()
     pixels: Pixels | None = None  # the preprocessing that the file does itself
     metadata: dict[str, str] = field(default_factory=dict)
+    precision: str | None = None  # of the heavy layers' arithmetic, in the formats that can set it
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Written:
     open_side: str | None = None  # the height or the width, if only one is open
     fixed_batch: str | None = None  # why the batch is fixed, if the model takes others
     pixels: Pixels | None = None  # the preprocessing that it does itself
+    bf16_error: float | None = None  # if it multiplies in bfloat16: the original's own error when it does so too
 
     @classmethod
     def along(cls, axes: Collection[str], fixed_batch: str | None = None) -> "Written":
@@ -56,7 +58,8 @@ class Written:
     def from_table(cls, table: dict[str, Any]) -> "Written":
         pixels = table.get("pixels")
         pixels = pixels and Pixels(*(tuple(map(float, pixels[key])) for key in ("mean", "std")))
-        return cls(table["dynamic_batch"], table["any_resolution"], table.get("open_side"), None, pixels)
+        error = float(table["bf16_error"]) if "bf16_error" in table else None
+        return cls(table["dynamic_batch"], table["any_resolution"], table.get("open_side"), None, pixels, error)
 
     def to_table(self) -> dict[str, Any]:
         """For the manifest."""
@@ -65,6 +68,13 @@ class Written:
     def arguments(self, inputs: Inputs) -> tuple[Tensor, ...]:
         """What the file takes for these inputs of the model."""
         return self.pixels.as_arguments(inputs) if self.pixels else tuple(trees.tensors(inputs))
+
+    def held_to(self, probe: Expected) -> Expected:
+        """A file that multiplies in bfloat16 has that type's tolerance."""
+        if self.bf16_error is None:
+            return probe
+        rounding = {name: max(error, self.bf16_error) for name, error in probe.rounding.items()}
+        return replace(probe, dtype=torch.bfloat16, rounding=rounding)
 
     def open_axes(self) -> tuple[str, ...]:
         sides = ("height", "width") if self.any_resolution else (self.open_side,) if self.open_side else ()

@@ -38,7 +38,8 @@ class Entry(Options):
             "--model-arg": [f"{key}={value!r}" for key, value in self.model_args.items()],
             "--input-shape": [InputShape.of(shape) for shape in self.input_shapes],
         }
-        for key in ("recipe", "dtype", "checkpoint", "checkpoint_key", "inputs", "rtol", "atol", "method"):
+        plain = ("recipe", "dtype", "checkpoint", "checkpoint_key", "inputs", "rtol", "atol", "method")
+        for key in (*plain, "precision", "min_agreement", "min_snr"):
             options[f"--{key.replace('_', '-')}"] = [] if (value := getattr(self, key)) is None else [value]
         flags = {
             "--train": self.train,

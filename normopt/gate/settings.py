@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from normopt.conversion.options import AXES, DTYPES, LOWEST_OPSET
+from normopt.conversion.options import AXES, DTYPES, LOWEST_OPSET, PRECISIONS
 from normopt.errors import InputError, choose
 from normopt.formats import FORMATS
 from normopt.models.input_shapes import Shape, parse_shape
@@ -98,7 +98,7 @@ _KEYS: dict[str, Callable[[_Reader, str], Any]] = {
     **dict.fromkeys(("checkpoint_key", "method", "expected_error"), _Reader.text),
     **dict.fromkeys(("checkpoint", "inputs"), _Reader.path),
     **dict.fromkeys(("min_speedup", "timeout", "memory_gb"), _Reader.number),
-    **dict.fromkeys(("rtol", "atol"), lambda reader, key: reader.number(key, zero=True)),
+    **dict.fromkeys(("rtol", "atol", "min_agreement", "min_snr"), lambda reader, key: reader.number(key, zero=True)),
     **dict.fromkeys(("skip", "uncounted"), lambda reader, key: reader.choices(key, "pass", PASSES)),
     "targets": lambda reader, key: reader.choices(key, "target", TARGETS),
     "formats": lambda reader, key: reader.choices(key, "format", FORMATS),
@@ -106,6 +106,7 @@ _KEYS: dict[str, Callable[[_Reader, str], Any]] = {
     "expected_failure": lambda reader, key: reader.text(key, "the reason why it fails, in words"),
     **dict.fromkeys(("input_names", "output_names"), _Reader.texts),
     "dynamic": _Reader.axes,
+    "precision": lambda reader, key: PRECISIONS[choose("precision", reader.text(key), PRECISIONS, reader.where)],
     "opset": _Reader.opset,
     "embed_preprocessing": _Reader.flag,
     "recipe": _Reader.recipe,

@@ -6,7 +6,7 @@ from html import escape
 from normopt.report import handover
 from normopt.report.plot import error_by_depth
 from normopt.report.records import CALL_NAMES, FileReport, PassReport, Report
-from normopt.report.tpu import Audit, Compilation
+from normopt.report.tpu import Audit, Compilation, Rounding
 
 _STYLE = """
 :root { color-scheme: light dark; --good: #1a7f37; --bad: #cf222e; --soft: #7d8590; --rule: #8884; --blue: #3b82d6 }
@@ -57,6 +57,10 @@ def _audit(audit: Audit) -> str:
     return counts + _table(("model", "kind", "operation", "module", "pass", "calls"), events)
 
 
+def _rounding(rounding: Rounding) -> str:
+    return f'<p>{escape(rounding.text())}</p><p class="note">{escape(rounding.meaning())}</p>'
+
+
 def _estimates(compilation: Compilation) -> str:
     return _table((f"TPU {compilation.chip}: {compilation.label}", "original", "converted"), compilation.rows())
 
@@ -91,6 +95,7 @@ def render(report: Report) -> str:
         ),
         _section("The files", "".join(_file(file) for file in report.files if file.verdict)),
         _section("Speed", f"<p>{escape(report.speed.text())}</p>" if report.speed else ""),
+        _section("With bfloat16 products", _rounding(report.rounding) if report.rounding else ""),
         _section("XLA audit", _audit(report.audit) if report.audit else ""),
         _section("Compiled for a TPU, not run on one", _estimates(report.compilation) if report.compilation else ""),
         _section("Calls in one forward pass", _table(("kind", "before", "after"), calls)),

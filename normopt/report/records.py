@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from normopt.formats.base import Port
 from normopt.passes.base import Site
-from normopt.report.tpu import Audit, Compilation
+from normopt.report.tpu import Audit, Compilation, Rounding
 from normopt.verification.dataset import Agreement
 from normopt.verification.verdict import Verdict
 
@@ -58,11 +58,14 @@ class FileReport:
     second_runtime: str | None = None
     second_verdict: Verdict | None = None
     notices: list[str] = field(default_factory=list)
+    precision: str | None = None  # of its products, if that is not its dtype
 
     def accepts(self) -> str:
         sides = [axis for axis in self.open_axes if axis != "batch"]
         resolution = "any resolution" if self.any_resolution else f"any {sides[0]}" if sides else "fixed resolution"
-        return f"{'any' if self.dynamic_batch else 'fixed'} batch, {resolution}"
+        return f"{'any' if self.dynamic_batch else 'fixed'} batch, {resolution}" + (
+            f"; {self.precision} products" if self.precision else ""
+        )
 
     def checks(self) -> list["Check"]:
         runs = ((self.runtime, self.verdict), (self.second_runtime or "", self.second_verdict))
@@ -117,6 +120,7 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)
     bundle: str | None = None
     source: str | None = None  # the kind of the bundle's source; "code" needs `model=` to load
+    rounding: Rounding | None = None  # None unless files were written for the tpu target in float32
 
     @property
     def changed(self) -> bool:

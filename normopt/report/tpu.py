@@ -81,6 +81,36 @@ class Audit:
 
 
 @dataclass(frozen=True)
+class Rounding:
+    """The accuracy with bfloat16 products, against the original's float32."""
+
+    file: str | None  # the program that was measured; None if the rounding was emulated on the module
+    your_inputs: bool  # or else seeded noise
+    count: int
+    error: float  # as a fraction of the output's scale
+    snr_db: float | None
+    top1_agreement: float | None
+
+    def top1_text(self) -> str:
+        return f"top-1 agrees on {round((self.top1_agreement or 0) * self.count)} of {self.count}"
+
+    def text(self) -> str:
+        figures = [f"error {self.error:.1e}"]
+        figures += [f"SNR {self.snr_db:.0f} dB"] if self.snr_db is not None else []
+        figures += [self.top1_text()] if self.top1_agreement is not None else []
+        return ", ".join(figures)
+
+    def meaning(self) -> str:
+        source = "your inputs" if self.your_inputs else "noise (--inputs takes real data)"
+        if self.file:
+            return f"{self.file} on {source}; the module and other files stay float32"
+        return (
+            f"emulated on {source}. A TPU rounds so under torch-xla and in stablehlo; "
+            "in jax, only with --precision bf16, which is faster"
+        )
+
+
+@dataclass(frozen=True)
 class Estimate:
     """The TPU compiler's figures for one call of a program. None of them is a timing."""
 

@@ -8,7 +8,9 @@ from typing import ClassVar
 from torch import nn
 
 from normopt.errors import InputError
+from normopt.formats.base import Written
 from normopt.graph.calls import Inputs
+from normopt.models.data import UserInputs
 from normopt.report.records import Report
 from normopt.verification.compare import Expected, Tolerance
 from normopt.verification.reference import Reference
@@ -41,11 +43,16 @@ class Target:
     audit: bool = True
     strict: bool = False
     chip: str | None = None
+    precision: str | None = None
+    min_agreement: float | None = None
+    min_snr: float | None = None
 
     def prepare(self) -> None:
         """Refuse options that cannot be met, and start what is slow to load."""
         if self.strict or self.chip:
             raise InputError(f"{'--strict' if self.strict else '--tpu'} is for the tpu target. Add --target tpu.")
+        if self.precision:
+            raise InputError("--precision is for the tpu target. Add --target tpu, or cast the model with --dtype.")
 
     def unchecked(self) -> str | None:
         """A check of its own that this install cannot make, with the cause."""
@@ -62,5 +69,7 @@ class Target:
         """Check further a module that has passed. Returns the notices that a caller with no report must be given."""
         return []
 
-    def check_files(self, candidate: Candidate, folder: Path, report: Report) -> None:
+    def check_files(
+        self, candidate: Candidate, folder: Path, report: Report, exports: dict[str, Written], inputs: UserInputs | None
+    ) -> None:
         """Look further at the exports, before they are published."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from normopt.errors import summary
 from normopt.graph.shapes import batch_size
 from normopt.host.progress import detail
-from normopt.verification.compare import Tolerance, compare, gaps, named_numbers, scale_of
+from normopt.verification.compare import Expected, Tolerance, compare, gaps, named_numbers, scale_of
 from normopt.verification.detections import align
 from normopt.verification.reference import Reference, run
 from normopt.verification.verdict import Verdict
@@ -38,12 +38,17 @@ def check_stream(
     candidates: Mapping[str, Callable[..., Any]],
     batches: Iterable[tuple[list[str], tuple[Any, ...]]],
     tolerance: Tolerance,
+    standards: Mapping[str, Callable[[Expected], Expected]] | None = None,
 ) -> list[Agreement]:
-    """Each batch comes with the names of its items. Items beyond the names only fill the batch."""
+    """Each batch comes with the names of its items. Items beyond the names only fill the batch.
+
+    `standards` adapts the original's answer to a candidate that works in another precision.
+    """
     agreements = [Agreement(name) for name in candidates]
     for names, inputs in batches:
-        expected = reference.expect(inputs)
+        answer = reference.expect(inputs)
         for agreement in agreements:
+            expected = (standards or {}).get(agreement.candidate, lambda same: same)(answer)
             try:
                 output = run(candidates[agreement.candidate], expected.inputs)
             except Exception as error:

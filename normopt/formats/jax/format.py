@@ -17,9 +17,11 @@ from normopt.errors import ExportError
 from normopt.formats import capturing, pt2
 from normopt.formats.base import Format, Runner, Subject, Written
 from normopt.formats.jax.capturing import describe, lacking
+from normopt.formats.jax.emulation import bfloat16_products
 from normopt.formats.jax.graph import Kind, Node, Program
 from normopt.formats.screening import refuse
 from normopt.host.child import Child
+from normopt.verification.compare import relative_error
 
 # Without these, torch-xla, jax and libtpu look for a TPU, and may ask a cloud metadata server about it.
 WITHOUT_TPU = {
@@ -66,7 +68,7 @@ def write(program: Program, weights: dict[str, Tensor] | None, path: Path) -> No
 
 
 def lower(subject: Subject, captured: capturing.Captured, path: Path, weights: bool = True) -> None:
-    program, tensors = describe(captured.program, known())
+    program, tensors = describe(captured.program, known(), subject.request.precision)
     shapes = subject.axes.shapes(subject.example, {axis: axis for axis in captured.sizes})
     inputs = [Kind(kind.dtype, tuple(shape)) for kind, shape in zip(program.inputs, shapes, strict=True)]
     least = {axis: min(subject.axes.sizes[axis] // 2, _LEAST_SIDE) for axis in captured.sizes if axis != "batch"}
@@ -82,7 +84,17 @@ def export(subject: Subject, path: Path) -> Written:
         return JAX.load(path)
 
     worker.start()
-    return capturing.most_general(subject, build)[1]
+    _, written = capturing.most_general(subject, build)
+    return dataclasses.replace(written, bf16_error=_own_error(subject)) if subject.request.precision else written
+
+
+def _own_error(subject: Subject) -> float:
+    """How far the original moves when it multiplies in bfloat16. The program is not asked, or it could never fail."""
+    exact = subject.answer(subject.example) or []
+    with bfloat16_products():
+        rounded = subject.answer(subject.example) or exact
+    errors = (relative_error(a, b) for a, b in zip(rounded, exact, strict=True) if a.shape == b.shape)
+    return min(max(errors, default=0.0), 1.0)
 
 
 def to_array(x: Tensor) -> np.ndarray:

@@ -10,10 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from normopt import trees
 from normopt.errors import ExportError, summary
 from normopt.formats import stablehlo
-from normopt.formats.base import Subject
+from normopt.formats.base import Request, Subject, Written
 from normopt.formats.capturing import capture
 from normopt.formats.jax import format as jax
 from normopt.host.child import Child
@@ -43,14 +42,20 @@ def missing() -> str | None:
 
 
 def estimate(
-    original: nn.Module, converted: nn.Module | Path, inputs: tuple[Any, ...], chip: str, format: str, report: Report
+    original: nn.Module,
+    converted: nn.Module | Path,
+    inputs: tuple[Any, ...],
+    chip: str,
+    format: str,
+    report: Report,
+    request: Request,
 ) -> None:
     """Add the estimates to the report. `converted` is a module, or the folder that was made from one in `format`."""
     worker.start()
     with step(f"Compiling the converted model for TPU {chip}", report.seconds):
-        after = _estimate(converted, inputs, chip, format)
+        after = _estimate(converted, inputs, chip, format, request)
     with step(f"Compiling the original for TPU {chip}", report.seconds):
-        before = _estimate(original, inputs, chip, format) if report.changed else after
+        before = _estimate(original, inputs, chip, format, request) if report.changed else after
     report.compilation = Compilation(chip, TPUS[chip][1] * 2**30, before, after, format=format)
     if not after.compiles:
         way_out = " Try a smaller batch, or --dtype bfloat16." if "RESOURCE_EXHAUSTED" in str(after.problem) else ""
@@ -70,16 +75,17 @@ def _build_stablehlo(model: Subject | None, folder: Path, inputs: tuple[Any, ...
 def _build_jax(model: Subject | None, folder: Path, inputs: tuple[Any, ...], topology: str) -> dict[str, Any]:
     if model:
         jax.lower(model, capture(model, ()), folder, weights=False)
-    return worker.call(f"{_CHILD}:build_jax", str(folder), [tuple(x.shape) for x in trees.tensors(inputs)], topology)
+    return worker.call(f"{_CHILD}:build_jax", str(folder), [tuple(x.shape) for x in inputs], topology)
 
 
-def _estimate(model: nn.Module | Path, inputs: tuple[Any, ...], chip: str, format: str) -> Estimate:
+def _estimate(model: nn.Module | Path, inputs: tuple[Any, ...], chip: str, format: str, request: Request) -> Estimate:
     build = {"jax": _build_jax, "stablehlo": _build_stablehlo}[format]
     with tempfile.TemporaryDirectory() as scratch, quiet():
         folder = model.resolve() if isinstance(model, Path) else Path(scratch, format)
         try:
-            subject = None if isinstance(model, Path) else Subject(model, inputs, None, None, None, False)
-            return Estimate(True, **build(subject, folder, inputs, TPUS[chip][0]))
+            subject = None if isinstance(model, Path) else Subject(model, inputs, None, None, None, False, request)
+            arguments = Written(pixels=request.pixels).arguments(inputs)
+            return Estimate(True, **build(subject, folder, arguments, TPUS[chip][0]))
         except ExportError as error:
             return Estimate(False, str(error))
         except OSError:

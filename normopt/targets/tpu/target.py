@@ -1,14 +1,18 @@
 from collections.abc import Collection
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from normopt.errors import BackendMissing, InputError
 from normopt.formats import FORMATS
+from normopt.formats.base import Request, Written
 from normopt.graph.calls import Inputs
+from normopt.host.progress import step
+from normopt.models.data import UserInputs
 from normopt.report.records import Report
 from normopt.targets.base import Candidate, Target
-from normopt.targets.tpu import audit, estimates
+from normopt.targets.tpu import audit, estimates, rounding
 
 
 class Tpu(Target):
@@ -21,7 +25,7 @@ class Tpu(Target):
 
     def _program(self, asked: Collection[str] = ()) -> str:
         """The format that a TPU runs. Where torch-xla is installed, jax's has to be asked for."""
-        return "jax" if "jax" in asked or FORMATS["stablehlo"].missing() else "stablehlo"
+        return "jax" if "jax" in asked or self.precision or FORMATS["stablehlo"].missing() else "stablehlo"
 
     def prepare(self) -> None:
         if self.strict and not self.audit:
@@ -35,13 +39,13 @@ class Tpu(Target):
         return (cause := audit.missing()) and f"XLA fallbacks are not looked for: {cause}."
 
     def added_formats(self, asked: Collection[str]) -> list[str]:
-        return [self._program(asked)] if self.chip else []
+        return [self._program(asked)] if self.chip or self.precision else []
 
     def inspect(self, original: nn.Module, model: nn.Module, example: Inputs, batch: Inputs, report: Report) -> None:
         if self.audit:
             audit.audit(original, model, batch if report.train else example, report, self.strict)
         if self.chip:
-            estimates.estimate(original, model, example, self.chip, self._program(), report)
+            estimates.estimate(original, model, example, self.chip, self._program(), report, Request())
 
     def check(self, candidate: Candidate, report: Report) -> list[str]:
         if self.audit:
@@ -51,8 +55,22 @@ class Tpu(Target):
             audit.audit(original, candidate.model, inputs, report, self.strict, probe, candidate.tolerance)
         return []
 
-    def check_files(self, candidate: Candidate, folder: Path, report: Report) -> None:
+    def check_files(
+        self, candidate: Candidate, folder: Path, report: Report, exports: dict[str, Written], inputs: UserInputs | None
+    ) -> None:
         program = self._program([file.format for file in report.files])
-        if self.chip and any(file.format == program and file.verdict for file in report.files):
+        passed = {file.format: folder / file.path for file in report.files if file.verdict}
+        if self.precision and program in passed:
+            with step("Measuring the cost of bfloat16", report.seconds):
+                runner, written = FORMATS[program].load(passed[program]), exports[program]
+                report.rounding = rounding.measure(
+                    candidate, lambda *given: runner(*written.arguments(given)), inputs, FORMATS[program].path
+                )
+            report.problems += rounding.overspent(report.rounding, self.min_agreement, self.min_snr)
+        elif passed and report.passed and candidate.reference.dtype == torch.float32:
+            with step("Emulating a TPU's rounding", report.seconds):
+                report.rounding = rounding.measure(candidate, rounding.emulated(candidate.model), inputs, None)
+        if self.chip and program in passed and report.passed:
             original, example = candidate.reference.rounded, candidate.probes["example"].inputs
-            estimates.estimate(original, folder / FORMATS[program].path, example, self.chip, program, report)
+            request = Request(pixels=exports[program].pixels, precision=self.precision)
+            estimates.estimate(original, passed[program], example, self.chip, program, report, request)

@@ -60,7 +60,9 @@ def measure(name: str) -> Results:
         bundle = result.save(Path(folder, "bundle"), ["onnx"])
         del result
         for batch in BATCHES:
-            timings = time_bundle(bundle, loaded.module, batch, THREADS, seconds=8, peers=PEERS.keys() & COLUMNS.keys())
+            timings = time_bundle(
+                bundle, loaded.module, batch, THREADS, seconds=8, peers=[p for p in PEERS if p in COLUMNS]
+            )
             if timings.notices:
                 sys.exit(" ".join(timings.notices))
             found[str(batch)] = {row.name: dataclasses.asdict(row) for row in timings.rows}

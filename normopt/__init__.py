@@ -9,10 +9,10 @@ from normopt.moved import Redirect
 
 if TYPE_CHECKING:
     from normopt import ops
+    from normopt.conversion.foreign import verify
     from normopt.conversion.pipeline import Result, convert
     from normopt.conversion.reopening import load, verify_bundle
     from normopt.report.records import Report
-    from normopt.verification.judge import verify
     from normopt.verification.verdict import Verdict
 
 __version__ = "0.1.0"
@@ -39,7 +39,7 @@ _HOMES = {
     "load": "conversion.reopening",
     "verify_bundle": "conversion.reopening",
     "Report": "report.records",
-    "verify": "verification.judge",
+    "verify": "conversion.foreign",
     "Verdict": "verification.verdict",
 }
 

@@ -94,7 +94,8 @@ MinSnr = Annotated[
     float | None, _option("--min-snr", "DB", _TPU, "With --precision: the least signal-to-noise ratio of an output.")
 ]
 Architecture = Annotated[
-    str | None, Option("--model", metavar="MODEL", help="The architecture, for a bundle made from your own code.")
+    str | None,
+    Option("--model", metavar="MODEL", help="The original of a file, or the code of a bundle made from your own."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show libraries' warnings and logs, and tracebacks.")]

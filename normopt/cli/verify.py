@@ -1,13 +1,21 @@
+import dataclasses
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from normopt.cli import flags
 from normopt.cli.tables import show
 from normopt.cli.terminal import terminal
+from normopt.conversion.options import Options
 from normopt.errors import InputError, NormoptError
 from normopt.host.progress import step
+
+if TYPE_CHECKING:
+    from normopt.report.records import Report
+
+
+_CHECKED = "Bundles, or .onnx, .pt2 and TorchScript files from any tool. Default: every bundle under converted/."
 
 
 def _converted() -> list[Path]:
@@ -19,27 +27,45 @@ def _converted() -> list[Path]:
     return bundles
 
 
+def _check(path: Path, model: str | None, options: Options) -> "Report":
+    from normopt.conversion.foreign import is_export, verify_file
+    from normopt.conversion.reopening import verify_bundle
+
+    if is_export(path):
+        if model is None:
+            raise InputError(f"To check {path}, name the model that it was made from: add --model MODEL.")
+        return verify_file(path, model, options)
+    if dataclasses.replace(options, inputs=None, rtol=None, atol=None) != Options():
+        raise InputError(
+            f"{path} is no exported file. A bundle has its own weights and inputs: leave out their options."
+        )
+    return verify_bundle(path, model, inputs=options.inputs, rtol=options.rtol, atol=options.atol)
+
+
 def verify(
-    bundles: Annotated[
-        list[Path] | None, typer.Argument(metavar="[BUNDLE]...", help="Default: every bundle under converted/.")
-    ] = None,
+    bundles: Annotated[list[Path] | None, typer.Argument(metavar="[BUNDLE|FILE]...", help=_CHECKED)] = None,
     model: flags.Architecture = None,
+    checkpoint: flags.Checkpoint = None,
+    checkpoint_key: flags.CheckpointKey = None,
+    no_ema: flags.NoEma = False,
+    random_weights: flags.RandomWeights = False,
+    model_args: flags.ModelArgs = None,
+    input_shapes: flags.InputShapes = None,
     inputs: flags.Inputs = None,
     rtol: flags.Rtol = None,
     atol: flags.Atol = None,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Check a bundle's module and each exported file against the original."""
+    """Check a bundle against its original, or any exported file against --model."""
     with terminal(as_json, verbose) as screen:
+        options = flags.as_options(locals())
         documents: list[dict[str, Any]] = []
         statuses = set()
         for bundle in bundles or _converted():
             try:
                 with screen.working(), step(f"Opening {bundle}"):
-                    from normopt.conversion.reopening import verify_bundle
-
-                    report = verify_bundle(bundle, model, inputs=inputs, rtol=rtol, atol=atol)
+                    report = _check(bundle, model, options)
                 failures, status = [f"{bundle}: {failure}" for failure in report.failures()], int(not report.passed)
             except NormoptError as error:
                 report, failures, status = error.report, [str(error)], error.exit_code

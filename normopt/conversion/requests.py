@@ -1,7 +1,6 @@
 """What the options ask of the files, and the probes on which that is checked."""
 
 import dataclasses
-import inspect
 import json
 from pathlib import PurePath
 
@@ -12,8 +11,9 @@ from normopt.conversion.options import Options
 from normopt.errors import InputError
 from normopt.formats.axes import Axes, Sizes
 from normopt.formats.base import Request
+from normopt.formats.foreign import named_arguments
 from normopt.formats.pixels import Pixels
-from normopt.graph.calls import Inputs, split
+from normopt.graph.calls import Inputs
 from normopt.graph.shapes import accepts
 from normopt.models.loading import LoadedModel
 from normopt.targets.base import Candidate
@@ -61,12 +61,6 @@ def file_probes(candidate: Candidate, request: Request) -> dict[str, Expected]:
 
 def frozen_arguments(model: torch.nn.Module, example: Inputs) -> dict[str, str]:
     """The arguments that are no tensors, which a file therefore holds as constants, with their values."""
-    args, keywords, method = split(example)
-    try:
-        parameters = inspect.signature(getattr(model, method)).parameters.values()
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    except (TypeError, ValueError):
-        names = []
-    given = {names[n] if n < len(names) else f"argument {n + 1}": x for n, x in enumerate(args)} | keywords
+    given = named_arguments(model, example)
     leaves = (leaf for name, x in given.items() for leaf in trees.leaves(x, name))
     return {name: repr(x) for name, x in leaves if x is not None and not isinstance(x, torch.Tensor)}

@@ -264,6 +264,7 @@ class Format:
     untimed: str | None = None  # why timing it here would mislead
     opening: str | None = None  # Python that runs the file at {path} without normopt, on {tensors}, {arrays} or {feed}
     signature: Callable[[Path], Signature] | None = None  # for a file that declares its inputs and outputs
+    inner_tensors: Callable[..., list[Tensor]] | None = None  # takes the path and the arguments
     options: tuple[str, ...] = ()  # those of a conversion that are for this format alone
     second: "Runtime | None" = None  # where else the file runs, if that is installed
 

@@ -1,14 +1,17 @@
 """torch.export's archive. Its programs also feed the ONNX and StableHLO exporters."""
 
 import io
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from normopt.formats import capturing
-from normopt.formats.base import Format, Runner, Subject, Written
+from normopt.formats.base import Format, Port, Runner, Signature, Subject, Written
 from normopt.formats.screening import screen_pt2
+from normopt.verification.compare import dtype_name
 
 
 def capture(subject: Subject, dynamic_batch: bool) -> ExportedProgram:
@@ -40,6 +43,21 @@ def export(subject: Subject, path: Path) -> Written:
 def load(path: Path) -> Runner:
     screen_pt2(path)
     return torch.export.load(path).module()
+
+
+def signature(path: Path) -> Signature:
+    screen_pt2(path)
+    program = torch.export.load(path)
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+
+    def ports(names: Iterable[Any]) -> list[Port]:
+        return [
+            Port(name, dtype_name(x.dtype), [size if isinstance(size, int) else str(size) for size in x.shape])
+            for name in names
+            if isinstance(name, str) and isinstance(x := values.get(name), torch.Tensor)
+        ]
+
+    return Signature(ports(program.graph_signature.user_inputs), ports(program.graph_signature.user_outputs))
 
 
 _IMPORTS = ("torch.export._trace", "torch._export.serde.serialize", "torch.export.pt2_archive._package")

@@ -11,7 +11,7 @@ from normopt.formats.base import Format, Runner, Subject, Written
 from normopt.formats.onnx import older_exporter
 from normopt.formats.onnx.interface import chosen_names, name_axes, name_ports, signature
 from normopt.formats.onnx.opsets import DEFAULT_OPSET, LOWEST_EXPORTED, require_known, set_opset
-from normopt.formats.onnx.runtimes import OPENVINO, load
+from normopt.formats.onnx.runtimes import OPENVINO, inner_tensors, load
 from normopt.formats.onnx.stand_ins import stand_ins
 from normopt.host.progress import log
 
@@ -72,5 +72,6 @@ session = onnxruntime.InferenceSession({path})
 outputs = session.run(None, {feed})"""
 ONNX = Format(
     "model.onnx", "ONNX Runtime", export, load, imports=pt2.PT2.imports + _IMPORTS, opening=_OPENING,
-    signature=signature, second=OPENVINO, options=("opset", "input_names", "output_names"),
+    signature=signature, inner_tensors=inner_tensors, second=OPENVINO,
+    options=("opset", "input_names", "output_names"),
 )  # fmt: skip

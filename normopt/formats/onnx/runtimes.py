@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,21 @@ def load(path: Path) -> Runner:
     opened = session(str(path))
     names = [entry.name for entry in opened.get_inputs()]
     return lambda *inputs: [torch.as_tensor(output) for output in opened.run(None, feed(names, inputs))]
+
+
+def inner_tensors(path: Path, *inputs: Tensor) -> list[Tensor]:
+    """What each node of the main graph returns, with none of the runtime's own fusions."""
+    import onnx
+
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    graph, varying = model.graph, dict.fromkeys(port.name for port in signature(path).inputs)
+    names, known = list(varying), {y.name for y in graph.output}
+    for node in graph.node:
+        if node.op_type in ("If", "Loop") or any(name in varying for name in node.input):
+            varying |= dict.fromkeys(filter(None, node.output))
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in list(varying)[len(names) :] if name not in known)
+    results = session(model.SerializeToString(), optimise=False, folder=path.parent).run(None, feed(names, inputs))
+    return [torch.as_tensor(x) for x in results if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
 
 
 def _openvino() -> Any:

@@ -51,6 +51,7 @@ def verify(
     random_weights: flags.RandomWeights = False,
     model_args: flags.ModelArgs = None,
     input_shapes: flags.InputShapes = None,
+    method: flags.Method = None,
     inputs: flags.Inputs = None,
     rtol: flags.Rtol = None,
     atol: flags.Atol = None,

@@ -69,17 +69,18 @@ def most_general(subject: Subject, build: Callable[[Captured], Runner]) -> tuple
     fixed_batch = None
     if "batch" not in wanted and subject.other_batch:
         try:
-            return _opened(subject, ("batch", *wanted), build)
+            return opened(subject, ("batch", *wanted), build)
         except OSError:
             raise
         except Exception as error:
             log.debug("The batch cannot stay open", exc_info=True)
             fixed_batch = str(error if isinstance(error, NotOpen) else subject.unexportable(error))
-    captured, written = _opened(subject, wanted, build)
+    captured, written = opened(subject, wanted, build)
     return captured, Written.along(written.open_axes(), fixed_batch)
 
 
-def _opened(subject: Subject, axes: tuple[str, ...], build: Callable[[Captured], Runner]) -> tuple[Captured, Written]:
+def opened(subject: Subject, axes: tuple[str, ...], build: Callable[[Captured], Runner]) -> tuple[Captured, Written]:
+    """Raises NotOpen if one of these axes cannot stay open."""
     captured = capture(subject, axes)
     program, conditions = captured.program, captured.conditions
     given = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")][-len(subject.example) :]
@@ -117,7 +118,13 @@ class _Trial:
 
     def __init__(self, subject: Subject, captured: Captured, runner: Runner) -> None:
         self.subject, self.captured, self.runner = subject, captured, runner
-        self.slack = subject.slack(runner)
+        try:
+            self.slack = subject.slack(runner)
+        except Exception as error:
+            own = {name: subject.axes.sizes[name] for name in captured.sizes}
+            raise NotOpen(
+                f"the {' and '.join(own)} cannot stay open: the model takes another path at {describe(own)}"
+            ) from error
         self.outcomes: dict[str, bool | None] = {}  # None where the model itself refuses the size
 
     def refusals(self) -> list[Any]:

@@ -1,6 +1,8 @@
 """torch.export's archive. Its programs also feed the ONNX and StableHLO exporters."""
 
 import io
+import math
+import operator
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -31,8 +33,26 @@ def save(program: ExportedProgram, path: Path, metadata: dict[str, str] | None =
     path.write_bytes(buffer.getbuffer())
 
 
+def _respell_rounding(program: ExportedProgram) -> None:
+    """torch captures `math.ceil(size / stride)`, as in "same" padding, but cannot save it."""
+    graph = program.graph
+    for node in [node for node in graph.nodes if node.target in (math.ceil, math.floor)]:
+        quotient: Any = node.args[0]
+        size, divisor = quotient.args if quotient.target is operator.truediv else (None, None)
+        if isinstance(size, torch.fx.Node) and isinstance(size.meta["val"], torch.SymInt) and type(divisor) is int:
+            extra = divisor - 1 if node.target is math.ceil else 0
+            with graph.inserting_before(node):
+                raised = graph.call_function(operator.add, (size, extra))
+            raised.meta = {**node.meta, "val": size.meta["val"] + extra}
+            node.target, node.args = operator.floordiv, (raised, divisor)
+            if not quotient.users:
+                graph.erase_node(quotient)
+    program.graph_module.recompile()
+
+
 def export(subject: Subject, path: Path) -> Written:
     program, written = most_general(subject)
+    _respell_rounding(program)
     traces = {node: node.meta.pop("stack_trace", None) for node in program.graph.nodes}  # with this machine's paths
     save(program, path, subject.request.metadata)
     for node, trace in traces.items():  # the next format names lines by them

@@ -3,6 +3,7 @@
 import io
 import warnings
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from normopt import trees
+from normopt.formats import capturing
 from normopt.formats.base import Format, Runner, Subject, Written
 from normopt.formats.decisions import Decisions, survey
 from normopt.formats.screening import screen_torchscript
@@ -35,16 +37,17 @@ def _require_same(found: Tensor, frozen: list[float], where: str) -> Tensor:
 class _Guarded(nn.Module):
     """A trace runs on any shape, even where it has frozen a size. This refuses the inputs that it would get wrong."""
 
-    def __init__(self, model: nn.Module, shapes: list[list[int]]) -> None:
+    def __init__(self, model: nn.Module, shapes: list[list[int]], harmless: Collection[str | None]) -> None:
         super().__init__()
         self.model = model
         self.shapes = shapes
+        self.harmless = harmless
         self.require = torch.jit.script(_require_shape)
         self.require_same = torch.jit.script(_require_same)
 
     def forward(self, *inputs: Tensor) -> Any:
         inputs = tuple(self.require(x, shape) for x, shape in zip(inputs, self.shapes, strict=True))
-        with Decisions(self.require_same):
+        with Decisions(lambda x, outcome, where: where in self.harmless or self.require_same(x, outcome, where)):
             return self.model(*inputs)
 
 
@@ -86,17 +89,32 @@ def export(subject: Subject, path: Path) -> Written:
 def _guarded(subject: Subject, module: nn.Module, decisions: Decisions) -> tuple[Any, Written]:
     """For the example's resolution, and any batch if that is right."""
 
-    def trace(sizes: dict[str, int]) -> Any:
+    def trace(sizes: dict[str, int], harmless: Collection[str | None] = ()) -> Any:
         shapes = subject.axes.shapes(subject.example, sizes)
-        return _trace(_Guarded(duplicate(module, share_tensors=True), shapes), subject.example)[0]
+        return _trace(_Guarded(duplicate(module, share_tensors=True), shapes, harmless), subject.example)[0]
 
-    if subject.other_batch and not subject.batch_branch:
-        program = trace({"batch": -1})
+    if not subject.other_batch:
+        return trace({}), Written()
+    cause = "the trace holds the path for one batch size"
+    try:
+        program = trace({"batch": -1}, _harmless_places(subject) if decisions.places or subject.batch_branch else ())
         larger = subject.axes.resized(subject.example, {"batch": 2 * subject.axes.sizes["batch"] + 1})
-        if subject.agrees(program, subject.other_batch) and (not decisions.places or subject.agrees(program, larger)):
+        if subject.agrees(program, subject.other_batch) and subject.agrees(program, larger):
             return program, Written(dynamic_batch=True)
-    cause = "the trace holds the path for one batch size" if subject.other_batch else None
+    except capturing.NotOpen as error:
+        cause = str(error)
     return trace({}), Written(fixed_batch=cause)
+
+
+def _harmless_places(subject: Subject) -> set[str | None]:
+    """Where the model tests its batch to no effect. Raises NotOpen if another test has one."""
+    try:
+        captured, _ = capturing.opened(subject, ("batch",), lambda captured: captured.program.module())
+    except capturing.NotOpen:
+        raise
+    except Exception:
+        return set()  # torch.export cannot tell, so every check stays in the trace
+    return {condition.place for condition in captured.conditions.found if condition.decided}
 
 
 def _save(program: Any, path: Path, metadata: dict[str, str]) -> None:

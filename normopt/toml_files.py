@@ -3,6 +3,7 @@
 import codecs
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ def parse(text: str, where: str, advice: str) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{where} is not valid TOML: {error}. {advice}") from None
+        raise InputError(f"{where} is not valid TOML: {error}.{_excerpt(text, str(error))} {advice}") from None
     except RecursionError:
         raise deep from None
     except ValueError:  # Python's own limit on digits
@@ -51,6 +52,16 @@ def parse(text: str, where: str, advice: str) -> dict[str, Any]:
         if any(type(value) is int and not -(2**63) <= value < 2**63 for value in values):
             raise huge
     return table
+
+
+def _excerpt(text: str, error: str) -> str:
+    """The line of a syntax error. Text that was pasted brings spaces and quotes that only look like TOML's."""
+    if not (place := re.search(r"at line (\d+), column (\d+)\)$", error)):
+        return ""
+    line, column = text.split("\n")[int(place[1]) - 1], int(place[2]) - 1
+    found = line[column : column + 1]
+    odd = "" if found.isascii() else f", with a {unicodedata.name(found, 'special character').lower()}"
+    return f" It reads {line[max(column - 40, 0) : column + 40]!r} there{odd}."
 
 
 def levels(document: Any) -> Iterator[list[Any]]:

@@ -49,7 +49,7 @@ class _Reader:
     def texts(self, key: str) -> tuple[str, ...]:
         values = value if isinstance(value := self.table[key], list) else [value]
         if not all(isinstance(value, str) and value.strip() for value in values):
-            raise self.wrong(key, "a string or a list of strings")
+            raise self.wrong(key, "a string or a list of strings, none of them empty")
         return tuple(dict.fromkeys(value.strip() for value in values))
 
     def choices(self, key: str, kind: str, valid: Any) -> tuple[str, ...]:

@@ -64,3 +64,16 @@ def test_the_way_a_file_is_saved_does_not_matter(tmp_path, variant):
 def test_an_error_names_the_file_and_the_key(tmp_path, text, message):
     with pytest.raises(InputError, match=f"mine.toml.*{message}"):
         load_recipe(written(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('# mine\npasses =\u00a0["fold-bn"]\n', "with a no-break space"),
+        ("passes = [\u201cfold-bn\u201d]\n", "with a left double quotation mark"),
+        ('```toml\npasses = ["fold-bn"]\n```\n', "It reads '```toml' there."),
+    ],
+)
+def test_a_pasted_recipe_is_told_what_came_with_it(cli, tmp_path, text, words):
+    (tmp_path / "pasted.toml").write_text(text, "utf-8")
+    assert words in cli("recipes pasted.toml", 2).stderr

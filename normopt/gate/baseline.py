@@ -8,6 +8,7 @@ from normopt.errors import InputError
 from normopt.gate import files, fingerprints
 from normopt.gate.entry import Entry
 from normopt.gate.outcome import Failure, Outcome
+from normopt.ops import native_status
 from normopt.toml_files import parse, read_text, typed, with_keys
 
 VERSION = 1
@@ -74,9 +75,9 @@ class Baseline:
         if found:
             upgrades = self.libraries and fingerprints.changes(self.libraries, _libraries())
             found[-1] += f" Since the baseline: {upgrades}." if upgrades else ""
-            if outcome.kernels_missing:
+            if reason := native_status().reason:
                 found[-1] += (
-                    f" Several passes need the CPU kernels, which are missing: {outcome.kernels_missing}."
+                    f" Several passes need the CPU kernels, which this install lacks: {reason}."
                     " To gate without them, list those passes under 'uncounted' in the zoo."
                 )
             found[-1] += " If all this is intended, run with --update-baseline."

@@ -20,7 +20,6 @@ from normopt.gate.fingerprints import path_digest
 from normopt.gate.outcome import Failure, Outcome
 from normopt.host.progress import step
 from normopt.models import checkpoint_files, sources
-from normopt.ops import native_status
 from normopt.report.records import PassReport, Report
 
 _TIMING_SECONDS = 3.0
@@ -39,7 +38,7 @@ def unchecked(entry: Entry) -> list[str]:
 
 
 def check(entry: Entry, scratch: Path) -> Outcome:
-    outcome = Outcome(kernels_missing=native_status().reason)
+    outcome = Outcome()
     try:
         _check(entry, scratch / "bundle", outcome)
     except NormoptError as error:

@@ -39,7 +39,6 @@ class Outcome:
     cpu_seconds: float = 0.0
     peak_memory_gb: float = 0.0
     log: str = ""  # the end of what the process printed, if it failed
-    kernels_missing: str | None = None  # why, if the machine that ran it lacks the bundled CPU kernels
 
     @classmethod
     def failed(cls, kind: str, message: str) -> "Outcome":

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from normopt.bundle.manifest import INCOMING, MANIFEST, bundle_files
 from normopt.errors import InputError, cannot_write
+from normopt.models.folders import printable
 
 _STAGING = ".normopt-staging-"
 _LOST = "lost+found"  # a new ext4 volume comes with it
@@ -22,6 +23,8 @@ _LOST = "lost+found"  # a new ext4 volume comes with it
 
 def require_available(destination: Path, force: bool) -> None:
     """Refuse a destination that holds anything but a bundle, or a bundle without `force`."""
+    if (name := printable(os.path.realpath(destination))).encode() != os.fsencode(os.path.realpath(destination)):
+        raise InputError(f"Cannot write {name}: torch and safetensors open only UTF-8 paths. Choose another folder.")
     try:
         if not destination.exists() or (destination.is_dir() and all(map(_is_incidental, destination.iterdir()))):
             place = destination.resolve()

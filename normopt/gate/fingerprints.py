@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from normopt.bundle.manifest import checksum, library_versions
+from normopt.models.folders import files_in
 
 
 def digest(content: Any) -> str:
@@ -21,7 +22,7 @@ def path_digest(path: Path) -> str:
     """Of a file, or of every file in a folder."""
     try:
         if path.is_dir():
-            return digest({str(file): checksum(file) for file in path.rglob("*") if file.is_file()})
+            return digest({str(file): checksum(file) for file in files_in(path) if file.is_file()})
         return checksum(path)
     except OSError:
         return "unreadable"

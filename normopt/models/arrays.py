@@ -64,4 +64,5 @@ def open_arrays(path: Path) -> Iterator[dict[str, Array]]:
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} cannot be read as arrays ({summary(error)}). Save it again.") from error
+        way = "Rename it" if "not valid UTF-8" in str(error) else "Save it again"
+        raise InputError(f"{path} cannot be read as arrays ({summary(error)}). {way}.") from error

@@ -12,7 +12,8 @@ from normopt.errors import InputError
 from normopt.graph.calls import Inputs, map_arguments, split
 from normopt.graph.shapes import batch_size, is_batched, with_batch
 from normopt.models.arrays import SUFFIXES, Array, open_arrays
-from normopt.models.images import ImageReader, Preprocessing, files_in, image_size, printable
+from normopt.models.folders import files_in, printable
+from normopt.models.images import ImageReader, Preprocessing, image_size
 
 Item = tuple[str, dict[int, Tensor]]  # its name, and what it gives for some of the batched arguments
 

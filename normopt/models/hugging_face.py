@@ -162,7 +162,8 @@ def build(class_name: str, arguments: dict[str, Any]) -> nn.Module:
 
 def _from_pretrained(class_name: str, config: Any, place: str | None, **options: Any) -> tuple[nn.Module, Any]:
     kind = _model_class(class_name)
-    with mock.patch.dict(os.environ, USE_HUB_KERNELS="0"):
+    # Given a repository without safetensors, the library would otherwise ask the Hub to convert it.
+    with mock.patch.dict(os.environ, USE_HUB_KERNELS="0", DISABLE_SAFETENSORS_CONVERSION="1"):
         return kind.from_pretrained(
             place, config=config, dtype=torch.float32, trust_remote_code=False, weights_only=True,
             output_loading_info=True, ignore_mismatched_sizes=True, **options,

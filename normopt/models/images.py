@@ -1,8 +1,6 @@
 """Photographs, preprocessed as a model's config says."""
 
-import os
 import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,29 +26,6 @@ class Preprocessing:
     interpolation: str = "bicubic"
     crop_pct: float = 0.875
     crop_mode: str = "center"
-
-
-def printable(name: str | os.PathLike[str]) -> str:
-    """A file name as text that any report can hold, whatever its bytes are."""
-    return os.fsencode(name).decode("utf-8", "backslashreplace")
-
-
-def files_in(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
-    """The files under a folder, in order, without hidden ones. Links are followed, to each folder once.
-
-    A folder that cannot be listed comes as if it were a file, so that it is counted among the unreadable ones.
-    """
-    seen = set(folder.resolve().parents) if seen is None else seen
-    if folder.resolve() in seen:
-        return
-    seen.add(folder.resolve())
-    try:
-        paths = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
-    except OSError:
-        yield folder
-        return
-    for path in sorted(paths, key=os.path.isdir):
-        yield from files_in(path, seen) if os.path.isdir(path) else [path]
 
 
 def image_size(x: Tensor) -> tuple[int, ...] | None:
@@ -109,6 +84,6 @@ def _eight_bits(pixels: np.ndarray) -> tuple[Image.Image, bool]:
     white = next((white for white in (1, 255, 65535) if white / 16 < values[-1] <= white), None)
     stretched = white is None or values[0] < 0 or not finite.all()
     # Among distinct values, a marker for missing data such as -9999 counts once, however much it covers.
-    low, high = np.percentile(values, (1, 99), method="nearest") if stretched else (0, white)
+    low, high = np.percentile(values, (1, 99), method="nearest") if stretched else (0, white or 1)
     scaled = (np.where(finite, pixels, low).astype(np.float64) - low) * (255 / ((high - low) or 1))
     return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8)), bool(stretched)

@@ -15,7 +15,8 @@ from normopt.graph.modules import duplicate
 from normopt.models import hugging_face, sources, torchvision_models
 from normopt.models import preprocessing as configs
 from normopt.models.examples import check_keywords, example_inputs, parameters_of
-from normopt.models.images import Preprocessing, printable
+from normopt.models.folders import printable
+from normopt.models.images import Preprocessing
 from normopt.models.input_shapes import InputShape, Shape
 from normopt.models.restoring import restore
 from normopt.models.seeding import seed_weights

@@ -119,3 +119,8 @@ def test_a_full_disk_leaves_the_old_bundle(tmp_path, format, room):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path.name: path.read_bytes() for path in (tmp_path / "b").iterdir()} == before
     assert os.listdir(tmp_path) == ["b"]
+
+
+def test_a_path_that_is_not_utf_8_is_refused_before_the_work(tmp_path):
+    with pytest.raises(normopt.InputError, match=r"caf\\xe9.*UTF-8"):
+        publish.require_available(tmp_path / os.fsdecode(b"caf\xe9") / "out", False)

@@ -11,6 +11,7 @@ from skimage import data as photographs
 from toys import images, sample
 
 import normopt
+from normopt.gate.fingerprints import path_digest
 from normopt.graph.calls import join, split
 from normopt.models.data import UserInputs
 from normopt.models.images import Preprocessing
@@ -207,3 +208,12 @@ def test_floats_are_not_cut_down_to_an_integer_input(tmp_path):
     np.save(tmp_path / "a.npy", ARRAY)
     with pytest.raises(normopt.InputError, match="uint8 cannot"):
         read(tmp_path / "a.npy", (torch.zeros(2, 3, 32, 32, dtype=torch.uint8),))
+
+
+def test_the_gate_notices_a_change_in_a_linked_folder(tmp_path):
+    for name in ("photos", "cats"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "photos" / "cats").symlink_to(tmp_path / "cats")
+    before = path_digest(tmp_path / "photos")
+    PHOTO.save(tmp_path / "cats" / "a.png")
+    assert path_digest(tmp_path / "photos") != before

@@ -6,7 +6,7 @@ EXTRAS ?= xla tpu-compiler triton dask
 # Passive waiting keeps the idle threads of one worker from slowing the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2
 
-.PHONY: install demo test test-models lint bench lock
+.PHONY: install demo test test-models test-libraries lint bench lock
 
 install: $(VENV)/.installed
 
@@ -27,6 +27,13 @@ test: install
 # Full-size models, one of them with published weights, so this needs the network.
 test-models: install
 	$(BIN)/pytest acceptance/test_real_models.py
+
+# Other libraries' models, in an environment of their own.
+LIBRARIES := ultralytics opencv-python-headless segmentation-models-pytorch diffusers open_clip_torch monai
+test-libraries:
+	test -x build/libraries/bin/pip || $(PYTHON) -m venv build/libraries
+	build/libraries/bin/pip install --quiet '.[test]' $(LIBRARIES)
+	build/libraries/bin/pytest acceptance/test_libraries.py
 
 lint: install
 	$(BIN)/ruff check .

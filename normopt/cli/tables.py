@@ -124,6 +124,10 @@ def show(console: Console, report: "Report", *, changes: bool = True, in_full: b
     facts = f"  {report.dtype}, input {shapes}, weights: {report.weights}"
     title = f"{report.model} for {report.target}" if changes else str(report.bundle)
     console.print(Text.assemble((title, "bold"), (facts, "dim")), soft_wrap=True)
+    if changes and report.shortfall:
+        console.print(Text(report.shortfall.headline, "bold yellow"), soft_wrap=True)
+        for hindrance in report.shortfall.hindrances:
+            console.print(Text(f"  {hindrance.text()}"), soft_wrap=True)
     table = Table.grid(padding=(0, 2), pad_edge=True)
     table.add_column(style="cyan", no_wrap=True)
     table.add_column(overflow="fold")

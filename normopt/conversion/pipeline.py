@@ -21,6 +21,7 @@ from normopt.conversion.saving import Conversion, write_bundle
 from normopt.errors import CheckFailed, InputError
 from normopt.graph.calls import join
 from normopt.graph.modules import cast, float_dtype, snapshot
+from normopt.guards.entries import lifted
 from normopt.host.progress import step
 from normopt.models.examples import require_precision
 from normopt.models.loading import LoadedModel, adopt, load_model
@@ -65,7 +66,8 @@ class Result:
         given: dict[str, Any] = {name: value for name, value in asked.items() if value is not None}
         options = dataclasses.replace(self._conversion.options, formats=formats, inputs=inputs, tpu=tpu, **given)
         destination = Path(directory).expanduser()
-        self.report = write_bundle(dataclasses.replace(self._conversion, options=options), destination, force)
+        with lifted(self.model, scripted=bool(self._conversion.rewritten.value_branch)):
+            self.report = write_bundle(dataclasses.replace(self._conversion, options=options), destination, force)
         return destination
 
 
@@ -191,4 +193,5 @@ def convert_loaded(loaded: LoadedModel, options: Options) -> Result:
             report.verdict = blame(report.verdict, loaded, rewritten.recipe, checks)
     if not report.passed:
         raise CheckFailed(" ".join(report.failures()), report)
+    rewritten.add_guards()
     return Result(Conversion(loaded, options, rewritten, checks.candidate, report))

@@ -53,6 +53,7 @@ class Reopened(Bundle):
         original = checks.candidate.reference.rounded
         if not report.verdict and not Verdict.of(differences(original, self.probes.values(), Tolerance())):
             report.problems.append("The rebuilt original does not give the stored outputs: its code has changed since.")
+        rewritten.add_guards()
         return checks.candidate, setbacks
 
     def passing_module(self, model: Architecture | None) -> Candidate:

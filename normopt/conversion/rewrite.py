@@ -1,5 +1,6 @@
 """Apply a recipe to a copy of a model. Checks nothing: that is the pipeline's job."""
 
+import dataclasses
 import fnmatch
 import itertools
 import time
@@ -17,11 +18,17 @@ from normopt.graph import code
 from normopt.graph.calls import invoke, split
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
 from normopt.graph.recording import Recording, Workload
+from normopt.graph.state import unchanged
+from normopt.guards.conditions import Ledger
+from normopt.guards.entries import guards_in, install, lifted
+from normopt.guards.guard import Guard
+from normopt.guards.original import Original
 from normopt.host.progress import detail
 from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
 from normopt.passes.base import Plan, Site
 from normopt.report.records import PassReport, Report
+from normopt.report.shortfall import shortfall
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,11 @@ class Rewritten:
     calls_after: dict[str, int]
     value_branch: str | None  # where the result's Python code depends on tensor values, which a trace would freeze
     batch_branch: bool  # whether it makes a decision from the batch size
+    add_guards: Callable[[], None]  # once the checks are over, which are to see the rewritten layers alone
 
     def describe_in(self, report: Report) -> None:
         report.recipe, report.passes = self.recipe.to_table(), self.passes
+        report.shortfall = shortfall(self.passes)
         report.calls_before, report.calls_after = self.calls_before, self.calls_after
 
 
@@ -49,6 +58,8 @@ def rewrite(
     before_pass: Callable[[Pass, nn.Module], None] | None = None,
 ) -> Rewritten:
     """Rewrite in the model's own precision, and cast to `dtype` at the end."""
+    if guards_in(original):
+        return _rewrite_again(original, example, recipe, dtype, after_pass, before_pass)
     model = duplicate(original).eval()
     example = trees.fresh(example, float_dtype(model))
     _require_matching_globs(model, recipe.exclude)
@@ -56,34 +67,60 @@ def rewrite(
         detail("Recording")
         _require_runs(model, example)
         recording = Recording(model, Workload.explore(model, example), recipe.exclude)
-        calls_before = count_calls(recording.main)
+        calls_before, first = count_calls(recording.main), recording
+        way_back, ledger = Original(model, original), Ledger()
         reports = []
         stale = False
         for rewrite_pass, following in itertools.zip_longest(recipe.passes, recipe.passes[1:]):
             detail(f"Rewriting: {rewrite_pass.name}")
             if before_pass:
                 before_pass(rewrite_pass, model)
-            recording, report = _run_pass(rewrite_pass, recording, recipe, dtype)
+            recording, report = _run_pass(rewrite_pass, recording, recipe, dtype, ledger)
             reports.append(report)
             stale |= rewrite_pass.local and bool(report.matches)
             if stale and not (following and following.local and following.name not in {r.name for r in reports}):
                 recording, stale = _record_again(recording, recipe, rewrite_pass), False
             if after_pass and report.matches:
                 after_pass(rewrite_pass, model)
-    if any(report.matches and not done.trainable for report, done in zip(reports, recipe.passes, strict=True)):
+    way_back.finish()
+    trains = all(done.trainable for report, done in zip(reports, recipe.passes, strict=True) if report.matches)
+    if not trains:
         model.requires_grad_(False)  # it is for inference now, also when the caller forgets no_grad
     if float_dtype(model) not in (None, dtype):
         cast(model, dtype)
-    branches = (f"{type(f.module).__name__} {f.branch}" for f in recording.main.frames if f.branches_on_values)
+    branches = (f"{type(f.module).__name__} {f.branch}" for f in recording.main.frames if f.branch)
     batch_branch = any(trace.branches_on_batch for trace in recording.traces)
     calls_after = count_calls(recording.main)
-    return Rewritten(
-        model, recipe, recording.workload, reports, calls_before, calls_after, next(branches, None), batch_branch
-    )
+    workload = recording.workload
+
+    def add_guards() -> None:
+        if any(report.matches for report in reports):
+            guard = Guard(way_back, ledger, first.traces, recording.traces, trains)
+            seen = zip(trees.fresh((workload.example, workload.second), dtype), first.traces, strict=False)
+            guard.arm(list(seen), workload.evolving)
+            install(guard)
+
+    calls = calls_before, calls_after
+    return Rewritten(model, recipe, workload, reports, *calls, next(branches, None), batch_branch, add_guards)
+
+
+def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
+    """A model that is, or holds, a converted one. To rewrite that further, start from its original, for one guard."""
+    model = duplicate(converted)
+    with lifted(model):
+        rewritten = rewrite(model, *arguments)
+    if not any(report.matches for report in rewritten.passes):
+        return dataclasses.replace(rewritten, model=model.eval())
+    originals = [guard.original for guard in guards_in(model)]
+    if any(original.edited() for original in originals):
+        return rewritten
+    for original in originals:
+        original.restore()
+    return rewrite(model, *arguments)
 
 
 def _run_pass(
-    rewrite_pass: Pass, recording: Recording, recipe: Recipe, dtype: torch.dtype
+    rewrite_pass: Pass, recording: Recording, recipe: Recipe, dtype: torch.dtype, ledger: Ledger
 ) -> tuple[Recording, PassReport]:
     start = time.perf_counter()
     matches: dict[Site, None] = {}
@@ -94,6 +131,7 @@ def _run_pass(
             rewrite_pass.plan(recording, plan)
             if matches.keys() >= set(plan.matches):
                 break
+            ledger.note(rewrite_pass.name, recording, plan.edits.altered)
             rewrite_pass.apply(plan)
             matches |= dict.fromkeys(plan.matches)
         except Exception as error:
@@ -123,7 +161,7 @@ def _require_runs(model: nn.Module, example: tuple[Any, ...]) -> None:
     if not callable(getattr(model, method := split(example)[2], None)):
         raise unknown("method", method, ["forward", *code.entry_methods(model)], "--method")
     try:
-        with torch.no_grad():
+        with unchanged(model), torch.no_grad():
             invoke(model, *trees.fresh(example))
     except Exception as error:
         shapes = " and ".join(",".join(map(str, x.shape)) for x in trees.tensors(example))

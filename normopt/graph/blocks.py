@@ -1,5 +1,6 @@
 """Rewrite the `forward` of one module, with its children as leaves."""
 
+import contextlib
 import inspect
 import itertools
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 from torch import fx, nn
 
 from normopt.graph import code
-from normopt.graph.dataflow import Frame, Op, Refused, Value
+from normopt.graph.dataflow import Frame, Op, Refused, Value, same_constant
 from normopt.graph.generated import with_forward
 from normopt.graph.modules import become, shell
 from normopt.graph.recording import Recording
 from normopt.graph.symbolic import Locator, Tracer
+from normopt.graph.transcript import Transcript
 
 
 def _are_tensors(args: tuple[Any, ...]) -> bool:
@@ -19,8 +21,12 @@ def _are_tensors(args: tuple[Any, ...]) -> bool:
     return all(isinstance(x, Value) for arg in args for x in (arg if type(arg) in (list, tuple) else [arg]))
 
 
+class _SideEffect(Refused):
+    pass
+
+
 class Block:
-    """An fx graph of one module's `forward` that has been checked against the recording.
+    """An fx graph of one module's `forward`: traced and checked against the recording, or else written from it.
 
     `equivalent` promises that the module's children stay as they are, so that its other methods are safe.
     """
@@ -33,19 +39,12 @@ class Block:
         if not equivalent and (others := code.entry_methods(module)):
             raise self._refusal(f"{others[0]}() runs the same layers")
         self._require_plain(frames)
-        before, tracer = self._fingerprint(), Tracer(frames[0].args)
+        locator: Locator | Transcript
         try:
-            self.graph = tracer.trace(self._shell)
-            locator = Locator(self._shell, self.graph)
-            route = locator.locate(frames[-1])
-        except Exception as error:
-            raise self._refusal("torch.fx cannot trace it") from error
-        if any(self._fingerprint().get(name) != mark for name, mark in before.items()):
-            raise self._refusal("it changes the module's attributes")
-        if tracer.changed_a_list():
-            raise self._refusal("it changes a list that it is given")
-        if route != frames[0].route():
-            raise self._refusal("torch.fx traces another path than the one it takes")
+            locator = self._traced(frames)
+        except Refused as refusal:
+            locator = self._transcribed(frames, refusal, equivalent)
+        self.graph = locator.graph
         self._nodes = locator.nodes
         self._varying = locator.varying
         self._tensors = locator.tensors
@@ -55,13 +54,42 @@ class Block:
     def _refusal(self, cause: str) -> Refused:
         return Refused(f"{self._name}.forward would have to be rewritten, but {cause}")
 
-    def _require_plain(self, frames: list[Frame]) -> None:
+    def _traced(self, frames: list[Frame]) -> Locator:
         parameters = inspect.signature(self.module.forward).parameters.values()
         positional = all(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
         if not positional or any(
-            f.keywords or len(f.args) != len(parameters) or not _are_tensors(f.args) for f in frames
+            f.kwargs or len(f.args) != len(parameters) or not _are_tensors(f.args) for f in frames
         ):
             raise self._refusal("it has arguments that are optional or not tensors")
+        before, tracer = self._fingerprint(), Tracer(frames[0].args)
+        try:
+            locator = Locator(self._shell, tracer.trace(self._shell))
+            route = locator.locate(frames[-1])
+        except Exception as error:
+            raise self._refusal("torch.fx cannot trace it") from error
+        if any(self._fingerprint().get(name) != mark for name, mark in before.items()):
+            raise _SideEffect(self._refusal("it changes the module's attributes"))
+        if tracer.changed_a_list():
+            raise _SideEffect(self._refusal("it changes a list that it is given"))
+        if route != frames[0].route():
+            raise self._refusal("torch.fx traces another path than the one it takes")
+        return locator
+
+    def _transcribed(self, frames: list[Frame], refusal: Refused, equivalent: bool) -> Transcript:
+        """A fusion is not worth it: a call with other options would then have to run the original's layers."""
+        if not equivalent and not isinstance(refusal, _SideEffect):
+            with contextlib.suppress(ValueError, KeyError, TypeError, SyntaxError):
+                shells = [shell(self.module) for _ in frames]
+                first, *others = map(Transcript, shells, frames)
+                if all(str(other.graph) == str(first.graph) for other in others):
+                    constants = zip(*(twin._buffers.values() for twin in shells), strict=True)
+                    if all(same_constant(found[0], x) for found in constants for x in found):
+                        compile(first.graph.python_code("self").src, "", "exec")
+                        self._shell = shells[0]
+                        return first
+        raise refusal
+
+    def _require_plain(self, frames: list[Frame]) -> None:
         if any(frame.route() != frames[0].route() for frame in frames):
             raise self._refusal("it takes different paths on different calls")
         if any(value.stored for frame in frames for value in frame.values()):
@@ -108,7 +136,7 @@ class Block:
         sources = node.all_input_nodes
         self.graph.erase_node(node)
         for source in sources:
-            if not source.users and not source._erased and source not in self._varying:
+            if not source.users and not source._erased and source not in self._varying and source.op != "placeholder":
                 self._erase(source)
 
     def merge(self, op: Op, layer: nn.Module) -> None:

@@ -1,15 +1,16 @@
-"""What a module's Python code could do on a path that no recording took."""
+"""What a module's class has by way of methods, and where its code is running."""
 
 import dis
-import functools
 import inspect
 import itertools
 import os
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType
+from types import FrameType, FunctionType
 
 from torch import nn
+
+from normopt.graph import reach
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _REFLECTION = {
@@ -32,31 +33,9 @@ def methods(module: nn.Module) -> dict[str, FunctionType]:
     return found
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
-
-
-@functools.lru_cache(maxsize=1024)
 def names_used(function: FunctionType) -> tuple[frozenset[str], frozenset[str]]:
     """The attribute names that a function calls (`x.name(...)`), and the names it uses in any other way."""
-    called, other = set(), set()
-    for instruction in _instructions(inspect.unwrap(function).__code__):
-        # Python 3.12 merged LOAD_METHOD into LOAD_ATTR, as the low bit of its argument.
-        flagged = sys.version_info >= (3, 12) and instruction.opname == "LOAD_ATTR" and (instruction.arg or 0) & 1
-        if instruction.opname == "LOAD_METHOD" or flagged:
-            called.add(instruction.argval)
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
-            other.add(instruction.argval)
-    return frozenset(called), frozenset(other)
-
-
-@functools.lru_cache(maxsize=1024)
-def names_set(function: FunctionType) -> frozenset[str]:
-    """The attribute names that a function assigns to."""
-    return frozenset(i.argval for i in _instructions(inspect.unwrap(function).__code__) if i.opname == "STORE_ATTR")
+    return reach.in_function(function).called, reach.in_function(function).other
 
 
 def own_methods(module: nn.Module) -> dict[str, FunctionType]:
@@ -66,37 +45,8 @@ def own_methods(module: nn.Module) -> dict[str, FunctionType]:
 
 def switches_gradients(module: nn.Module) -> bool:
     """Whether `forward` changes the gradient mode or calls an autograd function, which no recording shows."""
-    names = set.union(*names_reached(module, "forward"))
+    names = reach.from_methods(type(module), "forward").names
     return bool(names & {"no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "apply"})
-
-
-def names_reached(module: nn.Module, method: str) -> tuple[set[str], set[str]]:
-    """`names_used` by a method and by the methods that it calls, other than `forward`."""
-    defined = methods(module)
-    called: set[str] = set()
-    other: set[str] = set()
-    pending = [method] if method in defined else []
-    while pending:
-        more_called, more_other = names_used(defined[pending.pop()])
-        pending += [name for name in more_called - called if name in defined and name != "forward"]
-        called |= more_called
-        other |= more_other
-    return called, other
-
-
-def sealed_children(module: nn.Module) -> set[nn.Module]:
-    """The children that the module's code only ever calls, so that it cannot see their insides on any path."""
-    called: set[str] = set()
-    other: set[str] = set()
-    for cls in type(module).__mro__[: type(module).__mro__.index(nn.Module)]:
-        for name, function in vars(cls).items():
-            function = function.fget if isinstance(function, property) else function
-            if isinstance(function, FunctionType) and name != "__init__" and not name.endswith("state_dict"):
-                called |= names_used(function)[0]
-                other |= names_used(function)[1]
-    if (called | other) & _REFLECTION:
-        return set()
-    return {child for name, child in module.named_children() if name in called and name not in other}
 
 
 def _computes(method: FunctionType) -> bool:
@@ -136,12 +86,6 @@ def line_of(frame: FrameType) -> str:
 
 def _is_conditional(instruction: dis.Instruction) -> bool:
     return "JUMP" in instruction.opname and "_IF_" in instruction.opname
-
-
-def decides(module: nn.Module) -> bool:
-    """Whether code of the module's own, not a library's, has an `if` in it."""
-    own = [f for f in methods(module).values() if not is_library(f.__module__ or "")]
-    return any(_is_conditional(i) for f in own for i in _instructions(inspect.unwrap(f).__code__))
 
 
 def _ahead(frame: FrameType) -> Iterator[dis.Instruction]:

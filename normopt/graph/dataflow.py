@@ -9,6 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normopt.graph.reach import Mentions
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Something that stands in the way of rewrites, and that the user can remove."""
+
+    text: str
+    way_out: str
+
 
 @dataclass(frozen=True)
 class Exposure:
@@ -16,13 +26,22 @@ class Exposure:
 
     phrase: str  # follows "the tensor"
     method: str | None = None  # the public method that returns it
+    cause: Cause | None = None
 
 
-RETURNED, HOOKED = Exposure("is returned"), Exposure("is seen by a hook")
+HOOK = Cause("the layer has a hook", "Remove it before converting, and add it to the converted model if you need it.")
+RETURNED, HOOKED = Exposure("is returned"), Exposure("is seen by a hook", cause=HOOK)
+
+
+Home = tuple[nn.Module, str]  # the module that holds a tensor, and its name there
 
 
 class Refused(Exception):
     """A site cannot be rewritten. The message is the reason that the user reads."""
+
+    def __init__(self, reason: str | Cause, cause: Cause | None = None) -> None:
+        super().__init__(reason.text if isinstance(reason, Cause) else reason)
+        self.cause = reason if isinstance(reason, Cause) else cause
 
 
 class Memory:
@@ -52,6 +71,7 @@ class Value:
         self.readers: list[Op] = []
         self.inspectors: list[Frame] = []  # the calls that ask a constant for its shape, dtype or device
         self.data: Tensor | None = None  # kept for a constant that meets an activation
+        self.home: Home | None = None  # for a parameter, a buffer or a tensor attribute
         self.statistic = False  # a constant made from running statistics
         self.ragged = False  # its shape depends on tensor values
         self.stored = False  # outlives the forward pass without being returned
@@ -64,6 +84,11 @@ class Value:
 
     def expose(self, reason: Exposure) -> None:
         self.seen_by = self.seen_by or reason
+
+    def homes(self) -> set[Home]:
+        """The stored tensors that this constant is made from."""
+        sources = self.producer.inputs if self.producer else []
+        return {self.home} if self.home else {home for source in sources for home in source.homes()}
 
     @property
     def computed(self) -> bool:
@@ -108,16 +133,28 @@ class Frame:
     module: nn.Module
     parent: Frame | None
     args: tuple[Any, ...] = ()  # positional arguments, with Values for tensors
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    result: Any = None  # with Values for tensors
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     steps: list[Op | Frame] = field(default_factory=list)  # the ops and calls that touch an activation
     method: str = "forward"
-    tensors_only: bool = False  # called with positional tensors and nothing else
-    keywords: bool = False
-    returns_tensor: bool = False
     reads_sizes: bool = False
-    branch: str | None = None  # where Python code chose a path by tensor values or by input size
-    branches_on_values: bool = False
+    branch: str | None = None  # where Python code chose a path by tensor values
+    at_stake: Mentions = field(default_factory=Mentions)  # what the code on the paths that it chose among names
+    held: list[Value] = field(default_factory=list)  # the values that this code could still read
+    settings: list[Value] = field(
+        default_factory=list
+    )  # the constants that it read into Python, as `if self.flag` does
+
+    @property
+    def tensors_only(self) -> bool:
+        """Whether it is called with positional tensors and nothing else."""
+        return not self.kwargs and all(isinstance(arg, Value) for arg in self.args)
+
+    @property
+    def returns_tensor(self) -> bool:
+        return isinstance(self.result, Value)
 
     def ancestors(self) -> Iterator[Frame]:
         """This call and the calls around it, innermost first."""
@@ -147,9 +184,10 @@ class Trace:
 
     ops: list[Op] = field(default_factory=list)  # those that touch an activation, in order
     frames: list[Frame] = field(default_factory=list)
+    caller: Frame | None = None  # holds the steps of a method other than `forward`
     state: dict[int, list[Value]] = field(default_factory=dict)  # by id() of each parameter or buffer that was used
     attributes: dict[nn.Module, list[Value]] = field(default_factory=dict)  # plain tensor attributes
-    methods: set[str] = field(default_factory=set)  # the model's public methods that ran
+    written: set[nn.Module] = field(default_factory=set)  # the modules of which a plain attribute was changed
     branches_on_batch: bool = False
     outputs: list[Value] = field(default_factory=list)
 

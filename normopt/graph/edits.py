@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import nn
 
 from normopt.graph.blocks import Block
-from normopt.graph.dataflow import Frame, Op, Refused
+from normopt.graph.dataflow import Frame, Op, Refused, Value
 from normopt.graph.modules import become, duplicate, shell, user_hooks
 from normopt.graph.recording import Recording
 from normopt.layers.untied import Untied
@@ -23,6 +23,7 @@ class Edits:
         self._calls: dict[nn.Module, dict[int, nn.Module]] = defaultdict(dict)
         self._edited: dict[nn.Module, Block] = {}
         self._blocks: dict[nn.Module, Block | Refused] = {}
+        self.altered: set[Value] = set()  # the tensors that will hold other numbers than they did
         self._others: list[Callable[[], None]] = []
 
     def do(self, change: Callable[[], None]) -> None:
@@ -91,7 +92,7 @@ class Edits:
                 return False
             if module is self.recording.model and len(ops) < len(frame.steps):
                 return False  # the model keeps its class
-            if frame.reads_sizes and any(op.name != "batch_norm" for op in ops):
+            if frame.reads_sizes and any(op.name not in ("batch_norm", "instance_norm") for op in ops):
                 return False  # an argument may have been computed from the size
             current = frame.inputs
             for step in frame.steps:
@@ -138,11 +139,11 @@ class Edits:
                     assert isinstance(step, Op)
                     blocks[module].replace(step, layer if layer is None else layer.train(module.training))
                 for position, child in self._calls.get(module, {}).items():
-                    blocks[module].redirect(position, duplicate(child, share_tensors=True))
+                    blocks[module].redirect(position, duplicate(child))
                 blocks[module].install()
             elif module in self._calls:
                 names = list(module._modules)
                 steps = recording.calls[module][0].steps
                 for position, child in self._calls[module].items():
                     index = sum(isinstance(step, Frame) for step in steps[:position])
-                    module._modules[names[index]] = duplicate(child, share_tensors=True)
+                    module._modules[names[index]] = duplicate(child)

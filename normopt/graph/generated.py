@@ -15,7 +15,7 @@ Members = Callable[..., dict[str, Any]]  # of the base class and more arguments,
 def derive(kind: type[nn.Module], members: Members, *arguments: Any) -> type[nn.Module]:
     """A subclass under the same name. It takes the place of an earlier one from the same `members`."""
     base, steps = lineage(kind)
-    return _build(base, {**steps, members: arguments})
+    return build(base, {**steps, members: arguments})
 
 
 def lineage(kind: type[nn.Module]) -> tuple[type[nn.Module], dict[Members, tuple[Any, ...]]]:
@@ -23,7 +23,7 @@ def lineage(kind: type[nn.Module]) -> tuple[type[nn.Module], dict[Members, tuple
     return vars(kind).get("_lineage", (kind, {}))
 
 
-def _build(base: type[nn.Module], steps: dict[Members, tuple[Any, ...]]) -> type[nn.Module]:
+def build(base: type[nn.Module], steps: dict[Members, tuple[Any, ...]]) -> type[nn.Module]:
     kind = base
     for members, arguments in sorted(steps.items(), key=lambda step: step[0] is not _forward):
         own = {"__reduce_ex__": _reduce, "_lineage": (base, steps), "__module__": base.__module__}
@@ -36,7 +36,7 @@ def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
 
 
 def _new(base: type[nn.Module], steps: dict[Members, tuple[Any, ...]]) -> nn.Module:
-    return object.__new__(_build(base, steps))
+    return object.__new__(build(base, steps))
 
 
 def with_forward(kind: type[nn.Module], graph: fx.Graph) -> type[nn.Module]:
@@ -48,6 +48,10 @@ def with_forward(kind: type[nn.Module], graph: fx.Graph) -> type[nn.Module]:
         if value is not type(None)
     }
     return derive(kind, _forward, program.src, names)
+
+
+def has_forward(kind: type[nn.Module]) -> bool:
+    return _forward in lineage(kind)[1]
 
 
 class _Import(str):

@@ -1,106 +1,68 @@
-"""Protect what a model's code could reach on paths that no recording took."""
+"""Protect what no guard can: a guard sees a call's arguments and the model's attributes, but not the data."""
 
-import inspect
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
 
-from normopt.graph import code
-from normopt.graph.dataflow import Exposure, Frame
+from normopt.graph import code, reach
+from normopt.graph.dataflow import Cause, Exposure, Frame
 
 # Children that people call on their own, as in `model.features(x)`.
 FEATURE_EXTRACTORS = ("features", "backbone", "encoder")
+
+_WRITTEN = Cause("one of its attributes is set during a call", "Keep that state on a module with no layers of its own.")
+_SCRIPTED = Cause("it is inside a scripted module", "Convert before scripting.")
+_FUSED = Cause("nn.TransformerEncoderLayer reads these weights in a fused path of its own", "")
+_MOVE = "Convert the part that this code only calls (model.backbone, say), or use --method for a method without it."
 
 
 class Hazards:
     """The reason why each module is off limits. Also marks the recorded values that unseen code may read."""
 
-    def __init__(self, model: nn.Module, calls: Mapping[nn.Module, list[Frame]], methods_run: set[str]) -> None:
-        self.frozen: dict[nn.Module, str] = {}  # must stay the module that it is
-        self.pinned: dict[nn.Module, str] = {}  # must compute the function that it does
+    def __init__(self, model: nn.Module, calls: Mapping[nn.Module, list[Frame]], written: Iterable[nn.Module]) -> None:
+        # These must stay the modules that they are.
+        self.frozen = dict.fromkeys(written, _WRITTEN)
+        self.pinned: dict[nn.Module, Cause] = {}  # these must compute the functions that they do
+        self.typed: dict[nn.Module, Cause] = {}  # these must stay instances of their classes
         self._calls = calls
         for module in model.modules():
             if isinstance(module, torch.jit.ScriptModule):
-                self._freeze(module, "it is inside a scripted module; convert before scripting")
+                self._freeze(module, _SCRIPTED)
             elif isinstance(module, nn.TransformerEncoderLayer):
-                self._freeze(module, "nn.TransformerEncoderLayer reads these weights in a fused path of its own")
-        open_argument = _open_argument(model, calls.get(model, []))
+                self._freeze(module, _FUSED)
         for module, frames in calls.items():
-            name = type(module).__name__
-            if branch := next((frame.branch for frame in frames if frame.branch), None):
-                self._protect(module, f"{name} {branch}")
-            elif (
-                open_argument and (module is model or not all(f.tensors_only for f in frames)) and code.decides(module)
-            ):
-                self._protect(module, f"{name} may take another path for another `{open_argument}`")
             self._protect_types(module)
-            self._protect_settings(module)
-        if not code.is_library(type(model).__module__):
-            for method in sorted(set(code.entry_methods(model)) - methods_run):
-                self._protect_method(model, method)
+            for frame in frames:
+                if frame.branch:
+                    self.protect_other_paths(frame)
         for name, child in model.named_children():
             for frame in calls.get(child, ()) if name in FEATURE_EXTRACTORS else ():
                 for value in frame.outputs:
                     value.expose(Exposure(f"is returned by {name}()"))
 
-    def _protect(self, module: nn.Module, cause: str) -> None:
-        if module not in self.frozen:
-            self.frozen[module] = cause
-            for frame in self._calls[module]:
-                for value in frame.values():
-                    value.expose(Exposure(f"may be read on another path: {cause}"))
-            self._restrict(module.children(), code.sealed_children(module), cause)
-
-    def _protect_method(self, model: nn.Module, method: str) -> None:
-        cause = f"{method}() runs it too, and could not be recorded"
-        called, other = code.names_reached(model, method)
-        children = [child for name, child in model.named_children() if name in called | other]
-        self._restrict(children, {child for name, child in model.named_children() if name not in other}, cause)
-        for frame in (frame for child in children for frame in self._calls.get(child, ())):
-            for value in frame.inputs + frame.outputs:
-                value.expose(Exposure(f"may be read by {method}(), which could not be recorded"))
+    def protect_other_paths(self, frame: Frame) -> None:
+        cause = Cause(f"{type(frame.module).__name__} {frame.branch}", _MOVE)
+        self.frozen.setdefault(frame.module, cause)
+        values = list(frame.held)
+        for module, opened in reach.within_reach(frame.module, frame.at_stake).items():
+            weights_read = opened and frame.at_stake.other & {*module._parameters, *module._buffers}
+            (self.frozen if weights_read else self.pinned).setdefault(module, cause)
+            values += [value for call in self._calls.get(module, ()) for value in call.inputs + call.outputs]
+        for value in values:
+            value.expose(Exposure(f"may be read on another path: {cause.text}", cause=cause))
 
     def _protect_types(self, module: nn.Module) -> None:
-        """As in `if isinstance(layer, nn.ReLU): features.append(x)`."""
-        names = code.names_reached(module, "forward")[1]
-        if {"isinstance", "type"} & names and not code.is_library(type(module).__module__):
-            for child in module.modules():
-                tested = [cls.__name__ for cls in type(child).__mro__ if cls.__name__ in names and cls is not nn.Module]
-                if tested and child is not module:
-                    self.frozen.setdefault(child, f"{type(module).__name__} tests whether a layer is a {tested[0]}")
+        """As in `if isinstance(layer, nn.ReLU): features.append(x)`, which a swap would change on the recorded path."""
+        tests = reach.from_methods(type(module), "forward").classes
+        for child in list(module.modules())[1:] if tests and not code.is_library(type(module).__module__) else ():
+            for name in (cls.__name__ for cls in type(child).__mro__ if cls not in nn.Module.__mro__):
+                for test, table in (("type", self.frozen), ("isinstance", self.typed)):
+                    if (test, name) in tests:
+                        table.setdefault(
+                            child, Cause(f"{type(module).__name__} tests whether a layer is a {name}", _MOVE)
+                        )
 
-    def _protect_settings(self, module: nn.Module) -> None:
-        """As in `self.block.scale = scale`: a rewrite of that block would keep the value that it was recorded with."""
-        in_forward = {"forward", *code.names_reached(module, "forward")[0]}
-        for name, method in code.own_methods(module).items():
-            for child in module.modules() if (stored := code.names_set(method)) else ():
-                if child is module and (name in in_forward or name.startswith("_")):
-                    continue  # tracing notices the first kind, and the second builds the module
-                if found := stored & vars(child).keys() & code.names_reached(child, "forward")[1]:
-                    self.frozen.setdefault(child, f"{type(module).__name__}.{name} sets its `{min(found)}`")
-
-    def _restrict(self, children: Iterable[nn.Module], sealed: set[nn.Module], cause: str) -> None:
-        for child in children:
-            if child in sealed:
-                self.pinned[child] = cause
-            else:
-                self._freeze(child, cause)
-
-    def _freeze(self, module: nn.Module, reason: str) -> None:
+    def _freeze(self, module: nn.Module, reason: Cause) -> None:
         for child in module.modules():
             self.frozen.setdefault(child, reason)
-
-
-def _open_argument(model: nn.Module, frames: list[Frame]) -> str | None:
-    """An argument of the model that is not a tensor in the example. Optional booleans are recorded both ways."""
-    if not frames or isinstance(model, torch.jit.ScriptModule) or code.is_library(type(model).__module__):
-        return None
-    given = frames[0].args
-    for position, parameter in enumerate(inspect.signature(model.forward).parameters.values()):
-        if position < len(given):
-            if given[position] is None or isinstance(given[position], int | float | str):
-                return parameter.name
-        elif parameter.default is not parameter.empty and not isinstance(parameter.default, bool):
-            return parameter.name
-    return None

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any
 
@@ -13,11 +13,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from normopt import trees
-from normopt.graph import code
+from normopt.graph import code, reach
 from normopt.graph.calls import invoke
-from normopt.graph.dataflow import HOOKED, RETURNED, Exposure, Frame, Memory, Op, Trace, Value, values_in
-from normopt.graph.modules import user_hooks
+from normopt.graph.dataflow import HOOKED, RETURNED, Exposure, Frame, Home, Memory, Op, Trace, Value, values_in
+from normopt.graph.modules import stored_tensors, user_hooks
 from normopt.graph.sizes import WatchedSize
+from normopt.graph.state import unchanged
 
 _SIZES = {"size", "shape", "numel", "nelement", "len", "stride", "is_contiguous"}
 _METADATA = _SIZES | {
@@ -46,6 +47,14 @@ def _version(tensor: Tensor) -> int:
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _is_news(leaf: Any) -> bool:
+    return not isinstance(leaf, Tensor)
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return {name: x for name, x in vars(module).items() if isinstance(x, int | float | str | torch.Size)}
 
 
 @contextlib.contextmanager
@@ -82,14 +91,16 @@ class _HiddenOps(TorchDispatchMode):
 class Interceptor(TorchFunctionMode):
     """Holds no activation, so a recording costs little more memory than the forward pass itself."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, evolving: Collection[Home] = ()) -> None:
         super().__init__()
         self.model = model
+        self._evolving = evolving  # stored tensors that are no constants
         self.trace = Trace()
-        self.frame = Frame(model, None, method="caller")
+        self.frame = self.trace.caller = Frame(model, None, method="caller")
         # By id(): the tensor, which may have died and left its id to another; its Value; and its version then.
         self._known: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
-        self._state = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+        self._homes = {id(tensor): home for home, tensor in stored_tensors(model).items()}
+        self._state = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         self._time = 0
         self._busy = False
 
@@ -103,18 +114,21 @@ class Interceptor(TorchFunctionMode):
                 return invoke(function, *inputs)
 
     def run(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Trace:
-        """`follow` on a copy of the inputs, and then note which tensors got out."""
+        """`follow` on a copy of the inputs, and then note which tensors got out. The model is left as it was."""
         with torch.inference_mode(False):
             inputs = trees.fresh(inputs)
-        output = self.follow(function, inputs)
-        self.trace.outputs = self._expose(output, RETURNED)
-        self._expose(inputs, Exposure("belongs to the caller"))
-        del output, inputs
-        if self._survivors():
-            gc.collect()
-        for value in self._survivors():
-            value.stored = True
-            value.expose(Exposure("is stored on a module or kept elsewhere"))
+        before = {module: _settings(module) for module in self.model.modules()}
+        with unchanged(self.model):
+            output = self.follow(function, inputs)
+            self.trace.outputs = self.frame.outputs = self._expose(output, RETURNED)
+            self._expose(inputs, Exposure("belongs to the caller"))
+            del output, inputs
+            if self._survivors():
+                gc.collect()
+            for value in self._survivors():
+                value.stored = True
+                value.expose(Exposure("is stored on a module or kept elsewhere"))
+            self.trace.written = {module for module, old in before.items() if _settings(module) != old}
         return self.trace
 
     def _note_attributes(self, module: nn.Module) -> None:
@@ -137,8 +151,10 @@ class Interceptor(TorchFunctionMode):
     def _value(self, tensor: Tensor) -> Value:
         known = self._known.get(id(tensor))
         if known is None or known[0]() is not tensor:
-            value = Value(tensor, Memory(), constant=True)
-            value.statistic = self._state.get(id(tensor), "").endswith(("running_var", "running_mean"))
+            home = self._homes.get(id(tensor))
+            value = Value(tensor, Memory(), constant=home not in self._evolving)
+            value.home = home
+            value.statistic = value.home is not None and value.home[1].endswith(("running_var", "running_mean"))
             return self._bind(tensor, value)
         _, value, version = known
         if version == _version(tensor):
@@ -192,7 +208,6 @@ class Interceptor(TorchFunctionMode):
             with self._paused():
                 self._expose((args, kwargs), Exposure(f"is an argument of {name}()"))
             output = method(*args, **kwargs)
-            self.trace.methods.add(name)
             with self._paused():
                 self._expose(output, Exposure(f"is returned by {name}()", name))
             return output
@@ -211,10 +226,8 @@ class Interceptor(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 if module._forward_pre_hooks:
                     self._note_attributes(module)
-                frame = Frame(module, parent, trees.map_tensors(self._value, args))
+                frame = Frame(module, parent, *trees.map_tensors(self._value, (args, kwargs)))
                 frame.inputs = [self._value(tensor) for tensor in trees.tensors((args, kwargs))]
-                frame.keywords = bool(kwargs)
-                frame.tensors_only = not kwargs and all(isinstance(arg, Tensor) for arg in args)
             self.frame = frame
             try:
                 output = forward(*args, **kwargs)
@@ -222,18 +235,26 @@ class Interceptor(TorchFunctionMode):
                 self.frame = parent
             with torch._C.DisableTorchFunction():
                 frame.outputs = [self._value(tensor) for tensor in trees.tensors(output)]
-            frame.returns_tensor = isinstance(output, Tensor)
+                frame.result = self._described(output)
             self.trace.frames.append(frame)
             if any(not value.constant for value in frame.inputs + frame.outputs):
                 parent.steps.append(frame)
-            if frame.branch and any(not isinstance(leaf, Tensor) for _, leaf in trees.leaves(output)):
-                parent.branch = parent.branch or frame.branch  # the caller may act on the decision
+            if (frame.branch or frame.reads_sizes) and any(map(_is_news, dict(trees.leaves(output)).values())):
+                parent.reads_sizes |= frame.reads_sizes  # the caller may act on what it is told
+                if frame.branch:
+                    self._branch(frame.branch, decides=False)
             if hooked or scripted:
                 for value in frame.inputs + frame.outputs:
                     value.expose(HOOKED if hooked else Exposure("is seen by a scripted module"))
             return output
 
         return wrapper
+
+    def _described(self, output: Any) -> Any:
+        """Tensors as Values, alone or in a plain tuple or list; anything else is only marked as there."""
+        if type(output) in (tuple, list):
+            return type(output)(map(self._described, output))
+        return self._value(output) if isinstance(output, Tensor) else ...
 
     # Ops
 
@@ -253,6 +274,12 @@ class Interceptor(TorchFunctionMode):
             if name in _METADATA and not made:
                 return self._inspected(name, values_in(recorded), (*args, *kwargs.values()), result)
             written = [t for t, version in zip(tensors, versions, strict=True) if _version(t) != version]
+            if name == "instance_norm" and not kwargs.get(
+                "use_input_stats", args[5:6] != (False,)
+            ):  # it writes back what it read
+                for tensor in written:
+                    self._bind(tensor, self._known[id(tensor)][1])
+                written = []
             if name == "set":  # `tensor.data = ...` leaves the version alone
                 written = tensors[:1] if len(tensors) == 2 else []
             if tensors or made:
@@ -297,8 +324,11 @@ class Interceptor(TorchFunctionMode):
             op.position = len(self.frame.steps)
             self.frame.steps.append(op)
             self.trace.ops.append(op)
-            if not op.outputs and op.name not in ("repr", "format", "set"):
-                self._branch(on_values=True)
+        if not op.outputs and op.name not in ("repr", "format", "set"):
+            if constant:
+                self.frame.settings += op.inputs
+            else:
+                self._branch(decides=op.name == "bool")
 
     def _inspected(self, name: str, values: list[Value], args: tuple[Any, ...], result: Any) -> Any:
         if not values:
@@ -309,7 +339,7 @@ class Interceptor(TorchFunctionMode):
         elif name in _SIZES:
             self.frame.reads_sizes = True
             if value.ragged:
-                self._branch(on_values=True)
+                self._branch(decides=False)
             elif not code.is_library((reader := code.caller()).f_globals.get("__name__", "")):
                 return self._watched(name, value, args, result, reader)
         return result
@@ -317,7 +347,6 @@ class Interceptor(TorchFunctionMode):
     def _watched(self, name: str, value: Value, args: tuple[Any, ...], size: Any, reader: FrameType) -> Any:
         def report(batch: bool) -> None:
             if not self._busy or name == "len":
-                self._branch(on_values=False)
                 self.trace.branches_on_batch |= batch
 
         def watch(axis: int) -> int:
@@ -332,8 +361,18 @@ class Interceptor(TorchFunctionMode):
             return watch(args[-1] % len(value.shape)) if isinstance(args[-1], int) else size
         return torch.Size(map(watch, range(len(size)))) if name in ("size", "shape") else size
 
-    def _branch(self, on_values: bool) -> None:
-        cause = "tensor values" if on_values else "the input size"
-        if self.frame.branch is None or (on_values and not self.frame.branches_on_values):
-            self.frame.branch = f"branches on {cause} ({code.line_of(code.caller())})"
-            self.frame.branches_on_values = on_values
+    def _branch(self, cause: str | None = None, *, decides: bool) -> None:
+        """Note that the running call chooses a path by tensor values, and what the other paths could get hold of."""
+        frame, running = self.frame, code.caller()
+        frame.branch = frame.branch or cause or f"branches on tensor values ({code.line_of(running)})"
+        stack: list[FrameType] = []
+        while running.f_back and running.f_globals.get("__name__") != __name__:
+            stack.append(running)
+            running = running.f_back
+        for running in stack:
+            mentions = reach.at_stake(running, decides and running is stack[0])
+            if mentions is None:
+                return
+            frame.at_stake |= reach.followed(type(frame.module), mentions, running.f_globals)
+        own = set(frame.values())
+        frame.held += [value for tensor, value, _ in self._known.values() if value in own and tensor() is not None]

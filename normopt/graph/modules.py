@@ -36,7 +36,7 @@ def _held(module: nn.Module) -> Iterator[Any]:
                 yield from attribute.values() if isinstance(attribute, dict) else attribute
 
 
-def _contents(cell: CellType) -> Any:
+def cell_contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -59,8 +59,8 @@ def duplicate(module: M, share_tensors: bool = False) -> M:
         for x in held:
             if isinstance(x, Tensor) and (share_tensors or not x.is_leaf):
                 memo[id(x)] = x if share_tensors else x.detach().clone()
-            elif isinstance(x, FunctionType) and any(id(_contents(cell)) in own for cell in x.__closure__ or ()):
-                closure = tuple(CellType(_contents(cell)) for cell in x.__closure__ or ())
+            elif isinstance(x, FunctionType) and any(id(cell_contents(cell)) in own for cell in x.__closure__ or ()):
+                closure = tuple(CellType(cell_contents(cell)) for cell in x.__closure__ or ())
                 memo[id(x)] = FunctionType(x.__code__, x.__globals__, x.__name__, x.__defaults__, closure)
                 memo[id(x)].__kwdefaults__ = x.__kwdefaults__
                 cells += closure
@@ -120,6 +120,16 @@ def become(old: nn.Module, new: nn.Module) -> None:
     old.__class__ = type(new)
     if restores_layout and restore_layout not in old._forward_hooks.values():
         old.register_forward_hook(restore_layout)
+
+
+def stored_tensors(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
+    """Parameters, buffers and tensor attributes, by the module that holds each and its name there."""
+    return {
+        (module, name): tensor
+        for module in model.modules()
+        for name, tensor in (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
+        if isinstance(tensor, Tensor)
+    }
 
 
 def float_dtype(module: Any) -> torch.dtype | None:

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from normopt import trees
 from normopt.graph import shapes
-from normopt.graph.calls import Inputs
-from normopt.graph.dataflow import RETURNED, Frame, Op, Refused, Slot, Trace
+from normopt.graph.calls import Inputs, invoke
+from normopt.graph.dataflow import HOOK, RETURNED, Cause, Frame, Home, Op, Refused, Slot, Trace, same_constant
 from normopt.graph.hazards import Hazards
 from normopt.graph.interceptor import Interceptor
-from normopt.graph.modules import WEIGHT_HOOKS, user_hooks
+from normopt.graph.modules import WEIGHT_HOOKS, stored_tensors, user_hooks
+from normopt.graph.state import unchanged
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Workload:
     other_batch: Inputs | None = None
     other_resolution: Inputs | None = None
     entry_points: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    evolving: frozenset[Home] = frozenset()  # the stored tensors that each call changes further
 
     @classmethod
     def explore(cls, model: nn.Module, example: Inputs) -> "Workload":
@@ -34,13 +37,29 @@ class Workload:
         entry_points = {
             name: entry
             for name, entry in shapes.entry_points(model).items()
-            if shapes.accepts(functools.partial(entry, model), resolution or batch or example)
+            if shapes.accepts(model, resolution or batch or example, entry)
         }
-        return cls(example, batch, resolution, entry_points)
+        return cls(example, batch, resolution, entry_points, _evolving(model, example))
 
     @property
     def second(self) -> Inputs:
         return self.other_resolution or self.other_batch or self.example
+
+
+def _evolving(model: nn.Module, inputs: Inputs) -> frozenset[Home]:
+    """A running average or a frame counter, but not a cache, or a weight that is renormalised in place."""
+
+    def after(scale: float | None) -> dict[Home, torch.Tensor]:
+        if scale:
+            invoke(model, *trees.map_tensors(lambda x: x * scale if x.is_floating_point() else x.clone(), inputs))
+        return {home: x.clone() for home, x in stored_tensors(model).items() if home[1] not in home[0]._parameters}
+
+    def changed(old: dict[Home, torch.Tensor], new: dict[Home, torch.Tensor]) -> frozenset[Home]:
+        return frozenset(home for home, x in new.items() if not same_constant(x, old.get(home)))
+
+    with unchanged(model), torch.no_grad():
+        start, once = after(None), after(1)
+        return changed(start, once) and changed(once, after(0.9))
 
 
 class Recording:
@@ -50,9 +69,13 @@ class Recording:
         self.model = model
         self.workload = workload
         self.paths = {module: path for path, module in model.named_modules()}
-        self.traces = [Interceptor(model).run(model, inputs) for inputs in (workload.example, workload.second)]
+        self.traces = [
+            Interceptor(model, workload.evolving).run(model, inputs) for inputs in (workload.example, workload.second)
+        ]
         for entry in workload.entry_points.values():
-            self.traces.append(Interceptor(model).run(functools.partial(entry, model), workload.second))
+            self.traces.append(
+                Interceptor(model, workload.evolving).run(functools.partial(entry, model), workload.second)
+            )
         self.calls: dict[nn.Module, list[Frame]] = defaultdict(list)
         self.runs: dict[Slot, list[Op]] = defaultdict(list)
         for trace in self.traces:
@@ -62,8 +85,10 @@ class Recording:
                 self.runs[op.slot].append(op)
         self.excluded = excluded_modules(model, exclude)
         self.calls = dict(self.calls)
-        methods_run = {name for trace in self.traces for name in trace.methods}
-        self._hazards = Hazards(model, self.calls, methods_run)
+        self._hazards = Hazards(model, self.calls, (module for trace in self.traces for module in trace.written))
+        for trace in self.traces:
+            if trace.caller and trace.caller.branch:
+                self._hazards.protect_other_paths(trace.caller)
 
     @property
     def main(self) -> Trace:
@@ -87,16 +112,18 @@ class Recording:
                 seen.add(op.slot)
                 yield op
 
-    def require_replaceable(self, module: nn.Module) -> None:
+    def require_replaceable(self, module: nn.Module, by_subclass: bool = False) -> None:
         """Refuse unless the module may be swapped for one that computes the same function."""
         if module in self.excluded:
             raise Refused("excluded by --exclude")
         if user_hooks(module):
-            raise Refused("the layer has a hook; remove it before converting")
+            raise Refused(HOOK)
         if "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule):
-            raise Refused("the layer's forward has been patched")
+            raise Refused(Cause("the layer's forward has been patched", "Patch it after converting."))
         if module in self._hazards.frozen:
             raise Refused(self._hazards.frozen[module])
+        if module in self._hazards.typed and not by_subclass:
+            raise Refused(self._hazards.typed[module])
 
     def require_changeable(self, module: nn.Module) -> None:
         """Refuse unless the module may compute something else, given that its recorded neighbours make up for it."""

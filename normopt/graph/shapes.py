@@ -11,6 +11,7 @@ from torch.overrides import BaseTorchFunctionMode
 from normopt import trees
 from normopt.graph import code
 from normopt.graph.calls import Inputs, arguments, invoke, join, map_arguments, split
+from normopt.graph.state import unchanged
 
 
 def batch_size(inputs: Inputs) -> int | None:
@@ -41,10 +42,10 @@ def _with_resolution(inputs: Inputs, resize: Callable[[int], int]) -> Inputs:
     return trees.map_tensors(resized, inputs)
 
 
-def accepts(model: Callable[..., Any], inputs: Inputs) -> bool:
+def accepts(model: nn.Module, inputs: Inputs, call: Callable[..., Any] = invoke) -> bool:
     try:
-        with torch.no_grad(), BaseTorchFunctionMode():  # as under the interceptor, where torch's fused paths are off
-            invoke(model, *trees.fresh(inputs))
+        with unchanged(model), torch.no_grad(), BaseTorchFunctionMode():  # as recorded, with no fused path of torch's
+            call(model, *trees.fresh(inputs))
     except Exception:
         return False
     return True

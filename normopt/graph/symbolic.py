@@ -9,6 +9,7 @@ from torch import fx, nn
 from normopt import trees
 from normopt.graph.dataflow import Frame, Value
 from normopt.graph.interceptor import Interceptor
+from normopt.graph.state import unchanged
 
 
 class _Proxy(fx.Proxy):
@@ -79,7 +80,8 @@ class Locator(fx.Interpreter):
         return result
 
     def locate(self, frame: Frame) -> list[Any]:
-        self.interceptor.follow(self.run, trees.map_leaves(stand_in, frame.args))
+        with unchanged(self.module):
+            self.interceptor.follow(self.run, trees.map_leaves(stand_in, frame.args))
         return self.interceptor.frame.route()
 
 

@@ -31,7 +31,7 @@ class Wrappers:
     def may_bypass(self, module: nn.Module) -> bool:
         """Whether nothing would miss the module's call. Here the layout hooks count too."""
         try:
-            self._recording.require_replaceable(module)
+            self._recording.require_replaceable(module, by_subclass=True)
         except Refused:
             return False
         return not module._forward_hooks and not module._forward_pre_hooks

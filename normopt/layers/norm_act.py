@@ -1,5 +1,7 @@
 """A norm and its activation on one bundled kernel."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -47,6 +49,13 @@ class ConcatBatchNormAct(nn.Module):
     def __init__(self, norm: FusedBatchNormAct) -> None:
         super().__init__()
         self.norm = norm
+
+    def state_dict(self, *args: Any, **options: Any) -> Any:
+        """With copies, since safetensors refuses a tensor that is there under two names."""
+        state = super().state_dict(*args, **options)
+        for key in () if options.get("keep_vars") else self.norm.state_dict(prefix=f"{options.get('prefix', '')}norm."):
+            state[key] = state[key].clone()
+        return state
 
     def forward(self, pieces: list[Tensor]) -> Tensor:
         if torch.jit.is_scripting():

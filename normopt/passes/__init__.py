@@ -25,5 +25,7 @@ from normopt.passes.training.stdconv_split import StdConvSplit
 from normopt.passes.training.training_norms import TrainingNorms
 
 PASSES: dict[str, type[Pass]] = {
-    cls.name: cls for cls in list(globals().values()) if isinstance(cls, type) and cls is not Pass
+    cls.name: cls
+    for cls in list(globals().values())
+    if cls is not Pass and isinstance(cls, type) and issubclass(cls, Pass)
 }

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from normopt.graph.dataflow import Refused
+from normopt.graph.dataflow import Cause, Refused
 from normopt.graph.edits import Edits
 from normopt.graph.recording import Recording
 
@@ -21,6 +21,7 @@ class Site:
     module: str
     detail: str
     error: float | None = None  # what remains of a rewrite that is not exact
+    cause: Cause | None = None  # of a refusal that the user can lift
 
 
 class Plan:
@@ -44,7 +45,7 @@ class Plan:
         try:
             yield
         except Refused as refusal:
-            self.refusals.append(Site(self.recording.path(module), str(refusal)))
+            self.refusals.append(Site(self.recording.path(module), str(refusal), cause=refusal.cause))
 
 
 @dataclass(frozen=True)

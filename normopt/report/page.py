@@ -6,6 +6,7 @@ from html import escape
 from normopt.report import handover
 from normopt.report.plot import error_by_depth
 from normopt.report.records import CALL_NAMES, FileReport, PassReport, Report
+from normopt.report.shortfall import Shortfall
 from normopt.report.tpu import Audit, Compilation, Rounding
 
 _STYLE = """
@@ -20,6 +21,7 @@ pre { overflow-x: auto; font-size: .85rem; margin: .6rem 0 1.5rem }
 summary { cursor: pointer; padding: .2rem 0 }
 details table { margin: 0 0 1rem 1rem; width: calc(100% - 1rem); font-size: .9rem }
 .verdict { color: white; border-radius: 4px; padding: .1rem .6rem; margin-right: .4rem }
+.shortfall { border-left: 4px solid #d4a72c; padding: .4rem .8rem; background: #d4a72c22 }
 .passed { background: var(--good) } .failed { background: var(--bad) }
 svg { width: 100% } svg text { font-size: 12px; fill: var(--soft) }
 .grid { stroke: var(--rule) } .limit { fill: none; stroke: var(--bad); stroke-dasharray: 5 4 }
@@ -40,7 +42,7 @@ def _section(title: str, content: str) -> str:
 
 def _pass(report: PassReport) -> str:
     rows = [(site.module, site.detail) for site in report.matches]
-    rows += [(site.module, f"kept: {site.detail}") for site in report.refusals]
+    rows += [(", ".join(modules), f"kept: {reason}") for reason, modules in report.refusals_by_reason().items()]
     title = f"<b>{escape(report.name)}</b>: {len(report.matches)} rewritten, {len(report.refusals)} kept"
     return f"<details><summary>{title}</summary>{_table(('module', 'what happened'), rows)}</details>" if rows else ""
 
@@ -49,6 +51,11 @@ def _file(file: FileReport) -> str:
     lines = handover.usage(file, file.path)
     table = _table((escape(file.path), file.accepts()), handover.facts(file))
     return table + (f"<pre>{escape(lines)}</pre>" if lines else "")
+
+
+def _shortfall(found: Shortfall) -> str:
+    items = "".join(f"<li>{escape(hindrance.text())}</li>" for hindrance in found.hindrances)
+    return f'<div class="shortfall"><b>{escape(found.headline)}</b>{items and f"<ul>{items}</ul>"}</div>'
 
 
 def _audit(audit: Audit) -> str:
@@ -87,6 +94,7 @@ def render(report: Report) -> str:
     body = [
         f'<h1><span class="verdict {word}">{word}</span> {escape(report.model)} for {escape(report.target)}</h1>',
         f'<p class="note">{escape(facts)}</p>',
+        _shortfall(report.shortfall) if report.shortfall else "",
         *(f"<p>{escape(text)}</p>" for text in (*report.failures(), *report.notices)),
         _section("Against the original", _table(("what", "run on", "error", "tolerance", "result"), checks)),
         '<p class="note">Errors are fractions of each output\'s largest magnitude, against a float64 run.</p>',

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from normopt.formats.base import Port
 from normopt.passes.base import Site
+from normopt.report.shortfall import Shortfall
 from normopt.report.tpu import Audit, Compilation, Rounding
 from normopt.verification.dataset import Agreement
 from normopt.verification.verdict import Verdict
@@ -121,6 +122,7 @@ class Report:
     bundle: str | None = None
     source: str | None = None  # the kind of the bundle's source; "code" needs `model=` to load
     rounding: Rounding | None = None  # None unless files were written for the tpu target in float32
+    shortfall: Shortfall | None = None  # None unless little or nothing was optimised
 
     @property
     def changed(self) -> bool:

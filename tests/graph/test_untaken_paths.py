@@ -8,31 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torchvision.models.feature_extraction import create_feature_extractor
-from toys import BN, assert_same, bn_left, chain, conv, converted, images, net, randomise, reasons
+from toys import BN, assert_same, bn_left, chain, conv, converted, images, net, randomise
 
 import normopt
-
-CONDITIONS = {
-    "len": lambda x: 1 if len(x) > 4 else 0,
-    "numel": lambda x: x.numel() > 9000,
-    "batch equals": lambda x: x.shape[0] == 5,
-    "size equals": lambda x: x.size(-1) == 32,
-    "remainder": lambda x: x.shape[-1] % 16 == 0,
-    "remainder as a truth value": lambda x: not x.shape[-1] % 16,
-    "whole shape": lambda x: x.shape[2:] == (32, 32),
-}
-
-
-@pytest.mark.parametrize("name", CONDITIONS)
-def test_a_branch_on_size(name):
-    def forward(self, x):
-        y = self.conv(x)
-        return self.bn(y) + y if CONDITIONS[name](x) else self.bn(y)
-
-    model = net(forward, conv=conv(), bn=BN(8))
-    result = converted(model, "cpu")
-    assert "branches on the input size" in reasons(result, "fold-bn")
-    assert_same(model, result.model, images(5, 32))
 
 
 def test_a_branch_on_the_batch_fixes_the_batch_of_every_export(tmp_path):
@@ -51,34 +29,52 @@ def test_a_check_that_only_raises_is_no_branch():
     assert bn_left(converted(net(forward, conv=conv(), bn=BN(8)))) == 0
 
 
-def test_an_optional_argument():
-    def forward(self, x, residual=None):
-        y = self.bn(self.conv(self.stem(x)))
-        return self.act(y if residual is None else y + residual)
+BRANCHES = {
+    "before the layers": (lambda s, x: s.bn(s.conv(x / 9 if x.max() > 9 else x)), 0),
+    "after the layers": (lambda s, x: y if (y := s.bn(s.conv(x))).max() < 9 else y / 9, 0),
+    "one that skips the norm": (lambda s, x: s.conv(x) if x.max() > 9 else s.bn(s.conv(x)), 1),
+    "one that is acted on later": (lambda s, x: _later(s, x), 1),
+}
 
-    model = net(forward, stem=chain(conv(), BN(8)), conv=conv(8, 8), bn=BN(8), act=nn.ReLU())
+
+def _later(s, x):
+    raw = False
+    if x.max() > 9:
+        raw = True
+    y = s.conv(x)
+    return y if raw else s.bn(y)
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_on_the_data_costs_only_the_folds_that_it_could_break(name):
+    forward, left = BRANCHES[name]
+    model = net(forward, conv=conv(), bn=BN(8))
     result = converted(model, "cpu")
-    assert bn_left(result) == 1 and "another `residual`" in reasons(result, "fold-bn")
-    assert_same(model, result.model, images(), images(channels=8))
+    assert bn_left(result) == left
+    assert_same(model, result.model, images() * 20)
 
 
-class Tapped(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers, self.head = nn.Sequential(conv(), BN(8)), nn.Sequential(conv(8, 8), BN(8))
-
-    def up_to(self, x, depth):
-        return self.layers[:depth](x)
-
+def test_an_assertion_on_the_data_costs_nothing():
     def forward(self, x):
-        return self.head(self.layers(x))
+        if not x.isfinite().all():
+            raise ValueError("no data")
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    assert bn_left(converted(net(forward, layers=chain(conv(), BN(8))))) == 0
 
 
-def test_a_method_that_cannot_be_recorded():
-    model, x = randomise(Tapped()), images()
-    result = converted(model)
-    assert bn_left(result) == 1
-    torch.testing.assert_close(result.model.up_to(x, 1), model.up_to(x, 1))
+def test_a_factor_that_each_call_changes_is_no_constant():
+    def forward(self, x):
+        y = self.conv(x) * self.fade
+        self.fade *= 0.5
+        return y
+
+    model = net(forward, conv=conv(), fade=nn.Buffer(torch.ones(())))
+    module = normopt.convert(model, (images(),)).model
+    for x in (images(), images()):
+        torch.testing.assert_close(module(x), model(x))
 
 
 def test_a_test_of_a_layers_type():

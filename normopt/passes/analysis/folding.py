@@ -12,8 +12,10 @@ from normopt.passes.analysis import algebra
 from normopt.passes.analysis.algebra import Affine
 from normopt.passes.analysis.norms import AffineRun, run_at
 from normopt.passes.analysis.routes import Absorption, DeadEnd, Route
-from normopt.passes.analysis.weighted import WeightedLayer
+from normopt.passes.analysis.weighted import DeformableLayer, WeightedLayer, is_deformable
 from normopt.passes.base import Plan
+
+Layer = WeightedLayer | DeformableLayer
 
 
 class Shared(Refused):
@@ -30,7 +32,7 @@ class _Later(Exception):
 
 @dataclass
 class _Change:
-    layer: WeightedLayer
+    layer: Layer
     input: Affine | None = None
     output: Affine | None = None
 
@@ -43,8 +45,8 @@ class Folding:
         self.recording = plan.recording
         self._largest = torch.finfo(plan.dtype).max
         self._headroom = min(self._largest, 1e38) ** 0.25 if compensate else 0.0
-        self._layers: dict[Op, WeightedLayer] = {}
-        self._changes: dict[WeightedLayer, _Change] = {}
+        self._layers: dict[Op, Layer] = {}
+        self._changes: dict[Layer, _Change] = {}
         self._dropped: set[Slot] = set()
         self._crossed: set[Slot] = set()
 
@@ -94,6 +96,7 @@ class Folding:
                 return False
             for (layer, side), affine in agreed.items():
                 setattr(self._changes.setdefault(layer, _Change(layer)), side, affine)
+            self.plan.edits.altered.update(value for route in routes for value in route.altered)
             targets = dict.fromkeys(self.recording.path(layer.module) for layer, _ in agreed)
             self.plan.match(module, f"folded into {', '.join(targets)}")
             return True
@@ -140,9 +143,9 @@ class Folding:
         _require_no_writes(site, until=max(absorption.op.time for absorption in route.absorptions))
         return route
 
-    def _agree(self, absorptions: list[Absorption]) -> dict[tuple[WeightedLayer, str], Affine]:
+    def _agree(self, absorptions: list[Absorption]) -> dict[tuple[Layer, str], Affine]:
         """Check that each layer gets the same map in all its runs, and can hold the result."""
-        groups: dict[tuple[WeightedLayer, str], list[Absorption]] = defaultdict(list)
+        groups: dict[tuple[Layer, str], list[Absorption]] = defaultdict(list)
         for absorption in absorptions:
             groups[self._layer(absorption.op), absorption.side].append(absorption)
         for (layer, side), group in groups.items():
@@ -164,15 +167,15 @@ class Folding:
                 raise Refused(f"the folded weights would overflow {str(self.plan.dtype).removeprefix('torch.')}")
         return {key: group[0].affine for key, group in groups.items()}
 
-    def _fits(self, layer: WeightedLayer, side: str, affine: Affine) -> bool:
+    def _fits(self, layer: Layer, side: str, affine: Affine) -> bool:
         before, after = (affine, None) if side == "input" else (None, affine)
         folded = algebra.absorb(layer.weight, layer.bias, before, after, layer.groups, layer.transposed)
         return all(tensor is None or bool(tensor.abs().max() <= self._largest) for tensor in folded)
 
-    def _layer(self, op: Op) -> WeightedLayer:
+    def _layer(self, op: Op) -> Layer:
         if op not in self._layers:
             self.recording.require_changeable(op.frame.module)
-            layer = WeightedLayer(self.plan.edits, op)
+            layer = (DeformableLayer if is_deformable(op) else WeightedLayer)(self.plan.edits, op)
             self._layers |= dict.fromkeys(layer.runs, layer)
         return self._layers[op]
 

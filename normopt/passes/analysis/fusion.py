@@ -5,7 +5,7 @@ from timm.layers import Conv2dSame
 from torch import nn
 
 from normopt import ops
-from normopt.graph.dataflow import Frame, Op, Refused, Value
+from normopt.graph.dataflow import Cause, Frame, Op, Refused, Value
 from normopt.graph.edits import Edits
 from normopt.graph.recording import Recording
 from normopt.layers.same_conv import SameConv2d
@@ -19,7 +19,7 @@ def require_plain(recording: Recording, layer: nn.Module) -> None:
         raise Refused("its weight is computed")
     if layer._buffers or layer._modules or layer._parameters.keys() - {"weight", "bias"}:
         raise Refused("it holds more than a weight and a bias")
-    if any(frame.keywords for frame in recording.calls[layer]):
+    if any(frame.kwargs for frame in recording.calls[layer]):
         raise Refused("it is called with a keyword argument")
 
 
@@ -34,12 +34,12 @@ def require_plain_conv(recording: Recording, conv: nn.Conv2d) -> None:
 
 def require_float32(plan: Plan, frames: list[Frame]) -> None:
     if plan.dtype != torch.float32 or any(value.device.type != "cpu" for frame in frames for value in frame.inputs):
-        raise Refused("the kernel is for float32 on the CPU")
+        raise Refused(Cause("the kernel is for float32 on the CPU", "Convert a float32 model that is on the CPU."))
 
 
 def require_float32_kernels(plan: Plan, frames: list[Frame]) -> None:
     if not ops.native_status().available:
-        raise Refused("the bundled kernels are not built; see `normopt doctor`")
+        raise Refused(Cause("the bundled kernels are not built", "`normopt doctor` says how to get them."))
     require_float32(plan, frames)
 
 
@@ -72,4 +72,5 @@ def take_activation(edits: Edits, results: list[Value]) -> str | None:
     if not edits.is_chain(op.frame.module, {op.position}):
         return None
     edits.replace(op, None)
+    edits.altered.update(results)
     return name

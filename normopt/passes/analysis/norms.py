@@ -43,7 +43,7 @@ class AffineRun:
 def batch_norm_arguments(op: Op) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, float]:
     """The mean, variance, weight, bias and eps of a recorded `batch_norm` in inference form."""
     order = ["running_mean", "running_var", "weight", "bias"]
-    if op.function is torch.batch_norm:
+    if op.function in (torch.batch_norm, torch.instance_norm):
         order = order[2:] + order[:2]
     given = {name: op.arg(index, name) for index, name in enumerate(order, 1)}
     if op.arg(5, "training", False) or given["running_mean"] is None:
@@ -52,6 +52,11 @@ def batch_norm_arguments(op: Op) -> tuple[Tensor, Tensor, Tensor | None, Tensor 
         raise Refused("its statistics or gains depend on the input")
     data = {name: value and value.data for name, value in given.items()}
     return data["running_mean"], data["running_var"], data["weight"], data["bias"], op.arg(7, "eps", 1e-5)
+
+
+def _is_fixed_instance_norm(op: Op) -> bool:
+    """On running statistics it is a BatchNorm, with the same arguments."""
+    return op.name == "instance_norm" and not op.arg(5, "use_input_stats", True)
 
 
 def _operand(constant: Any, x: Value) -> tuple[Tensor | float, int | None] | None:
@@ -97,7 +102,7 @@ def _next_in_run(op: Op) -> Op | None:
 
 def run_at(op: Op) -> AffineRun | None:
     """The longest affine run that starts at `op`. Refuses a BatchNorm that is not a fixed map."""
-    if op.name == "batch_norm":
+    if op.name == "batch_norm" or _is_fixed_instance_norm(op):
         return AffineRun([op], batch_norm_affine(*batch_norm_arguments(op)))
     if (affine := affine_of(op)) is None:
         return None
@@ -124,14 +129,14 @@ def arithmetic_runs(ops: list[Op]) -> list[AffineRun]:
 def batch_norm_starts(ops: list[Op]) -> list[Op]:
     """The first op of each BatchNorm, however it is spelt."""
     spelt_out = {run.ops[0] for run in arithmetic_runs(ops) if run.is_batch_norm}
-    return [op for op in ops if op.name == "batch_norm" or op in spelt_out]
+    return [op for op in ops if op.name == "batch_norm" or _is_fixed_instance_norm(op) or op in spelt_out]
 
 
 def count_calls(trace: Trace) -> dict[str, int]:
     """The normalisation calls that one forward pass executes, by kind."""
     names = Counter(op.name for op in trace.ops)
     return {
-        "batch_norm": len(batch_norm_starts(trace.ops)),
+        "batch_norm": sum(op.name != "instance_norm" for op in batch_norm_starts(trace.ops)),
         "computed_weight": sum(weighted.is_weighted(op) and weighted.has_computed_weight(op) for op in trace.ops),
         **{name: names[name] for name in ("group_norm", "layer_norm", "instance_norm")},
     }

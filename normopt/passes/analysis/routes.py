@@ -37,19 +37,21 @@ class Route:
     headroom: float = 0.0
     absorptions: list[Absorption] = field(default_factory=list)
     crossed: list[Op] = field(default_factory=list)
+    altered: list[Value] = field(default_factory=list)
 
     def backward(self, value: Value, affine: Affine, reader: Op) -> None:
         """Make `value` arrive at `reader` with the map already applied."""
         op = value.producer
+        self.altered.append(value)
         if value.memory.escape:
             raise Refused(f"the tensor before it {value.memory.escape}")
         if op is None or value.constant:
             raise DeadEnd("follows the input")
         if value.seen_by is HOOKED:
-            raise Refused(f"the tensor before it {HOOKED.phrase}")
+            raise Refused(f"the tensor before it {HOOKED.phrase}", HOOKED.cause)
         self._upstream(op, value, affine)
         if value.escape:
-            raise Refused(f"the tensor before it {value.escape}")
+            raise Refused(f"the tensor before it {value.escape}", value.seen_by and value.seen_by.cause)
         for other in value.readers:
             if other is not reader:
                 self._compensate(other, value, affine)
@@ -65,7 +67,7 @@ class Route:
             raise refusal from None
 
     def _upstream(self, op: Op, value: Value, affine: Affine) -> None:
-        if weighted.is_weighted(op):
+        if weighted.is_weighted(op) or weighted.is_deformable(op):
             return self._absorb(op, "output", affine)
         self.crossed.append(op)
         sources = op.activations
@@ -98,12 +100,13 @@ class Route:
 
     def forward(self, value: Value, affine: Affine) -> None:
         """Let `value` go without the map: every reader makes up for it."""
+        self.altered.append(value)
         if not value.readers:
             raise DeadEnd(value.escape or "is not read")
         for reader in value.readers:
             self._downstream(reader, value, affine)
         if value.escape:
-            raise Refused(f"the tensor after it {value.escape}")
+            raise Refused(f"the tensor after it {value.escape}", value.seen_by and value.seen_by.cause)
 
     def _downstream(self, op: Op, value: Value, affine: Affine) -> None:
         if weighted.is_weighted(op):

@@ -12,6 +12,7 @@ from normopt.graph.dataflow import Refused
 from normopt.graph.modules import duplicate
 from normopt.graph.recording import Recording
 from normopt.graph.rerouting import Substitutes, Survey, rerouted
+from normopt.graph.state import unchanged
 from normopt.passes.base import Pass, Plan
 from normopt.verification.training import training_batch
 
@@ -34,7 +35,7 @@ class Substitution(Pass):
         """The calls that each module makes at the example's size: in eval mode, and if it is to train, in that too."""
         model, workload = plan.recording.model, plan.recording.workload
         model = duplicate(model) if plan.trainable else model
-        with torch.no_grad(), Survey(self.substitutes, model) as survey:
+        with unchanged(model), torch.no_grad(), Survey(self.substitutes, model) as survey:
             invoke(model, *trees.fresh(workload.example))
             if plan.trainable:
                 with contextlib.suppress(Exception):  # a detector needs targets

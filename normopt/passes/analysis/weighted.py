@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from timm.layers import Conv2dSame
 from torch import Tensor, nn
+from torchvision.ops import DeformConv2d
 
 from normopt.graph.dataflow import Op, Refused, Value, same_constant
 from normopt.graph.edits import Edits
@@ -32,6 +33,11 @@ def is_weighted(op: Op) -> bool:
         return False
     bias = op.arg(2, "bias")
     return op.activations == [op.arg(0, "input")] and (bias is None or len(bias.shape) == 1)
+
+
+def is_deformable(op: Op) -> bool:
+    """Its offsets are activations too, but a map of its output still goes into the weight and bias."""
+    return op.name == "deform_conv2d" and len(op.args) > 4 and op.args[1].constant and op.args[4].constant
 
 
 def has_computed_weight(op: Op) -> bool:
@@ -143,3 +149,22 @@ def _with_weights(layer: nn.Module, weight: Tensor, bias: Tensor | None) -> nn.M
     layer.register_parameter("weight", nn.Parameter(weight.detach().contiguous()))
     layer.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach().contiguous()))
     return layer
+
+
+class DeformableLayer:
+    """The runs of one deformable convolution, in a module that passes it its own `weight` and `bias`."""
+
+    groups, transposed, pads_same = 1, False, False  # groups make no difference to the output's side
+
+    def __init__(self, edits: Edits, op: Op) -> None:
+        self.edits, self.module, self.runs = edits, op.frame.module, edits.recording.runs[op.slot]
+        own = self.module._parameters
+        if any(run.args[1].data is not own.get("weight") for run in self.runs):
+            raise Refused("the deformable convolution's weight is not a `weight` of the module that runs it")
+        if not behaves_as(self.module, DeformConv2d) and op.args[4].data is not own.get("bias"):
+            raise Refused("the deformable convolution's bias is not a `bias` of the module that runs it")
+        self.weight: Tensor = op.args[1].data
+        self.bias: Tensor | None = own.get("bias")
+
+    def set_weights(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.edits.swap(self.module, _with_weights(shell(self.module), weight, bias))

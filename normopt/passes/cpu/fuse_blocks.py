@@ -54,12 +54,13 @@ class FuseBlocks(Pass):
             if not epilogues and calls[0] == frames[0].steps:
                 continue
             with plan.considering(module):
-                recording.require_replaceable(module)
+                recording.require_replaceable(module, by_subclass=True)
                 block = Block(recording, module, equivalent=True)
                 block.unwrap([wrappers.unwrap(step) for step in frames[0].steps])
                 fused = [epilogue for epilogue in epilogues if _fuse(block, epilogue)]
                 if fused or calls[0] != frames[0].steps:
                     plan.edits.install(block)
+                    plan.edits.altered.update(steps[e.host].outputs[0] for steps in calls for e in fused)
                     plan.match(module, _describe(fused))
                     bypassed |= {m for step in frames[0].steps for m in wrappers.skipped(step)}
 

@@ -30,6 +30,7 @@ class FuseConcat(Pass):
                     block = blocks.get(module) or Block(recording, module, equivalent=True)
                     block.merge(op, ConcatBatchNormAct(duplicate(norm, share_tensors=True)).eval())
                     plan.edits.install(blocks.setdefault(module, block))
+                    plan.edits.altered.update(run.outputs[0] for run in recording.runs[op.slot])
                     plan.match(norm, "concat_batch_norm_act")
 
 

@@ -1,11 +1,7 @@
 from dataclasses import dataclass
 
-import torch
-from torch import nn
-from torch.nn.utils import parametrize
-
-from normopt.graph.dataflow import Op, Refused, same_constant
-from normopt.graph.modules import WEIGHT_HOOKS, duplicate, shell
+from normopt.graph.computed_weights import is_wrapped, unwrapped
+from normopt.graph.dataflow import Op
 from normopt.graph.recording import Recording
 from normopt.passes.analysis import weighted
 from normopt.passes.base import Pass, Plan
@@ -18,11 +14,11 @@ class BakeWeights(Pass):
     name = "bake-weights"
 
     def plan(self, recording: Recording, plan: Plan) -> None:
-        wrapped = [module for module in recording.calls if _is_wrapped(module)]
+        wrapped = [module for module in recording.calls if is_wrapped(module)]
         for module in wrapped:
             with plan.considering(module):
                 recording.require_replaceable(module)
-                plan.edits.swap(module, _unwrapped(module))
+                plan.edits.swap(module, unwrapped(module))
                 plan.match(module, "baked")
         done: set[Op] = set()
         for op in recording.first_runs():
@@ -34,46 +30,3 @@ class BakeWeights(Pass):
                         layer.set_weights(layer.weight, layer.bias)
                         done.update(layer.runs)
                         plan.match(module, "baked")
-
-
-def _weight_hooks(module: nn.Module) -> dict[int, object]:
-    return {key: hook for key, hook in module._forward_pre_hooks.items() if isinstance(hook, WEIGHT_HOOKS)}
-
-
-def _is_wrapped(module: nn.Module) -> bool:
-    """Whether torch computes one of the module's tensors for it: weight_norm, spectral_norm, pruning and the like."""
-    return parametrize.is_parametrized(module) or bool(_weight_hooks(module))
-
-
-def _computed_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    names = list(getattr(module, "parametrizations", ()))
-    with torch.no_grad():
-        for hook in _weight_hooks(module).values():
-            hook(module, ())  # type: ignore[operator]
-            names.append(getattr(hook, "name", None) or hook._tensor_name)  # type: ignore[attr-defined]
-        return {name: getattr(module, name).detach().clone() for name in names}
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """The module with those tensors as parameters.
-
-    torch's `remove_parametrizations` cannot be used: it edits a class that the caller's model shares with its copy.
-    """
-    scratch = duplicate(module)
-    tensors, again = _computed_tensors(scratch), _computed_tensors(scratch)
-    if not all(same_constant(tensors[name], again[name]) for name in tensors):
-        raise Refused("the layer's weight differs from call to call")
-    bare = shell(module)
-    bare.__class__ = parametrize.type_before_parametrizations(module)
-    bare._modules.pop("parametrizations", None)
-    for key in _weight_hooks(module):
-        del bare._forward_pre_hooks[key]
-    bare._state_dict_hooks.clear()  # spectral_norm and weight_norm add hooks for the keys that go here
-    bare._load_state_dict_pre_hooks.clear()
-    for name, tensor in tensors.items():
-        vars(bare).pop(name, None)
-        for suffix in ("_g", "_v", "_u", "_orig", "_mask"):
-            bare._parameters.pop(name + suffix, None)
-            bare._buffers.pop(name + suffix, None)
-        bare.register_parameter(name, nn.Parameter(tensor, requires_grad=tensor.is_floating_point()))
-    return bare

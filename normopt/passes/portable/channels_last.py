@@ -8,13 +8,13 @@ from torch import nn
 
 from normopt import trees
 from normopt.errors import summary
-from normopt.graph import code
-from normopt.graph.calls import invoke
-from normopt.graph.dataflow import Frame, Op, Refused, Trace, Value
+from normopt.graph.calls import Inputs, invoke
+from normopt.graph.dataflow import Cause, Frame, Op, Refused, Trace, Value
 from normopt.graph.hazards import FEATURE_EXTRACTORS
 from normopt.graph.interceptor import Interceptor
-from normopt.graph.modules import duplicate, snapshot, user_hooks
+from normopt.graph.modules import duplicate, seeded, snapshot, user_hooks
 from normopt.graph.recording import Recording
+from normopt.graph.state import unchanged
 from normopt.layers.layout import enter_layout, has_channels_last_strides, restore_layout
 from normopt.passes.analysis import weighted
 from normopt.passes.base import Pass, Plan, Site
@@ -50,7 +50,8 @@ class ChannelsLast(Pass):
         try:
             changes += _confine(recording, changes)
         except Refused as refusal:
-            plan.refusals += [Site(recording.path(module), str(refusal)) for module in sites]
+            cause = Cause(str(refusal), "Find the block at fault, and leave its layers in their layout with --exclude.")
+            plan.refusals += [Site(recording.path(module), cause.text, cause=cause) for module in sites]
         else:
             for path, step in changes:
                 plan.match(recording.model.get_submodule(path), step.value)
@@ -60,7 +61,7 @@ class ChannelsLast(Pass):
 def _way_in(recording: Recording, op: Op) -> _Step | None:
     """How this convolution gets the layout, or None if it has it."""
     module, weight = op.frame.module, op.arg(1, "weight")
-    recording.require_replaceable(module)
+    recording.require_replaceable(module, by_subclass=True)
     if not weight.computed and module._parameters.get("weight") is weight.data is not None:
         return None if has_channels_last_strides(weight.data) else _Step.WEIGHT
     if op.frame.tensors_only and len(op.frame.inputs) == 1:
@@ -118,10 +119,6 @@ class _Trial(Interceptor):
 
 def _confine(recording: Recording, changes: Changes) -> Changes:
     """Try the layout on a copy. Returns the modules after which the ordinary layout must come back."""
-    for module, frames in recording.calls.items():
-        views = any("view" in code.names_used(method)[0] for method in code.methods(module).values())
-        if views and (branch := next((frame.branch for frame in frames if frame.branch), None)):
-            raise Refused(f"{type(module).__name__} {branch} and calls .view, which may need the ordinary layout")
     state = (value for trace in recording.traces for values in trace.state.values() for value in values)
     scripted = any(isinstance(module, torch.jit.ScriptModule) for module in recording.paths)
     twin = (duplicate if scripted or any(value.memory.writes for value in state) else snapshot)(recording.model)
@@ -173,12 +170,17 @@ def _producers(trace: Trace, value: Value, consumer: Frame) -> dict[nn.Module, N
 
 def _require_same_result(recording: Recording, twin: nn.Module) -> None:
     """A layout can change results, where `reshape` or `contiguous` starts to copy a tensor that is then written."""
-    with torch.no_grad():
-        for inputs in (recording.workload.example, recording.workload.second):
-            actual = trees.tensors(invoke(twin, *trees.fresh(inputs)))
-            if inputs is recording.workload.second and not any(frame.branch for frame in recording.main.frames):
-                for old, new in zip(trees.tensors(invoke(recording.model, *trees.fresh(inputs))), actual, strict=True):
-                    if old.is_floating_point() and old.numel():
-                        slack = max(1e-3, 16 * torch.finfo(old.dtype).eps) * old.abs().max()
-                        if (old - new).abs().max() > slack:
-                            raise Refused("the model gives another result in channels_last")
+
+    def outputs(model: nn.Module, inputs: Inputs) -> list[torch.Tensor]:
+        with unchanged(model), torch.no_grad(), seeded():
+            return trees.tensors(invoke(model, *trees.fresh(inputs)))
+
+    inputs = recording.workload.second
+    outputs(twin, recording.workload.example)
+    actual = outputs(twin, inputs)
+    if not any(frame.branch for frame in recording.main.frames):
+        for old, new in zip(outputs(recording.model, inputs), actual, strict=True):
+            if old.is_floating_point() and old.numel():
+                slack = max(1e-3, 16 * torch.finfo(old.dtype).eps) * old.abs().max()
+                if (old - new).abs().max() > slack:
+                    raise Refused("the model gives another result in channels_last")

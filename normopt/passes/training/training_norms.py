@@ -56,6 +56,7 @@ def _take_activation(plan: Plan, in_training: Recording, norm: nn.Module) -> str
     if activation is None or twin is None or recording.paths.get(activation) != in_training.paths.get(twin):
         return None
     if act := kernel_activation(activation):
+        plan.edits.altered.update(frame.outputs[0] for frame in recording.calls[norm])
         parent, _, name = path.rpartition(".")
         plan.edits.swap(activation, FusedActivation(act, recording.model.get_submodule(parent), name), equivalent=True)
     return act

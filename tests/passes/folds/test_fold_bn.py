@@ -3,6 +3,7 @@ import timm.layers as tl
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.ops import DeformConv2d
 from toys import BN, assert_same, bn_left, called, chain, conv, converted, images, net, randomise, reasons
 
 import normopt
@@ -46,7 +47,26 @@ def tokens(self, x):
     return self.bn(y.flatten(0, 1)).reshape_as(y)
 
 
+class Activated(BN):
+    def forward(self, x):
+        return F.relu(super().forward(x.to(self.weight.dtype))).to(x.dtype)
+
+
+def with_options(self, x, slope=0.1, mask=None):
+    y = F.batch_norm(self.conv(x), self.running_mean, self.running_var)
+    return F.leaky_relu(y if mask is None else y * mask, slope) + x[:, :1]
+
+
 FOLDS = {
+    "a subclass around super().forward": lambda: chain(conv(), Activated(8)),
+    "by keyword": lambda: net(lambda s, x: s.bn(input=s.conv(x)), conv=conv(), bn=BN(8)),
+    "functional, beside options": lambda: net(with_options, conv=conv(), **statistics()),
+    "deformable": lambda: net(
+        lambda s, x: s.bn(s.conv(x, s.offsets(x))),
+        conv=DeformConv2d(3, 8, 3, bias=False),
+        offsets=conv(3, 18, padding=0),
+        bn=BN(8),
+    ),
     "conv3d": lambda: chain(nn.Unflatten(1, (1, 3)), nn.Conv3d(1, 4, 3), nn.BatchNorm3d(4)),
     "transposed 1d": lambda: chain(nn.Flatten(2), nn.ConvTranspose1d(3, 6, 3, 2, groups=3), nn.BatchNorm1d(6)),
     "sync": lambda: chain(conv(), nn.SyncBatchNorm(8)),
@@ -120,12 +140,6 @@ def writes_through_view(self, x):
     return self.bn(y)
 
 
-def size_branch(self, x):
-    y = self.conv(x)
-    height = x.shape[2]
-    return self.bn(y) + y if height * 2 > 1000 else self.bn(y)
-
-
 def reaches_in(self, x):
     return self.block(x) if x.mean() < 100 else self.block[0](x)
 
@@ -159,7 +173,6 @@ KEEPS = {
     "stored": (lambda: net(stores, conv=conv(), bn=BN(8)), "is stored on a module"),
     "input overwritten": (lambda: net(overwrites_input_early, conv=conv(kernel=1), bn=BN(3)), "changed in place"),
     "written through a view": (lambda: net(writes_through_view, conv=conv(), bn=BN(8)), "changed in place"),
-    "branch on size": (lambda: net(size_branch, conv=conv(), bn=BN(8)), "branches on the input size (test_fold_bn.py:"),
     "branch that reaches in": (lambda: net(reaches_in, block=chain(conv(), BN(8))), "branches on tensor values"),
     "optional argument": (lambda: net(optional_tap, conv=conv(), bn=BN(8)), "optional argument"),
     "scripted reader": (scripted_reader, "another reader"),
@@ -240,3 +253,16 @@ def test_a_large_mean_is_not_pushed_into_the_next_layer():
     model = chain(BN(3), conv(kernel=1))
     model[0].running_mean += 1e4
     assert "large mean" in reasons(normopt.convert(model, (images() + 1e4,), "onnx"), "fold-bn")
+
+
+def test_a_forward_that_was_written_from_the_recording_still_takes_its_options():
+    model, x, mask = FOLDS["functional, beside options"](), images(), images(channels=8)
+    module = converted(model).model
+    for options in ({}, {"slope": 0.5}, {"mask": mask}):
+        torch.testing.assert_close(module(x, **options), model(x, **options), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_instance_norm_folds_on_running_statistics_alone(running):
+    result = converted(chain(conv(), nn.InstanceNorm2d(8, affine=True, track_running_stats=running)), "cpu")
+    assert result.report.calls_after["instance_norm"] == (not running)

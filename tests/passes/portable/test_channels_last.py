@@ -24,7 +24,8 @@ def test_it_is_confined_to_what_comes_before_a_view():
         return self.fc(y.view(len(y), -1))
 
     result = converted(
-        net(forward, body=chain(conv(), nn.ReLU(), conv(8, 8)), side=conv(), fc=nn.Linear(1152, 2)), "cpu"
+        net(forward, body=chain(conv(), nn.ReLU(), conv(8, 8)), side=conv(), fc=nn.Linear(1152, 2)),
+        recipe="channels-last",
     )
     assert layouts_seen(result.model, result.model.body[1], images())[0] == [True]
 

@@ -1,0 +1,46 @@
+"""Decide on a call while one of torch's tracers or modes is watching, without being seen."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensor
+from torch.overrides import _pop_mode_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
+
+from normopt import trees
+from normopt.ops.native.guards import observer
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
+        torch._C._set_tracing_state(None)
+        stack.enter_context(_disable_current_modes())
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(_pop_mode_temporarily())
+        yield
+
+
+def decide(route: Callable[..., T], module: Any, method: str, args: Any, keywords: Any) -> T:
+    if not observer():
+        return route(module, method, args, keywords, False)
+    hollow = any(isinstance(x, FakeTensor) for x in trees.tensors((args, keywords)))
+    if hollow or torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
+        return route(module, method, args, keywords, True)
+    with unobserved():
+        return route(module, method, args, keywords, False)
+
+
+def concrete(shapes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With the example's sizes in place of symbolic ones. `int` would fix them in the traced program."""
+    return tuple(tuple(n.node.hint if isinstance(n, torch.SymInt) else n for n in shape) for shape in shapes)
+
+
+def is_symbolic(args: tuple[Any, ...]) -> bool:
+    return any(isinstance(x, fx.Proxy) for x in args)

@@ -1,0 +1,107 @@
+"""Notice, at little cost to each call, what has been done to a converted model: attributes, children and hooks."""
+
+import copy
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from normopt.graph.dataflow import Home
+from normopt.guards.original import HOOKS, is_ours
+from normopt.guards.signature import describe
+
+_SMALL = 4096  # elements of a baked tensor that are compared on each call
+
+
+def hook_keys(module: nn.Module) -> set[int]:
+    return {key for table in HOOKS for key, hook in vars(module)[table].items() if not is_ours(hook)}
+
+
+def described(module: nn.Module, name: str) -> Hashable:
+    shapes: list[Any] = []
+    x = vars(module).get(name)
+    return describe(None if is_ours(x) else x, shapes), *shapes
+
+
+def _some_values(module: nn.Module, name: str) -> Tensor | None:
+    x = getattr(module, name, None)
+    return x.detach().flatten()[:: 1 + x.numel() // _SMALL] if isinstance(x, Tensor) else None
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Since the conversion."""
+
+    attributes: dict[Home, Hashable]  # with a description of what each is now
+    tensors: list[Home]
+    children: dict[nn.Module, dict[str, Any]]  # the present ones of each module whose children are others
+    hooked: list[nn.Module]
+
+
+class Watch:
+    """Looks at the attributes and tensors that it is given, and at the children and hooks of every module."""
+
+    def __init__(self, model: nn.Module, attributes: Iterable[Home], tensors: Iterable[Home]) -> None:
+        self._described = {home: described(*home) for home in attributes}
+        self._tensors = {home: x.clone() for home in tensors if (x := _some_values(*home)) is not None}
+        self.children = {module: dict(module._modules) for module in model.modules() if _is_plain(module)}
+        self._hooks = {module: hook_keys(module) for module in self.children}
+        self._glance: _Glance | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_glance": None}
+
+    def changes(self, traced: bool = False) -> Changes:
+        """The same object for as long as nothing changes. Under a tracer, the tensors may not be the real ones."""
+        glance = self._glance
+        tensors = [] if traced or not self._tensors else self._changed_tensors()
+        if glance is None or not glance.holds() or tensors != glance.changes.tensors:
+            now = {home: described(*home) for home in self._described}
+            changes = Changes(
+                {home: x for home, x in now.items() if x != self._described[home]},
+                tensors,
+                {module: dict(module._modules) for module, old in self.children.items() if module._modules != old},
+                [module for module, keys in self._hooks.items() if hook_keys(module) - keys],
+            )
+            glance = self._glance = _Glance(changes, list(now), self.children)
+        return glance.changes
+
+    def _changed_tensors(self) -> list[Home]:
+        return [
+            home
+            for home, old in self._tensors.items()
+            if (new := _some_values(*home)) is None or not torch.equal(new, old.to(new))
+        ]
+
+
+def _is_plain(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
+
+
+class _Glance:
+    """The present state, laid out so that a few loops in C can tell whether it still holds."""
+
+    def __init__(self, changes: Changes, attributes: list[Home], children: Mapping[nn.Module, Any]) -> None:
+        self.changes = changes
+        self._handles = RemovableHandle.next_id  # torch counts every hook that is registered
+        self._holders, self._names = [vars(module) for module, _ in attributes], [name for _, name in attributes]
+        self._values = list(map(dict.get, self._holders, self._names))
+        inner = {id(x): x if isinstance(x, list | dict | set) else getattr(x, "__dict__", None) for x in self._values}
+        self._containers = [x for x in inner.values() if isinstance(x, list | dict | set)]
+        self._containers += [module._modules for module, old in children.items() if old]
+        self._containers += [vars(module)[table] for module in changes.hooked for table in HOOKS]
+        self._contents = list(map(copy.copy, self._containers))
+
+    def holds(self) -> bool:
+        try:
+            return (
+                self._handles == RemovableHandle.next_id
+                and all(map(is_, map(dict.get, self._holders, self._names), self._values))
+                and self._containers == self._contents
+            )
+        except (RuntimeError, ValueError):  # another tensor or array is in one of them
+            return False

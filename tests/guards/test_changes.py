@@ -1,0 +1,162 @@
+"""What is done to a converted module must have the effect that it has on the original, or be refused aloud."""
+
+import copy
+import warnings
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from toys import BN, assert_same, chain, conv, converted, images, net, randomise, sample
+
+import normopt
+
+
+@pytest.mark.parametrize("name", ["resnet", "nfnet", "densenet"])
+def test_a_hook_on_any_layer_sees_what_it_sees_in_the_original(name, went_back):
+    model, x = sample(name), images(size=32)
+    module = converted(model, "cpu", x).model
+
+    def seen_by_a_hook(model, path):
+        seen, layer = [], model.get_submodule(path)
+        with layer.register_forward_hook(lambda m, _, y: seen.append(y.clone()) if m is layer else None):
+            model(x)
+        return seen
+
+    with torch.no_grad():
+        for path in dict(model.named_modules()).keys() & dict(module.named_modules()).keys():
+            torch.testing.assert_close(seen_by_a_hook(module, path), seen_by_a_hook(model, path), rtol=1e-3, atol=1e-3)
+    assert went_back()
+    assert_same(model, module, x)
+    assert not went_back()
+
+
+def test_a_hook_on_a_block_costs_no_speed(went_back):
+    module, seen = converted(sample("resnet"), "cpu", images(size=32)).model, []
+    module.layer1[0].register_forward_hook(lambda *_: seen.append(1))
+    module(images(size=32))
+    assert seen == [1] and not went_back()
+
+
+class Block(nn.Module):
+    raw = False
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn, self.act, self.side = conv(3, 3), BN(3), nn.ReLU(), conv(3, 3)
+        self.scale, self.temperature, self.taps = 0.5, nn.Buffer(torch.tensor(2.0)), []
+
+    def forward(self, x):
+        y = self.conv(x)
+        return (
+            y
+            if self.raw or "conv" in self.taps
+            else self.act(self.bn(y)) + self.scale * self.side(x) / self.temperature
+        )
+
+
+CHANGES = {
+    "a number": lambda block: setattr(block, "scale", 1.0),
+    "a flag of the class": lambda block: setattr(block, "raw", True),
+    "a list": lambda block: block.taps.append("conv"),
+    "a buffer, in place": lambda block: block.temperature.data.fill_(5),
+    "a buffer, replaced": lambda block: setattr(block, "temperature", torch.tensor(5.0)),
+    "an emptied layer's option": lambda block: setattr(block.bn, "eps", 0.5),
+    "a packed layer's option": lambda block: setattr(block.side, "padding_mode", "circular"),
+    "an activation": lambda block: setattr(block, "act", nn.Tanh()),
+    "a norm": lambda block: setattr(block, "bn", nn.GroupNorm(1, 3)),
+    "a hook that changes a result": lambda block: block.conv.register_forward_hook(lambda m, x, y: y.tanh()),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_has_its_effect(name):
+    model = chain(Block())
+    module = converted(model, "cpu").model
+    for each in (model, module):
+        CHANGES[name](each[0])
+    assert_same(model, module, images())
+    assert_same(model, copy.deepcopy(module), images())
+
+
+def test_a_flag_that_is_set_back_is_fast_again(went_back):
+    model = net(lambda s, x: s.conv(x) if getattr(s, "raw", False) else s.bn(s.conv(x)), conv=conv(), bn=BN(8))
+    module = converted(model).model
+    for raw in (True, False):
+        model.raw = module.raw = raw
+        assert_same(model, module, images())
+        assert went_back() == raw
+
+
+def test_a_layer_that_took_a_fold_is_replaced():
+    model = chain(conv(), nn.ReLU(), BN(8), nn.Flatten(), nn.Linear(1152, 4))
+    module = converted(model).model
+    model[4] = module[4] = nn.Linear(1152, 7)
+    assert_same(model, module, images())
+    module[4] = nn.Linear(1152, 4)  # which could as well have been made from the folded one
+    with pytest.warns(UserWarning, match="fold-bn has rewritten 4 to do a neighbour's work"):
+        module(images())
+
+
+def test_training_mode_is_warned_of():
+    module = converted(chain(conv(), BN(8))).model.train()
+    with pytest.warns(UserWarning, match="converted for inference"):
+        module(images())
+    with warnings.catch_warnings(action="error"):
+        module.eval()(images())
+
+
+def test_a_conversion_for_training_trains_the_same_weights_on_the_way_back(went_back):
+    model = chain(conv(), BN(8), nn.ReLU(), conv(8, 8)).train()
+    module, x = normopt.convert(model, (images(),), train=True).model, images()
+    module(x), model(x)
+    assert not went_back()
+    for each in (model, module):
+        each[1].register_forward_hook(lambda m, x, y: y - 1)
+        each(x).square().sum().backward()
+    assert went_back()
+    torch.testing.assert_close(module.state_dict(), model.state_dict())
+    torch.testing.assert_close(module[0].weight.grad, model[0].weight.grad, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("name", ["bit", "resnet"])
+def test_a_checkpoint_of_the_original_is_loaded_rightly_or_not_at_all(name, strict):
+    model, x = sample(name), images(size=32)
+    module = converted(model, "cpu", x).model
+    module.load_state_dict(model.state_dict(), strict=strict)
+    assert_same(model, module, x)
+    other = {key: value + 1 for key, value in model.state_dict().items()}
+    with pytest.raises(normopt.InputError, match="seems to be the original model's"):
+        module.load_state_dict(other, strict=strict)
+    with pytest.raises(RuntimeError, match="Nothing was loaded"):
+        nn.Sequential(module).load_state_dict({f"0.{key}": value for key, value in other.items()}, strict=strict)
+    assert_same(model, module, x)
+
+
+@pytest.mark.parametrize("name", ["bit", "resnet", "densenet"])
+def test_the_state_dict_of_another_conversion_loads(name):
+    model, x = sample(name), images(size=32)
+    module = converted(model, "cpu", x).model
+    state = converted(randomise(model), "cpu", x).model.state_dict()
+    plain = safetensors.torch.load(safetensors.torch.save({key: value.contiguous() for key, value in state.items()}))
+    module.load_state_dict(state if name == "bit" else plain)  # a BiT's keys do not tell
+    module.load_state_dict(plain)
+    assert_same(model, module, images(3, 40))
+
+
+def test_a_new_head_loads_alone():
+    model = chain(conv(), BN(8), nn.ReLU(), conv(8, 8))
+    module = converted(model, "cpu").model
+    for each in (model, module):
+        each.load_state_dict({"3.bias": torch.ones(8)}, strict=False)
+    assert_same(model, module, images())
+
+
+def test_save_pretrained_writes_the_originals_layout():
+    class Published(nn.Sequential):
+        def save_pretrained(self):
+            return self.state_dict()
+
+    model = randomise(Published(conv(), BN(8)))
+    torch.testing.assert_close(converted(model, "cpu").model.save_pretrained(), model.state_dict(), rtol=0, atol=0)

@@ -109,11 +109,14 @@ def save_probes(probes: dict[str, Expected], model: nn.Module, folder: Path) -> 
     table = {}
     for kind, probe in probes.items():
         store |= {f"{kind}.{name}": output for name, output in probe.outputs.items()}
+        store |= {f"rounded.{kind}.{name}": output for name, output in probe.rounded.items()}
+        store |= {f"runs.{kind}.{name}": rows for name, rows in (probe.runs() if probe.runs else {}).items()}
         outputs = {name: {"dtype": probe.dtypes[name], "rounding": probe.rounding[name]} for name in probe.outputs}
         table[kind] = {
             "inputs": _encode(probe.inputs, f"{kind}.input", store),
             "outputs": outputs,
             "outline": probe.outline,
+            "cause": probe.cause,
         }
     _save(store, folder / PROBES)
     return table
@@ -121,6 +124,10 @@ def save_probes(probes: dict[str, Expected], model: nn.Module, folder: Path) -> 
 
 def load_probes(table: dict[str, Any], folder: Path, dtype: torch.dtype) -> dict[str, Expected]:
     store = safetensors.torch.load_file(folder / PROBES)
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {key.removeprefix(prefix): x for key, x in store.items() if key.startswith(prefix)}
+
     return {
         kind: Expected(
             _decode(probe["inputs"], store),
@@ -129,6 +136,9 @@ def load_probes(table: dict[str, Any], folder: Path, dtype: torch.dtype) -> dict
             {name: output["dtype"] for name, output in probe["outputs"].items()},
             probe["outline"],
             dtype,
+            rounded=under(f"rounded.{kind}."),
+            runs=runs.copy if (runs := under(f"runs.{kind}.")) else None,
+            cause=probe.get("cause"),
         )
         for kind, probe in table.items()
     }

@@ -1,8 +1,5 @@
 """The checks on a rewritten module: the same ones for `convert`, `verify` and `load`."""
 
-import dataclasses
-import functools
-
 import torch
 from torch import nn
 
@@ -12,9 +9,11 @@ from normopt.models.loading import LoadedModel
 from normopt.report.records import Report
 from normopt.targets.base import Candidate, Target
 from normopt.verification.compare import Expected, Tolerance
+from normopt.verification.doubts import answer_pairs
 from normopt.verification.judge import differences, judge
 from normopt.verification.probes import make_probe
 from normopt.verification.reference import Reference
+from normopt.verification.sequels import SECOND_CALL, sequel
 from normopt.verification.training import training_batch, training_differences
 from normopt.verification.verdict import Verdict
 
@@ -38,9 +37,12 @@ class Checks:
             reference = Reference(loaded.module, getattr(torch, report.dtype))
             probes = stored or {kind: make_probe(reference, x, n) for n, (kind, x) in enumerate(shapes.items()) if x}
             last = list(probes.values())[-1].inputs
-            self._entries = {name: (call, reference.expect(last, call)) for name, call in workload.entry_points.items()}
+            self._entries = {name: [reference.expect(last, call)] for name, call in workload.entry_points.items()}
+            self._entries[SECOND_CALL] = sequel(reference, probes["example"])
             # The caller's own example may be real data, and is then the best probe of all. It is not stored.
             self._given = [reference.expect(loaded.example)] if loaded.source is None else []
+            if next(answer_pairs([*probes.values(), *self._given]), None) is None:  # to see that the input matters
+                self._given.append(make_probe(reference, workload.example, len(shapes), stored=False))
         batch = training_batch(probes["example"].inputs, probes["batch"].inputs if "batch" in probes else None)
         self.candidate = Candidate(rewritten.model, reference, probes, batch, tolerance)
 
@@ -48,9 +50,9 @@ class Checks:
         """Its outputs and inner tensors, its other entry points, and a training step if it is to train."""
         reference, tolerance = self.candidate.reference, self.candidate.tolerance
         more = [
-            dataclasses.replace(difference, name=f"{name} {difference.name}")
-            for name, (call, expected) in self._entries.items()
-            for difference in differences(functools.partial(call, module), [expected], tolerance)
+            difference
+            for name, probes in self._entries.items()
+            for difference in differences(module, probes, tolerance, name)
         ]
         if self._report.train:
             more += training_differences(reference.rounded, module, self.candidate.training_inputs, tolerance)

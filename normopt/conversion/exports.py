@@ -14,6 +14,7 @@ from normopt.formats import FORMATS
 from normopt.formats.axes import Axes
 from normopt.formats.base import Format, Port, Runner, Signature, Written, input_names
 from normopt.graph.shapes import batch_size
+from normopt.graph.state import unchanged
 from normopt.host.progress import quiet, step
 from normopt.models.data import UserInputs
 from normopt.models.loading import LoadedModel
@@ -22,7 +23,7 @@ from normopt.targets.base import Candidate
 from normopt.verification.compare import NOT_A_TENSOR, Expected, InOrder, Tolerance, dtype_name
 from normopt.verification.dataset import check_stream
 from normopt.verification.judge import differences
-from normopt.verification.reference import run
+from normopt.verification.running import run
 from normopt.verification.verdict import Verdict
 
 _STREAM_BATCH = 4
@@ -55,8 +56,8 @@ def user_inputs(loaded: LoadedModel, options: Options) -> UserInputs | None:
 
 
 def _on_tensors(runner: Runner, written: Written, *inputs: Any) -> Any:
-    with quiet():
-        return InOrder(trees.tensors(runner(*written.arguments(inputs))))
+    with quiet(), unchanged(runner):
+        return InOrder(trees.fresh(trees.tensors(runner(*written.arguments(inputs)))))
 
 
 def open_export(load: Callable[[Path], Runner], path: Path, written: Written) -> Callable[..., Any]:
@@ -96,6 +97,7 @@ def check_export(
         precision=None if written.bf16_error is None else "bf16",
         example_shapes=[list(x.shape) for x in written.arguments(example)],
     )
+    file.notices.extend(f"{file.path}: {notice}" for notice in (file.verdict.notices if file.verdict else ()))
     if everywhere and file.verdict:
         return on_second_runtime(file, format, lambda load: open_export(load, path, written), chosen, tolerance)
     return file
@@ -161,3 +163,5 @@ def check_user_inputs(
         standards = {file.path: exports[file.format].held_to for file in files}
         report.inputs = check_stream(candidate.reference, candidates, batches, candidate.tolerance, standards)
     report.notices += inputs.notices()
+    doubts = dict.fromkeys(notice for row in report.inputs for notice in row.notices)
+    report.notices += [f"On your inputs: {notice}" for notice in doubts]

@@ -20,6 +20,7 @@ from normopt.models.loading import LoadedModel
 from normopt.report.records import Report
 from normopt.targets.base import Candidate
 from normopt.verification.compare import Tolerance
+from normopt.verification.doubts import weakness, widening
 from normopt.verification.judge import differences
 from normopt.verification.verdict import Verdict
 
@@ -106,6 +107,8 @@ def verify_bundle(
             "Only the exported files were checked, against the stored outputs. The module is your own code "
             f"({opened.source.name}): pass --model file.py:factory to check it too."
         )
+        probes = list(opened.probes.values())
+        report.notices += [*widening(probes, opened.tolerance), *weakness(probes, inside=False)]
     if absent and report.passed:
         report.problems += absent
         raise BackendMissing(" ".join(absent), report)

@@ -27,6 +27,7 @@ from normopt.report.records import FileReport, Report
 from normopt.targets.base import Candidate
 from normopt.verification.compare import Expected, Tolerance
 from normopt.verification.judge import differences
+from normopt.verification.sequels import FIRST_CALL_ONLY
 from normopt.verification.verdict import Verdict
 
 
@@ -120,6 +121,8 @@ def _export(
         if written.fixed_batch:
             size = subject.axes.sizes["batch"]
             report.notices.append(f"{format.path} takes only a batch of {size}: {written.fixed_batch}.")
+    if candidate.reference.remembers and exports:
+        report.notices.append(FIRST_CALL_ONLY)
     if frozen and exports:
         values = ", ".join(f"{name} = {value}" for name, value in frozen.items())
         report.notices.append(f"The files hold as constants: {values}. To keep one an input, pass it as a tensor.")

@@ -15,6 +15,7 @@ from normopt.conversion.rewrite import Rewritten, rewrite
 from normopt.graph import shapes
 from normopt.graph.calls import invoke
 from normopt.graph.modules import cast, seeded, snapshot
+from normopt.graph.state import unchanged
 from normopt.host.progress import detail
 from normopt.host.timing import Timing, time_interleaved
 from normopt.passes import Pass
@@ -74,5 +75,5 @@ def measure(models: Mapping[str, nn.Module], inputs: tuple[Any, ...]) -> dict[st
     def run(model: nn.Module) -> None:
         invoke(model, *trees.fresh(inputs))  # a model may write to its input
 
-    with torch.no_grad(), seeded():
+    with torch.no_grad(), seeded(), unchanged(*models.values()):
         return time_interleaved({name: functools.partial(run, model) for name, model in models.items()}, seconds=0.2)

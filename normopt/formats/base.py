@@ -17,10 +17,11 @@ from normopt.formats.axes import Axes, Sizes
 from normopt.formats.pixels import OnPixels, Pixels
 from normopt.formats.places import is_model_code, place
 from normopt.graph.calls import Inputs, invoke, split
-from normopt.graph.modules import duplicate, seeded
+from normopt.graph.modules import duplicate
 from normopt.graph.state import unchanged
 from normopt.layers.layout import enter_layout, restore_layout
 from normopt.verification.compare import Expected, relative_error
+from normopt.verification.running import run
 
 Runner = Callable[..., Any]  # takes the tensors of the model's arguments, in order
 
@@ -242,8 +243,8 @@ class Subject:
 
 
 def _run(function: Runner, inputs: tuple[Tensor, ...]) -> list[Tensor]:
-    with torch.no_grad(), torch.jit.optimized_execution(False), seeded(), unchanged(function):
-        return trees.tensors(function(*trees.fresh(inputs)))
+    with torch.jit.optimized_execution(False):
+        return trees.tensors(run(function, inputs))
 
 
 def input_names(example: Inputs) -> list[str]:

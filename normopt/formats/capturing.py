@@ -17,6 +17,7 @@ from normopt.formats.base import Runner, Subject, Written
 from normopt.formats.conditions import Conditions, Witnesses, witnesses
 from normopt.formats.places import is_model_code
 from normopt.graph.modules import duplicate
+from normopt.graph.state import unchanged
 from normopt.host.progress import log
 
 _aten = torch.ops.aten
@@ -45,7 +46,7 @@ def _export(subject: Subject, inputs: tuple[Tensor, ...], sizes: Sizes) -> Captu
     module, conditions = duplicate(subject.module, share_tensors=True), Conditions()  # it may keep what it sees
     if sizes:
         module.register_forward_pre_hook(lambda _, given: conditions.watch(given, names), prepend=True)
-    with torch.no_grad():
+    with torch.no_grad(), unchanged(module):
         program = torch.export.export(module, inputs, dynamic_shapes=shapes if sizes else None, strict=False)
     return Captured(program, sizes, conditions)
 

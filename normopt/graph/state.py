@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import operator
+import pickle
 import random
 import sys
 from collections import deque
@@ -15,62 +17,62 @@ from torch import Tensor, nn
 
 _LARGE = 4096  # elements of a parameter
 _ATOMS = {type(None), bool, int, float, str}
+_CONTAINERS = (dict, list, set, deque)
 # What these packages' own objects remember (a logger's cache, a packed weight) is no part of what a model computes.
 _NOT_STATE = {*sys.stdlib_module_names, "torch", "normopt"}
 
-Undo = Callable[[], object]
+Undo = Callable[[], bool]  # returns whether there was anything to undo
 
 
 @contextlib.contextmanager
-def unchanged(model: Any) -> Iterator[None]:
-    """On exit, put back what the modules of `model` held on entry. Anything but a module is left alone.
+def unchanged(*models: Any) -> Iterator[list[Any]]:
+    """On exit, put back what these modules or generators held on entry, and list the objects that had changed.
 
     That covers attributes, the contents of containers and helper objects, random generators, and the values of
     tensors. A large parameter is not copied: it is put back if it was replaced, but not if it was written in place.
     """
-    undos = list(_undos(model)) if isinstance(model, nn.Module) else []
+    undos = list(_undos([model for model in models if isinstance(model, nn.Module | torch.Generator)]))
+    touched: list[Any] = []
     try:
-        yield
+        yield touched
     finally:
-        for undo in undos:
-            undo()
+        touched += [x for x, undo in undos if undo()]
 
 
-def _undos(model: nn.Module) -> Iterator[Undo]:
-    pending: list[Any] = [model]
+def _undos(pending: list[Any]) -> Iterator[tuple[Any, Undo]]:
     seen: set[int] = set()
     while pending:
         x = pending.pop()
         if type(x) in _ATOMS or id(x) in seen:
             continue
         seen.add(id(x))
-        if isinstance(x, dict | list | set | deque):
-            if not x:
-                yield x.clear if type(x).__module__ in _NOT_STATE else functools.partial(_refill, x, [])
-                continue
-            yield functools.partial(_refill, x, _contents(x))
+        if isinstance(x, _CONTAINERS):
+            yield x, functools.partial(_refill, x, _contents(x) if x else ())
             pending += x.values() if isinstance(x, dict) else x
         elif isinstance(x, Tensor):
-            yield from _tensor_undo(x)
+            if _is_plain(x):
+                yield x, _tensor_undo(x)
         elif isinstance(x, tuple):
             pending += x
         elif isinstance(x, torch.jit.ScriptModule):
             pending += (*x.parameters(), *x.buffers())
         elif isinstance(x, nn.Module | SimpleNamespace):
             pending.append(vars(x))
-        else:
-            yield from _value_undo(x)
-            if str(type(x).__module__).partition(".")[0] not in _NOT_STATE and not isinstance(x, type):
-                pending.append(getattr(x, "__dict__", None))
+        elif access := _access(x):
+            yield x, functools.partial(_reset, *access, access[0]())
+        elif str(type(x).__module__).partition(".")[0] not in _NOT_STATE and not isinstance(x, type):
+            pending.append(getattr(x, "__dict__", None))
 
 
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def _contents(container: Any) -> tuple[Any, ...]:
+    return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
-    if list(map(id, _contents(container))) == list(map(id, contents)):
-        return
+def _refill(container: Any, contents: tuple[Any, ...]) -> bool:
+    if not container and not contents:
+        return False
+    if len(now := _contents(container)) == len(contents) and all(map(operator.is_, now, contents)):
+        return False
     container.clear()
     if isinstance(container, dict):
         half = len(contents) // 2
@@ -80,32 +82,47 @@ def _refill(container: Any, contents: list[Any]) -> None:
         container.update(contents)
     else:
         container.extend(contents)
+    return True
 
 
-def _tensor_undo(x: Tensor) -> Iterator[Undo]:
-    if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_nested or x.is_quantized:
-        return
-    if x.device.type not in ("cpu", "cuda", "mps"):  # a lazy device would compile the copy and the comparison
-        return
+def _is_plain(x: Tensor) -> bool:
+    """A lazy device would compile the copy and the comparison."""
+    dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested and not x.is_quantized
+    return dense and (x.is_cpu or x.is_cuda or x.is_mps)
+
+
+def _tensor_undo(x: Tensor) -> Undo:
     data = x.data
     values = None if isinstance(x, nn.Parameter) and x.numel() > _LARGE else data.clone()
 
-    def undo() -> None:
-        if (x.data_ptr(), x.shape, x.stride()) != (data.data_ptr(), data.shape, data.stride()):
+    def undo() -> bool:
+        if moved := (x.data_ptr(), x.shape, x.stride()) != (data.data_ptr(), data.shape, data.stride()):
             x.data = data
-        if values is not None and not torch.equal(data, values):  # a write through `.data` shows in no version
-            with torch.inference_mode(x.is_inference()):
-                x.detach().copy_(values)
+        if values is None or torch.equal(data, values):  # a write through `.data` shows in no version
+            return moved
+        with torch.inference_mode(x.is_inference()):
+            x.detach().copy_(values)
+        return True
 
-    yield undo
+    return undo
 
 
-def _value_undo(x: Any) -> Iterator[Undo]:
-    if isinstance(x, torch.Generator | np.random.RandomState):
-        yield functools.partial(x.set_state, x.get_state())  # type: ignore[arg-type]
-    elif type(x) is random.Random:
-        yield functools.partial(x.setstate, x.getstate())
-    elif isinstance(x, np.random.Generator):
-        yield functools.partial(setattr, x.bit_generator, "state", x.bit_generator.state)
-    elif isinstance(x, np.ndarray) and x.flags.writeable:
-        yield functools.partial(np.copyto, x, x.copy())
+def _access(x: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """How to read and write the state of a random generator or an array."""
+    if isinstance(x, torch.Generator):
+        return lambda: x.get_state().numpy(), lambda state: x.set_state(torch.from_numpy(state))
+    if isinstance(x, np.random.RandomState):
+        return x.get_state, x.set_state
+    if type(x) is random.Random:
+        return x.getstate, x.setstate
+    if isinstance(x, np.random.Generator):
+        return lambda: x.bit_generator.state, functools.partial(setattr, x.bit_generator, "state")
+    if isinstance(x, np.ndarray) and x.flags.writeable and x.dtype != object:
+        return x.copy, functools.partial(np.copyto, x)
+    return None
+
+
+def _reset(read: Callable[[], Any], write: Callable[[Any], Any], state: Any) -> bool:
+    if changed := pickle.dumps(read()) != pickle.dumps(state):
+        write(state)
+    return changed

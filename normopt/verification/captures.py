@@ -42,14 +42,16 @@ def watchable(model: Any) -> dict[str, nn.Module]:
     return {path: m for path, m in model.named_modules() if path and not isinstance(m, torch.jit.ScriptModule)}
 
 
-def capturing(paths: Collection[str], dtype: torch.dtype, arguments: bool = False) -> Callable[..., list[Capture]]:
+def capturing(
+    paths: Collection[str], dtype: torch.dtype, arguments: bool = False, call: Callable[..., Any] = invoke
+) -> Callable[..., list[Capture]]:
     """A function `(model, *inputs)` that returns the first float output of each call of these modules, in order.
 
     With `arguments`, it returns the first float argument instead. `dtype` is the one being judged: samples of a
     float64 run are kept no wider than it needs.
     """
 
-    def call(model: nn.Module, *inputs: Any) -> list[Capture]:
+    def captured(model: nn.Module, *inputs: Any) -> list[Capture]:
         captures: list[Capture] = []
         calls: Counter[str] = Counter()
         last: list[Any] = [None, None, None, False]  # containers return their last child's tensor: sample it once
@@ -71,10 +73,10 @@ def capturing(paths: Collection[str], dtype: torch.dtype, arguments: bool = Fals
 
         handles = [watch(path, module) for path, module in watchable(model).items() if path in paths]
         try:
-            invoke(model, *inputs)
+            call(model, *inputs)
         finally:
             for handle in handles:
                 handle.remove()
         return captures
 
-    return call
+    return captured

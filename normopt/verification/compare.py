@@ -1,7 +1,8 @@
 """Compare outputs with the original's, against a tolerance."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from normopt import trees
 from normopt.errors import InputError
-from normopt.verification.detections import align, detection_groups
+from normopt.graph.calls import invoke
+from normopt.verification.detections import align, detection_groups, unpartnered
+from normopt.verification.scales import scales
 from normopt.verification.verdict import Difference
 
 DEFAULT_RTOL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -44,6 +47,11 @@ class Tolerance:
         return (self.rtol or 0.0) + (self.atol or 0.0) / (scale or 1.0)
 
 
+def is_wide(dtype: torch.dtype, rounding: float) -> bool:
+    """Whether the original's own error widens the default tolerance by so much that the user must be told."""
+    return ROUNDING_FACTOR * rounding > min(10 * DEFAULT_RTOL.get(dtype, 1e-4), 0.8 * LOOSEST_DEFAULT)
+
+
 @dataclass(frozen=True)
 class Expected:
     """What the original returns for one input."""
@@ -54,6 +62,13 @@ class Expected:
     dtypes: dict[str, str]
     outline: str
     dtype: torch.dtype  # the precision that candidates work in
+    rounded: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # from the run in `dtype`, where it lines up with the other
+    runs: Callable[[], dict[str, Tensor]] | None = None  # if the model draws noise: samples of it under other seeds
+    cause: str | None = None  # of a large `rounding`, to follow "it"
+    overflows: bool = False  # in `dtype`, so that its rounding says nothing
+    call: Callable[..., Any] = invoke  # takes (model, *inputs)
 
 
 class InOrder(list[Tensor]):
@@ -99,26 +114,35 @@ def _is_exact(x: Tensor) -> bool:
     return not (x.is_floating_point() or x.is_complex())
 
 
-def compare(expected: Expected, output: Any, tolerance: Tolerance) -> list[Difference]:
-    by_order = isinstance(output, InOrder)
+def by_name(expected: Expected, output: Any) -> dict[str, Tensor] | None:
+    """A candidate's tensors under the original's names, or None if its output has another structure."""
     numbers = named_numbers(output)
-    names = [name for name in expected.outputs if not by_order or expected.dtypes[name] != NOT_A_TENSOR]
-    if by_order and len(numbers) == len(names):
-        numbers = dict(zip(names, numbers.values(), strict=True))
-    elif trees.outline(output) != expected.outline or by_order:
+    if not isinstance(output, InOrder):
+        return numbers if trees.outline(output) == expected.outline else None
+    names = [name for name in expected.outputs if expected.dtypes[name] != NOT_A_TENSOR]
+    return dict(zip(names, numbers.values(), strict=True)) if len(numbers) == len(names) else None
+
+
+def compare(expected: Expected, output: Any, tolerance: Tolerance) -> list[Difference]:
+    if (given := by_name(expected, output)) is None:
         problem = f"has the structure {trees.outline(output)[:120]}, not {expected.outline[:120]}"
         return [Difference("output", math.inf, 0.0, problem)]
-    wanted, numbers = align(expected.outputs, numbers)
+    wanted, numbers = align(expected.outputs, given)
     # An empty tensor is no evidence, except that a detector is right to find nothing where the original does.
     detections = tuple(detection_groups(wanted))
+    names = [name for name in wanted if name in numbers]
     names = [name for name in names if wanted[name].numel() or numbers[name].numel() or name.startswith(detections)]
-    return [_difference(name, numbers[name], wanted[name], expected, tolerance) for name in names]
+    found = {name: _judged(name, numbers[name], wanted[name], expected, tolerance) for name in names}
+    for prefix in detections:
+        if all(found[f"{prefix}{key}"].passed for key in ("boxes", "scores")):
+            scores = found[name := f"{prefix}scores"]
+            problem, notice = unpartnered(expected.outputs, given, prefix, scores.tolerance)
+            found[name] = replace(scores, error=math.inf if problem else scores.error, problem=problem, notice=notice)
+    return list(found.values())
 
 
-def _difference(name: str, actual: Tensor, wanted: Tensor, expected: Expected, tolerance: Tolerance) -> Difference:
-    allowed = tolerance.allowed(expected.dtype, 1.0 if _is_exact(wanted) else scale_of(wanted), expected.rounding[name])
-    if _is_exact(wanted) and tolerance.is_default and wanted.numel() >= 1000:
-        allowed = max(allowed, 2.5 / wanted.numel())  # in a map of labels, a pixel or two are ties
+def _judged(name: str, actual: Tensor, wanted: Tensor, expected: Expected, tolerance: Tolerance) -> Difference:
+    rounding, working = expected.rounding[name], dtype_name(expected.dtype)
     problem = None
     if actual.shape != wanted.shape:
         problem = f"has the shape {list(actual.shape)}, not {list(wanted.shape)}"
@@ -126,11 +150,50 @@ def _difference(name: str, actual: Tensor, wanted: Tensor, expected: Expected, t
         problem = f"is {dtype_name(actual.dtype)}, not {expected.dtypes[name]}"
     elif wanted.isnan().any():
         problem = "is NaN in the original itself; check its weights and the inputs"
-    elif actual.isnan().any():
-        problem = "contains NaN"
     elif wanted.numel() and not wanted.isfinite().any():
         problem = "is infinite in the original itself; check its weights and the inputs"
-    error = math.inf if problem else relative_error(actual, wanted)
-    if not problem and error > allowed and tolerance.is_default and expected.rounding[name] > LOOSEST_DEFAULT:
-        problem = f"cannot be judged: the original is random, or too imprecise in {dtype_name(expected.dtype)}"
-    return Difference(name, error, allowed, problem)
+    if problem:
+        return Difference(name, math.inf, tolerance.allowed(expected.dtype, scale_of(wanted), rounding), problem)
+    found = difference(name, actual, wanted, rounding, expected.dtype, tolerance, expected.rounded.get(name))
+    if found.passed:
+        return found
+    if expected.overflows:
+        problem = f"is spoilt by an overflow: the original {expected.cause}; use bfloat16 or float32"
+    elif actual.isnan().any():
+        problem = "contains NaN" + ", as after an overflow of float16" * (expected.dtype == torch.float16)
+    elif (actual.isinf().cpu() & wanted.isfinite()).any():
+        problem = f"overflows {working}: it is infinite where the original's is not"
+    elif tolerance.is_default and rounding > LOOSEST_DEFAULT:
+        problem = f"cannot be judged: the original is too imprecise in {working}"
+        problem += f", where it {expected.cause}" if expected.cause else ""
+    return replace(found, problem=problem)
+
+
+def difference(
+    name: str,
+    actual: Tensor,
+    wanted: Tensor,
+    rounding: float,
+    dtype: torch.dtype,
+    tolerance: Tolerance,
+    rounded: Tensor | None = None,
+) -> Difference:
+    """Of two tensors of one shape, at the element that is furthest beyond what its scale allows."""
+    whole = 1.0 if _is_exact(wanted) else scale_of(wanted)
+    allowed = tolerance.allowed(dtype, whole, rounding)
+    if _is_exact(wanted) and tolerance.is_default and wanted.numel() >= 1000:
+        allowed = max(allowed, 2.5 / wanted.numel())  # in a map of labels, a pixel or two are ties
+    if _is_exact(wanted) or not wanted.numel():
+        return Difference(name, relative_error(actual, wanted), allowed)
+    errors = gaps(actual, wanted)
+    own: Tensor | float = rounding * whole
+    if rounded is not None and (largest := scale_of(shown := gaps(rounded, wanted))):
+        own = shown * max(1.0, own / largest)  # a file may be held to a coarser precision than that run's
+    scale = scales(_widen(wanted), errors, own, dtype, Tolerance().allowed(dtype, whole, rounding))
+    worst = ((errors - (tolerance.atol or 0.0)) / scale).argmax()
+    gap, size = float(errors.flatten()[worst]), float(scale.flatten()[worst])
+    if size >= whole:
+        return Difference(name, gap / size, allowed)
+    index = [int(i) for i in torch.unravel_index(worst, wanted.shape)]
+    part = f"{index}, which is {size:.2g} beside {whole:.2g} elsewhere"
+    return Difference(name, gap / size, tolerance.allowed(dtype, size, rounding), part=part)

@@ -1,7 +1,7 @@
 """Compare candidates with the original on a stream of the user's own inputs, keeping only running totals."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -9,9 +9,12 @@ from torch import Tensor
 from normopt.errors import summary
 from normopt.graph.shapes import batch_size
 from normopt.host.progress import detail
-from normopt.verification.compare import Expected, Tolerance, compare, gaps, named_numbers, scale_of
+from normopt.verification.compare import Expected, Tolerance, gaps, named_numbers, scale_of
 from normopt.verification.detections import align
-from normopt.verification.reference import Reference, run
+from normopt.verification.doubts import widening
+from normopt.verification.judge import against
+from normopt.verification.reference import Reference
+from normopt.verification.running import observe
 from normopt.verification.verdict import Verdict
 
 
@@ -26,6 +29,7 @@ class Agreement:
     worst_input: str | None = None
     worst_error: float = 0.0
     reason: str | None = None
+    notices: list[str] = field(default_factory=list)
 
     def top1_text(self) -> str:
         if self.top1_agreement is None:
@@ -50,12 +54,13 @@ def check_stream(
         for agreement in agreements:
             expected = (standards or {}).get(agreement.candidate, lambda same: same)(answer)
             try:
-                output = run(candidates[agreement.candidate], expected.inputs)
+                ran = observe(candidate := candidates[agreement.candidate], expected.inputs)
+                verdict = Verdict.of(against(expected, candidate, ran, tolerance))
             except Exception as error:
                 verdict = Verdict.failure(summary(error))
             else:
-                verdict = Verdict.of(compare(expected, output, tolerance))
-                actual = dict(zip(expected.outputs, named_numbers(output).values(), strict=False))
+                agreement.notices = agreement.notices or verdict.notices + widening([expected], tolerance)
+                actual = dict(zip(expected.outputs, named_numbers(ran.output).values(), strict=False))
                 _tally(agreement, names, batch_size(expected.inputs), *align(expected.outputs, actual))
             agreement.count += len(names)
             if not verdict.passed and agreement.passed:

@@ -16,7 +16,12 @@ from normopt.errors import InputError, summary
 from normopt.graph.modules import duplicate, float_dtype, seeded
 from normopt.verification.captures import watchable
 from normopt.verification.compare import Expected, Tolerance, compare
-from normopt.verification.reference import Reference, run
+from normopt.verification.distribution import compare_runs
+from normopt.verification.doubts import weakness, widening
+from normopt.verification.probes import is_flat, make_probe
+from normopt.verification.reference import Reference
+from normopt.verification.running import Run, observe, run_once
+from normopt.verification.sequels import SECOND_CALL, sequel
 from normopt.verification.sites import inspect_sites
 from normopt.verification.verdict import Difference, Verdict, round_up
 
@@ -30,7 +35,7 @@ def verify(
     atol: float | None = None,
     sites: bool = True,
 ) -> Verdict:
-    """Check that `candidate` computes what `reference` does on `inputs`. Neither is changed.
+    """Check that `candidate` computes what `reference` does, on `inputs` and on noise like them. Neither is changed.
 
     With `sites=False` only the outputs count, for a candidate whose inner tensors differ by design.
     """
@@ -45,14 +50,24 @@ def verify(
     floats = [x.dtype for x in trees.tensors(inputs) if x.is_floating_point()]
     dtype = float_dtype(candidate) or float_dtype(reference) or (floats[0] if floats else torch.float32)
     original = Reference(reference, dtype)
-    probes = [original.expect(inputs)]
-    verdict = judge(original, candidate, probes, tolerance, sites=sites)
+    probes = _probes(original, inputs)
+    later = differences(candidate, sequel(original, probes[0]), tolerance, SECOND_CALL)
+    verdict = judge(original, candidate, probes, tolerance, later, sites=sites)
     if sites and verdict.outputs and not verdict.sites:
         verdict = _look_inside_wrappers(verdict, reference, candidate, inputs, tolerance, dtype)
     if not verdict.passed and verdict.outputs and all(output.passed for output in verdict.outputs):
         hint = "Pass sites=False if the two models differ inside by design."
         verdict = dataclasses.replace(verdict, notices=[*verdict.notices, hint])
     return verdict
+
+
+def _probes(reference: Reference, inputs: tuple[Any, ...]) -> list[Expected]:
+    """The caller's inputs, and others of their shape. Inner tensors are compared on the first, which is not blank."""
+    given, made = [reference.expect(inputs)], []
+    for number in range(2):
+        with contextlib.suppress(InputError):
+            made.append(make_probe(reference, inputs, number, stored=False))
+    return made + given if is_flat(max(trees.tensors(inputs), key=torch.Tensor.numel)) else given + made
 
 
 def _cores(model: Any) -> Iterator[Any]:
@@ -70,7 +85,7 @@ def _look_inside_wrappers(
         if watchable(original).keys() & watchable(inner).keys():
             with contextlib.suppress(InputError):
                 core = Reference(original, dtype)
-                probes = [core.expect(inputs)]
+                probes = _probes(core, inputs)
                 # If the outputs pass only with the wrapper, it does some of the work, and the cores do not compare.
                 if bool(Verdict.of(differences(inner, probes, tolerance))) == verdict.passed:
                     return judge(core, inner, probes, tolerance)
@@ -92,18 +107,28 @@ def as_inputs(inputs: Any) -> tuple[Any, ...]:
     return tuple(inputs)
 
 
-def differences(candidate: Callable[..., Any], probes: Iterable[Expected], tolerance: Tolerance) -> list[Difference]:
-    """The outputs against the original's. A candidate that raises has failed."""
+def differences(
+    candidate: Callable[..., Any], probes: Iterable[Expected], tolerance: Tolerance, label: str = ""
+) -> list[Difference]:
+    """The outputs against the original's, each with `label` before its name. A candidate that raises has failed."""
     found = []
     for probe in probes:
         try:
-            output = run(candidate, probe.inputs)
+            ran = observe(candidate, probe.inputs, call=probe.call)
         except Exception as error:
             shape = list(trees.tensors(probe.inputs)[0].shape)
             found.append(Difference("output", math.inf, 0.0, f"is not computed for shape {shape}: {summary(error)}"))
         else:
-            found += compare(probe, output, tolerance)
-    return found
+            found += against(probe, candidate, ran, tolerance)
+    return [dataclasses.replace(one, name=f"{label} {one.name}") for one in found] if label else found
+
+
+def against(probe: Expected, candidate: Callable[..., Any], ran: Run, tolerance: Tolerance) -> list[Difference]:
+    """Under the original's noise; or over many runs, if the candidate takes its noise from where no seed reaches."""
+    found = compare(probe, ran.output, tolerance)
+    if probe.runs is None or ran.drew or all(difference.passed for difference in found):
+        return found
+    return compare_runs(probe, lambda seed: run_once(candidate, probe.inputs, None, probe.call, seed).output, tolerance)
 
 
 def judge(
@@ -124,8 +149,11 @@ def judge(
             awake_reference = Reference(awake[0], reference.dtype)
             second = judge(awake_reference, awake[1], [awake_reference.expect(probe.inputs)], tolerance)
             if not second.passed:
-                verdict = dataclasses.replace(second, reason=f"once its zero gains are not zero, {second.reason}")
-    return dataclasses.replace(verdict, notices=list(reference.notices))
+                verdict = dataclasses.replace(
+                    second, reason=f"once its zero gains are not zero, {second.reason}", notices=[]
+                )
+    doubts = [*widening(probes, tolerance), *weakness(probes, bool(verdict.sites))] if verdict.passed else []
+    return dataclasses.replace(verdict, notices=[*reference.notices, *verdict.notices, *doubts])
 
 
 def _with_sites(

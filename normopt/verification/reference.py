@@ -1,5 +1,6 @@
 """The original model as a judge: in float64 for the truth, and in the working dtype for its own rounding."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,26 +9,33 @@ from torch import nn
 
 from normopt import trees
 from normopt.errors import InputError, summary
-from normopt.graph.calls import invoke
-from normopt.graph.modules import cast, duplicate, float_dtype, seeded
-from normopt.verification.compare import NOT_A_TENSOR, Expected, dtype_name, named_numbers, relative_error
-from normopt.verification.detections import align
+from normopt.graph.calls import Inputs, invoke
+from normopt.graph.modules import cast, duplicate, float_dtype
+from normopt.verification.captures import capturing, watchable
+from normopt.verification.compare import (
+    LOOSEST_DEFAULT,
+    NOT_A_TENSOR,
+    Expected,
+    dtype_name,
+    is_wide,
+    named_numbers,
+    relative_error,
+)
+from normopt.verification.detections import align, detection_groups
+from normopt.verification.distribution import sample_runs
 from normopt.verification.float64 import in_float64
-
-
-def run(function: Callable[..., Any], inputs: tuple[Any, ...], dtype: torch.dtype | None = None) -> Any:
-    """Call a model on its own copy of the inputs, without gradients and without touching the random state."""
-    with torch.no_grad(), seeded():
-        return invoke(function, *trees.fresh(inputs, dtype))
+from normopt.verification.imprecision import describe_loss, finding_overflow
+from normopt.verification.running import Call, Run, observe, run, run_once
 
 
 class Reference:
-    """`original` is run as it is, so pass a copy if running it changes it."""
-
     def __init__(self, original: Callable[..., Any], dtype: torch.dtype) -> None:
         self.original: Any = original
         self.dtype = dtype
         self.notices: list[str] = []
+        self.writes_state = False  # whether a run has changed the original, if only by filling a cache
+        self.remembers = False  # whether a call has been seen to change the next one's answer
+        self._loss: str | None = None
         self.exact, self._exact_dtype = original, float_dtype(original) or dtype
         self.rounded: Any = original
         if isinstance(original, nn.Module):
@@ -37,44 +45,83 @@ class Reference:
                 self.exact = in_float64(original)
             self._exact_dtype = torch.float64
 
-    def run_exact(self, inputs: tuple[Any, ...], call: Callable[..., Any]) -> Any:
+    def note(self, notice: str) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
+
+    def run_exact(self, inputs: Inputs, call: Call) -> Any:
         """`call(model, *inputs)` on the most precise form of the original that runs."""
         while True:
             try:
-                return run(lambda *args: call(self.exact, *args), inputs, self._exact_dtype)
+                return run(self.exact, inputs, self._exact_dtype, call)
             except Exception as error:
                 if self.exact is self.original:
                     raise
                 self.exact, self._exact_dtype = self.original, float_dtype(self.original) or self.dtype
-                self.notices.append(
+                self.note(
                     f"The original does not run in float64 ({summary(error)}), "
                     f"so its {dtype_name(self._exact_dtype)} result is the reference."
                 )
 
-    def run_rounded(self, inputs: tuple[Any, ...], call: Callable[..., Any]) -> Any:
+    def run_rounded(self, inputs: Inputs, call: Call) -> Any:
+        return self._observe(inputs, call).output
+
+    def _observe(self, inputs: Inputs, call: Call) -> Run:
         try:
-            return run(lambda *args: call(self.rounded, *args), inputs, self.dtype)
+            return observe(self.rounded, inputs, self.dtype, call)
         except Exception as error:
             shapes = ", ".join(str(list(x.shape)) for x in trees.tensors(inputs))
             raise InputError(
                 f"The original model fails on {dtype_name(self.dtype)} inputs of shape {shapes}: {summary(error)}"
             ) from error
 
-    def expect(self, inputs: tuple[Any, ...], call: Callable[..., Any] = invoke) -> Expected:
+    def expect(self, inputs: Inputs, call: Call = invoke) -> Expected:
         inputs = trees.fresh(inputs, self.dtype)  # rounded first, so that both runs see the same numbers
-        output = self.run_rounded(inputs, call)
-        rounded = named_numbers(output)
+        ran = self._observe(inputs, call)
+        self.writes_state |= ran.wrote
+        rounded = named_numbers(ran.output)
         exact = rounded if self.exact is self.rounded else named_numbers(self.run_exact(inputs, call))
         truth, own = align(exact, rounded)
         if not all(name in truth and x.shape == truth[name].shape for name, x in own.items()):
             exact = truth = own = rounded  # the precision changed a choice, such as which boxes are kept
-        rounding = {name: relative_error(x, truth[name]) for name, x in own.items()}
-        tensors = {name for name, leaf in trees.leaves(output) if isinstance(leaf, torch.Tensor)}
+        rounding = {name: min(relative_error(x, truth[name]), 1.0) for name, x in own.items()}
+        worst = max(rounding.values(), default=0.0)
+        overflow, cause = self._explain(inputs, call, worst) if is_wide(self.dtype, worst) else (False, None)
+        if overflows := overflow and worst > LOOSEST_DEFAULT:
+            rounding = {name: error if error <= LOOSEST_DEFAULT else 0.0 for name, error in rounding.items()}
+        tensors = {name for name, leaf in trees.leaves(ran.output) if isinstance(leaf, torch.Tensor)}
+        detections = tuple(detection_groups(rounded))
+        lined_up = {} if exact is rounded or overflows else rounded
+
+        def runs() -> dict[str, torch.Tensor]:
+            return sample_runs(lambda seed: run_once(self.rounded, inputs, self.dtype, call, seed).output)
+
         return Expected(
             inputs,
             {name: exact[name].cpu() for name in rounded},
-            {name: min(error, 1.0) for name, error in rounding.items()},
+            rounding,
             {name: dtype_name(x.dtype) if name in tensors else NOT_A_TENSOR for name, x in rounded.items()},
-            trees.outline(output),
+            trees.outline(ran.output),
             self.dtype,
+            {
+                name: x.cpu()
+                for name, x in lined_up.items()
+                if x.is_floating_point() and not name.startswith(detections)
+            },
+            functools.cache(runs) if ran.drew else None,
+            cause,
+            overflows,
+            call,
         )
+
+    def _explain(self, inputs: Inputs, call: Call, error: float) -> tuple[bool, str | None]:
+        """Whether the original overflows, and the cause of its large error. Runs that repeat an answer are spared."""
+        if self.exact is self.rounded:
+            return False, None
+        may_overflow = self.dtype == torch.float16 or error > LOOSEST_DEFAULT
+        if may_overflow and (place := self.run_rounded(inputs, finding_overflow(call))):
+            return True, f"overflows {dtype_name(self.dtype)} at {place}"
+        if self._loss is None:
+            outputs = capturing(watchable(self.original), self.dtype, call=call)
+            self._loss = describe_loss(self.run_rounded(inputs, outputs), self.run_exact(inputs, outputs), error)
+        return False, self._loss

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from normopt.verification.captures import Capture, capturing, watchable
 from normopt.verification.compare import DEFAULT_RTOL, LOOSEST_DEFAULT, ROUNDING_FACTOR, relative_error, scale_of
-from normopt.verification.reference import Reference, run
+from normopt.verification.reference import Reference
+from normopt.verification.running import run
 from normopt.verification.verdict import SiteCheck
 
 _NEIGHBOURS = 8  # how many module calls away a fused layer may have come from
@@ -54,7 +55,7 @@ def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...],
     rounding = [_error(rounded.get((c.path, c.call)), c) for c in truth]
     rounding = [error if math.isfinite(error) else 0.0 for error in rounding]
     del rounded
-    found: list[Capture] = run(lambda *args: outputs(candidate, *args), inputs, reference.dtype)
+    found: list[Capture] = run(candidate, inputs, reference.dtype, outputs)
 
     index = {(capture.path, capture.call): i for i, capture in enumerate(truth)}
     counts, true_counts = Counter(c.path for c in found), Counter(c.path for c in truth)

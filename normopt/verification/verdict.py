@@ -1,4 +1,4 @@
-"""What a comparison found. Every error and tolerance here is a fraction of the largest magnitude in the original."""
+"""What a comparison found. Errors and tolerances are fractions of the scale of the original's tensor, or of a part."""
 
 import math
 from collections.abc import Iterable
@@ -13,6 +13,8 @@ class Difference:
     error: float
     tolerance: float
     problem: str | None = None  # a NaN, another shape, or the like
+    part: str | None = None  # where the error is, if that is judged on a smaller scale than the whole tensor's
+    notice: str | None = None
 
     @property
     def passed(self) -> bool:
@@ -26,8 +28,9 @@ class Difference:
         return self.error / self.tolerance if self.error else 0.0
 
     def describe(self) -> str:
+        scale = f"its scale at {self.part}" if self.part else "its scale"
         return f"{self.name} " + (
-            self.problem or f"is off by {self.error:.1e} of its scale ({self.tolerance:.1e} is allowed)"
+            self.problem or f"is off by {self.error:.1e} of {scale} ({self.tolerance:.1e} is allowed)"
         )
 
 
@@ -62,7 +65,9 @@ class Verdict:
         """The verdict on these tensors, keeping the worst comparison of each name."""
         worst: dict[str, Difference] = {}
         largest = 0.0
+        notices: dict[str | None, None] = {}
         for difference in differences:
+            notices[difference.notice] = None
             largest = max(largest, difference.error)
             if difference.name not in worst or difference.excess > worst[difference.name].excess:
                 worst[difference.name] = difference
@@ -73,7 +78,15 @@ class Verdict:
         fixable = all(difference.problem is None for difference in outputs) and math.isfinite(largest)
         reason = None if closest.passed else closest.describe()
         rtol = round_up(largest) if fixable else None
-        return cls(closest.passed, closest.error, closest.tolerance, rtol, reason, outputs=outputs)
+        return cls(
+            closest.passed,
+            closest.error,
+            closest.tolerance,
+            rtol,
+            reason,
+            outputs=outputs,
+            notices=list(filter(None, notices)),
+        )
 
     @classmethod
     def failure(cls, reason: str) -> "Verdict":

@@ -69,7 +69,7 @@ def test_sites_can_be_left_out_for_a_model_that_differs_inside_by_design():
 
 
 def test_detections_are_compared_whatever_their_order():
-    found = {"boxes": torch.rand(40, 4) * 200, "scores": torch.rand(40), "labels": torch.arange(40) % 3}
+    found = {"boxes": torch.rand(40, 4) * 200, "scores": torch.linspace(0.9, 0.05, 40), "labels": torch.arange(40) % 3}
 
     def verdict(change):
         return normopt.verify(lambda x: [found], lambda x: [{k: change(k, v) for k, v in found.items()}], (images(),))

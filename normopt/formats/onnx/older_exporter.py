@@ -15,6 +15,7 @@ from normopt.formats import torchscript
 from normopt.formats.base import Runner, Subject, Written
 from normopt.formats.decisions import survey
 from normopt.graph.modules import duplicate
+from normopt.graph.state import unchanged
 from normopt.host.progress import log
 
 _HIGHEST_OPSET = 20
@@ -59,7 +60,7 @@ def _convert(module: Any, subject: Subject, axes: tuple[str, ...], opset: int) -
         for name, shape in zip(names, shapes, strict=True)
     }
     file: Any = io.BytesIO()
-    with torch.no_grad():
+    with torch.no_grad(), unchanged(module):
         torch.onnx.export(
             module, trees.fresh(subject.example), file, input_names=names, dynamic_axes=open_axes, dynamo=False,
             opset_version=min(opset, _HIGHEST_OPSET),

@@ -14,6 +14,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from normopt.kernels import Unsupported
 from normopt.ops.activations import ACTIVATIONS
@@ -27,7 +28,8 @@ def observer() -> str | None:
     """What is watching torch's operators and would miss a kernel, if anything is."""
     if _is_tracing():
         return "torch.jit.trace is recording"
-    if (_is_torch_function_mode_enabled() and not _only_default_device()) or _len_torch_dispatch_stack():
+    dispatch_mode = _len_torch_dispatch_stack() and not _only_draws()
+    if (_is_torch_function_mode_enabled() and not _only_default_device()) or dispatch_mode:
         return "a torch function or dispatch mode is active, as under torch.export"
     if _are_functorch_transforms_active():
         return "a torch.func transform is active"
@@ -39,6 +41,11 @@ def observer() -> str | None:
 def _only_default_device() -> bool:
     """The default device is a mode too, but it only concerns new tensors whose device is not given."""
     return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+
+
+def _only_draws() -> bool:
+    """The checks watch a noisy model's random draws, and must still see the kernels that it will run on."""
+    return all(getattr(mode, "lets_kernels_run", False) for mode in _get_current_dispatch_mode_stack())
 
 
 def activation_code(act: Any) -> int:

@@ -19,7 +19,8 @@ from normopt.ops.trials import Switch
 from normopt.targets.base import Candidate
 from normopt.verification.compare import Expected, Tolerance
 from normopt.verification.judge import judge
-from normopt.verification.reference import Reference, run
+from normopt.verification.reference import Reference
+from normopt.verification.running import run
 from normopt.verification.tf32 import without_tf32
 
 NO_GPU = (

@@ -2,7 +2,7 @@
 JOBS ?= 2
 SWEEP := build/sweep
 
-.PHONY: gate sweep
+.PHONY: gate sweep sweep-jax
 gate: install
 	$(BIN)/normopt gate --jobs $(JOBS) --output build/gate
 
@@ -13,3 +13,6 @@ $(SWEEP)/zoo.toml: sweep/choose.py $(VENV)/.installed
 sweep: install $(SWEEP)/zoo.toml
 	$(BIN)/normopt gate $(SWEEP)/zoo.toml --jobs $(JOBS) --output $(SWEEP) --resume || test $$? = 1
 	$(BIN)/python sweep/table.py $(SWEEP)/zoo.toml $(SWEEP)/results.json docs/sweep.md
+
+sweep-jax: install $(SWEEP)/zoo.toml
+	$(BIN)/python sweep/programs.py $(SWEEP)/zoo.toml $(SWEEP)/programs.jsonl

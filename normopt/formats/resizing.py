@@ -25,7 +25,9 @@ def steps(operator: Any, shape: Sequence[int], size: Any, *options: Any) -> Iter
     *flags, factors = options
     for axis, length in enumerate(shape[2:]):
         mine = [other == axis for other in range(len(shape) - 2)]
-        identity = torch.eye(length).view(1, length, *(length if flag else 1 for flag in mine))
+        identity = torch.eye(length, dtype=torch.float32, device="cpu").view(
+            1, length, *(length if flag else 1 for flag in mine)
+        )
         resized = operator(
             identity.expand(1, length, *(length if flag else 2 for flag in mine)).contiguous(),
             size and [size[axis] if flag else 2 for flag in mine],
@@ -35,5 +37,5 @@ def steps(operator: Any, shape: Sequence[int], size: Any, *options: Any) -> Iter
         matrix = resized[0, :, *(slice(None) if flag else 0 for flag in mine)].contiguous()
         if not ((matrix == 0) | (matrix == 1)).all():
             yield axis + 2, matrix
-        elif not torch.equal(rows := matrix.argmax(0), torch.arange(length)):
+        elif not torch.equal(rows := matrix.argmax(0), torch.arange(length, device="cpu")):
             yield axis + 2, rows

@@ -20,7 +20,7 @@ from normopt.formats.jax.operators.base import dtype_of
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 # A custom call names native code, or a Python callback. These are the ones that stand for plain arithmetic.
-_ARITHMETIC = r"shape_assertion|mhlo\.(?:topk|erf|tan)|stablehlo\.dynamic_(?:reduce_window|top_k)"
+_ARITHMETIC = r"shape_assertion|mhlo\.\w+|stablehlo\.dynamic_\w+|Eigh|Qr|ProductOfElementaryHouseholderReflectors"
 _LEAVES_XLA = re.compile(
     rf'hlo\.custom_call(?! @(?:{_ARITHMETIC})\()(?: @"?[\w.$]+)?|hlo\.(?:send|recv|infeed|outfeed)\b'
 )

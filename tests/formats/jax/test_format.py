@@ -66,7 +66,7 @@ def test_sizes_and_branches_follow_the_batch(tmp_path):
         rows = y.reshape(batch * 4, -1).view(batch * 8 // 2, -1)[:batch]
         rows = rows + torch.arange(batch)[:, None] / batch + rows.numel() - torch.ones(2 * batch + 1).sum()
         tokens = self.attention(*[F.interpolate(y, scale_factor=0.5).flatten(2).mT] * 3, need_weights=False)[0]
-        return rows, tokens, torch.cond(x.mean() > 0, torch.sin, torch.cos, (y,)), y.topk(2, 1).values
+        return rows, tokens, torch.cond(x.mean() > 0, torch.sin, torch.cos, (y,)), y.topk(2, 1).values * x.max().item()
 
     model = net(forward, conv=conv(), attention=nn.MultiheadAttention(8, 2, batch_first=True))
     program, written = exported(model, tmp_path)

@@ -74,5 +74,5 @@ def test_entries_agree_with_torch(start, tmp_path):
 def test_every_entry_has_a_case():
     """Sizes and control flow need a captured model, and are in test_format.py."""
     untested = {name for name in format.known() - set(CASES) if not name.startswith(("python.", "sym_"))}
-    assert untested == {"resize", "_assert_scalar"}
+    assert untested == {"resize", "_assert_scalar", "_local_scalar_dense"}
     assert {overload(name) for name in set(CASES) - format.known()} == resizing.RESIZERS

@@ -58,6 +58,22 @@ def _top(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = T
     return [lax.slice_in_dim(y, 0, k, axis=dim % x.ndim) for y in _sort(x, dim)]
 
 
+def _ranked(x: Array, k: Any, dim: int = -1, keepdim: bool = False) -> Sequence[Array]:
+    return [lax.index_in_dim(y, k - 1, dim % x.ndim, keepdim) for y in _sort(x, dim)]
+
+
+def _running_maximum(x: Array, dim: int) -> tuple[Array, Array]:
+    best = lax.cummax(x, dim % x.ndim)
+    places = jnp.where(x == best, lax.broadcasted_iota(jnp.int32, x.shape, dim % x.ndim), 0)
+    return best, lax.cummax(places, dim % x.ndim)
+
+
+def _search(edges: Array, x: Array, out_int32: bool = False, right: bool = False, side: str | None = None) -> Array:
+    """By counting the edges below each value, which needs no loop."""
+    edges = edges if edges.ndim == 1 else edges[..., None, :]
+    return (edges <= x[..., None] if right or side == "right" else edges < x[..., None]).sum(-1)
+
+
 def _scaling(normalization: int, forward: bool) -> str:
     """torch counts the half powers of the length that the result is divided by."""
     return ("backward", "ortho", "forward")[normalization if forward else 2 - normalization]
@@ -96,6 +112,12 @@ ENTRIES: Entries = {
     "_log_softmax": widened(lambda x, dim, half_to_float: jax.nn.log_softmax(x, dim)),
     "sort sort.stable": plain(_sort),
     "topk": plain(_top),
+    "kthvalue": plain(_ranked),
+    "median.dim": plain(lambda x, dim, keepdim=False: _ranked(x, (x.shape[dim] + 1) // 2, dim, keepdim)),
+    "cummax": plain(_running_maximum),
+    "logcumsumexp": widened(lambda x, dim: lax.cumlogsumexp(x, dim % x.ndim)),
+    "searchsorted.Tensor": plain(_search),
+    "bucketize.Tensor": plain(lambda x, edges, **options: _search(edges, x, **options)),
     "_fft_r2c": plain(_real_fft),
     "_fft_c2r": plain(_inverse_real_fft),
     "_fft_c2c": plain(_complex_fft),

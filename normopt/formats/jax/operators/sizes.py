@@ -42,6 +42,7 @@ ENTRIES: Entries = {
     "python.sym_float": plain(lambda size: size * 1.0),
     "sym_size.int": plain(lambda x, dim: x.shape[dim]),
     "sym_numel": plain(lambda x: math.prod(x.shape)),
+    "_local_scalar_dense": plain(lambda x: x.reshape(())),  # `.item()`: the number stays on the device
     "_assert_scalar": plain(_require),
     "python.cond": plain(_cond),
     "python.while_loop": plain(_while),

@@ -75,7 +75,7 @@ def _attention(
     scores = _product(call, functools.partial(jnp.einsum, "...qd,...kd->...qk"), query, key)
     scores *= query.shape[-1] ** -0.5 if scale is None else scale
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     if attn_mask is not None:
         scores = jnp.where(attn_mask, scores, -jnp.inf) if attn_mask.dtype == jnp.bool_ else scores + attn_mask
     shares = jax.nn.softmax(scores, -1)

@@ -22,7 +22,7 @@ def _over(function: Entry) -> Entry:
 
 
 def _variance(x: Array, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Array:
-    ddof = 1 if correction is None else correction
+    ddof: Any = 1 if correction is None else correction
     return _over(lambda x, **axes: jnp.var(x, ddof=ddof, **axes))(x, dim, keepdim)
 
 

@@ -75,7 +75,7 @@ class Written:
         if self.bf16_error is None:
             return probe
         rounding = {name: max(error, self.bf16_error) for name, error in probe.rounding.items()}
-        return replace(probe, dtype=torch.bfloat16, rounding=rounding)
+        return replace(probe, dtype=torch.bfloat16, rounding=rounding, rounded={})
 
     def open_axes(self) -> tuple[str, ...]:
         sides = ("height", "width") if self.any_resolution else (self.open_side,) if self.open_side else ()

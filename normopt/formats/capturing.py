@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from normopt import trees
@@ -46,9 +46,26 @@ def _export(subject: Subject, inputs: tuple[Tensor, ...], sizes: Sizes) -> Captu
     module, conditions = duplicate(subject.module, share_tensors=True), Conditions()  # it may keep what it sees
     if sizes:
         module.register_forward_pre_hook(lambda _, given: conditions.watch(given, names), prepend=True)
+    _forget_assignments(module)
     with torch.no_grad(), unchanged(module):
         program = torch.export.export(module, inputs, dynamic_shapes=shapes if sizes else None, strict=False)
     return Captured(program, sizes, conditions)
+
+
+def _forget_assignments(model: nn.Module) -> None:
+    """torch 2.9 refuses a model that keeps a tensor in an attribute, as a cache of anchors does. Later ones undo it."""
+    before: dict[nn.Module, dict[str, Any]] = {}
+
+    def note(*_: Any) -> None:
+        before.update({module: dict(vars(module)) for module in model.modules()})
+
+    def undo(*_: Any) -> None:
+        for module, attributes in before.items():
+            vars(module).clear()
+            vars(module).update(attributes)
+
+    model.register_forward_pre_hook(note, prepend=True)
+    model.register_forward_hook(undo)
 
 
 def capture(subject: Subject, axes: tuple[str, ...]) -> Captured:
@@ -102,7 +119,6 @@ def _is_constant(size: Any) -> bool:
 
 def _lift_conditions(captured: Captured, kept: list[Any]) -> None:
     """Make the program refuse only the sizes that break these guards."""
-    from torch.export.exported_program import _convert_guards_to_code
     from torch.utils._sympy.numbers import int_oo
     from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -110,7 +126,7 @@ def _lift_conditions(captured: Captured, kept: list[Any]) -> None:
     for symbol in guards.symbols.keys() & program.range_constraints.keys():
         program.range_constraints[symbol] = ValueRanges(2, int_oo)  # which lets 1 through too
     every, guards[:] = list(guards), kept
-    program._guards_code = _convert_guards_to_code(program.graph_module) if kept else []
+    program._guards_code = program._update(program.graph_module, program.graph_signature)._guards_code if kept else []
     guards[:] = every
 
 

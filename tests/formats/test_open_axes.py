@@ -90,7 +90,7 @@ def test_harmless_tests_on_the_batch_and_a_cache_leave_it_open(tmp_path):
 
     model = net(forward, conv=conv(), seen=None)
     report, runners = saved(model, tmp_path, ["onnx", "pt2", "torchscript"])
-    assert all(file.dynamic_batch for file in report.files)
+    assert all(file.dynamic_batch for file in report.files), report.notices
     for runner in runners:
         for batch in (1, 2, 70):
             assert_same(model, runner, images(batch, 16))

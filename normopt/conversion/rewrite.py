@@ -110,7 +110,7 @@ def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
     with lifted(model):
         rewritten = rewrite(model, *arguments)
     if not any(report.matches for report in rewritten.passes):
-        return dataclasses.replace(rewritten, model=model.eval())
+        return dataclasses.replace(rewritten, model=cast(model.eval(), arguments[2]))
     originals = [guard.original for guard in guards_in(model)]
     if any(original.edited() for original in originals):
         return rewritten

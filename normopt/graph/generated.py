@@ -18,6 +18,11 @@ def derive(kind: type[nn.Module], members: Members, *arguments: Any) -> type[nn.
     return build(base, {**steps, members: arguments})
 
 
+def without(kind: type[nn.Module], members: Members) -> type[nn.Module]:
+    base, steps = lineage(kind)
+    return build(base, {step: arguments for step, arguments in steps.items() if step is not members})
+
+
 def lineage(kind: type[nn.Module]) -> tuple[type[nn.Module], dict[Members, tuple[Any, ...]]]:
     """The class that can be imported, and the steps that lead from it to `kind`."""
     return vars(kind).get("_lineage", (kind, {}))

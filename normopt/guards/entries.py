@@ -1,18 +1,21 @@
 """Put a guard in front of a model's methods. They become attributes, so that its modules keep their classes."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 
+from normopt.graph import generated
 from normopt.graph.modules import shell
 from normopt.guards import tracers
 from normopt.guards.guard import Guard
+from normopt.layers import reporting
 
 # Hugging Face's names for writing a checkpoint that the original's class is to read.
 _SAVING = ("save_pretrained", "push_to_hub")
@@ -54,7 +57,7 @@ class Entry:
                 self.token, tuple(keywords), *args, *keywords.values()
             ):
                 return torch.compiler.disable(self._serve)(args, keywords)
-        elif _running.guard is not self.guard and not tracers.is_symbolic(args):
+        elif _running.guard is not self.guard and fx.Proxy not in map(type, args):
             return self._serve(args, keywords)
         return getattr(type(self.module), self.method)(self.module, *args, **keywords)
 
@@ -119,10 +122,15 @@ def guards_in(model: nn.Module) -> list[Guard]:
 def lifted(model: nn.Module, scripted: bool = False) -> Iterator[None]:
     """For an exporter, whose file holds one path, and is checked on that; unless it is `scripted`, and holds all."""
     held = [(m, {name: x for name, x in vars(m).items() if isinstance(x, Entry)}) for m in model.modules()]
+    kinds = {module: type(module) for module in model.modules()}
+    plain = functools.cache(lambda kind: generated.without(kind, reporting.members))
     try:
         for module, entries in held:
+            if reporting.members in generated.lineage(kinds[module])[1]:
+                module.__class__ = plain(kinds[module])
             vars(_bare(module)).update({name: x for name, x in entries.items() if scripted and type(x) is _Scriptable})
         yield
     finally:
         for module, entries in held:
             vars(module).update(entries)
+            object.__setattr__(module, "__class__", kinds[module])

@@ -1,14 +1,17 @@
 """Send each call of a converted model to its rewritten layers, or where they could be wrong, to the original's."""
 
+import copy
+import functools
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from normopt import trees
 from normopt.errors import CheckFailed, summary
+from normopt.graph import generated
 from normopt.graph.calls import Inputs, join, split
 from normopt.graph.dataflow import Home, Trace
 from normopt.graph.interceptor import Interceptor
@@ -22,6 +25,7 @@ from normopt.guards.signature import describe
 from normopt.guards.survey import Survey
 from normopt.guards.watch import Changes, Watch
 from normopt.host.progress import log
+from normopt.layers import reporting
 
 _MOST_ROUTES = 4096
 # After this many new signatures in a row, one is checked only when it comes again: a check costs more than a call.
@@ -62,6 +66,11 @@ class Guard:
         deciding, baked = survey.attributes()
         self.original.seal()
         self._evolving = evolving
+        derive = functools.cache(lambda kind: generated.derive(kind, reporting.members))
+        for module in survey.may_report():
+            if not hasattr(type(module), "_reports"):
+                module.__class__ = derive(type(module))
+            vars(module)["_modules"] = reporting.Children(module._modules) if module._modules else module._modules
         self._watch = Watch(
             self.original.model, deciding | baked, () if self._trains else survey.baked_tensors(constants)
         )
@@ -187,11 +196,13 @@ class Guard:
 
 
 def _spare(x: Any) -> Any:
-    """The check must not use up the caller's random numbers."""
-    return x.clone_state() if isinstance(x, torch.Generator) else x
+    """The check must not fill the caller's cache, or use up their random numbers."""
+    return x if isinstance(x, Tensor) or callable(x) else copy.deepcopy(x)
 
 
 def _laid_out(output: Any, contiguous: tuple[bool, ...]) -> Any:
+    if type(output) is Tensor:
+        return output.contiguous() if contiguous[0] else output
     tensors = trees.tensors(output)
     odd = {id(x) for x, wanted in zip(tensors, contiguous, strict=False) if wanted and not x.is_contiguous()}
     return trees.map_tensors(lambda x: x.contiguous() if id(x) in odd else x, output) if odd else output

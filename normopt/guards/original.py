@@ -17,6 +17,7 @@ from normopt.graph import generated
 from normopt.graph.computed_weights import is_wrapped, unwrapped
 from normopt.graph.dataflow import Refused
 from normopt.graph.modules import WEIGHT_HOOKS, cell_contents
+from normopt.layers.reporting import Reports
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
@@ -195,6 +196,7 @@ class Original:
             replaced[table, name] = x, replaced[table, name][1]
         else:
             (vars(module)[table] if table else vars(module))[name] = x
+            Reports.count += 1
 
 
 class _Assembly:

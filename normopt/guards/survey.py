@@ -42,6 +42,11 @@ class Survey:
         self.suspects = self._find_suspects()
         self.entries = {module: self._guarded(module) for module in original.attachable() if self._is_entry(module)}
 
+    def may_report(self) -> list[nn.Module]:
+        """Those whose code is replaced or passed over anyway. Tools that look for torch's layers need their classes."""
+        found = self._changed & self._original.attachable() - {self._original.model}
+        return [m for m in found if not (type(m).__module__.startswith("torch.") and "weight" in m._parameters)]
+
     def _kind(self, module: nn.Module) -> type[nn.Module]:
         return self._original.kinds.get(module, type(module))
 
@@ -129,7 +134,7 @@ class Survey:
 
     def _is_setting(self, module: nn.Module, name: str) -> bool:
         """An attribute that it has, or had, or takes from its class; or that its code asks whether it has."""
-        if name.startswith("__") or name in vars(nn.Module) or name in _TABLES:
+        if name.startswith(("__", "_reversed_padding")) or name in vars(nn.Module) or name in _TABLES:
             return False
         if ("", name) in self._original.replaced.get(module, {}) or name in vars(module):
             return True

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import fx
 from torch._subclasses import FakeTensor
 from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
@@ -40,7 +39,3 @@ def decide(route: Callable[..., T], module: Any, method: str, args: Any, keyword
 def concrete(shapes: tuple[Any, ...]) -> tuple[Any, ...]:
     """With the example's sizes in place of symbolic ones. `int` would fix them in the traced program."""
     return tuple(tuple(n.node.hint if isinstance(n, torch.SymInt) else n for n in shape) for shape in shapes)
-
-
-def is_symbolic(args: tuple[Any, ...]) -> bool:
-    return any(isinstance(x, fx.Proxy) for x in args)

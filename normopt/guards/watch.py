@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from normopt.graph.dataflow import Home
 from normopt.guards.original import HOOKS, is_ours
 from normopt.guards.signature import describe
+from normopt.layers.reporting import Children, Reports
 
 _SMALL = 4096  # elements of a baked tensor that are compared on each call
 
@@ -87,19 +88,23 @@ class _Glance:
 
     def __init__(self, changes: Changes, attributes: list[Home], children: Mapping[nn.Module, Any]) -> None:
         self.changes = changes
-        self._handles = RemovableHandle.next_id  # torch counts every hook that is registered
+        self._counts = RemovableHandle.next_id, Reports.count  # torch counts every hook that is registered
+        values = [vars(module).get(name) for module, name in attributes]
+        attributes = [(module, name) for module, name in attributes if not hasattr(type(module), "_reports")]
         self._holders, self._names = [vars(module) for module, _ in attributes], [name for _, name in attributes]
         self._values = list(map(dict.get, self._holders, self._names))
-        inner = {id(x): x if isinstance(x, list | dict | set) else getattr(x, "__dict__", None) for x in self._values}
+        inner = {id(x): x if isinstance(x, list | dict | set) else getattr(x, "__dict__", None) for x in values}
         self._containers = [x for x in inner.values() if isinstance(x, list | dict | set)]
-        self._containers += [module._modules for module, old in children.items() if old]
+        self._containers += [
+            module._modules for module, old in children.items() if old and type(module._modules) is not Children
+        ]
         self._containers += [vars(module)[table] for module in changes.hooked for table in HOOKS]
         self._contents = list(map(copy.copy, self._containers))
 
     def holds(self) -> bool:
         try:
             return (
-                self._handles == RemovableHandle.next_id
+                self._counts == (RemovableHandle.next_id, Reports.count)
                 and all(map(is_, map(dict.get, self._holders, self._names), self._values))
                 and self._containers == self._contents
             )

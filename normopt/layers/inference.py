@@ -1,10 +1,10 @@
 import warnings
 from typing import Self
 
-from torch import nn
+from normopt.layers.reporting import Reporting
 
 
-class ForInference(nn.Module):
+class ForInference(Reporting):
     """A layer of a model that no longer trains as its original does, and says so when asked to."""
 
     def train(self, mode: bool = True) -> Self:

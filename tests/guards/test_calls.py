@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -231,3 +232,14 @@ def test_a_scripted_file_holds_no_path_that_a_fold_breaks(tmp_path):
     model = randomise(nn.Sequential(Sized(), Clipped()))
     normopt.convert(model, (images(),), "onnx").save(tmp_path, ["torchscript"])
     assert_same(model, torch.jit.load(tmp_path / "model.torchscript.pt"), images(size=32))
+
+
+def test_the_check_uses_up_no_argument():
+    def forward(self, x, generator=None, memory=None):
+        if memory is not None:
+            memory.seen.append(len(x))
+        return self.bn(self.conv(x)) + (0 if generator is None else torch.rand((), generator=generator))
+
+    model, x, memory = net(forward, conv=conv(), bn=BN(8)), images(), types.SimpleNamespace(seen=[])
+    assert_agrees(model, converted(model).model, lambda m: m(x, torch.Generator().manual_seed(1), memory))
+    assert memory.seen == [2, 2]

@@ -160,3 +160,12 @@ def test_save_pretrained_writes_the_originals_layout():
 
     model = randomise(Published(conv(), BN(8)))
     torch.testing.assert_close(converted(model, "cpu").model.save_pretrained(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_layer_that_is_swapped_in_the_table_of_a_fused_block():
+    model, x = sample("resnet"), images(size=32)
+    module = converted(model, "cpu", x).model
+    assert_same(model, torch.compile(module, backend="eager", fullgraph=True), x)
+    for each in (model, module):
+        each.layer1[0]._modules["act2"] = nn.Tanh()
+    assert_same(model, module, x)

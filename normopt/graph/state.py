@@ -6,7 +6,7 @@ import operator
 import pickle
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 _LARGE = 4096  # elements of a parameter
 _ATOMS = {type(None), bool, int, float, str}
 _CONTAINERS = (dict, list, set, deque)
+_TABLES = {dict, OrderedDict, set}
 # What these packages' own objects remember (a logger's cache, a packed weight) is no part of what a model computes.
 _NOT_STATE = {*sys.stdlib_module_names, "torch", "normopt"}
 
@@ -31,15 +32,17 @@ def unchanged(*models: Any) -> Iterator[list[Any]]:
     That covers attributes, the contents of containers and helper objects, random generators, and the values of
     tensors. A large parameter is not copied: it is put back if it was replaced, but not if it was written in place.
     """
-    undos = list(_undos([model for model in models if isinstance(model, nn.Module | torch.Generator)]))
+    empty: list[Any] = []  # apart from the rest, for speed: each module has a dozen empty tables of hooks
+    undos = list(_undos([model for model in models if isinstance(model, nn.Module | torch.Generator)], empty))
     touched: list[Any] = []
     try:
         yield touched
     finally:
+        touched += [x for x in empty if x and _refill(x, ())]
         touched += [x for x, undo in undos if undo()]
 
 
-def _undos(pending: list[Any]) -> Iterator[tuple[Any, Undo]]:
+def _undos(pending: list[Any], empty: list[Any]) -> Iterator[tuple[Any, Undo]]:
     seen: set[int] = set()
     while pending:
         x = pending.pop()
@@ -47,8 +50,10 @@ def _undos(pending: list[Any]) -> Iterator[tuple[Any, Undo]]:
             continue
         seen.add(id(x))
         if isinstance(x, _CONTAINERS):
-            yield x, functools.partial(_refill, x, _contents(x) if x else ())
-            pending += x.values() if isinstance(x, dict) else x
+            yield x, functools.partial(_refill, x, _contents(x))
+            for item in x.values() if isinstance(x, dict) else x:
+                if (kind := type(item)) not in _ATOMS:
+                    (empty if kind in _TABLES and not item else pending).append(item)
         elif isinstance(x, Tensor):
             if _is_plain(x):
                 yield x, _tensor_undo(x)
@@ -69,8 +74,6 @@ def _contents(container: Any) -> tuple[Any, ...]:
 
 
 def _refill(container: Any, contents: tuple[Any, ...]) -> bool:
-    if not container and not contents:
-        return False
     if len(now := _contents(container)) == len(contents) and all(map(operator.is_, now, contents)):
         return False
     container.clear()
@@ -96,9 +99,10 @@ def _tensor_undo(x: Tensor) -> Undo:
     values = None if isinstance(x, nn.Parameter) and x.numel() > _LARGE else data.clone()
 
     def undo() -> bool:
-        if moved := (x.data_ptr(), x.shape, x.stride()) != (data.data_ptr(), data.shape, data.stride()):
+        if moved := x.device != data.device or not x.is_set_to(data):
             x.data = data
-        if values is None or torch.equal(data, values):  # a write through `.data` shows in no version
+        # By value, since a write through `.data` shows in no version.
+        if values is None or torch.equal(data, values) or data.allclose(values, 0, 0, equal_nan=True):
             return moved
         with torch.inference_mode(x.is_inference()):
             x.detach().copy_(values)

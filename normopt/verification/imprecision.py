@@ -12,7 +12,7 @@ from normopt.verification.captures import Capture, watchable
 from normopt.verification.compare import relative_error
 from normopt.verification.running import Call
 
-_GRADUAL = "builds that up layer by layer"
+_GRADUAL = "loses its precision little by little, over many layers"
 
 
 class _Overflow(TorchFunctionMode):

@@ -23,6 +23,7 @@ class Forgetless(nn.Module):
         self.register_buffer("grown", torch.zeros(2))
         self.plain, self.array = torch.zeros(2), np.zeros(2)
         self.count, self.first, self.history, self.window = 0, True, [], deque([0.0], maxlen=1)
+        self.seen = {}
         self.tracker, self.generators = Tracker(), (torch.Generator(), random.Random(0), np.random.default_rng(0))
 
     def forward(self):
@@ -37,12 +38,13 @@ class Forgetless(nn.Module):
         self.added = getattr(self, "added", 0) + 1
         del self.first
         self.history.append(1)
+        self.seen[len(self.seen)] = None
         self.window.append(self.window[0] + 1)
         self.tracker.tracks["ages"][0] += 1
         tensors = self.written, self.replaced, self.grown, self.plain, self.array, *self.linear.parameters()
         draws = float(torch.rand((), generator=self.generators[0])), *(g.random() for g in self.generators[1:])
         plain = self.count, self.added, len(self.history), self.window[0], self.tracker.tracks["ages"][0]
-        return [x.sum().item() for x in tensors], draws, plain
+        return [x.sum().item() for x in tensors], draws, plain, list(self.seen)
 
 
 def test_every_kind_of_state_is_put_back():
@@ -57,6 +59,7 @@ def test_every_kind_of_state_is_put_back():
 
 def test_tensors_that_were_not_written_keep_their_memory_and_version():
     model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64)).eval()
+    model.register_buffer("missing", torch.tensor(torch.nan))
     before = [(x.data_ptr(), x._version) for x in model.state_dict(keep_vars=True).values()]
     with unchanged(model):
         model(torch.randn(1, 64, 4, 4))

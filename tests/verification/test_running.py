@@ -93,5 +93,14 @@ def test_the_files_of_a_noisy_model_are_checked_again_without_the_model(tmp_path
     result = normopt.convert(noisy(DRAWS["randn_like"]), (images(),), "onnx")
     result.save(tmp_path / "out", formats=["onnx", "pt2", "torchscript"])
     for report in result.report, normopt.verify_bundle(tmp_path / "out"):
-        assert report.passed and all(file.dynamic_batch for file in report.files)
+        assert report.failures() == [] and all(file.dynamic_batch for file in report.files)
         assert [notice.split(":")[0] for notice in report.notices if "noise" in notice] == ["model.onnx"]
+
+
+def test_the_files_of_a_stateful_model_start_from_its_state_and_say_what_was_checked(tmp_path):
+    model, x = net(lambda s, x: s.body(x) * s.frames.add_(1), body=chain(conv(), BN(8))), images()
+    model.register_buffer("frames", torch.zeros(()))
+    result = normopt.convert(model, (x,))
+    result.save(tmp_path / "out", formats=["onnx", "pt2", "torchscript"])
+    assert result.model.frames == 0 and "first call only" in " ".join(result.report.notices)
+    torch.testing.assert_close(torch.jit.load(tmp_path / "out/model.torchscript.pt")(x), model(x))

@@ -65,9 +65,12 @@ def _jittered(x: Tensor) -> Tensor:
 
 def _remade(like: tuple[Any, ...], makers: list[Callable[[Tensor], Tensor]]) -> tuple[Any, ...]:
     supply = iter(makers)
-    return trees.map_tensors(
-        lambda x: make(x) if (make := next(supply)) and x.numel() and not x.is_complex() else x, like
-    )
+
+    def remade(x: Tensor) -> Tensor:
+        make = next(supply)
+        return make(x) if x.numel() and not x.is_complex() else x
+
+    return trees.map_tensors(remade, like)
 
 
 def make_probe(reference: Reference, like: tuple[Any, ...], number: int, stored: bool = True) -> Expected:

@@ -136,8 +136,8 @@ def compare(expected: Expected, output: Any, tolerance: Tolerance) -> list[Diffe
     for prefix in detections:
         if all(found[f"{prefix}{key}"].passed for key in ("boxes", "scores")):
             scores = found[name := f"{prefix}scores"]
-            problem, notice = unpartnered(expected.outputs, given, prefix, scores.tolerance)
-            found[name] = replace(scores, error=math.inf if problem else scores.error, problem=problem, notice=notice)
+            fault, notice = unpartnered(expected.outputs, given, prefix, scores.tolerance)
+            found[name] = replace(scores, error=math.inf if fault else scores.error, problem=fault, notice=notice)
     return list(found.values())
 
 

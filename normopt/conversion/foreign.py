@@ -103,7 +103,8 @@ class _Check:
             inputs = axes.resized(inputs, {"batch": self.fixed["batch"]})
         self.inputs = trees.fresh(inputs, dtype)
         file.arguments(model, self.inputs)
-        self.reference, self.function = Reference(model, dtype), file.as_function(model)
+        self.reference = Reference(model, dtype)
+        self.function: Any = file.as_function(model)
 
     def run(self, locate: bool) -> FileReport:
         file, tolerance = self.file, self.tolerance

@@ -39,7 +39,7 @@ class Captured:
 
 def _export(subject: Subject, inputs: tuple[Tensor, ...], sizes: Sizes) -> Captured:
     names = [{axis: name for axis, name in own.items() if name in sizes} for own in subject.axes.names]
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for x, own in zip(inputs, names, strict=True):
         if own:
             shapes[x] = dict.fromkeys(own, torch.export.Dim.AUTO)

@@ -55,7 +55,7 @@ class Conditions(list[Any]):
         decided = len(inner) < len(stack) and inner[-1][0].f_code.co_name in _CONVERSIONS
         self.found.append(Condition(guard, place(stack), decided))
 
-    def broken_at(self, points: list[Sizes]) -> Iterator[tuple[Condition, frozenset[int]]]:
+    def broken_at(self, points: Sequence[Sizes]) -> Iterator[tuple[Condition, frozenset[int]]]:
         """Each condition on the inputs' sizes, with the positions of the points that break it."""
         from torch.utils._sympy.printers import PythonPrinter
 

@@ -58,9 +58,10 @@ def _reduce(node: Any) -> bool:
     from onnxscript import ir
 
     given = node.inputs[1] if len(node.inputs) > 1 else None
-    if given is not None and (constant := ir.convenience.get_const_tensor(given)) is None:
+    constant = None if given is None else ir.convenience.get_const_tensor(given)
+    if given is not None and constant is None:
         return False
-    axes = [] if given is None else constant.numpy().reshape(-1).tolist()
+    axes = [] if constant is None else constant.numpy().reshape(-1).tolist()
     if not _drop_defaults(node, noop_with_empty_axes=0) and not axes:
         return False
     attributes = {**node.attributes, **({"axes": axes} if axes else {})}

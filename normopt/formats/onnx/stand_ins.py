@@ -83,8 +83,10 @@ def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
     edges = torch.arange(count + 1, device=x.device) * size
     starts, ends = edges[:-1, None] // count, (edges[1:, None] + count - 1) // count
     places = starts + torch.arange((size + count - 1) // count + 1, device=x.device)
-    inside = (places < ends)[(..., *(None,) * (x.dim() - 1 - axis))]
-    return x[(*(slice(None),) * axis, torch.minimum(places, ends - 1))], inside
+    trailing: Any = (None,) * (x.dim() - 1 - axis)
+    before: Any = (slice(None),) * axis
+    inside = (places < ends)[(..., *trailing)]
+    return x[(*before, torch.minimum(places, ends - 1))], inside
 
 
 def _average_pool(x: Tensor, counts: list[int]) -> Tensor:

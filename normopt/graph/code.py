@@ -49,14 +49,16 @@ def switches_gradients(module: nn.Module) -> bool:
     return bool(names & {"no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "apply"})
 
 
-def _computes(method: FunctionType) -> bool:
-    """Whether a user's method takes an argument and returns something other than weights, unlike a setter."""
-    function = inspect.unwrap(method)
-    if is_library(method.__module__ or "") or function.__code__.co_argcount < 2 or names_used(method)[0] & _REFLECTION:
-        return False
-    steps = list(dis.get_instructions(function))
+def answers(method: FunctionType) -> bool:
+    """Whether it takes an argument and returns something, unlike a setter."""
+    steps = list(dis.get_instructions(function := inspect.unwrap(method)))
     returned = [before for before, step in itertools.pairwise(steps) if step.opname == "RETURN_VALUE"]
-    return any(step.opname != "LOAD_CONST" and step.argval != "self" for step in returned)
+    return function.__code__.co_argcount > 1 and any(x.opname != "LOAD_CONST" and x.argval != "self" for x in returned)
+
+
+def _computes(method: FunctionType) -> bool:
+    """Whether a user's method answers with something other than weights."""
+    return not is_library(method.__module__ or "") and not names_used(method)[0] & _REFLECTION and answers(method)
 
 
 def entry_methods(module: nn.Module) -> list[str]:

@@ -184,6 +184,7 @@ class Trace:
 
     ops: list[Op] = field(default_factory=list)  # those that touch an activation, in order
     frames: list[Frame] = field(default_factory=list)
+    draws: bool = False  # whether it may have drawn random numbers
     caller: Frame | None = None  # holds the steps of a method other than `forward`
     state: dict[int, list[Value]] = field(default_factory=dict)  # by id() of each parameter or buffer that was used
     attributes: dict[nn.Module, list[Value]] = field(default_factory=dict)  # plain tensor attributes

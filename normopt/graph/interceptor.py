@@ -292,6 +292,7 @@ class Interceptor(TorchFunctionMode):
 
     def _connect(self, op: Op, tensors: list[Tensor], made: list[Tensor], written: list[Tensor]) -> None:
         constant = not op.activations and op.name not in _RANDOM
+        self.trace.draws |= op.name in _RANDOM or any(word in op.name for word in ("dropout", "rrelu", "gumbel"))
         changed = {id(tensor) for tensor in written}
         # An op that hands back its argument, as dropout does in eval mode, has not read it.
         untouched = {id(tensor) for tensor in made} & {id(tensor) for tensor in tensors} - changed

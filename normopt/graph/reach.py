@@ -1,5 +1,6 @@
 """Which modules a piece of code can get hold of, on any path: it has to name them."""
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -41,7 +42,7 @@ def _mentions(instructions: Iterable[dis.Instruction]) -> Mentions:
             called.add(step.argval)
         elif isinstance(step.argval, CodeType):
             nested |= _mentions(dis.get_instructions(step.argval))
-        elif step.opname in ("LOAD_ATTR", "LOAD_SUPER_ATTR", "LOAD_GLOBAL"):
+        elif step.opname in ("LOAD_ATTR", "LOAD_SUPER_ATTR", "LOAD_GLOBAL", "STORE_ATTR"):
             other.add(step.argval)
             tests |= {step.argval} & {"isinstance", "type"} if step.opname == "LOAD_GLOBAL" else set()
         elif type(step.argval) is str and step.opname == "LOAD_CONST" and step.argval.isidentifier():
@@ -52,8 +53,17 @@ def _mentions(instructions: Iterable[dis.Instruction]) -> Mentions:
 
 @functools.lru_cache(maxsize=4096)
 def in_function(function: FunctionType) -> Mentions:
-    """What one function names itself."""
-    return _mentions(dis.get_instructions(getattr(inspect.unwrap(function), "__code__", function.__code__)))
+    """What one function names itself, or in the functions that it closes over."""
+    inner = inspect.unwrap(function)
+    inner = inner if isinstance(inner, FunctionType) else function
+    codes = [f.__code__ for f in (inner, *_closed_over(inner))]
+    return _mentions(itertools.chain.from_iterable(map(dis.get_instructions, codes)))
+
+
+def _closed_over(function: FunctionType) -> Iterator[FunctionType]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            yield from [cell.cell_contents] if isinstance(cell.cell_contents, FunctionType) else []
 
 
 def _definitions(kind: type, name: str) -> Iterator[FunctionType]:

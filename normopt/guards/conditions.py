@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from normopt.graph import reach
 from normopt.graph.dataflow import RETURNED, Frame, Home, Op, Trace, Value
 from normopt.graph.recording import Recording
 
@@ -40,6 +41,14 @@ class Ledger:
     def is_altered(self, module: nn.Module) -> bool:
         """Whether it takes or gives other tensors than the original's module does."""
         return module in self.passes
+
+    def is_at_risk(self, module: nn.Module, mentions: reach.Mentions, live: Callable[..., Any] = lambda x: x) -> bool:
+        """Whether this code of the module can get hold of an altered layer, or of a weight that is replaced."""
+        return any(
+            self.is_altered(live(inner))
+            or (opened and any((live(inner), name) in self.lost for name in mentions.other))
+            for inner, opened in reach.within_reach(module, mentions).items()
+        )
 
 
 class Facts:
@@ -126,6 +135,9 @@ class Facts:
                 labels |= dict.fromkeys(step.outputs, label)
         if any(value in labels for value in frame.outputs) or (own and module in ledger.outputs):
             yield fact(frame.outputs, ("returned by", self._path(module), own), module)
+        held = [value for value in frame.held if value in labels]
+        if frame.branch and (held or ledger.is_at_risk(frame.module, frame.at_stake, self._live)):
+            yield fact(held, frame.branch, module)  # the next call's data may choose another path
         if strays := _strays(frame, labels):
             yield fact(strays, "strays", module)
 

@@ -11,10 +11,12 @@ import torch
 from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 
+from normopt import trees
 from normopt.graph import generated
 from normopt.graph.modules import shell
 from normopt.guards import tracers
 from normopt.guards.guard import Guard
+from normopt.guards.original import Attachment
 from normopt.layers import reporting
 
 # Hugging Face's names for writing a checkpoint that the original's class is to read.
@@ -29,7 +31,7 @@ _running = _Running()
 _entries: "weakref.WeakValueDictionary[int, Entry]" = weakref.WeakValueDictionary()
 
 
-class Entry:
+class Entry(Attachment):
     """One guarded method of one module."""
 
     def __init__(self, guard: Guard, module: nn.Module, method: str) -> None:
@@ -78,6 +80,13 @@ def _is_clear(token: int, names: tuple[str, ...], *values: Any) -> bool:
         return entry.guard.route(entry.module, entry.method, values[:split], keywords, False).obstacle is None
 
 
+class _OnTensors(Entry):
+    """For a method that could run layers, but may as well be there to change them."""
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return (super().__call__ if trees.tensors((args, keywords)) else self.__wrapped__)(*args, **keywords)
+
+
 class _Saving(Entry):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         return self.guard.save(self.module, self.method, args, keywords)
@@ -107,6 +116,7 @@ def _bare(module: nn.Module) -> nn.Module:
 def install(guard: Guard) -> None:
     for module, methods in guard.entries.items():
         kinds: dict[str, type[Entry]] = dict.fromkeys(methods, Entry)
+        kinds |= dict.fromkeys(guard.others if module is guard.original.model else (), _OnTensors)
         kinds |= {name: _Saving for name in _SAVING if hasattr(module, name)}
         kinds |= {"__prepare_scriptable__": _Scriptable, "_replicate_for_data_parallel": _Replicating}
         for name, kind in kinds.items():

@@ -15,7 +15,6 @@ from normopt.graph import generated
 from normopt.graph.calls import Inputs, join, split
 from normopt.graph.dataflow import Home, Trace
 from normopt.graph.interceptor import Interceptor
-from normopt.graph.modules import seeded
 from normopt.guards import tracers
 from normopt.guards.checkpoints import Checkpoints
 from normopt.guards.conditions import Fact, Facts, Ledger
@@ -37,6 +36,7 @@ class Route(NamedTuple):
 
     obstacle: Obstacle | None = None
     contiguous: tuple[bool, ...] = ()  # whether the original returns each of its tensors so
+    repeatable: bool = False  # whether a call that fails halfway has changed nothing
 
 
 class Guard:
@@ -46,6 +46,7 @@ class Guard:
         survey = Survey(original, ledger, before, after, trains)
         facts = [Facts(trace, ledger, lambda module: module, self.paths.get) for trace in before]
         self._known: set[Fact] = {fact for found in facts for fact in found.found}
+        self.others = survey.other_methods()
         self.entries, self._suspects = survey.entries, survey.suspects
         self._minding_sizes = set(filter(survey.minds_sizes, survey.suspects))
         self._survey: tuple[Survey, set[Home]] | None = survey, set().union(*(found.constants for found in facts))
@@ -57,7 +58,6 @@ class Guard:
         self._met: set[Hashable] = set()
         self._misses = 0
         self._told: set[str] = set()
-        self._state: tuple[Changes | None, Hashable, Obstacle | None] = None, (), None
 
     def arm(self, seen: list[tuple[Inputs, Trace]], evolving: frozenset[Home]) -> None:
         """Take the model as it is now for the converted one. `seen` are recorded calls, which need no check."""
@@ -76,6 +76,7 @@ class Guard:
         )
         self._obstacles = Obstacles(self.original, self._ledger, self._watch, baked, survey.bypassed)
         Checkpoints(self.original).install()
+        self._state: tuple[Changes, Hashable, Obstacle | None] = self._watch.changes(), frozenset(), None
         for inputs, trace in seen:
             args, keywords, method = split(inputs)
             key, shapes = self._signature(self.original.model, method, args, keywords, frozenset())
@@ -94,7 +95,9 @@ class Guard:
     ) -> Route:
         frames = (*trace.frames, trace.caller)
         sized = any(frame and frame.reads_sizes and live(frame.module) in self._minding_sizes for frame in frames)
-        route = Route(obstacle, tuple(value.contiguous for value in trace.outputs) if self._relays else ())
+        given = (v for op in trace.ops for v in op.inputs if v.producer is None and not v.constant)
+        repeatable = not (trace.written or self._evolving or any(value.memory.writes for value in given))
+        route = Route(obstacle, tuple(value.contiguous for value in trace.outputs) if self._relays else (), repeatable)
         if len(self._routes) > _MOST_ROUTES:
             self._routes, self._met = {}, set()
         self._routes |= {key: None, (key, shapes): route} if sized or obstacle else {key: route}
@@ -104,7 +107,7 @@ class Guard:
         """`traced` says that the tensors hold no numbers, so that nothing can be checked."""
         changes = self._watch.changes(traced)
         if changes is not self._state[0]:
-            if self._state[0] is not None and changes.children != self._state[0].children:
+            if changes.children != self._state[0].children:
                 self._routes = {}
             self._state = changes, frozenset(changes.attributes.items()), self._obstacles.among(changes)
         _, state, obstacle = self._state
@@ -118,6 +121,8 @@ class Guard:
         self._misses += 1
         if traced:
             return Route(Obstacle("it is traced in a form that has not been checked; call it that way once first"))
+        if any(map(_is_callback, (*args, *keywords.values()))):
+            return Route(Obstacle("it is given a function, which a check would call a second time"))
         if self._misses > _PATIENCE and (key, shapes) not in self._met and not self.original.edited():
             self._met.add((key, shapes))
             return Route(Obstacle("its shapes, options or attributes are new on every call"))
@@ -126,8 +131,9 @@ class Guard:
     def _check(self, module: nn.Module, inputs: Inputs, key: Hashable, shapes: Any) -> Route:
         """Record this call on the original, to one side, and test the rewrites' conditions on it."""
         for hooks in (False, True):  # a hook should not see the call twice, unless the model needs it
-            with self.original.assembled(module, hooks) as twins, seeded():
-                twin = twins[module]
+            with self.original.assembled(module, hooks, split(inputs)[2]) as twins:
+                twin, generators = twins[module], [torch.default_generator, *torch.cuda.default_generators]
+                states = [generator.get_state() for generator in generators]
                 try:
                     trace = Interceptor(twin, {(twins.get(m, m), name) for m, name in self._evolving}).run(
                         twin, trees.map_leaves(_spare, inputs)
@@ -135,6 +141,9 @@ class Guard:
                 except Exception as error:
                     cause = summary(error)
                     continue
+            if trace.draws:  # not otherwise, as other threads may have drawn meanwhile
+                for generator, state in zip(generators, states, strict=True):
+                    generator.set_state(state)
             modules = {twin: module for module, twin in twins.items()}
             live = lambda twin: modules.get(twin, twin)  # noqa: E731, B023
             facts = Facts(trace, self._ledger, live, self.paths.get).found
@@ -153,7 +162,7 @@ class Guard:
             output = fast(*args, **keywords)
         except (RuntimeError, AttributeError, TypeError, AssertionError) as error:
             # Such as a `.view` in channels_last on a path that the data chose. These are loud, so they need no check.
-            if isinstance(error, torch.OutOfMemoryError) or self.original.edited():
+            if isinstance(error, torch.OutOfMemoryError) or not route.repeatable or self.original.edited():
                 raise
             cause = summary(error)
         else:
@@ -189,10 +198,22 @@ class Guard:
         if obstacle.warning or edited is not None:
             warnings.warn(obstacle.text() + "." if obstacle.warning else cause, stacklevel=1)
             return False
+        if obstacle.doubt:
+            warnings.warn(obstacle.doubt, stacklevel=1)
+        if torch.is_grad_enabled() and not self._trains and self.original.wants_gradients():
+            warnings.warn(f"The rewritten weights get no gradients from this call: {obstacle.text()}.", stacklevel=1)
         if obstacle.cause not in self._told:
             self._told.add(obstacle.cause)
             log.warning(f"normopt: this call runs the original's layers, at their speed: {obstacle.text()}.")
         return True
+
+
+def _is_callback(x: Any) -> bool:
+    return (
+        callable(x)
+        and not isinstance(x, nn.Module | type)
+        and not str(getattr(x, "__module__", "")).startswith("torch")
+    )
 
 
 def _spare(x: Any) -> Any:

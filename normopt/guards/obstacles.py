@@ -1,5 +1,6 @@
 """What can stand between a call and the rewritten layers, and what to tell the user about it."""
 
+import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ class Obstacle:
     exclude: str | None = None  # the module whose exclusion lifts it
     certain: bool = False  # whether the rewritten layers would give a wrong result, and not just a hook a wrong view
     warning: bool = False  # the original's layers cannot serve either: the call goes on, and the user is warned
+    doubt: str | None = None  # what the original's layers take for granted, which the user is warned of
 
     def text(self) -> str:
         way_out = f"; convert with exclude=[{self.exclude!r}] (--exclude) to lift this" if self.exclude else ""
@@ -63,7 +65,9 @@ class Obstacles:
                     )
                     return Obstacle(cause, warning=True)
                 if ledger.is_altered(child) or child in self._bypassed or parent in ledger.recoded:
-                    return self._at(child, f"{self._rewrite(child)}, which has been replaced since")
+                    found = self._at(child, f"{self._rewrite(child)}, which has been replaced since")
+                    doubt = f"{found.cause}. The new layer must not be made from its weights, which hold a fold."
+                    return dataclasses.replace(found, doubt=doubt if holds_folds and ledger.is_altered(child) else None)
         for module, name in (*baked, *changes.tensors):
             return self._at(module, f"{self._rewrite(module)} for the `{name}` that it had then", certain=True)
         for module in changes.hooked:

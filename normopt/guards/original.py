@@ -31,9 +31,16 @@ class Absent:
     """The content of a slot that is not there. A class, so that it is still itself after pickling."""
 
 
+class Attachment:
+    """A guard's stand-in for a method of a module."""
+
+    module: nn.Module
+    method: str
+
+
 def is_ours(x: Any) -> bool:
-    """Whether a hook or an attribute is normopt's own."""
-    return str(getattr(x, "__module__", "")).startswith("normopt.") and not isinstance(x, nn.Module)
+    """Whether a hook is normopt's own."""
+    return str(getattr(x, "__module__", "")).startswith("normopt.")
 
 
 def slots(module: nn.Module) -> dict[Slot, Any]:
@@ -144,6 +151,12 @@ class Original:
                     del replaced[table, name]
         self._samples = {(module, slot): _sample(slots(module)[slot]) for module, slot in self.rewritten_tensors()}
 
+    def wants_gradients(self) -> bool:
+        return any(
+            getattr(vars(module)[table or "_buffers"].get(name), "requires_grad", False)
+            for module, (table, name) in self._samples
+        )
+
     def edited(self) -> nn.Module | None:
         """A module whose rewritten weights have since been changed, so that the original's no longer go with them."""
         for (module, (table, name)), old in () if torch.compiler.is_exporting() else self._samples.items():
@@ -157,10 +170,10 @@ class Original:
         return None
 
     @contextlib.contextmanager
-    def assembled(self, root: nn.Module, hooks: bool = True) -> Iterator[dict[nn.Module, nn.Module]]:
+    def assembled(self, root: nn.Module, hooks: bool = True, method: str = "") -> Iterator[dict[nn.Module, nn.Module]]:
         """The original of each module under `root`. What these store in themselves reaches the converted ones."""
         assembly = _Assembly(self, hooks)
-        assembly.twin(root)
+        vars(assembly.twin(root)).pop(method, None)  # a wrapper around the method that is called has already run
         start = {module: slots(twin) for module, twin in assembly.twins.items() if twin is not module}
         first_new_hook = RemovableHandle.next_id
         try:
@@ -175,7 +188,7 @@ class Original:
                         self._store(module, table, name, x)
 
     def call(self, module: nn.Module, method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        with self.assembled(module) as twins:
+        with self.assembled(module, method=method) as twins:
             return getattr(twins[module], method)(*args, **keywords)
 
     def restore(self) -> None:
@@ -202,6 +215,8 @@ class Original:
 class _Assembly:
     def __init__(self, original: Original, hooks: bool) -> None:
         self._original, self._hooks = original, hooks
+        self._gradients = original.wants_gradients() and not torch.jit.is_tracing()
+        self._open: set[FunctionType] = set()
         self.twins: dict[nn.Module, nn.Module] = {}
         self._like, self._in_model = _first_float(original.model), set(original.model.modules())
 
@@ -216,7 +231,7 @@ class _Assembly:
         for table in (*TENSORS, "_modules"):
             state[table] = {}
         for (table, name), x in self._slots(module).items():
-            if x is not Absent and not is_ours(x):
+            if x is not Absent and not isinstance(x, Attachment):
                 (state[table] if table else state)[name] = self._bound(x)
         for table in (*HOOKS, "_state_dict_hooks", "_load_state_dict_pre_hooks"):
             for key, hook in list(state[table].items()):
@@ -237,6 +252,8 @@ class _Assembly:
         for slot, (old, given) in replaced.items():
             if given is Tensor or same(found.get(slot, Absent), given):  # or else the user has set it since
                 found[slot] = self._placed(old)
+                if slot[0] == "_parameters" and isinstance(old, Tensor) and old.is_floating_point() and self._gradients:
+                    found[slot] = found[slot].detach().requires_grad_()  # so that a backward pass gets to a hook
         return {slot: found[slot] for slot in (*replaced, *found)} if module in self._original.kinds else found
 
     def _placed(self, x: Any) -> Any:
@@ -253,17 +270,24 @@ class _Assembly:
             return type(x)(map(self._bound, x))
         if type(x) is dict and any(isinstance(item, nn.Module) for item in x.values()):
             return {key: self._bound(item) for key, item in x.items()}
+        if isinstance(x, Attachment):
+            return MethodType(getattr(type(self.twin(x.module)), x.method), self.twin(x.module))
         if isinstance(x, MethodType) and isinstance(x.__self__, nn.Module):
-            return MethodType(x.__func__, self.twin(x.__self__))
-        if isinstance(x, FunctionType) and x.__closure__:
-            cells = tuple(self._cell(cell) for cell in x.__closure__)
-            function = FunctionType(x.__code__, x.__globals__, x.__name__, x.__defaults__, cells)
+            twin, is_own = self.twin(x.__self__), getattr(type(x.__self__), x.__name__, None) is x.__func__
+            return MethodType(getattr(type(twin), x.__name__, x.__func__) if is_own else self._bound(x.__func__), twin)
+        if type(x) is functools.partial:
+            return functools.partial(self._bound(x.func), *map(self._bound, x.args), **x.keywords)
+        if isinstance(x, FunctionType) and (x.__closure__ or x.__defaults__) and x not in self._open:
+            self._open.add(x)  # a function may close over itself
+            cells, defaults = tuple(map(self._cell, x.__closure__ or ())), tuple(map(self._bound, x.__defaults__ or ()))
+            self._open.remove(x)
+            function = FunctionType(x.__code__, x.__globals__, x.__name__, defaults, cells)
             function.__kwdefaults__ = x.__kwdefaults__
             return function
         return x
 
     def _cell(self, cell: CellType) -> CellType:
-        return CellType(self.twin(x)) if isinstance(x := cell_contents(cell), nn.Module) else cell
+        return cell if (bound := self._bound(x := cell_contents(cell))) is x else CellType(bound)
 
 
 def _for_module(hook: Callable[..., Any], module: nn.Module, twin: nn.Module, *arguments: Any) -> Any:

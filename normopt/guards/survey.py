@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from normopt.graph import code, generated, reach
 from normopt.graph.dataflow import Frame, Home, Trace
-from normopt.graph.hazards import FEATURE_EXTRACTORS
 from normopt.guards.conditions import Ledger
 from normopt.guards.original import Original
 
@@ -62,6 +61,16 @@ class Survey:
         steps = () if module is self._original.model else reach.from_methods(self._kind(module), "forward").names
         return [name for name in self._methods(module) if name == "forward" or name not in steps]
 
+    def other_methods(self) -> list[str]:
+        """The model's other public methods that could get at an altered tensor."""
+        model = self._original.model
+        return [
+            name
+            for name, method in code.methods(model).items()
+            if not name.startswith("_") and not hasattr(nn.Module, name) and name not in self._methods(model)
+            if code.answers(method) and self._ledger.is_at_risk(model, reach.from_methods(self._kind(model), name))
+        ]
+
     def _mentions(self, module: nn.Module) -> reach.Mentions:
         """Of the original's code."""
         return reach.from_methods(self._kind(module), *self._methods(module))
@@ -88,12 +97,13 @@ class Survey:
         marked = {*ledger.passes, *(module for module, _ in ledger.lost)}
         suspects = {*ledger.inputs, *ledger.recoded}
         for module in set().union(*map(self._ancestors, marked)):
+            if ledger.is_at_risk(module, self._mentions(module)):
+                suspects.add(module)
+        for module in set().union(*map(self._ancestors, suspects)):  # as in `self.block.raw = raw`
             mentions = self._mentions(module)
             for inner, opened in reach.within_reach(module, mentions).items():
-                if ledger.is_altered(inner) or (
-                    opened and any((inner, name) in ledger.lost for name in mentions.other)
-                ):
-                    suspects.add(module)
+                shared = opened and inner in suspects and mentions.other & self._mentions(inner).other - {"training"}
+                suspects |= {module} if any(self._is_setting(inner, name) for name in shared or ()) else set()
         return suspects.union(*(self._ancestors(module) for module in suspects if self._takes_options(module)))
 
     def _is_entry(self, module: nn.Module) -> bool:
@@ -102,7 +112,7 @@ class Survey:
             return True
         if module not in self._frames or not module._modules or self._ledger.is_altered(module):
             return False
-        named = any(module is self._original.model._modules.get(name) for name in FEATURE_EXTRACTORS)
+        named = module in self._original.model._modules.values()  # as in `model.features(x)`
         several = len(self._guarded(module)) > 1 and any(inner in self.suspects for inner in module.modules())
         return named or several or self.is_open(module)
 
@@ -130,6 +140,13 @@ class Survey:
             if module in self.suspects and (module not in self._ledger.recoded or self._children(module)):
                 deciding |= {(module, name) for name in names}
                 deciding |= {(module, "forward")} if module._modules and kind is not nn.Sequential else set()
+            if module in self.suspects and module not in self._ledger.recoded:  # as in `if self.head.raw:`
+                for inner, opened in reach.within_reach(module, self._mentions(module)).items():
+                    deciding |= {
+                        (inner, name)
+                        for name in own - {"training"}
+                        if opened and name in vars(inner) and name not in _TABLES
+                    }
         return deciding - baked, baked
 
     def _is_setting(self, module: nn.Module, name: str) -> bool:

@@ -1,7 +1,8 @@
 """Notice, at little cost to each call, what has been done to a converted model: attributes, children and hooks."""
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import is_
 from typing import Any
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from normopt.graph.dataflow import Home
-from normopt.guards.original import HOOKS, is_ours
-from normopt.guards.signature import describe
+from normopt.guards.original import HOOKS, Attachment, is_ours
+from normopt.guards.signature import DEEPEST, describe, members_of
 from normopt.layers.reporting import Children, Reports
 
 _SMALL = 4096  # elements of a baked tensor that are compared on each call
@@ -22,10 +23,23 @@ def hook_keys(module: nn.Module) -> set[int]:
     return {key for table in HOOKS for key, hook in vars(module)[table].items() if not is_ours(hook)}
 
 
+def _setting(module: nn.Module, name: str) -> Any:
+    return vars(module).get(name, None if name == "forward" else getattr(type(module), name, None))
+
+
+def _containers(x: Any, depth: int = 0) -> Iterator[Any]:
+    """The lists, dicts and sets within an attribute, such as those of a config object."""
+    x = x if isinstance(x, list | dict | set | tuple) else members_of(x) or None
+    if x is not None and depth < DEEPEST:
+        yield from () if isinstance(x, tuple) else [x]
+        for item in x.values() if isinstance(x, dict) else x:
+            yield from () if isinstance(item, int | float | str) else _containers(item, depth + 1)
+
+
 def described(module: nn.Module, name: str) -> Hashable:
     shapes: list[Any] = []
-    x = vars(module).get(name)
-    return describe(None if is_ours(x) else x, shapes), *shapes
+    x = _setting(module, name)
+    return describe(None if isinstance(x, Attachment) else x, shapes), *shapes
 
 
 def _some_values(module: nn.Module, name: str) -> Tensor | None:
@@ -89,12 +103,14 @@ class _Glance:
     def __init__(self, changes: Changes, attributes: list[Home], children: Mapping[nn.Module, Any]) -> None:
         self.changes = changes
         self._counts = RemovableHandle.next_id, Reports.count  # torch counts every hook that is registered
-        values = [vars(module).get(name) for module, name in attributes]
+        values = {id(x): x for x in itertools.starmap(_setting, attributes)}
+        inherited = {(type(m), name) for m, name in attributes if name not in vars(m) and name != "forward"}
+        self._kinds, self._shared = [kind for kind, _ in inherited], [name for _, name in inherited]
+        self._defaults = list(map(getattr, self._kinds, self._shared, itertools.repeat(None)))
         attributes = [(module, name) for module, name in attributes if not hasattr(type(module), "_reports")]
         self._holders, self._names = [vars(module) for module, _ in attributes], [name for _, name in attributes]
         self._values = list(map(dict.get, self._holders, self._names))
-        inner = {id(x): x if isinstance(x, list | dict | set) else getattr(x, "__dict__", None) for x in values}
-        self._containers = [x for x in inner.values() if isinstance(x, list | dict | set)]
+        self._containers = [found for x in values.values() for found in _containers(x)]
         self._containers += [
             module._modules for module, old in children.items() if old and type(module._modules) is not Children
         ]
@@ -106,6 +122,7 @@ class _Glance:
             return (
                 self._counts == (RemovableHandle.next_id, Reports.count)
                 and all(map(is_, map(dict.get, self._holders, self._names), self._values))
+                and all(map(is_, map(getattr, self._kinds, self._shared, itertools.repeat(None)), self._defaults))
                 and self._containers == self._contents
             )
         except (RuntimeError, ValueError):  # another tensor or array is in one of them

@@ -243,3 +243,40 @@ def test_the_check_uses_up_no_argument():
     model, x, memory = net(forward, conv=conv(), bn=BN(8)), images(), types.SimpleNamespace(seen=[])
     assert_agrees(model, converted(model).model, lambda m: m(x, torch.Generator().manual_seed(1), memory))
     assert memory.seen == [2, 2]
+
+
+def test_a_branch_on_the_data_that_only_a_new_option_leads_to():
+    model = net(lambda s, x, top=0: s.conv(x) if top and x.max() > top else s.bn(s.conv(x)), conv=conv(), bn=BN(8))
+    module = converted(model).model
+    for x in (images(), images() * 20):
+        assert_agrees(model, module, lambda m, x=x: m(x, top=9))
+
+
+def test_an_option_that_is_handed_down_in_an_attribute():
+    def forward(self, x, raw=0):
+        self.block.raw = raw
+        return self.block(x)
+
+    block = net(lambda s, x: s.conv(x) if s.raw else s.bn(s.conv(x)), conv=conv(), bn=BN(8), raw=0)
+    model, x = net(forward, block=block), images()
+    module = converted(model).model
+    for raw in (0, 1, 0):
+        assert_agrees(model, module, lambda m, raw=raw: m(x, raw))
+
+
+def test_a_method_that_reaches_into_a_child():
+    model, x = net(lambda s, x: s.body(x), body=net(lambda s, x: s.bn(s.conv(x)), conv=conv(), bn=BN(8))), images()
+    type(model).stem = lambda s, x: s.body.conv(x)
+    assert_agrees(model, converted(model).model, lambda m: m.stem(x))
+
+
+def test_a_callback_is_called_once():
+    model, seen = net(lambda s, x, tell=id: s.bn(s.conv(x)) + 0 * bool(tell(1)), conv=conv(), bn=BN(8)), []
+    converted(model).model(images(), seen.append)
+    assert seen == [1]
+
+
+def test_a_view_that_only_an_option_leads_to():
+    model = net(lambda s, x, flat=False: s.conv(x).view(2, -1) if flat else s.conv(x), conv=conv())
+    x = images()
+    assert_agrees(model, normopt.convert(model, (x,)).model, lambda m: m(x, flat=True))

@@ -1,6 +1,9 @@
 """What is done to a converted module must have the effect that it has on the original, or be refused aloud."""
 
 import copy
+import dataclasses
+import functools
+import types
 import warnings
 
 import pytest
@@ -92,7 +95,8 @@ def test_a_layer_that_took_a_fold_is_replaced():
     model = chain(conv(), nn.ReLU(), BN(8), nn.Flatten(), nn.Linear(1152, 4))
     module = converted(model).model
     model[4] = module[4] = nn.Linear(1152, 7)
-    assert_same(model, module, images())
+    with pytest.warns(UserWarning, match="must not be made from its weights"):
+        assert_same(model, module, images())
     module[4] = nn.Linear(1152, 4)  # which could as well have been made from the folded one
     with pytest.warns(UserWarning, match="fold-bn has rewritten 4 to do a neighbour's work"):
         module(images())
@@ -169,3 +173,77 @@ def test_a_layer_that_is_swapped_in_the_table_of_a_fused_block():
     for each in (model, module):
         each.layer1[0]._modules["act2"] = nn.Tanh()
     assert_same(model, module, x)
+
+
+def just_converted(model):
+    return normopt.convert(model, (images(),)).model
+
+
+def test_layers_that_are_cut_off_before_the_first_call():
+    model = net(lambda s, x: s.features(x), features=chain(conv(), BN(8), nn.ReLU()))
+    module = just_converted(model)
+    for each in (model, module):
+        each.features = each.features[:1]
+    assert_same(model, module, images())
+
+
+@dataclasses.dataclass(slots=True)
+class Setting:
+    raw: bool = False
+
+
+FLAGS = {
+    "of a child": (lambda s: s.head.raw, lambda m: setattr(m.head, "raw", True)),
+    "deep in a config": (lambda s: s.config.model["raw"], lambda m: m.config.model.update(raw=True)),
+    "of the class": (lambda s: s.raw, lambda m: setattr(type(m), "raw", True)),
+    "in slots": (lambda s: s.setting.raw, lambda m: setattr(m, "setting", Setting(True))),
+}
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_a_flag_wherever_it_is_kept(name):
+    read, change = FLAGS[name]
+    members = {"config": types.SimpleNamespace(model={"raw": False}), "setting": Setting(), "head": nn.Tanh()}
+    model = net(lambda s, x: s.conv(x) if read(s) else s.bn(s.conv(x)), conv=conv(), bn=BN(8), **members)
+    model.head.raw = type(model).raw = False
+    module = converted(model).model
+    change(model), change(module)
+    assert_same(model, module, images())
+
+
+def test_a_wrapper_around_forward():
+    model = net(lambda s, x, raw=0: s.conv(x) if raw else s.bn(s.conv(x)), conv=conv(), bn=BN(8))
+    module, x = just_converted(model), images()
+    module.forward = functools.partial(module.forward, raw=1)
+    torch.testing.assert_close(module(x), model(x, raw=1))
+
+
+def test_a_block_that_is_used_on_its_own_or_copied():
+    model = nn.Sequential(chain(Block())).eval()
+    module = just_converted(model)
+    for each in (model, module):
+        each.append(copy.deepcopy(each[0]))
+        each[0][0].scale = 2.0
+    assert_same(model, module, images())
+    assert_same(model, nn.Sequential(*module.children()), images())
+
+
+def test_gradients_reach_a_hook_on_a_folded_layer():
+    model, x = chain(conv(), BN(8), nn.ReLU(), conv(8, 8)), images()
+    module, found = just_converted(model).requires_grad_(), []
+    for each in (model, module):
+        each[0].register_forward_hook(lambda m, x, y: found.append(y))
+    with pytest.warns(UserWarning, match="get no gradients"):
+        torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), found[-1]) for each in (model, module)))
+
+
+def test_the_originals_weights_that_are_put_into_a_state_dict():
+    model = chain(conv(), BN(8))
+    module = just_converted(model)
+    state = module.state_dict()
+    state.update({key: x for key, x in model.state_dict().items() if key in state})
+    module.load_state_dict(state)
+    assert_same(model, module, images())
+    state["0.weight"] = state["0.weight"] + 1
+    with pytest.warns(UserWarning, match=r"0\.(bias|weight) has been changed since state_dict"):
+        module.load_state_dict(state)

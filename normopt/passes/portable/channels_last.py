@@ -8,6 +8,7 @@ from torch import nn
 
 from normopt import trees
 from normopt.errors import summary
+from normopt.graph import reach
 from normopt.graph.calls import Inputs, invoke
 from normopt.graph.dataflow import Cause, Frame, Op, Refused, Trace, Value
 from normopt.graph.hazards import FEATURE_EXTRACTORS
@@ -140,6 +141,11 @@ def _confine(recording: Recording, changes: Changes) -> Changes:
                     borders[frame.module] = None
             if any(old.contiguous and _at_risk(new) for old, new in zip(before.outputs, trace.outputs, strict=False)):
                 borders[twin] = None
+        views = any("view" in reach.from_methods(type(module), "forward").called for module in recording.calls)
+        for entry in workload.entry_points.values() if views else ():
+            trace = (trial := _Trial(twin)).run(functools.partial(entry, twin), workload.second)
+            for op in trial.sensitive:
+                borders |= _producers(trace, op.inputs[0], op.frame)
         restores = [(paths[module], _Step.RESTORE) for module in borders]
         _change(twin, restores)
         _require_same_result(recording, twin)

@@ -36,7 +36,7 @@ def export(folder: Path, name: str) -> None:
     """Without a bundle's checks, which take longer than the export: `measure` compares the two files."""
     loaded = load_model(name, random_weights=True, input_shapes=[shape(name)])
     rewritten, _ = rewrite_loaded(loaded, Options(target="onnx"))
-    subject = Subject(rewritten.model, loaded.example, rewritten.workload.other_batch, None, None, False)
+    subject = Subject(rewritten.model, loaded.example, rewritten.workload.other_batch, None, None)
     with quiet():
         written = ONNX.export(subject, folder / f"{name}.onnx")
         torch.onnx.export(loaded.module, loaded.example, folder / f"{name}.plain.onnx", dynamo=True, verbose=False)

@@ -31,7 +31,7 @@ def _measure(entry: Entry) -> dict[str, Any]:
     options = dataclasses.replace(entry, target="tpu", formats=["jax"], audit=False)
     loaded = load_named(entry.model, options)
     rewritten, _ = rewrite_loaded(loaded, options)
-    hints = rewritten.workload.other_batch, None, rewritten.value_branch, rewritten.batch_branch
+    hints = rewritten.workload.other_batch, None, rewritten.value_branch
     with tempfile.TemporaryDirectory() as scratch, quiet(), torch.no_grad():
         written = JAX.export(Subject(rewritten.model, loaded.example, *hints), path := Path(scratch, JAX.path))
         batch, *image = loaded.example[0].shape

@@ -40,7 +40,6 @@ class Rewritten:
     calls_before: dict[str, int]
     calls_after: dict[str, int]
     value_branch: str | None  # where the result's Python code depends on tensor values, which a trace would freeze
-    batch_branch: bool  # whether it makes a decision from the batch size
     add_guards: Callable[[], None]  # once the checks are over, which are to see the rewritten layers alone
 
     def describe_in(self, report: Report) -> None:
@@ -89,7 +88,6 @@ def rewrite(
     if float_dtype(model) not in (None, dtype):
         cast(model, dtype)
     branches = (f"{type(f.module).__name__} {f.branch}" for f in recording.main.frames if f.branch)
-    batch_branch = any(trace.branches_on_batch for trace in recording.traces)
     calls_after = count_calls(recording.main)
     workload = recording.workload
 
@@ -101,7 +99,7 @@ def rewrite(
             install(guard)
 
     calls = calls_before, calls_after
-    return Rewritten(model, recipe, workload, reports, *calls, next(branches, None), batch_branch, add_guards)
+    return Rewritten(model, recipe, workload, reports, *calls, next(branches, None), add_guards)
 
 
 def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:

@@ -92,8 +92,8 @@ def _export(
     """Adds each file to the report, and returns what those that were written take."""
     rewritten, candidate, example = conversion.rewritten, conversion.candidate, probes["example"].inputs
     batch, resolution = (probes[kind].inputs if kind in probes else None for kind in ("batch", "resolution"))
-    hints = rewritten.value_branch, rewritten.batch_branch
-    subject = Subject(rewritten.model, example, batch, resolution, *hints, request, candidate.reference.rounded)
+    original = candidate.reference.rounded
+    subject = Subject(rewritten.model, example, batch, resolution, rewritten.value_branch, request, original)
     frozen = frozen_arguments(conversion.loaded.module, example)
     exports = {}
     for name in names:

@@ -148,7 +148,6 @@ class Subject:
         other_batch: tuple[Any, ...] | None,
         other_resolution: tuple[Any, ...] | None,
         value_branch: str | None,
-        batch_branch: bool,
         request: Request | None = None,
         original: nn.Module | None = None,
     ) -> None:
@@ -176,7 +175,6 @@ class Subject:
         self.other_batch = other_batch and tuple(trees.tensors(other_batch))
         self.other_resolution = other_resolution and tuple(trees.tensors(other_resolution))
         self.value_branch = value_branch
-        self.batch_branch = batch_branch
         self.captures: dict[tuple[str, ...], Any] = {}  # by the axes that are open
 
     def flattened(self) -> nn.Module:

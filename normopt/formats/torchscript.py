@@ -79,7 +79,7 @@ def export(subject: Subject, path: Path) -> Written:
             module = subject.flattened()
             program, warned = _trace(duplicate(module, share_tensors=True), subject.example)
         written = Written(True, True)
-        general = not (warned or decisions.places or subject.batch_branch)
+        general = not (warned or decisions.places)
         if not (general and all(subject.agrees(program, x) for x in (subject.other_batch, subject.other_resolution))):
             program, written = _guarded(subject, module, decisions)
     _save(program, path, subject.request.metadata)
@@ -97,7 +97,7 @@ def _guarded(subject: Subject, module: nn.Module, decisions: Decisions) -> tuple
         return trace({}), Written()
     cause = "the trace holds the path for one batch size"
     try:
-        program = trace({"batch": -1}, _harmless_places(subject) if decisions.places or subject.batch_branch else ())
+        program = trace({"batch": -1}, _harmless_places(subject) if decisions.places else ())
         larger = subject.axes.resized(subject.example, {"batch": 2 * subject.axes.sizes["batch"] + 1})
         if subject.agrees(program, subject.other_batch) and subject.agrees(program, larger):
             return program, Written(dynamic_batch=True)

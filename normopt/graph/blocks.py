@@ -68,9 +68,9 @@ class Block:
         except Exception as error:
             raise self._refusal("torch.fx cannot trace it") from error
         if any(self._fingerprint().get(name) != mark for name, mark in before.items()):
-            raise _SideEffect(self._refusal("it changes the module's attributes"))
+            raise _SideEffect(str(self._refusal("it changes the module's attributes")))
         if tracer.changed_a_list():
-            raise _SideEffect(self._refusal("it changes a list that it is given"))
+            raise _SideEffect(str(self._refusal("it changes a list that it is given")))
         if route != frames[0].route():
             raise self._refusal("torch.fx traces another path than the one it takes")
         return locator

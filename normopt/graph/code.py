@@ -5,7 +5,6 @@ import inspect
 import itertools
 import os
 import sys
-from collections.abc import Iterator
 from types import FrameType, FunctionType
 
 from torch import nn
@@ -84,26 +83,3 @@ def caller() -> FrameType:
 
 def line_of(frame: FrameType) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-
-
-def _is_conditional(instruction: dis.Instruction) -> bool:
-    return "JUMP" in instruction.opname and "_IF_" in instruction.opname
-
-
-def _ahead(frame: FrameType) -> Iterator[dis.Instruction]:
-    """The instructions from the running one to the end of its statement, on the path that takes no jump."""
-    for instruction in dis.get_instructions(frame.f_code):
-        if instruction.offset >= frame.f_lasti:
-            yield instruction
-            if instruction.opname.startswith(("STORE_", "RETURN", "POP_TOP", "JUMP_FORWARD", "JUMP_BACKWARD", "RAISE")):
-                return
-
-
-def only_guards(frame: FrameType) -> bool:
-    """Whether the running test is that of an `assert`, or of an `if` that just raises."""
-    return any(instruction.opname == "RAISE_VARARGS" for instruction in _ahead(frame))
-
-
-def in_condition(frame: FrameType) -> bool:
-    """Whether the running expression is part of a test that chooses between two paths."""
-    return any(map(_is_conditional, _ahead(frame))) and not only_guards(frame)

@@ -189,7 +189,6 @@ class Trace:
     state: dict[int, list[Value]] = field(default_factory=dict)  # by id() of each parameter or buffer that was used
     attributes: dict[nn.Module, list[Value]] = field(default_factory=dict)  # plain tensor attributes
     written: set[nn.Module] = field(default_factory=set)  # the modules of which a plain attribute was changed
-    branches_on_batch: bool = False
     outputs: list[Value] = field(default_factory=list)
 
 

@@ -17,7 +17,6 @@ from normopt.graph import code, reach
 from normopt.graph.calls import invoke
 from normopt.graph.dataflow import HOOKED, RETURNED, Exposure, Frame, Home, Memory, Op, Trace, Value, values_in
 from normopt.graph.modules import stored_tensors, user_hooks
-from normopt.graph.sizes import WatchedSize
 from normopt.graph.state import unchanged
 
 _SIZES = {"size", "shape", "numel", "nelement", "len", "stride", "is_contiguous"}
@@ -272,7 +271,9 @@ class Interceptor(TorchFunctionMode):
             result = _call_directly(function, args, kwargs, tensors)
             made = trees.tensors(result)
             if name in _METADATA and not made:
-                return self._inspected(name, values_in(recorded), (*args, *kwargs.values()), result)
+                for value in values_in(recorded)[:1]:
+                    self._inspected(name, value)
+                return result
             written = [t for t, version in zip(tensors, versions, strict=True) if _version(t) != version]
             if name == "instance_norm" and not kwargs.get(
                 "use_input_stats", args[5:6] != (False,)
@@ -331,36 +332,13 @@ class Interceptor(TorchFunctionMode):
             else:
                 self._branch(decides=op.name == "bool")
 
-    def _inspected(self, name: str, values: list[Value], args: tuple[Any, ...], result: Any) -> Any:
-        if not values:
-            return result
-        value = values[0]
+    def _inspected(self, name: str, value: Value) -> None:
         if value.constant:
             value.inspectors.append(self.frame)
         elif name in _SIZES:
             self.frame.reads_sizes = True
             if value.ragged:
                 self._branch(decides=False)
-            elif not code.is_library((reader := code.caller()).f_globals.get("__name__", "")):
-                return self._watched(name, value, args, result, reader)
-        return result
-
-    def _watched(self, name: str, value: Value, args: tuple[Any, ...], size: Any, reader: FrameType) -> Any:
-        def report(batch: bool) -> None:
-            if not self._busy or name == "len":
-                self.trace.branches_on_batch |= batch
-
-        def watch(axis: int) -> int:
-            channels = axis == 1 and len(value.shape) > 3  # the weights fix it
-            return value.shape[axis] if channels else WatchedSize(value.shape[axis], report, batch=axis == 0)
-
-        if name == "len" and code.in_condition(reader):  # `len` always gives a plain int
-            report(batch=True)
-        if name in ("numel", "nelement"):
-            return WatchedSize(size, report, batch=True)
-        if name == "size" and isinstance(size, int):
-            return watch(args[-1] % len(value.shape)) if isinstance(args[-1], int) else size
-        return torch.Size(map(watch, range(len(size)))) if name in ("size", "shape") else size
 
     def _branch(self, cause: str | None = None, *, decides: bool) -> None:
         """Note that the running call chooses a path by tensor values, and what the other paths could get hold of."""

@@ -5,7 +5,7 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -91,9 +91,11 @@ def followed(kind: type, found: Mentions, scope: dict[str, Any] | None = None) -
     return found
 
 
-@functools.lru_cache(maxsize=1024)
-def from_methods(kind: type, *methods: str) -> Mentions:
+def _from_methods(kind: type, *methods: str) -> Mentions:
     return followed(kind, Mentions(frozenset(methods)))
+
+
+from_methods: Callable[..., Mentions] = functools.lru_cache(maxsize=1024)(_from_methods)
 
 
 def within_reach(module: nn.Module, mentions: Mentions) -> dict[nn.Module, bool]:

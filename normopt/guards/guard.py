@@ -145,11 +145,11 @@ class Guard:
                 for generator, state in zip(generators, states, strict=True):
                     generator.set_state(state)
             modules = {twin: module for module, twin in twins.items()}
-            live = lambda twin: modules.get(twin, twin)  # noqa: E731, B023
+            live: Callable[..., Any] = lambda twin: modules.get(twin, twin)  # noqa: E731, B023
             facts = Facts(trace, self._ledger, live, self.paths.get).found
-            broken = next((fact[0] for fact in facts if fact not in self._known), None)
-            broken = broken or next((m for m in map(live, trace.written) if m in self._ledger.recoded), None)
-            return self._keep(key, shapes, trace, live, broken and self._obstacles.on_path(broken))
+            unknown = [fact[0] for fact in facts if fact not in self._known]
+            broken = next(iter(unknown or [m for m in map(live, trace.written) if m in self._ledger.recoded]), None)
+            return self._keep(key, shapes, trace, live, None if broken is None else self._obstacles.on_path(broken))
         return Route(Obstacle(f"it fails when it is recorded ({cause})"))
 
     def serve(

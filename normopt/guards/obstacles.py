@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -54,7 +55,8 @@ class Obstacles:
             )
             return Obstacle(cause, warning=True)
         for parent, children in changes.children.items():
-            for child in set(self._watch.children[parent].values()) - {*children.values(), None}:
+            gone: set[Any] = set(self._watch.children[parent].values()) - {*children.values(), None}
+            for child in gone:
                 holds_folds = any(module is child for module, _ in ledger.lost) and any(
                     True for _ in child.parameters()
                 )

@@ -195,7 +195,7 @@ class Original:
         """Turn the converted model itself back into the original."""
         with self.assembled(self.model) as twins:
             pass
-        modules = {twin: module for module, twin in twins.items()}
+        modules: dict[Any, Any] = {twin: module for module, twin in twins.items()}
         for module, twin in twins.items():
             twin._modules = {name: modules.get(child, child) for name, child in twin._modules.items()}
             for name, x in twin._parameters.items():

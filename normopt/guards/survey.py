@@ -76,7 +76,8 @@ class Survey:
         return reach.from_methods(self._kind(module), *self._methods(module))
 
     def _ancestors(self, module: nn.Module) -> set[nn.Module]:
-        found, pending = set(), [module]
+        found: set[nn.Module] = set()
+        pending = [module]
         while pending:
             pending += (more := set(self._parents[pending.pop()]) - found)
             found |= more

@@ -18,8 +18,9 @@ T = TypeVar("T")
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
-        torch._C._set_tracing_state(None)
+        set_tracing = torch._C._set_tracing_state  # type: ignore[attr-defined]
+        stack.callback(set_tracing, torch._C._get_tracing_state())
+        set_tracing(None)
         stack.enter_context(_disable_current_modes())
         for _ in range(torch._C._len_torch_function_stack()):
             stack.enter_context(_pop_mode_temporarily())

@@ -51,7 +51,7 @@ class Route:
             raise Refused(f"the tensor before it {HOOKED.phrase}", HOOKED.cause)
         self._upstream(op, value, affine)
         if value.escape:
-            raise Refused(f"the tensor before it {value.escape}", value.seen_by and value.seen_by.cause)
+            raise Refused(f"the tensor before it {value.escape}", value.seen_by.cause if value.seen_by else None)
         for other in value.readers:
             if other is not reader:
                 self._compensate(other, value, affine)
@@ -106,7 +106,7 @@ class Route:
         for reader in value.readers:
             self._downstream(reader, value, affine)
         if value.escape:
-            raise Refused(f"the tensor after it {value.escape}", value.seen_by and value.seen_by.cause)
+            raise Refused(f"the tensor after it {value.escape}", value.seen_by.cause if value.seen_by else None)
 
     def _downstream(self, op: Op, value: Value, affine: Affine) -> None:
         if weighted.is_weighted(op):

@@ -116,7 +116,7 @@ def _judge(report: Report, found: Audit, phrases: list[str], strict: bool, crash
 
 
 def _lacking(model: nn.Module, inputs: tuple[Any, ...]) -> XlaRun:
-    subject = Subject(model, inputs, None, None, None, False)
+    subject = Subject(model, inputs, None, None, None)
     try:
         with quiet():
             nodes = jax.missing_operators(subject)

@@ -83,7 +83,7 @@ def _estimate(model: nn.Module | Path, inputs: tuple[Any, ...], chip: str, forma
     with tempfile.TemporaryDirectory() as scratch, quiet():
         folder = model.resolve() if isinstance(model, Path) else Path(scratch, format)
         try:
-            subject = None if isinstance(model, Path) else Subject(model, inputs, None, None, None, False, request)
+            subject = None if isinstance(model, Path) else Subject(model, inputs, None, None, None, request)
             arguments = Written(pixels=request.pixels).arguments(inputs)
             return Estimate(True, **build(subject, folder, arguments, TPUS[chip][0]))
         except ExportError as error:

@@ -24,7 +24,7 @@ ROOT = Path(normopt.__file__).parents[1]
 def exported(model, folder, *inputs):
     """The file as a function, and what it takes."""
     inputs = inputs or (images(),)
-    subject = Subject(model, inputs, tuple(x[:1] for x in inputs), None, None, False)
+    subject = Subject(model, inputs, tuple(x[:1] for x in inputs), None, None)
     written = format.export(subject, folder / "jax")
     return format.JAX.load(folder / "jax"), written
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -133,7 +133,7 @@ def lifted(model: nn.Module, scripted: bool = False) -> Iterator[None]:
     """For an exporter, whose file holds one path, and is checked on that; unless it is `scripted`, and holds all."""
     held = [(m, {name: x for name, x in vars(m).items() if isinstance(x, Entry)}) for m in model.modules()]
     kinds = {module: type(module) for module in model.modules()}
-    plain = functools.cache(lambda kind: generated.without(kind, reporting.members))
+    plain: Callable[..., type] = functools.cache(lambda kind: generated.without(kind, reporting.members))
     try:
         for module, entries in held:
             if reporting.members in generated.lineage(kinds[module])[1]:

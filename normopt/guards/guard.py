@@ -66,7 +66,7 @@ class Guard:
         deciding, baked = survey.attributes()
         self.original.seal()
         self._evolving = evolving
-        derive = functools.cache(lambda kind: generated.derive(kind, reporting.members))
+        derive: Callable[..., type] = functools.cache(lambda kind: generated.derive(kind, reporting.members))
         for module in survey.may_report():
             if not hasattr(type(module), "_reports"):
                 module.__class__ = derive(type(module))

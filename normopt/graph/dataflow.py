@@ -140,6 +140,7 @@ class Frame:
     steps: list[Op | Frame] = field(default_factory=list)  # the ops and calls that touch an activation
     method: str = "forward"
     reads_sizes: bool = False
+    reads_device: bool = False
     branch: str | None = None  # where Python code chose a path by tensor values
     at_stake: Mentions = field(default_factory=Mentions)  # what the code on the paths that it chose among names
     held: list[Value] = field(default_factory=list)  # the values that this code could still read

@@ -20,10 +20,10 @@ from normopt.graph.modules import stored_tensors, user_hooks
 from normopt.graph.state import unchanged
 
 _SIZES = {"size", "shape", "numel", "nelement", "len", "stride", "is_contiguous"}
-_METADATA = _SIZES | {
-    "dim", "ndim", "ndimension", "dtype", "device", "layout", "requires_grad", "grad_fn", "is_leaf", "is_cuda",
-    "is_cpu", "is_meta", "is_nested", "is_sparse", "is_mkldnn", "is_quantized", "is_floating_point", "is_complex",
-    "element_size", "get_device", "type", "hash", "version",
+_DEVICE = {"device", "is_cuda", "is_cpu", "is_meta", "get_device"}
+_METADATA = _SIZES | _DEVICE | {
+    "dim", "ndim", "ndimension", "dtype", "layout", "requires_grad", "grad_fn", "is_leaf", "is_nested", "is_sparse",
+    "is_mkldnn", "is_quantized", "is_floating_point", "is_complex", "element_size", "type", "hash", "version",
 }  # fmt: skip
 _TEMPLATED = {"view_as", "reshape_as", "expand_as", "type_as"}  # the second tensor lends its shape or dtype alone
 _RANDOM = {
@@ -333,6 +333,7 @@ class Interceptor(TorchFunctionMode):
                 self._branch(decides=op.name == "bool")
 
     def _inspected(self, name: str, value: Value) -> None:
+        self.frame.reads_device |= name in _DEVICE
         if value.constant:
             value.inspectors.append(self.frame)
         elif name in _SIZES:

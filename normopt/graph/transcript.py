@@ -20,8 +20,8 @@ class Transcript:
     """Has the members of a `Locator`. `module` is a shell of the frame's, and gains the computed constants."""
 
     def __init__(self, module: nn.Module, frame: Frame) -> None:
-        if frame.reads_sizes:
-            raise ValueError("a size would become a constant")
+        if frame.reads_sizes or frame.reads_device:
+            raise ValueError("a size or the device would become a constant")
         if ... in (frame.result if isinstance(frame.result, tuple | list) else [frame.result]):
             raise ValueError("it returns more than tensors")
         self.graph = fx.Graph()

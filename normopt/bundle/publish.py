@@ -5,6 +5,7 @@ A folder that cannot be renamed, such as a mount point, gets the files one by on
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import glob
 import os
@@ -86,20 +87,33 @@ def staged(destination: Path, force: bool) -> Iterator[Path]:
             with _exclusive(place):
                 _settle(place)
                 require_available(destination, force)  # another conversion may have finished meanwhile
-                if staging.parent == place:
-                    try:
-                        staging.rename(place / INCOMING)
-                        _settle(place)
-                    except KeyboardInterrupt:
-                        _settle(place)
-                        raise
-                else:
-                    _move_in(staging, place)
+                if staging.parent == place or not _swapped(staging, place):
+                    _fill(staging, place)
                 _sync(staging.parent)
     except OSError as error:
         begun = os.path.exists(place / INCOMING)
         outcome = "The next conversion to it completes the bundle." if begun else "What was there is unchanged."
         raise cannot_write(destination, error, outcome) from error
+
+
+def _swapped(staging: Path, place: Path) -> bool:
+    """False for a folder that turns out to stay where it is, as one does that is mounted in another container."""
+    try:
+        _move_in(staging, place)
+    except OSError as error:
+        if error.errno in (errno.EBUSY, errno.EXDEV, errno.EPERM) and place.is_dir():
+            return False
+        raise
+    return True
+
+
+def _fill(staging: Path, place: Path) -> None:
+    try:
+        staging.rename(place / INCOMING)
+        _settle(place)
+    except KeyboardInterrupt:
+        _settle(place)
+        raise
 
 
 def _make_staging(place: Path) -> Path:

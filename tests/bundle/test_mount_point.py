@@ -161,3 +161,21 @@ def test_a_read_only_volume_is_not_called_full(volume, monkeypatch):
     monkeypatch.setattr(os, "mkdir", refuse)
     with pytest.raises(normopt.InputError, match=r"Read-only file system\. Make it writable"):
         write(volume, NEW, "new")
+
+
+def test_a_folder_that_shows_only_at_the_swap_that_it_cannot_move(tmp_path, monkeypatch):
+    place, rename = tmp_path.resolve() / "out", os.rename
+    place.mkdir()
+
+    def busy(source, target):
+        if place in (Path(source), Path(target)):
+            raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", busy)
+    monkeypatch.setattr("normopt.bundle.publish._exchange", lambda a, b: False)
+    write(place, OLD, "old")
+    fill(place, MINE)
+    write(place, NEW, "new")
+    assert contents(place) == bundle(NEW, "new") | MINE
+    assert list(tmp_path.iterdir()) == [place]

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "simd.h"
+#include "elements.h"
 
 namespace normopt {
 

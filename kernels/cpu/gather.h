@@ -1,7 +1,7 @@
 // Copying a matrix with any strides into rows of neighbouring values.
 #pragma once
 
-#include "simd.h"
+#include "elements.h"
 
 namespace normopt {
 

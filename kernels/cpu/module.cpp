@@ -9,9 +9,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "elements.h"
 #include "narrow_kernels.h"
 #include "program.h"
-#include "simd.h"
 #include "tensors.h"
 
 namespace normopt {

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "elements.h"
 #include "narrow_kernels.h"
-#include "simd.h"
 
 namespace normopt {
 

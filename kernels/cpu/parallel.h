@@ -8,7 +8,7 @@
 #include <omp.h>
 #endif
 
-#include "simd.h"
+#include "elements.h"
 #include "team.h"
 
 namespace normopt {

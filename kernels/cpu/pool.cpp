@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "aligned_floats.h"
+#include "doubles.h"
 #include "parallel.h"
 
 namespace normopt {

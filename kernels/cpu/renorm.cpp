@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "aligned_floats.h"
+#include "doubles.h"
 #include "exponential.h"
 #include "parallel.h"
 

@@ -3,6 +3,7 @@
 
 #include "buffer.h"
 #include "conv.h"
+#include "doubles.h"
 #include "parallel.h"
 
 namespace normopt {

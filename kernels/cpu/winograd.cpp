@@ -8,6 +8,7 @@
 #include "buffer.h"
 #include "caches.h"
 #include "conv.h"
+#include "doubles.h"
 #include "parallel.h"
 #include "product.h"
 

@@ -33,7 +33,7 @@ def onednn_works() -> bool:
 
 
 class OneDnnConvolver(Engine):
-    """Keeps a weight packed for each of the last few input shapes, until torch's version counter shows a change.
+    """Keeps a weight packed for each of the last few input shapes, until it sees a change as `Convolver` does.
 
     oneDNN chooses the layout by shape, and given another it reorders on every call, more slowly than from scratch.
     """
@@ -61,7 +61,7 @@ class OneDnnConvolver(Engine):
             raise Unsupported("oneDNN takes batches of plain float32 images on the CPU")
         if padding is None:
             x, padding = pad_same(x, list(weight.shape[2:]), list(stride), list(dilation))
-        key = weight.data_ptr(), weight._version, x.shape, *padding, *stride, *dilation, torch.get_num_threads()
+        key = _fingerprint(weight), x.shape, *padding, *stride, *dilation, torch.get_num_threads()
         if entry := self._packs.get(key):
             packed = entry[0]
         else:
@@ -78,6 +78,17 @@ class OneDnnConvolver(Engine):
         return y if fused else y.relu_() if act == "relu" else activate(y, act)
 
 
+@functools.cache
+def _places(elements: int) -> Tensor:
+    """In steps of the golden ratio, so that no axis of a weight is always met at the same place."""
+    return torch.tensor([int(elements * (n * 0.6180339887 % 1)) for n in range(8)], device="cpu")
+
+
+def _fingerprint(weight: Tensor) -> tuple[Any, ...]:
+    """The version counter misses an edit through `.data`."""
+    return weight.data_ptr(), weight._version, *weight.take(_places(weight.numel())).view(torch.int32).tolist()
+
+
 def _servable(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
     if type(x) is not Tensor:
         return False
@@ -85,7 +96,7 @@ def _servable(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
     return (
         all(tensor.is_cpu and tensor.dtype is torch.float32 for tensor in tensors)
         and x.dim() == 4
-        and x.numel() > 0
+        and x.numel() * weight.numel() > 0
         and not weight.is_inference()  # it has no version counter to show a change
         and onednn_works()
     )

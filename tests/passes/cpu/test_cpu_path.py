@@ -99,9 +99,9 @@ def test_a_packed_conv_follows_its_weight(engine):
     torch.testing.assert_close(first(x), torch.conv2d(x, first[0].weight, first[0].bias, 1, first[0].padding).relu())
 
 
-@needs_kernels
-def test_an_edit_through_data_is_noticed():
-    module, x = tuned(chain(conv(bias=False)), "bundled"), images()
+@engines
+def test_an_edit_through_data_is_noticed(engine):
+    module, x = tuned(chain(conv(bias=False)), engine), images()
     before = module(x)
     module[0].weight.data *= 2
     torch.testing.assert_close(module(x), 2 * before)

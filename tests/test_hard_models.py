@@ -26,4 +26,5 @@ def test_a_second_conversion_changes_nothing(name, target):
     x = torch.randn(2, 3, 32, 32)
     again = normopt.convert(normopt.convert(CASES[name][0](), (x,), target).model, (x,), target)
     assert [(step.name, step.matches) for step in again.report.passes if step.matches] == []
-    assert any("Nothing to change" in notice for notice in again.report.notices)
+    [notice] = [notice for notice in again.report.notices if notice.startswith("Nothing to change")]
+    assert ("fold-bn" in notice) == (CASES[name][1] > 0)

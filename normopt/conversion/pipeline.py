@@ -186,7 +186,9 @@ def rewrite_loaded(loaded: LoadedModel, options: Options) -> tuple[Rewritten, Re
             f"The largest error that remains is {worst.error:.1e}, in {worst.module}. stdconv-split is exact."
         )
     if not report.changed and not options.narrows():
-        report.notices.append("Nothing to change: no pass of this recipe applies to the model.")
+        kept = [done.name for done in report.passes if done.refusals]
+        why = f"{', '.join(kept)} refused each layer, for the reasons that `normopt inspect` lists"
+        report.notices.append(f"Nothing to change: {why if kept else 'no pass of this recipe applies to the model'}.")
     return rewritten, report
 
 

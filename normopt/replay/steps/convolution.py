@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
@@ -28,8 +28,8 @@ def is_planar(view: View) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Convolution(Step):
-    """The channels are the last axis of its views."""
+class Layer(Step):
+    """A convolution in any precision, with its epilogue. The channels are the last axis of its views."""
 
     needs: ClassVar = {"x": is_rows, "other": is_rows, "y": is_rows}
     overwrites = ("other",)
@@ -37,12 +37,41 @@ class Convolution(Step):
     x: View
     other: View | None
     y: View
-    pack: Pack
     sizes: tuple[int, ...]  # a ConvShape without its pitches and join
     bias: Tensor | None
     act: str | None
+    join: int = field(default=ADD_BEFORE, kw_only=True)
+
+    def followed_by(self, operation: str, other: View | None) -> Self | None:
+        if operation in ACTIVATIONS:
+            return dataclasses.replace(self, act=operation) if not self.act and self.join == ADD_BEFORE else None
+        join = MULTIPLY_AFTER if operation == "mul" else ADD_AFTER if self.act else ADD_BEFORE
+        return None if self.other else self.changed(other=other, join=join)
+
+    def __str__(self) -> str:
+        groups, height, width, stride = self.sizes[7:11]
+        return f"{super().__str__()}: {height}x{width}/{stride}, {groups} groups, {self.act}"
+
+
+def placed(pack: Pack, x: Any, residual: Any, y: Any) -> tuple[View, View | None, View, tuple[int, ...]]:
+    """The first fields of a `Layer`."""
+    x, y = as_view(x), as_view(y)
+    sizes, _, shape = pack.prepare(x.shape, math.prod(x.shape))
+    require(shape == y.shape)
+    other = None if residual is None else as_view(residual).expanded(shape)
+    if not pack.linear:
+        x, other, y = x.moved_last(1), other and other.moved_last(1), y.moved_last(1)
+    return x, other, y, sizes
+
+
+def reads_planes(pack: Pack, x: View) -> bool:
+    return not pack.linear and not is_rows(x) and is_planar(x)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Layer):
+    pack: Pack
     winograd: bool
-    join: int = ADD_BEFORE
     skipped: int = 0  # output channels of the pack
 
     def part(self, first: int, y: View) -> Self | None:
@@ -54,22 +83,12 @@ class Convolution(Step):
         sizes = *self.sizes[:6], count, *self.sizes[7:]
         return dataclasses.replace(self, y=y, sizes=sizes, bias=bias, skipped=self.skipped + first)
 
-    def followed_by(self, operation: str, other: View | None) -> Self | None:
-        if operation in ACTIVATIONS:
-            return dataclasses.replace(self, act=operation) if not self.act and self.join == ADD_BEFORE else None
-        join = MULTIPLY_AFTER if operation == "mul" else ADD_AFTER if self.act else ADD_BEFORE
-        return None if self.other else self.changed(other=other, join=join)
-
     def call(self, memory: Memory) -> Call:
         pitches = [(view and view.pitch()) or 0 for view in (self.x, self.other, self.y)]
         weights = self.pack.data[self.skipped * self.pack.weight[0].numel() :]
         x, *tensors = map(memory.address, (self.x, weights, self.bias, self.other, self.y))
         rest = activation_code(self.act), self.winograd, memory.threads
         return memory.kernels.conv2d, ((*self.sizes, *pitches, self.join), x, bool(pitches[0]), *tensors, *rest)
-
-    def __str__(self) -> str:
-        groups, height, width, stride = self.sizes[7:11]
-        return f"{super().__str__()}: {height}x{width}/{stride}, {groups} groups, {self.act}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,14 +107,10 @@ def _packed(builder: Builder, outputs: list[View], convolver: Convolver, x: View
 
 
 def _add(builder: Builder, pack: Pack, x: View, bias: Any, residual: Any, y: View, act: Any, winograd: bool) -> None:
-    x, y = as_view(x), as_view(y)
-    sizes, _, shape = pack.prepare(x.shape, math.prod(x.shape))
-    require(shape == y.shape and (bias is None or tuple(bias.shape) == (pack.outputs,)))
-    other = None if residual is None else as_view(residual).expanded(shape)
-    if not pack.linear:
-        x, other, y = x.moved_last(1), other and other.moved_last(1), y.moved_last(1)
-    kind = PlanarConvolution if not pack.linear and not is_rows(x) and is_planar(x) else Convolution
-    builder.add(kind(x, other, y, pack, sizes, as_vector(bias), act, winograd))
+    require(bias is None or tuple(bias.shape) == (pack.outputs,))
+    x, other, y, sizes = placed(pack, x, residual, y)
+    kind = PlanarConvolution if reads_planes(pack, x) else Convolution
+    builder.add(kind(x, other, y, sizes, as_vector(bias), act, pack, winograd))
 
 
 _packs: "weakref.WeakValueDictionary[Any, Pack]" = weakref.WeakValueDictionary()

@@ -1,18 +1,15 @@
 """The int8 and 16-bit layers. They are lowered with float32 views, which `rewrites.narrow` then shrinks."""
 
-import dataclasses
-import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from normopt.ops.activations import ACTIVATIONS
 from normopt.ops.native.guards import activation_code
 from normopt.ops.native.narrow import ELEMENTS, FLOATS, Coding, NarrowConvolver, NarrowPack
-from normopt.replay.steps.base import Builder, Call, Memory, Step, as_view, is_rows, lowers, require
-from normopt.replay.steps.convolution import ADD_AFTER, ADD_BEFORE, MULTIPLY_AFTER, is_planar
+from normopt.replay.steps.base import Builder, Call, Memory, is_rows, lowers, require
+from normopt.replay.steps.convolution import Layer, is_planar, placed, reads_planes
 from normopt.replay.steps.images import MaxPool
 from normopt.replay.views import View
 
@@ -23,24 +20,14 @@ def _is_rows_or_one_row(view: View) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class NarrowConvolution(Step):
-    """The channels are the last axis of its views."""
+class NarrowConvolution(Layer):
+    needs: ClassVar = Layer.needs | {"other": _is_rows_or_one_row}
 
-    needs: ClassVar = {"x": is_rows, "other": _is_rows_or_one_row, "y": is_rows}
-    overwrites = ("other",)
-
-    x: View
-    other: View | None
-    y: View
     pack: NarrowPack
-    sizes: tuple[int, ...]  # a ConvShape without its pitches and join
-    bias: Tensor
     weight_scale: Tensor | None
-    act: str | None
     rounded: Coding  # what x is multiplied as; it is stored so, or as float32
     y_coding: Coding
     other_coding: Coding = FLOATS
-    join: int = ADD_BEFORE
 
     @property
     def tolerance(self) -> float:  # type: ignore[override]
@@ -48,12 +35,7 @@ class NarrowConvolution(Step):
         return 0.1 if self.rounded.dtype is torch.uint8 else 0.02
 
     def followed_by(self, operation: str, other: View | None) -> Self | None:
-        if self.y_coding != FLOATS:
-            return None
-        if operation in ACTIVATIONS:
-            return dataclasses.replace(self, act=operation) if not self.act and self.join == ADD_BEFORE else None
-        join = MULTIPLY_AFTER if operation == "mul" else ADD_AFTER if self.act else ADD_BEFORE
-        return None if self.other else self.changed(other=other, join=join)
+        return super().followed_by(operation, other) if self.y_coding == FLOATS else None
 
     def call(self, memory: Memory) -> Call:
         x, other, y = ((memory.address(view), (view and view.pitch()) or 0) for view in (self.x, self.other, self.y))
@@ -66,9 +48,8 @@ class NarrowConvolution(Step):
         )  # fmt: skip
 
     def __str__(self) -> str:
-        groups, height, width, stride = self.sizes[7:11]
         dtypes = " ".join(str(view.dtype).removeprefix("torch.") for view in (*self.reads, self.y))
-        return f"{super().__str__()}: {height}x{width}/{stride}, {groups} groups, {self.act}, {dtypes}"
+        return f"{super().__str__()}, {dtypes}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,11 +71,6 @@ def _narrow(builder: Builder, outputs: list[View], convolver: NarrowConvolver, x
     state, geometry, residual, act = arguments
     require(not any(isinstance(tensor, View) for tensor in state))
     pack, rounded, result = convolver.prepare(builder.kernels, state, geometry)
-    x, y = as_view(x), as_view(outputs[0])
-    sizes, _, shape = pack.prepare(x.shape, math.prod(x.shape))
-    require(shape == y.shape)
-    other = None if residual is None else as_view(residual).expanded(shape)
-    if not pack.linear:
-        x, other, y = x.moved_last(1), other and other.moved_last(1), y.moved_last(1)
-    kind = PlanarNarrowConvolution if not pack.linear and not is_rows(x) and is_planar(x) else NarrowConvolution
-    builder.add(kind(x, other, y, pack, sizes, state[1], state[2], act, rounded, result))
+    x, other, y, sizes = placed(pack, x, residual, outputs[0])
+    kind = PlanarNarrowConvolution if reads_planes(pack, x) else NarrowConvolution
+    builder.add(kind(x, other, y, sizes, state[1], act, pack, state[2], rounded, result))

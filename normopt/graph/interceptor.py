@@ -14,32 +14,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from normopt import trees
-from normopt.graph import code, reach
+from normopt.graph import code, kinds, reach
 from normopt.graph.calls import invoke
 from normopt.graph.dataflow import HOOKED, RETURNED, Exposure, Frame, Home, Memory, Op, Trace, Value, values_in
 from normopt.graph.modules import stored_tensors, user_hooks
 from normopt.graph.sketch import Sketch
 from normopt.graph.state import unchanged
-
-_SIZES = {"size", "shape", "numel", "nelement", "len", "stride", "is_contiguous"}
-_DEVICE = {"device", "is_cuda", "is_cpu", "is_meta", "get_device"}
-METADATA = _SIZES | _DEVICE | {
-    "dim", "ndim", "ndimension", "dtype", "layout", "requires_grad", "grad_fn", "is_leaf", "is_nested", "is_sparse",
-    "is_mkldnn", "is_quantized", "is_floating_point", "is_complex", "element_size", "type", "hash", "version",
-}  # fmt: skip
-_TEMPLATED = {"view_as", "reshape_as", "expand_as", "type_as"}  # the second tensor lends its shape or dtype alone
-_RANDOM = {
-    "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "random", "normal", "uniform",
-    "bernoulli", "multinomial", "poisson", "exponential",
-}  # fmt: skip
-_RAGGED = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
-
-
-def function_name(function: Any) -> str:
-    name = getattr(function, "__name__", "unknown")
-    if name == "__get__":
-        name = getattr(function.__self__, "__name__", "unknown")
-    return name.strip("_")
 
 
 def _version(tensor: Tensor) -> int:
@@ -261,7 +241,7 @@ class Interceptor(TorchFunctionMode):
     # Ops
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.call(function_name(func), func, args, kwargs or {})
+        return self.call(kinds.function_name(func), func, args, kwargs or {})
 
     def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._busy:
@@ -275,7 +255,7 @@ class Interceptor(TorchFunctionMode):
             run = functools.partial(self._sketch.call, function) if self._sketch and sketched else function
             result = _call_directly(run, args, kwargs, tensors)
             made = trees.tensors(result)
-            if name in METADATA and not made:
+            if name in kinds.METADATA and not made:
                 for value in values_in(recorded)[:1]:
                     self._inspected(name, value)
                 return result
@@ -297,26 +277,21 @@ class Interceptor(TorchFunctionMode):
             self._busy = False
 
     def _connect(self, op: Op, tensors: list[Tensor], made: list[Tensor], written: list[Tensor]) -> None:
-        constant = not op.activations and op.name not in _RANDOM
-        self.trace.draws |= op.name in _RANDOM or any(word in op.name for word in ("dropout", "rrelu", "gumbel"))
+        constant = not op.activations and op.name not in kinds.RANDOM
+        self.trace.draws |= kinds.may_draw(op.name)
         changed = {id(tensor) for tensor in written}
         # An op that hands back its argument, as dropout does in eval mode, has not read it.
         untouched = {id(tensor) for tensor in made} & {id(tensor) for tensor in tensors} - changed
         memories = {}
         for tensor, value in zip(tensors, op.inputs, strict=False):
             memories[_address(tensor)] = value.memory
-            if op.name in _TEMPLATED and tensor is not tensors[0] and not value.constant:
+            if op.name in kinds.TEMPLATED and tensor is not tensors[0] and not value.constant:
                 op.frame.reads_sizes = True
             elif id(tensor) not in untouched and op not in value.readers[-1:]:
                 value.readers.append(op)
             if value.constant and not constant and value.data is None:
                 value.data = tensor.detach().clone() if value.memory.writes else tensor
-        ragged = (
-            op.name.split(".")[0] in _RAGGED
-            or (op.name == "where" and len(op.args) == 1)
-            or (op.name == "getitem" and any(value.dtype == torch.bool for value in op.activations))
-            or any(value.ragged for value in op.inputs)
-        )
+        ragged = kinds.is_ragged(op)
         for tensor in {id(tensor): tensor for tensor in made + written}.values():
             if id(tensor) in untouched:
                 op.outputs.append(self._value(tensor))
@@ -338,10 +313,10 @@ class Interceptor(TorchFunctionMode):
                 self._branch(decides=op.name == "bool")
 
     def _inspected(self, name: str, value: Value) -> None:
-        self.frame.reads_device |= name in _DEVICE
+        self.frame.reads_device |= name in kinds.DEVICE
         if value.constant:
             value.inspectors.append(self.frame)
-        elif name in _SIZES:
+        elif name in kinds.SIZES:
             self.frame.reads_sizes = True
             if value.ragged:
                 self._branch(decides=False)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from normopt import trees
-from normopt.graph.interceptor import METADATA, function_name
+from normopt.graph.kinds import METADATA, function_name
 from normopt.ops import backend
 from normopt.replay.effects import is_pure, obstacle_in, written_places
 from normopt.replay.recording import Kernel, Op, Recording, Unplannable, arguments_of, map_arguments

@@ -14,7 +14,7 @@ import torch
 from normopt.conversion.options import Options
 from normopt.conversion.pipeline import rewrite_loaded
 from normopt.formats import FORMATS
-from normopt.formats.base import Subject
+from normopt.formats.subject import Subject
 from normopt.host.progress import quiet
 from normopt.host.timing import time_interleaved
 from normopt.models.loading import load_model

@@ -17,8 +17,8 @@ import torch
 from normopt import trees
 from normopt.conversion.pipeline import load_named, rewrite_loaded
 from normopt.errors import summary
-from normopt.formats.base import Subject
 from normopt.formats.jax.format import JAX
+from normopt.formats.subject import Subject
 from normopt.gate.entry import Entry
 from normopt.gate.zoo import read_zoo
 from normopt.host.progress import quiet

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from normopt import trees
-from normopt.formats.base import Runner
 from normopt.formats.onnx.runtimes import OPENVINO, load
+from normopt.formats.subject import Runner
 from normopt.graph.calls import split
 from normopt.graph.modules import duplicate
 

@@ -12,7 +12,8 @@ from normopt.conversion.requests import SIZED
 from normopt.errors import BackendMissing, CheckFailed, InputError, summary
 from normopt.formats import FORMATS
 from normopt.formats.axes import Axes
-from normopt.formats.base import Format, Port, Runner, Runtime, Signature, Written, input_names
+from normopt.formats.base import Format, Port, Runtime, Signature, Written
+from normopt.formats.subject import Runner, input_names
 from normopt.graph.shapes import batch_size
 from normopt.graph.state import unchanged
 from normopt.host.progress import quiet, step

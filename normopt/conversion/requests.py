@@ -10,9 +10,9 @@ from normopt import trees
 from normopt.conversion.options import Options
 from normopt.errors import InputError
 from normopt.formats.axes import Axes, Sizes
-from normopt.formats.base import Request
 from normopt.formats.foreign import named_arguments
 from normopt.formats.pixels import Pixels
+from normopt.formats.subject import Request
 from normopt.graph.calls import Inputs
 from normopt.graph.shapes import accepts
 from normopt.models.loading import LoadedModel

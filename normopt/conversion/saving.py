@@ -22,7 +22,8 @@ from normopt.conversion.requests import file_probes, frozen_arguments, request_o
 from normopt.conversion.rewrite import Rewritten
 from normopt.errors import CheckFailed, ExportError, InputError, NormoptError
 from normopt.formats import FORMATS
-from normopt.formats.base import Request, Subject, Written
+from normopt.formats.base import Written
+from normopt.formats.subject import Request, Subject
 from normopt.graph.modules import cast, seeded
 from normopt.host.progress import log, quiet, step
 from normopt.models import sources

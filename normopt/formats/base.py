@@ -1,44 +1,19 @@
-"""What a format provides, and the model in the form that exporters take."""
+"""What a format provides, and what it says of a file that it has written."""
 
-import inspect
-import math
-import traceback
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from normopt import trees
-from normopt.errors import ExportError, summary
-from normopt.formats.axes import Axes, Sizes
 from normopt.formats.numbers import Rounded
-from normopt.formats.pixels import OnPixels, Pixels
-from normopt.formats.places import is_model_code, place
-from normopt.graph.calls import Inputs, invoke, split
-from normopt.graph.modules import duplicate
-from normopt.graph.state import unchanged
-from normopt.layers.layout import enter_layout, restore_layout
-from normopt.verification.compare import Expected, relative_error
-from normopt.verification.running import run
-
-Runner = Callable[..., Any]  # takes the tensors of the model's arguments, in order
-
-
-@dataclass(frozen=True)
-class Request:
-    """What is asked of the files."""
-
-    dynamic: tuple[str, ...] = ()  # the axes that must stay open
-    opset: int | None = None
-    input_names: tuple[str, ...] = ()
-    output_names: tuple[str, ...] = ()
-    pixels: Pixels | None = None  # the preprocessing that the file does itself
-    metadata: dict[str, str] = field(default_factory=dict)
-    precision: str | None = None  # of the heavy layers' arithmetic, in the formats that can set it
-    any_device: bool = False  # whether a file must run on whichever device its weights and inputs are moved to
+from normopt.formats.pixels import Pixels
+from normopt.formats.subject import Runner, Subject
+from normopt.graph.calls import Inputs
+from normopt.verification.compare import Expected
 
 
 @dataclass(frozen=True)
@@ -103,155 +78,6 @@ class Signature:
     opset: int | None = None
     ir_version: int | None = None
     half: bool = False  # whether most of its weights are float16
-
-
-class _Adapter(nn.Module):
-    """Takes only tensors, and returns only tuples, lists and dicts of them."""
-
-    def __init__(self, model: nn.Module, example: tuple[Any, ...], outputs: list[str], flat: bool) -> None:
-        super().__init__()
-        self.model = model
-        self.template = trees.map_tensors(lambda _: ..., example)
-        self.outputs = outputs  # by name: under tracing, a size that the model returns looks like a tensor too
-        self.flat = flat
-
-    def forward(self, *tensors: Tensor) -> Any:
-        supply = iter(tensors)
-        output = invoke(self.model, *trees.map_leaves(lambda x: next(supply) if x is ... else x, self.template))
-        # An output that is an input would take over that input's name in an ONNX file.
-        output = trees.map_tensors(lambda y: y.clone() if any(y is x for x in tensors) else y, output)
-        if self.flat:
-            return tuple(leaf for name, leaf in trees.leaves(output) if name in self.outputs)
-        return trees.plain(output, self.outputs)
-
-
-def _adapted(model: nn.Module, example: tuple[Any, ...], outputs: list[str], flat: bool = False) -> nn.Module:
-    """An adapter whose arguments have names: torch 2.9 writes broken shape guards for `*args`."""
-
-    def forward(self: _Adapter, *tensors: Tensor) -> Any:
-        return _Adapter.forward(self, *tensors)
-
-    names = ["self", *(f"input_{n}" for n in range(len(trees.tensors(example))))]
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    vars(forward)["__signature__"] = inspect.Signature(parameters)
-    return type("Adapter", (_Adapter,), {"forward": forward})(model, example, outputs, flat).eval()
-
-
-class Subject:
-    """A model to export, with inputs that it is known to accept. The other inputs may be None.
-
-    `original` is what the files are compared with at other sizes, if that is not the model itself.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        example: tuple[Any, ...],
-        other_batch: tuple[Any, ...] | None,
-        other_resolution: tuple[Any, ...] | None,
-        value_branch: str | None,
-        request: Request | None = None,
-        original: nn.Module | None = None,
-    ) -> None:
-        self.request = request or Request()
-        original = duplicate(model if original is None else original, share_tensors=True).eval()
-        self.input_names = input_names(example)
-        if pixels := self.request.pixels:
-            model, original = OnPixels(model, pixels, example), OnPixels(original, pixels, example)
-            example = pixels.as_arguments(example)
-            other_batch, other_resolution = (x and pixels.as_arguments(x) for x in (other_batch, other_resolution))
-        with torch.no_grad(), unchanged(model):
-            output = invoke(model, *(arguments := trees.fresh(example)))
-        self.output_names = [name for name, leaf in trees.leaves(output) if isinstance(leaf, Tensor)]
-        plain = trees.outline(trees.plain(output, self.output_names)) == trees.outline(output)
-        plain = (
-            plain
-            and not self.request.pixels
-            and all(isinstance(x, Tensor) and all(x is not y for y in trees.tensors(output)) for x in arguments)
-        )
-        self._arguments = model, example, self.output_names
-        self._original = _adapted(original, example, self.output_names, flat=True)
-        self.module = model if plain else _adapted(*self._arguments)
-        self.axes = Axes(example)
-        self.example = tuple(trees.tensors(example))
-        self.other_batch = other_batch and tuple(trees.tensors(other_batch))
-        self.other_resolution = other_resolution and tuple(trees.tensors(other_resolution))
-        self.value_branch = value_branch
-        self.captures: dict[tuple[str, ...], Any] = {}  # by the axes that are open
-
-    def flattened(self) -> nn.Module:
-        """The model with all its outputs in one tuple."""
-        return _adapted(*self._arguments, flat=True)
-
-    def answer(self, inputs: tuple[Tensor, ...]) -> list[Tensor] | None:
-        """None if the model refuses these inputs."""
-        try:
-            return _run(self._original, inputs)
-        except Exception:
-            return None
-
-    def accepts(self, sizes: Sizes) -> bool:
-        return self.answer(self.axes.resized(self.example, sizes)) is not None
-
-    def distance(self, program: Runner, inputs: tuple[Tensor, ...], expected: list[Tensor]) -> float:
-        """Raises if the program does."""
-        actual = _run(program, inputs)
-        if [x.shape for x in actual] != [x.shape for x in expected]:
-            return math.inf
-        pairs = ((a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)) for a, b in zip(actual, expected, strict=True))
-        return max((relative_error(a, b) for a, b in pairs), default=0.0)
-
-    def slack(self, program: Runner) -> float:
-        """How far rounding alone may take a program from the model, going by the example."""
-        expected = self.answer(self.example) or []
-        least = max([1e-4, *(4 * torch.finfo(y.dtype).eps for y in expected if y.is_floating_point())])
-        own = self.distance(program, self.example, expected)
-        return max(least, 10 * own) if own < math.inf else least
-
-    def agrees(self, program: Runner, inputs: tuple[Tensor, ...] | None) -> bool:
-        """Whether a captured program still does what the model does at another shape."""
-        if inputs is None or (expected := self.answer(inputs)) is None:
-            return False
-        try:
-            return self.distance(program, inputs, expected) <= self.slack(program)
-        except Exception:
-            return False
-
-    def without_layout(self) -> nn.Module:
-        """A copy without channels_last and its hooks, which TorchScript's compiler cannot read."""
-        module = duplicate(self.module)
-        for child in module.modules():
-            for hooks in (child._forward_hooks, child._forward_pre_hooks):
-                for key in [key for key, hook in hooks.items() if hook in (enter_layout, restore_layout)]:
-                    del hooks[key]
-        for parameter in module.parameters():
-            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-        return module
-
-    def unexportable(self, error: BaseException) -> ExportError:
-        """Only the author of a model can act on advice about its code, so a library's model gets none."""
-        while error.__cause__ is not None:
-            error = error.__cause__
-        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-        if self.value_branch and "DataDependent" in type(error).__name__:
-            file = next((frame.f_code.co_filename for frame, _ in frames if is_model_code(frame)), "")
-            installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-            advice = "" if installed else "; use torch.where or torch.cond"
-            return ExportError(f"{self.value_branch}, which this format cannot hold{advice}")
-        where = place(frames)
-        return ExportError(f"the exporter fails{f' at {where}' if where else ''} ({summary(error)})")
-
-
-def _run(function: Runner, inputs: tuple[Tensor, ...]) -> list[Tensor]:
-    with torch.jit.optimized_execution(False):
-        return trees.tensors(run(function, inputs))
-
-
-def input_names(example: Inputs) -> list[str]:
-    """For each tensor: its keyword, or else `input`, `input_1` and so on."""
-    keywords = {id(x): name for name, x in split(example)[1].items()}
-    names = [keywords.get(id(x)) for x in trees.tensors(example)]
-    return [name if name and names.count(name) == 1 else f"input_{n}" if n else "input" for n, name in enumerate(names)]
 
 
 @dataclass(frozen=True)

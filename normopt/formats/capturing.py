@@ -13,9 +13,10 @@ from torch.export import ExportedProgram
 from normopt import trees
 from normopt.errors import ExportError
 from normopt.formats.axes import Sizes, describe
-from normopt.formats.base import Runner, Subject, Written
+from normopt.formats.base import Written
 from normopt.formats.conditions import Conditions, Witnesses, witnesses
 from normopt.formats.places import is_model_code
+from normopt.formats.subject import Runner, Subject
 from normopt.graph.modules import duplicate
 from normopt.graph.state import unchanged
 from normopt.host.progress import log

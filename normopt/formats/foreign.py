@@ -13,7 +13,8 @@ from normopt import trees
 from normopt.errors import InputError, NormoptError, summary
 from normopt.formats import FORMATS, pt2
 from normopt.formats.axes import Axes, Sizes
-from normopt.formats.base import Runner, Signature
+from normopt.formats.base import Signature
+from normopt.formats.subject import Runner
 from normopt.graph.calls import Inputs, split
 from normopt.host.progress import quiet
 from normopt.verification.compare import InOrder

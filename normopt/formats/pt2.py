@@ -11,8 +11,9 @@ import torch
 from torch.export import ExportedProgram
 
 from normopt.formats import capturing, devices
-from normopt.formats.base import Format, Port, Runner, Signature, Subject, Written
+from normopt.formats.base import Format, Port, Signature, Written
 from normopt.formats.screening import screen_pt2
+from normopt.formats.subject import Runner, Subject
 from normopt.verification.compare import dtype_name
 
 

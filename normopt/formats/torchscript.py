@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.formats import capturing, devices
-from normopt.formats.base import Format, Runner, Subject, Written
+from normopt.formats.base import Format, Written
 from normopt.formats.decisions import Decisions, survey
 from normopt.formats.screening import screen_torchscript
+from normopt.formats.subject import Runner, Subject
 from normopt.graph.modules import duplicate
 from normopt.graph.state import unchanged
 

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from normopt.errors import ExportError
 from normopt.formats import capturing, pt2
-from normopt.formats.base import Format, Runner, Subject, Written
+from normopt.formats.base import Format, Written
 from normopt.formats.jax.capturing import describe, lacking
 from normopt.formats.jax.emulation import bfloat16_products
 from normopt.formats.jax.graph import Kind, Node, Program
 from normopt.formats.screening import refuse
+from normopt.formats.subject import Runner, Subject
 from normopt.host.child import Child
 from normopt.verification.compare import relative_error
 

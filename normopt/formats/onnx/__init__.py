@@ -8,13 +8,14 @@ import torch
 
 from normopt.errors import ExportError, NormoptError
 from normopt.formats import capturing, pt2
-from normopt.formats.base import Format, Runner, Subject, Written
+from normopt.formats.base import Format, Written
 from normopt.formats.numbers import Rounded
 from normopt.formats.onnx import older_exporter
 from normopt.formats.onnx.interface import chosen_names, name_axes, name_ports, signature
 from normopt.formats.onnx.opsets import DEFAULT_OPSET, LOWEST_EXPORTED, require_known, set_opset
 from normopt.formats.onnx.runtimes import OPENVINO, inner_tensors, load
 from normopt.formats.onnx.stand_ins import stand_ins
+from normopt.formats.subject import Runner, Subject
 from normopt.host.progress import log
 
 # A protobuf message ends at 2 GiB. Leave room for the graph.

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from normopt.errors import InputError
-from normopt.formats.base import Port, Signature, Subject
+from normopt.formats.base import Port, Signature
+from normopt.formats.subject import Subject
 
 
 def chosen_names(subject: Subject) -> tuple[list[str], list[str]]:

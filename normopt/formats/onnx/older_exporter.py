@@ -12,8 +12,9 @@ import torch
 from normopt import trees
 from normopt.errors import ExportError
 from normopt.formats import torchscript
-from normopt.formats.base import Runner, Subject, Written
+from normopt.formats.base import Written
 from normopt.formats.decisions import survey
+from normopt.formats.subject import Runner, Subject
 from normopt.graph.modules import duplicate
 from normopt.graph.state import unchanged
 from normopt.host.progress import log

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normopt.formats.base import Runner, Runtime
+from normopt.formats.base import Runtime
 from normopt.formats.onnx.interface import signature
+from normopt.formats.subject import Runner
 from normopt.host.progress import verbose
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 
 from normopt.formats import pt2
-from normopt.formats.base import Format, Runner, Subject, Written
+from normopt.formats.base import Format, Written
 from normopt.formats.jax import format as jax
 from normopt.formats.screening import screen_stablehlo
 from normopt.formats.stablehlo.readme import write_readme
+from normopt.formats.subject import Runner, Subject
 from normopt.host.child import Child
 from normopt.host.extras import install_command
 

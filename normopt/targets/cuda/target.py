@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from normopt.formats.base import Format, Runner, Runtime
+from normopt.formats.base import Format, Runtime
+from normopt.formats.subject import Runner
 from normopt.graph.calls import Inputs
 from normopt.graph.modules import duplicate
 from normopt.host.progress import step

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from normopt.errors import BackendMissing, ExportError, summary
 from normopt.formats import stablehlo
-from normopt.formats.base import Subject
 from normopt.formats.jax import format as jax
+from normopt.formats.subject import Subject
 from normopt.host.child import Child, Crashed
 from normopt.host.progress import quiet, step
 from normopt.report.records import Report

@@ -12,9 +12,10 @@ from torch import nn
 
 from normopt.errors import ExportError, summary
 from normopt.formats import stablehlo
-from normopt.formats.base import Request, Subject, Written
+from normopt.formats.base import Written
 from normopt.formats.capturing import capture
 from normopt.formats.jax import format as jax
+from normopt.formats.subject import Request, Subject
 from normopt.host.child import Child
 from normopt.host.extras import install_command
 from normopt.host.progress import quiet, step

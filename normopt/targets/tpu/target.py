@@ -6,7 +6,8 @@ from torch import nn
 
 from normopt.errors import BackendMissing, InputError
 from normopt.formats import FORMATS
-from normopt.formats.base import Request, Written
+from normopt.formats.base import Written
+from normopt.formats.subject import Request
 from normopt.graph.calls import Inputs
 from normopt.host.progress import step
 from normopt.models.data import UserInputs

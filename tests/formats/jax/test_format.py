@@ -15,8 +15,8 @@ from toys import BN, assert_same, chain, conv, images, net, sample
 
 import normopt
 from normopt.formats import stablehlo
-from normopt.formats.base import Subject
 from normopt.formats.jax import format
+from normopt.formats.subject import Subject
 
 ROOT = Path(normopt.__file__).parents[1]
 

@@ -100,13 +100,13 @@ class Interceptor(TorchFunctionMode):
         with torch.inference_mode(False):
             inputs = trees.fresh(inputs)
         before = {module: _settings(module) for module in self.model.modules()}
-        with unchanged(self.model):
+        with unchanged(self.model), without_collection():
             output = self.follow(function, inputs)
             self.trace.outputs = self.frame.outputs = self._expose(output, RETURNED)
             self._expose(inputs, Exposure("belongs to the caller"))
             del output, inputs
             if self._survivors():
-                gc.collect()
+                gc.collect(0)  # all that the call made is in the youngest generation; a large heap takes seconds
             for value in self._survivors():
                 value.stored = True
                 value.expose(Exposure("is stored on a module or kept elsewhere"))

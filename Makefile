@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Installed where they can be had. $(VENV)/extras lists those that were.
 EXTRAS ?= xla tpu-compiler triton dask
 # Passive waiting keeps the idle threads of one worker from slowing the other.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 .PHONY: install demo test test-models libraries test-libraries lint bench lock
 

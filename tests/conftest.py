@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from dataclasses import dataclass
@@ -17,6 +18,14 @@ from normopt.passes import PASSES
 from normopt.passes.folds.fold_bn import FoldBatchNorm
 
 os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
+# Tiny models take XLA far longer to optimise than to run. `make gate` and the sweep keep its default.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
+def pytest_collection_finish():
+    """Walking the imported libraries again and again would take a tenth of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

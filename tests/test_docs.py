@@ -93,7 +93,8 @@ def test_python(page, monkeypatch, tmp_path):
 def test_python_on_xla(tmp_path):
     examples = [block for page in PAGES for block in blocks(page, "python") if needs_xla(block)]
     assert len(examples) >= 2
-    program = GIVEN + SAVED.format("converted/nfnet_f0-tpu", [])
+    program = GIVEN.replace("tiny_nfnet", "tiny_bit")  # half as much to compile
+    program += SAVED.format("converted/nfnet_f0-tpu", [])
     program += "".join(f"original = model\n{block}\nmodel = original\n" for block in examples)
     environment = {**os.environ, "PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
     subprocess.run([sys.executable, "-P", "-c", program], cwd=tmp_path, env=environment, check=True)

@@ -1,5 +1,7 @@
 """Triton's interpreter, made strict about memory and quicker."""
 
+import dataclasses
+
 import numpy
 import torch
 
@@ -40,6 +42,24 @@ def watch(monkeypatch):
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", quickly)
     checked("create_masked_load", 0)
     checked("create_masked_store", 1)
+    _spare_bookkeeping(monkeypatch, interpreter)
+
+
+def _spare_bookkeeping(monkeypatch, interpreter):
+    """None of this changes a value or a check."""
+    builder, numpy_dtype, dtypes = interpreter.interpreter_builder, interpreter._get_np_dtype, {}
+    # It works out each integer sum again in 64 bits, for an assertion that the interpreter does not make.
+    assert not builder.options.debug
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    # Only the compiler reads the type of a tensor's shape.
+    monkeypatch.setattr(interpreter.tl.core, "_type_for_tuple_values", lambda *_: None)
+
+    def remembered(dtype):
+        if dtype.name not in dtypes:
+            dtypes[dtype.name] = numpy_dtype(dtype)
+        return dtypes[dtype.name]
+
+    monkeypatch.setattr(interpreter, "_get_np_dtype", remembered)
 
 
 def only_the_last_program(monkeypatch):

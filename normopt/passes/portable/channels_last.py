@@ -10,17 +10,20 @@ from torch import nn
 from normopt import trees
 from normopt.errors import summary
 from normopt.graph import reach, shapes
-from normopt.graph.calls import Inputs, invoke
+from normopt.graph.calls import Inputs
 from normopt.graph.dataflow import Cause, Frame, Op, Refused, Trace, Value
 from normopt.graph.hazards import FEATURE_EXTRACTORS
 from normopt.graph.interceptor import Interceptor
-from normopt.graph.modules import duplicate, seeded, snapshot, user_hooks
+from normopt.graph.modules import duplicate, float_dtype, snapshot, user_hooks
 from normopt.graph.recording import Recording
 from normopt.graph.sketch import Sketch
-from normopt.graph.state import unchanged
 from normopt.layers.layout import enter_layout, has_channels_last_strides, restore_layout
 from normopt.passes.analysis import weighted
 from normopt.passes.base import Pass, Plan, Site
+from normopt.verification.compare import Tolerance, compare
+from normopt.verification.reference import Reference
+from normopt.verification.running import run_once
+from normopt.verification.verdict import Verdict
 
 
 class _Step(enum.Enum):
@@ -182,17 +185,21 @@ def _producers(trace: Trace, value: Value, consumer: Frame) -> dict[nn.Module, N
 def _require_same_result(recording: Recording, twin: nn.Module) -> None:
     """A layout can change results, where `reshape` or `contiguous` starts to copy a tensor that is then written."""
 
-    def outputs(model: nn.Module, inputs: Inputs) -> list[torch.Tensor]:
-        with unchanged(model), torch.no_grad(), seeded():
-            return trees.tensors(invoke(model, *trees.fresh(inputs)))
+    def is_close(old: torch.Tensor, new: torch.Tensor) -> bool:
+        if not old.is_floating_point() or not old.numel():
+            return True
+        return not (old - new).abs().max() > max(1e-3, 16 * torch.finfo(old.dtype).eps) * old.abs().max()
 
-    workload = recording.workload
+    model, workload = recording.model, recording.workload
     inputs = shapes.lightest(workload.second, workload.example)
     workload.trace(twin, twin, workload.example if inputs is workload.second else workload.second)
-    actual = outputs(twin, inputs)
-    if not any(frame.branch for frame in recording.main.frames):
-        for old, new in zip(outputs(recording.model, inputs), actual, strict=True):
-            if old.is_floating_point() and old.numel():
-                slack = max(1e-3, 16 * torch.finfo(old.dtype).eps) * old.abs().max()
-                if (old - new).abs().max() > slack:
-                    raise Refused("the model gives another result in channels_last")
+    actual = run_once(twin, inputs).output
+    if any(frame.branch for frame in recording.main.frames):
+        return
+    pairs = zip(trees.tensors(run_once(model, inputs).output), trees.tensors(actual), strict=True)
+    if all(is_close(old, new) for old, new in pairs):
+        return
+    # It also sets the order of sums, which some models magnify. Only a run in float64 tells that apart.
+    expected = Reference(model, float_dtype(model) or torch.float32).expect(inputs)
+    if not Verdict.of(compare(expected, actual, Tolerance())):
+        raise Refused("the model gives another result in channels_last")

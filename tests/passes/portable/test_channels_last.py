@@ -1,7 +1,10 @@
+import pytest
 import torch
 from timm.layers import StdConv2d
 from torch import nn
 from toys import chain, conv, converted, images, matched, net, reasons
+
+import normopt
 
 
 def layouts_seen(model, layer, x):
@@ -38,6 +41,19 @@ def test_it_is_declined_where_a_copy_would_lose_a_write():
 
     result = converted(net(forward, conv=conv()), "cpu")
     assert "another result" in reasons(result, "channels-last") and not matched(result, "prepack-convs")
+
+
+@pytest.mark.parametrize("loses_a_write", [False, True])
+def test_a_model_that_rounds_badly_is_judged_by_its_own_rounding(loses_a_write):
+    def forward(self, x):
+        y = self.conv(x) + 1e5  # float32 has steps of 0.008 there, and the layout sets the order of the mean's sum
+        y = y - y.mean((2, 3), keepdim=True)
+        if loses_a_write:
+            y.flatten(1).relu_()
+        return y
+
+    result = normopt.convert(net(forward, conv=conv()), images(), recipe="channels-last")
+    assert ("conv" in matched(result, "channels-last")) != loses_a_write
 
 
 def test_other_ranks_are_untouched():

@@ -13,7 +13,7 @@ from normopt.graph.state import unchanged
 from normopt.host.progress import step
 from normopt.models.loading import LoadedModel
 from normopt.passes.base import Site
-from normopt.replay.trial import replaying
+from normopt.replay.trial import TRIAL_CALL, replaying
 from normopt.report.records import Report
 from normopt.targets.base import Candidate, Target
 from normopt.verification.compare import Expected, Tolerance, compare
@@ -72,10 +72,9 @@ class Checks:
         model, planner, probe = self.candidate.model, self._rewritten.planner, self.candidate.probes["example"]
         if planner is None or not all(map(planner().takes, trees.tensors(probe.inputs))):
             return None
-        calls = 1 + self.candidate.reference.writes_state  # the first may fill a cache
-        trial = replaying(model, split(probe.inputs)[2], planner, calls)
+        trial = replaying(model, split(probe.inputs)[2], planner)
         with trial as replayer, unchanged(model), torch.no_grad(), all_seeded(0):
-            outputs = [invoke(model, *trees.fresh(probe.inputs)) for _ in range(calls)]
+            outputs = [invoke(model, *trees.fresh(probe.inputs)) for _ in range(TRIAL_CALL)]
         steps = zip(self._rewritten.passes, self._rewritten.recipe.passes, strict=True)
         done = next(report for report, step in steps if step.planner is planner)
         if refusal := replayer.refusal() if replayer else "its forward has been patched":

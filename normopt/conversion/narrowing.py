@@ -36,7 +36,7 @@ from normopt.verification.accuracy import Accuracy, decibels
 from normopt.verification.budget import Budget, drift_allowed
 from normopt.verification.compare import Expected
 
-_BATCH = _PLANNED_CALL = 2
+_BATCH = 2
 _LEAST_SHARE = 0.1  # of the multiplications: with less, the result does not deserve the precision's name
 _LEAST_GAIN = 1.05
 _FOR_BUDGET = "the budget needs it"
@@ -112,7 +112,7 @@ class Narrowing:
 
     def _running(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         """As the user's repeated calls will run."""
-        return replaying(model, split(self._loaded.example)[2], self._rewritten.planner, _PLANNED_CALL)
+        return replaying(model, split(self._loaded.example)[2], self._rewritten.planner)
 
     def _spend(
         self, kept: Kept, measure: Callable[[Kept], Accuracy], noises: Callable[[], Mapping[str, float]]

@@ -28,7 +28,6 @@ from normopt.targets.base import Timer
 _LEAST_FRACTION, _LEAST_SECONDS = 0.05, 1e-4
 # A result that gains this much with choices that are known to suit the machine is not searched for a pass that loses.
 _SETTLED = 1.2
-_PLANNED_CALL = 2  # the first may fill a cache, and both are warm-up calls
 
 
 def tune(
@@ -53,7 +52,7 @@ def tune(
     def time(others: Mapping[str, nn.Module], **rewrites: Rewritten) -> dict[str, Timing]:
         with contextlib.ExitStack() as stack:
             for done in rewrites.values():
-                stack.enter_context(replaying(done.model, split(inputs)[2], done.planner, _PLANNED_CALL))
+                stack.enter_context(replaying(done.model, split(inputs)[2], done.planner))
             return timer({"original": baseline, **others, **{name: r.model for name, r in rewrites.items()}}, inputs)
 
     detail("Timing")

@@ -8,6 +8,8 @@ from torch import nn
 
 from normopt.replay.replayer import Planner, Replayer
 
+TRIAL_CALL = 2  # the call that is planned; the one before it may fill a cache
+
 
 class _Replayed:
     def __init__(self, replayer: Replayer, module: nn.Module, method: str) -> None:
@@ -19,12 +21,12 @@ class _Replayed:
 
 
 @contextlib.contextmanager
-def replaying(module: nn.Module, method: str, planner: type[Planner] | None, wait: int) -> Iterator[Replayer | None]:
-    """Within this, the method is planned at its call number `wait`; unless it has been patched."""
+def replaying(module: nn.Module, method: str, planner: type[Planner] | None) -> Iterator[Replayer | None]:
+    """Within this, the method is planned at its TRIAL_CALL; unless it has been patched."""
     if planner is None or method in vars(module):
         yield None
         return
-    vars(module)[method] = _Replayed(replayer := Replayer(planner, wait), module, method)
+    vars(module)[method] = _Replayed(replayer := Replayer(planner, TRIAL_CALL), module, method)
     try:
         yield replayer
     finally:

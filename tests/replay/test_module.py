@@ -17,6 +17,8 @@ from toys import BN, assert_same, chain, conv, images, needs_kernels, net
 
 import normopt
 from normopt import ops
+from normopt.conversion.options import Options
+from normopt.conversion.pipeline import convert_loaded, load_named
 from normopt.guards.entries import guards_in
 from normopt.replay.replayer import PLANNED_CALL
 
@@ -61,6 +63,15 @@ def test_the_report_says_whether_calls_are_replayed():
     assert refused.name == "replay" and not refused.matches and "decides the shape" in refused.refusals[0].detail
     assert normopt.convert(model.body, images(), tune=False).report.passes[-1].matches
     assert not guards_in(normopt.convert(model.body, images(), tune=False, skip=["replay"]).model)[0].replayer
+
+
+def test_a_cache_that_only_the_original_has_filled_does_not_count_against_the_plan():
+    small = {"embed_dims": [8] * 4, "depths": [1] * 4, "num_heads": [1] * 4}
+    options = Options(random_weights=True, input_shapes=[(2, 3, 32, 32)], model_args=small, tune=False)
+    loaded = load_named("tiny_vit_5m_224", options)
+    assert loaded.module.stages[1].blocks[0].attn.attention_bias_cache
+    result = convert_loaded(loaded, options)
+    assert result.report.passes[-1].matches and plans(warmed(result.model, loaded.example[0]))
 
 
 def test_each_shape_gets_a_plan_and_they_are_bounded(pair):

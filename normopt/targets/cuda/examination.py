@@ -116,7 +116,7 @@ def _time(
         return
     found.seconds = seconds["original"], seconds[kept]
     module = models.get("with", models["without"])
-    with replaying(module, split(inputs)[2], planner, 2) as replayer:
+    with replaying(module, split(inputs)[2], planner) as replayer:
         if planner is None or replayer is None or not all(map(planner().takes, trees.tensors(inputs))):
             return
         seconds = speed.medians({"original": models["original"], "replayed": module}, inputs, device)

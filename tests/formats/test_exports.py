@@ -56,6 +56,18 @@ def test_uneven_pooling_and_same_padding_export_exactly(tmp_path):
     assert_same(model, on_onnx_runtime(tmp_path / "model.onnx"), images(3, 32))
 
 
+def test_adaptive_max_pooling_needs_no_trace_that_would_fix_the_batch(tmp_path):
+    def forward(self, x):
+        y = self.conv(x)
+        if y.shape[-1] > 8:  # a trace cannot show that this holds for every batch
+            y = y * nn.AdaptiveMaxPool2d(1)(y)
+        return nn.AdaptiveMaxPool2d((4, 1))(y), nn.AdaptiveMaxPool1d(2)(y.flatten(2))
+
+    model = net(forward, conv=conv())
+    assert saved(model, tmp_path, None).report.files[0].accepts().startswith("any batch")
+    assert_same(model, on_onnx_runtime(tmp_path / "model.onnx"), images(3, 32))
+
+
 def test_the_cpu_targets_files_run_without_normopt(tmp_path):
     model, x = sample("densenet"), images(5, 32)
     saved(model, tmp_path / "b", ["pt2", "torchscript"], "cpu")

@@ -46,7 +46,7 @@ def _stand_in(node: Any) -> Callable[..., Any] | None:
         return _OUT_OF_PLACE[node.target]
     if node.target is _aten.scaled_dot_product_attention.default and node.meta["val"].dim() != 4:
         return _attention_in_4d
-    if node.target in _POOLS and _pools_open_axes(node):
+    if node.target in _POOLS and _is_beyond_the_exporter(node):
         return _POOLS[node.target]
     return None
 
@@ -72,10 +72,11 @@ def _attention_in_4d(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kw
     return result.reshape(*query.shape[:-1], value.shape[-1])
 
 
-def _pools_open_axes(node: Any) -> bool:
+def _is_beyond_the_exporter(node: Any) -> bool:
+    """It has no adaptive max pooling, and averages over fixed axes only."""
     sizes = node.args[0].meta["val"].shape[-len(node.args[1]) :]
     takes_indices = any(user.args[1:] == (1,) and user.target is operator.getitem and user.users for user in node.users)
-    return not takes_indices and any(isinstance(size, torch.SymInt) for size in sizes)
+    return not takes_indices and (_POOLS[node.target] is _max_pool or not all(isinstance(n, int) for n in sizes))
 
 
 def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
@@ -101,6 +102,9 @@ def _average_pool(x: Tensor, counts: list[int]) -> Tensor:
 
 
 def _max_pool(x: Tensor, counts: list[int]) -> tuple[Tensor, None]:
+    axes = list(zip(x.shape[-len(counts) :], counts, strict=True))
+    if all(isinstance(size, int) and isinstance(count, int) and size % count == 0 for size, count in axes):
+        return getattr(torch, f"max_pool{len(axes)}d")(x, [size // count for size, count in axes]), None
     for axis, count in enumerate(counts, x.dim() - len(counts)):
         x = _windows(x, axis, count)[0].amax(axis + 1)
     return x, None

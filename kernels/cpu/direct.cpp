@@ -10,7 +10,7 @@ namespace normopt {
 namespace {
 
 // In floats: of weights, and then of input that stays in the first-level cache.
-constexpr Index kLeastBlock = 8 << 10, kBlockPerTile = 512, kLeastSlice = 16 << 10, kRunFloats = 4096;
+constexpr Index kLeastBlock = 8 << 10, kBlockPerTile = 8192 / kLanes, kLeastSlice = 16 << 10, kRunFloats = 4096;
 constexpr Index kChunkTiles = 40;
 
 // The order of work. Each thread has a rectangle of tiles and panels. It takes a chunk of tiles, whose input stays in

@@ -20,7 +20,7 @@ NORMOPT_INLINE void accumulate(Product& p, Index offset, const float*& weights, 
             NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) w[v] = load(weights + v * kLanes);
             NORMOPT_UNROLL for (int r = 0; r < rows; ++r) {
                 const Floats value = broadcast(x[r][k]);
-                NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = settled(sums[r][v] + value * w[v]);
+                NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(sums[r][v], value, w[v]);
             }
             weights += vectors * kLanes;
         };

@@ -105,6 +105,17 @@ NORMOPT_INLINE Floats settled(Floats x) {
     return x;
 }
 
+// sum + a * b, settled. With 16 registers that is not enough: GCC moves the sums between registers until it has to
+// load a factor again for each use, which costs a matrix product an eighth of its speed.
+NORMOPT_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return settled(sum + a * b);
+#endif
+}
+
 // Hides where a pointer came from. GCC otherwise works out a loop's every address beforehand, and spills them.
 template <class T>
 NORMOPT_INLINE T* opaque(T* pointer) {

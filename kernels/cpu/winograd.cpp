@@ -26,7 +26,8 @@ constexpr Index kSkew = 16;
 
 // What the transforms cost, in multiply-adds: of a patch per channel, and of the weights per pair of channels.
 constexpr double kInputCost = 300, kOutputCost = 250, kWeightCost = 25 * kLanes;
-constexpr double kBundleCost = 36 * kBundle + 80;  // with its products
+// With its products. In 16 registers, some of its sums are spilt.
+constexpr double kBundleCost = 36 * kBundle + (kRegisters >= 32 ? 80 : 190);
 
 NORMOPT_INLINE void transform_input(Floats (&d)[kPoints]) {
     const Floats even_a = d[4] - kB2 * d[2], odd_a = d[3] - kB2 * d[1];

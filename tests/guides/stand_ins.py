@@ -4,6 +4,7 @@ With NORMOPT_THOROUGH set, as by `make test-libraries`, the models are the real 
 """
 
 import os
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -44,14 +45,10 @@ def small_resnets(monkeypatch):
         monkeypatch.setattr(timm, "create_model", small)
 
 
-def _shark(folder):
-    photos(folder / "photos", 2)
-    (folder / "photos/0000.jpg").rename(folder / "photos/shark.jpg")
-
-
 def checkpoint_to_onnx(folder, monkeypatch):
     small_resnets(monkeypatch)
-    _shark(folder)
+    photos(folder / "photos", 2)
+    (folder / "photos/0000.jpg").rename(folder / "photos/shark.jpg")
     state = timm.create_model("resnet18", pretrained=True, num_classes=10).state_dict()
     state = {f"module.{key}": x for key, x in state.items()}
     torch.save({"epoch": 9, "state_dict": state, "state_dict_ema": state, "optimizer": {}}, "last.pth")
@@ -68,15 +65,17 @@ class _Detector(nn.Module):
 
 def hugging_face_and_yolo(folder, monkeypatch):
     transformers = pytest.importorskip("transformers")
-    _shark(folder)
-    if REAL:  # ultralytics is AGPL, and calls home unless it is told not to
-        monkeypatch.setenv("YOLO_OFFLINE", "1")
+    if REAL:
+        samples = pytest.importorskip("matplotlib.cbook")
+        shutil.copy(samples.get_sample_data("grace_hopper.jpg", asfileobj=False), "officer.jpg")
+        monkeypatch.setenv("YOLO_OFFLINE", "1")  # ultralytics is AGPL, and calls home unless it is told not to
         model = pytest.importorskip("ultralytics.nn.tasks").DetectionModel("yolo11n.yaml", verbose=False)
         torch.save({"model": seeded(model), "train_args": {"task": "detect"}}, "best.pt")
         return
+    Image.new("RGB", (64, 48), "navy").save("officer.jpg")
     library = SimpleNamespace(YOLO=lambda path: SimpleNamespace(model=seeded(_Detector())))
     monkeypatch.setitem(sys.modules, "ultralytics", library)
-    labels = dict.fromkeys(range(3), "great white shark, white shark")
+    labels = dict.fromkeys(range(3), "military uniform")
     config = transformers.ResNetConfig(embedding_size=64, hidden_sizes=[128], depths=[1], id2label=labels)
     seeded(transformers.ResNetForImageClassification(config)).save_pretrained("microsoft/resnet-50")
     transformers.ConvNextImageProcessor(size={"shortest_edge": 32}).save_pretrained("microsoft/resnet-50")

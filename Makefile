@@ -6,7 +6,7 @@ EXTRAS ?= xla tpu-compiler triton dask
 # Passive waiting keeps the idle threads of one worker from slowing the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-models libraries test-libraries lint bench lock
+.PHONY: install demo test test-models libraries test-libraries lint bench bench-avx2 lock
 
 install: $(VENV)/.installed
 
@@ -49,8 +49,13 @@ lint: install
 # Rewrites the tables of README.md and docs/benchmarks.md. It needs an idle machine, for about an hour.
 # It goes on from what is in build/bench: delete that to measure again.
 bench: libraries
-	for step in prepare time time-avx2; do build/libraries/bin/python benchmarks/models.py $$step build/bench || exit; done
-	build/libraries/bin/python benchmarks/tables.py build/bench
+	for step in export prepare time; do build/libraries/bin/python benchmarks/models.py $$step build/bench || exit; done
+	build/libraries/bin/python benchmarks/tables.py time build/bench
+
+# The same for the AVX2 table, on a processor without AVX-512.
+bench-avx2: libraries
+	for step in export time-avx2; do build/libraries/bin/python benchmarks/models.py $$step build/bench || exit; done
+	build/libraries/bin/python benchmarks/tables.py time-avx2 build/bench
 
 # Pins every development dependency at the version that resolves today.
 lock:

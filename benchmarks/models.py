@@ -1,8 +1,9 @@
 """Time converted models beside their peers, for docs/benchmarks.md. `make bench` runs the steps in order.
 
-    models.py prepare FOLDER [MODEL ...]    export and quantise; it times nothing
+    models.py export FOLDER [MODEL ...]     the model and its ONNX file, which the other steps start from
+    models.py prepare FOLDER [MODEL ...]    the peers' other files, and int8
     models.py time FOLDER [MODEL ...]       on an idle machine
-    models.py time-avx2 FOLDER [MODEL ...]  the same, with each tool held to AVX2 where it can be
+    models.py time-avx2 FOLDER [MODEL ...]  one image in float32, on an idle machine without AVX-512; needs no `prepare`
 
 Each model has a process of its own, and one that a step has done is passed over. tables.py publishes the results.
 """
@@ -28,6 +29,7 @@ from torch import Tensor, nn
 
 import normopt
 import normopt.conversion.pipeline
+import normopt.ops
 from normopt.bench.memory import peak_bytes
 from normopt.bench.peers import prepare as prepare_peer
 from normopt.formats.onnx import runtimes
@@ -42,7 +44,6 @@ MODELS = {
 }  # fmt: skip
 OTHER_LIBRARIES = {"YOLO11n": 640, "FPN": 256}  # in float32 at batch 1 alone
 THREADS, LARGE_BATCH = 2, 8
-AVX2 = {"NORMOPT_INSTRUCTION_SET": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 
 Results = dict[str, Any]
 
@@ -60,12 +61,16 @@ def images(name: str, batch: int = 1) -> Tensor:
     return torch.randn(batch, 3, side, side)
 
 
+def export(name: str, folder: Path) -> Results:
+    torch.save(model := build(name), folder / "original.pt")
+    peers.export(model, images(name), folder / "1.onnx")
+    return {}
+
+
 def prepare(name: str, folder: Path) -> Results:
     """Seeded weights say nothing about accuracy, so int8 is calibrated on noise, and has no budget to meet."""
-    model = build(name)
-    torch.save(model, folder / "original.pt")
-    plain = peers.export(model, images(name), folder / "1.onnx")
     if name in MODELS:
+        model, plain = torch.load(folder / "original.pt", weights_only=False), folder / "1.onnx"
         peers.export(model, images(name, LARGE_BATCH), folder / f"{LARGE_BATCH}.onnx")
         samples = [images(name) for _ in range(4)]
         peers.quantise_with_nncf(plain, samples, folder / "int8.xml")
@@ -89,7 +94,6 @@ def measure(name: str, folder: Path) -> Results:
     model, x = torch.load(folder / "original.pt", weights_only=False), images(name)
     found: Results = {}
     found["convert"], module = seconds_of(lambda: normopt.convert(model, (x,)).model)
-    torch.save(module, folder / "float32.pt")
     runners = {"eager": model, "normopt": module, **float32_peers(folder / "1.onnx")}
     if name in MODELS:
         found["compile"], compiled = seconds_of(lambda: prepare_peer("torch.compile", model, (x,)))
@@ -111,11 +115,14 @@ def measure(name: str, folder: Path) -> Results:
 
 
 def measure_avx2(name: str, folder: Path) -> Results:
-    module = torch.load(folder / "float32.pt", weights_only=False)
-    return peers.in_turns({"normopt": module, **float32_peers(folder / "1.onnx")}, images(name))
+    if normopt.ops.native_status().instruction_set != "avx2" or torch.backends.cpu.get_cpu_capability() != "AVX2":
+        sys.exit("time-avx2 needs a processor with AVX2 and no AVX-512, as ONNX Runtime cannot be held to AVX2.")
+    model, x = torch.load(folder / "original.pt", weights_only=False), images(name)
+    module = normopt.convert(model, (x,)).model
+    return peers.in_turns({"normopt": module, **float32_peers(folder / "1.onnx")}, x)
 
 
-STEPS = {"prepare": prepare, "time": measure, "time-avx2": measure_avx2}
+STEPS = {"export": export, "prepare": prepare, "time": measure, "time-avx2": measure_avx2}
 
 
 def main() -> None:
@@ -131,15 +138,14 @@ def main() -> None:
         if options.here:
             warnings.simplefilter("ignore")
             results.parent.mkdir(parents=True, exist_ok=True)
-            if options.step != "prepare":
+            if options.step.startswith("time"):
                 torch.set_num_threads(THREADS)
             results.write_text(json.dumps(STEPS[options.step](name, results.parent), indent=1))
             continue
         print(options.step, name, flush=True)
         with tempfile.TemporaryDirectory() as cache:
-            settings = {"TORCHINDUCTOR_CACHE_DIR": cache} | (AVX2 if options.step == "time-avx2" else {})
             command = [sys.executable, __file__, options.step, options.folder, name, "--here"]
-            subprocess.run(command, env=os.environ | settings, check=True)
+            subprocess.run(command, env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}, check=True)
 
 
 if __name__ == "__main__":

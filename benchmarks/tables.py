@@ -1,6 +1,6 @@
 """Write what models.py has measured into README.md and docs/benchmarks.md, with the chart.
 
-Usage: python benchmarks/tables.py FOLDER
+Usage: python benchmarks/tables.py time|time-avx2 FOLDER
 """
 
 import json
@@ -56,14 +56,10 @@ def headline(results: Mapping[str, Any]) -> Table:
     return with_means([*titles, "ratio"], rows, [*[time] * 5, shown, *[time] * 3, shown])
 
 
-def beside_peers(runs: Mapping[str, Iterable[Seconds]], labels: list[str]) -> Table:
+def beside_peers(runs: Mapping[str, Seconds]) -> Table:
     tools = *PEERS, "normopt"
-    rows = {
-        name: [figure for seconds in each for figure in (*(seconds[tool] * 1e3 for tool in tools), ratio(seconds))]
-        for name, each in runs.items()
-    }
-    titles = [title for label in labels for title in (f"{label}ORT", "OpenVINO", "normopt", "ratio")]
-    return with_means(titles, rows, [*["{:.1f}".format] * 3, shown] * len(labels))
+    rows = {name: [*(seconds[tool] * 1e3 for tool in tools), ratio(seconds)] for name, seconds in runs.items()}
+    return with_means(["ORT", "OpenVINO", "normopt", "ratio"], rows, [*["{:.1f}".format] * 3, shown])
 
 
 def costs(results: Mapping[str, Any]) -> Table:
@@ -105,27 +101,27 @@ def draw(results: Mapping[str, Any], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def main(folder: Path) -> None:
-    def read(step: str, names: Iterable[str]) -> dict[str, Any]:
-        return {name: json.loads((folder / name / f"{step}.json").read_text()) for name in names}
-
-    results, avx2 = read("time", MODELS | OTHER_LIBRARIES), read("time-avx2", MODELS)
-    others = {name: [results[name][str(LARGE_BATCH)], avx2[name]] for name in MODELS}
-    parts = {
-        "speed": markdown(headline(results)),
-        "batch and AVX2": markdown(beside_peers(others, [f"batch {LARGE_BATCH}: ", "AVX2: "])),
-        "libraries": markdown(beside_peers({name: [results[name]["1"]] for name in OTHER_LIBRARIES}, [""])[:-1]),
-        "costs": markdown(costs(results)),
-        "machine": machine(),
-    }
+def main(step: str, folder: Path) -> None:
+    results = {name: json.loads((folder / name / f"{step}.json").read_text()) for name in MODELS | OTHER_LIBRARIES}
+    if step == "time-avx2":
+        timm, others = (beside_peers({name: results[name] for name in names}) for names in (MODELS, OTHER_LIBRARIES))
+        parts = {"AVX2": markdown(timm + others[1:-1]), "AVX2 machine": machine()}
+    else:
+        parts = {
+            "speed": markdown(headline(results)),
+            "batch": markdown(beside_peers({name: results[name][str(LARGE_BATCH)] for name in MODELS})),
+            "libraries": markdown(beside_peers({name: results[name]["1"] for name in OTHER_LIBRARIES})[:-1]),
+            "costs": markdown(costs(results)),
+            "machine": machine(),
+        }
+        draw(results, ROOT / "docs/benchmarks.svg")
     for page in ROOT / "README.md", ROOT / "docs/benchmarks.md":
         text = page.read_text()
         for marker, part in parts.items():
             text = re.sub(rf"(?<=<!-- {marker} -->\n).*?(?=<!-- end -->)", part, text, count=1, flags=re.S)
         page.write_text(text)
-    draw(results, ROOT / "docs/benchmarks.svg")
     print(*parts.values(), sep="\n")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1], Path(sys.argv[2]))

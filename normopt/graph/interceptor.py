@@ -27,7 +27,10 @@ def _version(tensor: Tensor) -> int:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    storage = tensor.untyped_storage()
+    return storage._cdata if tensor.is_xla else storage.data_ptr()  # a lazy tensor has no memory yet
 
 
 def _is_news(leaf: Any) -> bool:

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from normopt.graph.modules import stored_tensors
+
 _LARGE = 4096  # elements of a parameter
 _ATOMS = {type(None), bool, int, float, str}
 _CONTAINERS = (dict, list, set, deque)
@@ -40,6 +42,25 @@ def unchanged(*models: Any) -> Iterator[list[Any]]:
     finally:
         touched += [x for x in empty if x and _refill(x, ())]
         touched += [x for x, undo in undos if undo()]
+
+
+@contextlib.contextmanager
+def on_lazy_copies(model: nn.Module) -> Iterator[None]:
+    """Within this, the model holds copies of its tensors on XLA. They cost nothing there, and `unchanged` skips them."""
+    lazy = {home: x for home, x in stored_tensors(model).items() if x.is_xla}
+    with torch.inference_mode(False):
+        copies = {id(x): x.detach().clone() for x in lazy.values()}
+    tables = [
+        (next(table for table in (module._parameters, module._buffers, vars(module)) if name in table), name, x)
+        for (module, name), x in lazy.items()
+    ]
+    try:
+        for table, name, x in tables:
+            table[name] = copies[id(x)]
+        yield
+    finally:
+        for table, name, x in tables:
+            table[name] = x
 
 
 def _undos(pending: list[Any], empty: list[Any]) -> Iterator[tuple[Any, Undo]]:

@@ -15,6 +15,7 @@ from normopt.graph import generated
 from normopt.graph.calls import Inputs, join, split
 from normopt.graph.dataflow import Home, Trace
 from normopt.graph.interceptor import Interceptor
+from normopt.graph.state import on_lazy_copies
 from normopt.guards import tracers
 from normopt.guards.checkpoints import Checkpoints
 from normopt.guards.conditions import Fact, Facts, Ledger
@@ -134,7 +135,7 @@ class Guard:
     def _check(self, module: nn.Module, inputs: Inputs, key: Hashable, shapes: Any) -> Route:
         """Record this call on the original, to one side, and test the rewrites' conditions on it."""
         for hooks in (False, True):  # a hook should not see the call twice, unless the model needs it
-            with self.original.assembled(module, hooks, split(inputs)[2]) as twins:
+            with self.original.assembled(module, hooks, split(inputs)[2]) as twins, on_lazy_copies(twins[module]):
                 twin, generators = twins[module], [torch.default_generator, *torch.cuda.default_generators]
                 states = [generator.get_state() for generator in generators]
                 try:

@@ -95,6 +95,7 @@ def test_python_on_xla(tmp_path):
     assert len(examples) >= 2
     program = GIVEN.replace("tiny_nfnet", "tiny_bit")  # half as much to compile
     program += SAVED.format("converted/nfnet_f0-tpu", [])
+    examples.sort(key=lambda block: "backward" not in block)  # it must work where nothing has used XLA yet
     program += "".join(f"original = model\n{block}\nmodel = original\n" for block in examples)
     environment = {**os.environ, "PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
     subprocess.run([sys.executable, "-P", "-c", program], cwd=tmp_path, env=environment, check=True)

@@ -46,7 +46,7 @@ def unchanged(*models: Any) -> Iterator[list[Any]]:
 
 @contextlib.contextmanager
 def on_lazy_copies(model: nn.Module) -> Iterator[None]:
-    """Within this, the model holds copies of its tensors on XLA. They cost nothing there, and `unchanged` skips them."""
+    """Swap the tensors on XLA, which `unchanged` skips, for copies. Those are never computed, and so cost nothing."""
     lazy = {home: x for home, x in stored_tensors(model).items() if x.is_xla}
     with torch.inference_mode(False):
         copies = {id(x): x.detach().clone() for x in lazy.values()}

@@ -27,10 +27,11 @@ def _version(tensor: Tensor) -> int:
 
 
 def _address(tensor: Tensor) -> int:
+    """The same for tensors that share memory. One on XLA has none yet, but shares its storage object."""
     if tensor.layout != torch.strided:
         return id(tensor)
     storage = tensor.untyped_storage()
-    return storage._cdata if tensor.is_xla else storage.data_ptr()  # a lazy tensor has no memory yet
+    return storage._cdata if tensor.is_xla else storage.data_ptr()  # type: ignore[attr-defined]
 
 
 def _is_news(leaf: Any) -> bool:

@@ -47,10 +47,10 @@ def unchanged(*models: Any) -> Iterator[list[Any]]:
 @contextlib.contextmanager
 def on_lazy_copies(model: nn.Module) -> Iterator[None]:
     """Swap the tensors on XLA, which `unchanged` skips, for copies. Those are never computed, and so cost nothing."""
-    lazy = {home: x for home, x in stored_tensors(model).items() if x.is_xla}
+    lazy = {home: x for home, x in stored_tensors(model).items() if x.device.type == "xla"}
     with torch.inference_mode(False):
         copies = {id(x): x.detach().clone() for x in lazy.values()}
-    tables = [
+    tables: list[tuple[Any, str, Tensor]] = [
         (next(table for table in (module._parameters, module._buffers, vars(module)) if name in table), name, x)
         for (module, name), x in lazy.items()
     ]

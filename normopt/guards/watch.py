@@ -111,32 +111,36 @@ def _is_plain(module: nn.Module) -> bool:
 class _Values:
     """Tells, without a call of a torch operator, that some tensors are as they were when they were last compared.
 
-    On XLA it goes by their versions alone, since reading a value would make each call wait for the device.
+    On XLA it goes by the writes that torch counts, since reading a value would make each call wait for the device.
     """
 
     def __init__(self, homes: list[Home], tensors: list[Tensor], changed: list[Home]) -> None:
         self.changed = changed
         self._modules, self._names = zip(*homes, strict=True)
         self._tensors = tensors
-        self._in_memory = [x for x in tensors if x.is_cpu]
+        self._in_memory, self._lazy = [x for x in tensors if x.is_cpu], [x for x in tensors if not x.is_cpu]
         arrays = [x.detach().view(_INTEGERS[x.itemsize]).numpy() for x in self._in_memory]
         self._samples = [x[*(slice(None, None, 1 + n // 4) for n in x.shape)] if x.size > _SMALL else x for x in arrays]
-        self._marks = list(map(Tensor.data_ptr, self._in_memory)), list(map(attrgetter("_version"), tensors))
+        self._marks = self._present_marks()
         self._bytes = list(map(np.ndarray.tobytes, self._samples))
 
     @classmethod
     def of(cls, homes: list[Home], changed: list[Home]) -> "_Values | None":
         tensors: list[Any] = [getattr(module, name, None) for module, name in homes]
         plain = all(type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided for x in tensors)
-        if plain and all((x.is_cpu or x.is_xla) and x.itemsize in _INTEGERS and not x.is_inference() for x in tensors):
+        plain = plain and all(x.is_cpu or (x.is_xla and torch._is_functional_tensor(x)) for x in tensors)
+        if plain and all(x.itemsize in _INTEGERS and not x.is_inference() for x in tensors):
             return cls(homes, tensors, changed)
         return None
 
+    def _present_marks(self) -> tuple[list[Any], ...]:
+        writes = [(x.untyped_storage(), torch._functionalize_mutation_counter(x)) for x in self._lazy]
+        return list(map(Tensor.data_ptr, self._in_memory)), list(map(attrgetter("_version"), self._tensors)), writes
+
     def hold(self) -> bool:
-        tensors = self._tensors
         return (
-            all(map(is_, map(getattr, self._modules, self._names, itertools.repeat(None)), tensors))
-            and (list(map(Tensor.data_ptr, self._in_memory)), list(map(attrgetter("_version"), tensors))) == self._marks
+            all(map(is_, map(getattr, self._modules, self._names, itertools.repeat(None)), self._tensors))
+            and self._present_marks() == self._marks
             and list(map(np.ndarray.tobytes, self._samples)) == self._bytes
         )
 

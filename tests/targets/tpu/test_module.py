@@ -51,14 +51,17 @@ def test_the_check_of_a_new_call_leaves_the_running_statistics_alone():
     torch.testing.assert_close(*on_xla(lambda: [buffers_after_a_call(module) for module in (converted, model)]))
 
 
-def test_a_folded_gain_that_is_changed_shows_at_the_next_call():
+@pytest.mark.parametrize(
+    "triple", [lambda x: x.mul_(3), lambda x: x.data.mul_(3), lambda x: setattr(x, "data", x.data * 3)]
+)
+def test_a_folded_gain_that_is_changed_shows_at_the_next_call(triple):
     model, x = sample("nfnet"), images(size=32)
     converted = normopt.convert(model, (x,), "tpu", audit=False).model
 
     @torch.no_grad()
     def before_and_after(module, x):
         before = module(x).cpu()
-        module.stages[0][0].skipinit_gain.mul_(3)
+        triple(module.stages[0][0].skipinit_gain)
         return before, module(x).cpu()
 
     found = on_xla(lambda: before_and_after(converted.to("xla"), x.to("xla")))

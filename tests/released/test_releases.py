@@ -24,6 +24,11 @@ def each(pattern):
     return pytest.mark.parametrize("path", paths, ids=lambda path: path.relative_to(HERE).as_posix())
 
 
+def tolerance(path):
+    """A sum that another processor takes in another order may round to the next bfloat16."""
+    return 2**-8 if "bf16" in path.name else 1e-4
+
+
 def member(dotted):
     found = normopt
     for name in dotted.split("."):
@@ -77,11 +82,17 @@ def test_bundles_verify_and_load(path, cli):
     exports = json.loads((path / "manifest.json").read_text())["exports"]
     assert report["verdict"]["passed"] and [file["format"] for file in report["files"]] == list(exports)
     stored = keys(json.loads((path / "report.json").read_text()))
-    by_conversion = (".seconds.", ".speed.", ".audit.", ".recipe.", ".passes.")
+    by_conversion = (".seconds.", ".speed.", ".audit.", ".recipe.", ".passes.", ".rounding.")
+    if report["precision"]:  # its study ran on inputs that a bundle does not hold
+        by_conversion += (".inputs.", ".precision.layers.", ".precision.gains.", ".verdict.sites.")
     assert {key for key in stored if not key.startswith(by_conversion)} <= keys(report)
     probes = safetensors.torch.load_file(path / "probes.safetensors")
-    actual = normopt.load(path)(probes["example.input.0"])
-    torch.testing.assert_close(actual.double(), probes["example.output"], rtol=0, atol=1e-4 * actual.abs().max())
+    x, expected = probes["example.input.0"], probes["example.output"]
+    if report["precision"]:  # the probes are the original's, so it is held to what the release's own module gave
+        outputs = safetensors.torch.load_file(path.parents[1] / "modules/outputs.safetensors")
+        x, expected = outputs["input"], outputs[path.name].double()
+    actual = normopt.load(path)(x)
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance(path) * actual.abs().max())
 
 
 @each("modules/*.pt")
@@ -94,7 +105,7 @@ def test_pickled_modules_give_their_outputs_and_pickle_again(path, tmp_path):
     for model in (module, torch.load(tmp_path / "again.pt", weights_only=False)):
         with torch.no_grad():
             actual = model(stored["input"].clone())
-        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * expected.abs().max())
+        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance(path) * expected.abs().max())
 
 
 @each("gate")

@@ -1,4 +1,4 @@
-"""Modules that a release had under another name. Pickles, and programs, still import them by that one."""
+"""Modules that a release had under another name. Its pickles still import them by that one."""
 
 import importlib
 import sys
@@ -11,8 +11,6 @@ MOVED = {
     "normopt.gpu.layers": "normopt.layers.triton",
     "normopt.gpu.trials": "normopt.ops.trials",
     "normopt.layers.onednn": "normopt.ops.onednn",
-    "normopt.pipeline": "normopt.conversion.pipeline",
-    "normopt.recipe": "normopt.conversion.recipe",
 }
 
 

@@ -24,16 +24,22 @@ _MOST_REMEMBERED = 8192
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
 
 
-def launch(kernel: Any, programs: int, warps: int, *arguments: Any, registers: int | None = None) -> None:
-    """`arguments` are all of the kernel's, in order. The first is a tensor. `registers` is the most for a thread."""
+def launch(kernel: Any, programs: int, warps: int, *arguments: Any, **options: Any) -> None:
+    """`arguments` are all of the kernel's, in order, and `options` are Triton's.
+
+    A kernel with an epilogue runs on the current device, and any other on that of its first argument.
+    """
     if INTERPRETED:
         with numpy.errstate(all="ignore"):  # lanes that are masked off divide by zero, as they may
             kernel[(programs,)](*arguments)
         return
+    if tuple in map(type, arguments):  # an epilogue, which is launched only to be tried or captured
+        kernel[(programs,)](*arguments, num_warps=warps, **options)
+        return
     device = arguments[0].get_device()
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):  # Triton launches on the current device, wherever the tensors are
-            launch(kernel, programs, warps, *arguments, registers=registers)
+            launch(kernel, programs, warps, *arguments, **options)
         return
 
     described, passed = list(arguments), list(arguments)
@@ -45,7 +51,7 @@ def launch(kernel: Any, programs: int, warps: int, *arguments: Any, registers: i
     if again := _launched.get(key):
         again(*passed)
     else:
-        compiled = kernel[(programs,)](*arguments, num_warps=warps, maxnreg=registers)
+        compiled = kernel[(programs,)](*arguments, num_warps=warps, **options)
         if len(_launched) >= _MOST_REMEMBERED:
             _launched.clear()
         _launched[key] = compiled[(programs, 1, 1)]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .activations import activate
 from .launching import launch
-from .moments import Results, accumulate, in_parts, publish
-from .tiles import SIZES, load, place, store, tile
-from .tiling import View, tiling_for
+from .moments import REGISTERS, Results, accumulate, measure, narrowed, publish, reciprocal_std
+from .tiles import SIZES, STAGES, bound, load, place, store, tile
+from .tiling import MULTIPROCESSORS, View, tiling_for, tiling_whole
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def read_statistics(statistics, mean, var, eps, index, channel, live):
     if statistics is not None:
         high = tl.load(statistics + 3 * index, live, 0.0)
         low = tl.load(statistics + 3 * index + 1, live, 0.0)
-        rstd = tl.rsqrt(tl.load(statistics + 3 * index + 2, live, 0.0) + eps)
+        rstd = tl.load(statistics + 3 * index + 2, live, 0.0)
     elif mean is not None:
         high = load(mean + channel, live)
         rstd = tl.rsqrt(load(var + channel, live) + eps)
@@ -48,15 +48,13 @@ def affine(low, rstd, weight, bias, channel, live):
 
 
 @triton.jit
-def _write(x, residual, y, high, scale, shift, walk, first, last, ACT: tl.constexpr):
-    index = first
-    while index < last:
+def _write(x, residual, y, high, scale, shift, walk, first, last, ACT: tl.constexpr, AHEAD: tl.constexpr):
+    for index in tl.range(bound(first), bound(last), num_stages=AHEAD):
         offsets, mask, _ = tile(walk, index)
         z = (load(x + offsets, mask) - high) * scale + shift
         if residual is not None:
             z += load(residual + offsets, mask)
         store(y + offsets, activate(z, ACT), mask)
-        index += 1
 
 
 @triton.jit(do_not_specialize=["group", *SIZES])
@@ -68,21 +66,34 @@ def normalize_tiles(
     index = slice_index(item, channel, channels, group, GROUPED)
     high, low, rstd = read_statistics(statistics, mean, var, eps, index, channel, live)
     scale, shift = affine(low, rstd, weight, bias, channel, live)
-    _write(x, residual, y, high, scale, shift, walk, first, last, ACT)
+    _write(x, residual, y, high, scale, shift, walk, first, last, ACT, 1)
+
+
+@triton.jit
+def _group_mean(values, GROUP: tl.constexpr):
+    """Each channel gets that of its group. Not for a loop, where Triton would give each thread a copy of the tile."""
+    groups = tl.reshape(values, (values.shape[1] // GROUP, GROUP))
+    return tl.reshape(tl.broadcast_to(tl.sum(groups, 1, keep_dims=True) * (1 / GROUP), groups.shape), values.shape)
 
 
 @triton.jit(do_not_specialize=SIZES)
 def standardize_whole(
-    x, residual, y, weight, bias, eps, ACT: tl.constexpr,
-    statistics, mean, spread, factor, momentum, KIND: tl.constexpr,
+    x, residual, y, weight, bias, ACT: tl.constexpr, GROUP: tl.constexpr,
+    statistics, mean, spread, factor, momentum, eps, KIND: tl.constexpr,
     outer, channels, inner, steps, splits, BO: tl.constexpr, BC: tl.constexpr, BI: tl.constexpr, ALIGN: tl.constexpr,
 ):  # fmt: skip
     item, _, channel, live, first, last, walk = place(outer, channels, inner, steps, splits, BO, BC, BI, ALIGN)
-    count, high, low, scatter = accumulate(x, walk, first, last)
+    count, high, low, scatter, unit = accumulate(x, walk, first, last, KIND)
     var = scatter / count
-    publish(item * channels + channel, live, high, low, var, 1.0, statistics, mean, spread, factor, momentum, KIND)
-    scale, shift = affine(low, tl.rsqrt(var + eps), weight, bias, channel, live)
-    _write(x, residual, y, high, scale, shift, walk, first, last, ACT)
+    if GROUP > 1:
+        own, units = high.to(tl.float64) + low.to(tl.float64), unit.to(tl.float64)
+        common = _group_mean(own, GROUP)
+        pooled = _group_mean(var.to(tl.float64) * units * units + (own - common) * (own - common), GROUP)
+        high, low, var, unit = narrowed(common, 0.0, pooled, KIND)
+    index, leads = (item * channels + channel) // GROUP, live & (channel % GROUP == 0)
+    publish(index, leads, high, low, var, unit, statistics, mean, spread, factor, momentum, eps, KIND)
+    scale, shift = affine(low, reciprocal_std(var, unit, eps), weight, bias, channel, live)
+    _write(x, residual, y, high, scale, shift, walk, first, last, ACT, STAGES)
 
 
 def normalize(
@@ -103,17 +114,22 @@ def standardize(
 
     With `keep`, returns them for the backward pass.
     """
-    tiling = tiling_for(view, x.element_size(), True)
-    whole = tiling.splits == 1 and group == 1
-    slices, count = view.batch * view.channels // group, view.outer * view.inner * group
-    statistics = x.new_empty((slices, 3), dtype=torch.float32) if keep or not whole else None
-    results = Results(statistics, mean, var, count / max(count - 1, 1), momentum, "running")
-    arguments = x, residual, y, weight, bias, eps, act
+    # In NCHW, a group is one long channel.
+    slices, joined = (view.grouped(group), 1) if view.inner > 1 else (view, group)
+    by_groups = tiling_whole(view, x.element_size(), group) if joined > 1 else None
+    tiling = by_groups or tiling_for(slices, x.element_size(), True)
+    whole, count = by_groups or (tiling.splits == 1 and group == 1), view.outer * view.inner * group
+    statistics = x.new_empty((x.numel() // count, 3), dtype=torch.float32) if keep or not whole else None
+    results = Results(statistics, mean, var, count / max(count - 1, 1), momentum, eps, "running")
+    tensors = x, residual, y, weight, bias
     if whole:
-        launch(standardize_whole, tiling.programs, tiling.warps, *arguments, *results, *tiling.arguments)
+        # Where strips must share a multiprocessor, the assembler's own aim is the right one.
+        registers = None if by_groups and tiling.programs > MULTIPROCESSORS else REGISTERS
+        arguments = *tensors, act, group, *results, *tiling.arguments
+        launch(standardize_whole, tiling.programs, tiling.warps, *arguments, maxnreg=registers)
     else:
-        in_parts(x, view, tiling, group, results)
+        measure(x, slices, tiling, results, joined)
         tiling = tiling_for(view, x.element_size(), False)
-        measured = statistics, None, None, group, group > 1
-        launch(normalize_tiles, tiling.programs, tiling.warps, *arguments, *measured, *tiling.arguments)
+        measured = eps, act, statistics, None, None, group, group > 1
+        launch(normalize_tiles, tiling.programs, tiling.warps, *tensors, *measured, *tiling.arguments)
     return statistics

@@ -13,7 +13,7 @@ from torch import Tensor
 from .activations import through_activation
 from .launching import launch
 from .normalize import affine, read_statistics, slice_index
-from .tiles import SIZES, load, place, store, tile, total
+from .tiles import SIZES, STAGES, bound, load, place, store, tile, total
 from .tiling import View, tiling_for
 
 
@@ -31,8 +31,7 @@ def _read(grad, x, residual, norm, offsets, mask, ACT: tl.constexpr):
 
 @triton.jit
 def _write(grad, x, residual, grad_x, grad_residual, norm, pull, tilt, walk, first, last, ACT: tl.constexpr):
-    index = first
-    while index < last:
+    for index in range(bound(first), bound(last)):
         offsets, mask, _ = tile(walk, index)
         g, n = _read(grad, x, residual, norm, offsets, mask, ACT)
         if grad_residual is not None:
@@ -42,7 +41,6 @@ def _write(grad, x, residual, grad_x, grad_residual, norm, pull, tilt, walk, fir
             if pull is not None:
                 g -= pull + n * tilt
             store(grad_x + offsets, g, mask)
-        index += 1
 
 
 @triton.jit(do_not_specialize=["group", *SIZES])
@@ -59,13 +57,11 @@ def backward_sums(
     norm = high, low, rstd, scale, shift
     plain = tl.zeros((BO, BC, BI), tl.float32)
     weighted = tl.zeros((BO, BC, BI), tl.float32)
-    index = first
-    while index < last:
+    for index in tl.range(bound(first), bound(last), num_stages=STAGES):
         offsets, mask, _count = tile(walk, index)
         g, n = _read(grad, x, residual, norm, offsets, mask, ACT)
         plain += tl.where(mask, g, 0.0)
         weighted += tl.where(mask, g * n, 0.0)
-        index += 1
     sum_g, sum_gn = total(plain), total(weighted)
     part = sums + 2 * (item * splits + split) * channels + channel
     tl.store(part, sum_g, live)

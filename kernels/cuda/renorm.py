@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .launching import launch
 from .normalize import normalize
-from .tiles import SIZES, load, place, store, tile, total
+from .tiles import SIZES, bound, load, place, store, tile, total
 from .tiling import View, merging, tiling_for
 
 _POWERS = {1: "one", 2: "two", inf: "inf"}
@@ -65,22 +65,18 @@ def renorm_tiles(
     _item, split, channel, live, first, last, walk = place(outer, channels, inner, steps, splits, BO, BC, BI, ALIGN)
     peak = tl.zeros((BO, BC, BI), tl.float32)
     powers = tl.zeros((BO, BC, BI), tl.float32)
-    index = first
-    while index < last:
+    for index in range(bound(first), bound(last)):
         offsets, mask, _count = tile(walk, index)
         peak, powers = _combine(peak, powers, tl.abs(load(x + offsets, mask)), 1.0, p, POWER)
-        index += 1
     top, summed = _collapse(peak, powers, p, POWER)
     if parts is not None:
         tl.store(parts + 2 * (channel * splits + split), top, live)
         tl.store(parts + 2 * (channel * splits + split) + 1, summed, live)
     else:
         factor = _factor(top, summed, norms, channel, live, p, maxnorm, POWER)
-        index = first
-        while index < last:
+        for index in range(bound(first), bound(last)):
             offsets, mask, _count = tile(walk, index)
             store(y + offsets, load(x + offsets, mask) * factor, mask)
-            index += 1
 
 
 @triton.jit(do_not_specialize=["slices", "length"])
@@ -91,12 +87,10 @@ def renorm_merge(
     live = channel < slices
     peak = tl.zeros((1, BS, BP), tl.float32)
     powers = tl.zeros((1, BS, BP), tl.float32)
-    done = tl.full((), 0, tl.int64)
-    while done < length:
+    for done in range(0, bound(length), BP):
         column = done + tl.arange(0, BP)[None, None, :]
         part, mask = parts + 2 * (channel * length + column), live & (column < length)
         peak, powers = _combine(peak, powers, tl.load(part, mask, 0.0), tl.load(part + 1, mask, 0.0), p, POWER)
-        done += BP
     top, summed = _collapse(peak, powers, p, POWER)
     tl.store(factors + channel, _factor(top, summed, norms, channel, live, p, maxnorm, POWER), live)
 
@@ -111,7 +105,7 @@ def renorm(x: Tensor, y: Tensor, view: View, p: float, maxnorm: float, norms: Te
     parts = x.new_empty((view.channels, tiling.splits, 2), dtype=torch.float32)
     factors = parts.new_empty(view.channels)
     arguments = x, None, parts, None, *settings, *tiling.arguments
-    launch(renorm_tiles, tiling.programs, tiling.warps, *arguments, registers=_REGISTERS)
-    programs, *blocks = merging(view.channels, tiling.splits)
-    launch(renorm_merge, programs, 4, parts, factors, norms, *settings, view.channels, tiling.splits, *blocks)
+    launch(renorm_tiles, tiling.programs, tiling.warps, *arguments, maxnreg=_REGISTERS)
+    programs, warps, *blocks = merging(view.channels, tiling.splits)
+    launch(renorm_merge, programs, warps, parts, factors, norms, *settings, view.channels, tiling.splits, *blocks)
     normalize(x, None, y, view, factors, None, None)

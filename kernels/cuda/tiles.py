@@ -1,9 +1,5 @@
 # mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
-"""Walk over the tiles that `tiling.py` chose. Offsets have 64 bits, and values are float32 between load and store.
-
-Loops with a run-time bound are `while` loops: the interpreter of Triton 3.5 and 3.6 cannot give such a bound to
-`range` under a current NumPy.
-"""
+"""Walk over the tiles that `tiling.py` chose. Offsets have 64 bits, and values are float32 between load and store."""
 
 import triton
 import triton.language as tl
@@ -11,9 +7,20 @@ import triton.language as tl
 from .launching import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
+# Of a loop that sums tiles. Unless its loads are copied ahead, the assembler makes each wait for the one before.
+STAGES = tl.constexpr(3)
 
 # Triton would compile again for each of these that is 1 or a multiple of 16. ALIGN says all that matters.
 SIZES = ["outer", "channels", "inner", "steps", "splits"]
+
+
+@triton.jit
+def bound(number):
+    """For `range`: under a current NumPy, the interpreter of Triton 3.5 and 3.6 cannot give it a run-time number."""
+    if _INTERPRETED:
+        return number.handle.data.item() if isinstance(number, tl.tensor) else number
+    else:
+        return number
 
 
 @triton.jit
@@ -72,6 +79,15 @@ def load(pointers, mask):
     else:
         values = tl.load(pointers, mask, 0.0).to(tl.float32)
     return values
+
+
+@triton.jit
+def operand(pointers, mask):
+    """For `tl.dot`, which takes 16 bits as they are; but not in the interpreter."""
+    if _INTERPRETED:
+        return load(pointers, mask)
+    else:
+        return tl.load(pointers, mask, 0.0)
 
 
 @triton.jit

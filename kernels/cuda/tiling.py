@@ -6,7 +6,8 @@ from typing import NamedTuple
 WARP = 32
 # Tiles that one program sums in float32. This bounds the rounding.
 MOST_STEPS = 32
-# Enough programs to occupy a large GPU once, and enough that its last, partial wave does not matter.
+MULTIPROCESSORS = 128  # of a large GPU, roughly
+# Enough programs to occupy one once, and enough that its last, partial wave does not matter.
 ONE_WAVE, MANY_WAVES = 512, 4096
 # A tensor of up to this many elements is read from cache, and costs launches and latency, not bandwidth.
 SMALL = 1 << 20
@@ -22,6 +23,10 @@ class View(NamedTuple):
     outer: int
     channels: int
     inner: int
+
+    def grouped(self, group: int) -> "View":
+        """With each `group` neighbouring channels as one."""
+        return View(self.batch, self.outer, self.channels // group, group * self.inner)
 
 
 class Tiling(NamedTuple):
@@ -84,14 +89,34 @@ def tiling_for(view: View, itemsize: int, reducing: bool) -> Tiling:
     elif tiles <= (MOST_STEPS if blocks >= ONE_WAVE else MOST_STEPS // 2 if small else 4):
         steps = tiles  # one launch does it all
     else:
-        steps = min(max(blocks * tiles // MANY_WAVES, 4), MOST_STEPS)
+        steps = min(max(blocks * tiles // (2 * ONE_WAVE), 4), MOST_STEPS)
     splits = ceil_div(tiles, steps)
     arguments = outer, channels, inner, ceil_div(tiles, splits), splits, block_outer, block_channels, block_inner, align
     return Tiling(blocks * splits, warps_for(block_outer * block_channels * block_inner, align), splits, arguments)
 
 
-def merging(slices: int, parts: int) -> tuple[int, int, int]:
-    """Programs, and the block of slices and of parts, for a kernel that merges the parts of each slice."""
-    block_parts = 16 if parts <= 32 else 512
-    block_slices = 512 // block_parts
-    return ceil_div(slices, block_slices), block_slices, block_parts
+@lru_cache(maxsize=4096)
+def tiling_whole(view: View, itemsize: int, group: int) -> Tiling | None:
+    """For NHWC: narrow strips of whole groups of channels, so that one launch does it all; unless they are too long."""
+    batch, outer, channels, inner = view
+    if inner > 1 or group > 256 or group != power_of_two(group):
+        return None
+    run, shortest = 128, 16 if batch * outer * channels <= SMALL else 32  # bytes
+    while run > shortest and batch * channels * itemsize < run * MULTIPROCESSORS * (2 if run > 64 else 1):
+        run //= 2
+    align, block_channels = alignment(channels, itemsize), min(max(run // itemsize, group), power_of_two(channels))
+    programs = batch * ceil_div(channels, block_channels)
+    most = (8 if programs < ONE_WAVE else 4) * WARP * per_thread(align)
+    block_outer = block_for(outer, max(most // block_channels, 1))
+    tiles = ceil_div(outer, block_outer)
+    if tiles > (MOST_STEPS if programs >= MULTIPROCESSORS else MOST_STEPS // 2):
+        return None
+    arguments = outer, channels, inner, tiles, 1, block_outer, block_channels, 1, align
+    return Tiling(programs, warps_for(block_outer * block_channels, align), 1, arguments)
+
+
+def merging(slices: int, parts: int) -> tuple[int, int, int, int]:
+    """Programs, warps, and the block of slices and of parts, for a kernel that merges the parts of each slice."""
+    block_parts = next(block for block in (4, 16, 128, 1024) if parts <= 2 * block or block == 1024)
+    block_slices = max(256 // block_parts, 1)
+    return ceil_div(slices, block_slices), 4 if block_parts < 1024 else 16, block_slices, block_parts

@@ -5,6 +5,7 @@ It needs a process of its own, in which Triton does not interpret. `--all` adds 
 
 import itertools
 import json
+import math
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 import triton
+from normopt.kernels import cuda
 from normopt.kernels.cuda import launching
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
@@ -44,7 +46,7 @@ class Driver:
         return GPUTarget("cuda", self.architecture, 32)
 
     def get_device_properties(self, device):
-        return {"max_shared_mem": 48 * 1024}
+        return {"max_shared_mem": 163 * 1024}
 
     def load_binary(self, name, cubin, shared, device):
         return None, cubin, 0, 0, 1024  # the module, the function, registers, spills, and the most threads
@@ -84,6 +86,29 @@ def pooling(empty, layout, size, shape=(16, 256, 64, 64)):
     with_backward(partial(ops.adaptive_avg_pool2d, output_size=size), empty(shape, memory_format=layout))
 
 
+def epilogue(empty, rows, columns, formula="add 0 1,add 3 2,gelu 4"):
+    """With a bias and a residual."""
+    tensors = empty(rows, columns), empty(columns), empty(rows, columns)
+    align, down = math.gcd(columns, 16 // tensors[0].itemsize), ((columns,), (), (columns,))
+    return cuda.Epilogue(rows, columns, tensors, (), down, ((1,),) * 3, (), formula, (align,) * 4)
+
+
+def sweep(channels, window, side=56):
+    pitches = side * side * channels, side * channels, channels
+    return cuda.Sweep(side, side, *pitches, side, side, 1, 1, *[window // 2] * 2, 1, 1, window, window)
+
+
+def convolution(empty, inputs, outputs, window, batch=16):
+    x, weight = empty(batch, 56, 56, inputs), empty(outputs, window, window, inputs)
+    for tile in cuda.tiles_for(batch * 56 * 56, inputs, outputs, 1, window**2, x.itemsize):
+        cuda.convolution(x, weight, sweep(inputs, window), tile, epilogue(empty, batch * 56 * 56, outputs))
+
+
+def windows(empty, kind, strip):
+    weight = empty(96, 5, 5) if kind == "weighted" else None
+    cuda.windows(empty(1, 56, 56, 96), weight, kind, sweep(96, 5), strip, epilogue(empty, 56 * 56, 96))
+
+
 # Each makes its tensors with `empty`, which has the dtype. Nothing runs, so their memory is never touched.
 EVERY_KERNEL = {
     "std of rows": (torch.float32, lambda empty: ops.std(empty(4096, 4096), 1)),
@@ -91,8 +116,21 @@ EVERY_KERNEL = {
     "standardize_weight": (torch.bfloat16, lambda empty: ops.standardize_weight(empty(1536, 768))),
     "pooling": (torch.float16, lambda empty: pooling(empty, NHWC, 32)),
     "renorm": (torch.float32, lambda empty: ops.renorm(empty(8, 1 << 20), 2, 0, 1)),
+    "formula": (torch.float16, lambda empty: cuda.pointwise(epilogue(empty, 50000, 72, "mul 1 2,tanh 3"))),
+    "convolution": (torch.float16, lambda empty: convolution(empty, 72, 24, 3)),
+    "max pooling": (torch.bfloat16, lambda empty: windows(empty, "max", cuda.Strip(1, 8))),
+    "layer norm": (
+        torch.float16,
+        lambda empty: cuda.layer_norm(empty(4096, 96), 96, 0.1, True, epilogue(empty, 4096, 96)),
+    ),
 }
 MORE = {
+    "1x1 convolution": lambda empty: convolution(empty, 256, 512, 1),
+    "wide convolution": lambda empty: convolution(empty, 128, 128, 3),
+    "small convolution": lambda empty: convolution(empty, 256, 256, 3, batch=1),
+    "unaligned convolution": lambda empty: convolution(empty, 3, 64, 7),
+    "depthwise convolution": lambda empty: windows(empty, "weighted", cuda.Strip(4, 8)),
+    "average pooling": lambda empty: windows(empty, "padded mean", cuda.Strip(1, 8)),
     "std of all": lambda empty: ops.std(empty(10**8)),
     "std of columns": lambda empty: ops.var_mean(empty(10000, 10000), 0),
     "std of short rows": lambda empty: ops.var(empty(10**5, 96), 1),
@@ -140,7 +178,8 @@ def describe(launch):
         "architecture": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
-        "wide_loads": wide("ld"),
+        "wide_loads": wide("ld") + len(re.findall(r"\bcp\.async\.cg\.shared\.global", ptx)),
+        "tensor_cores": len(re.findall(r"\b(?:wg)?mma(?:\.mma_async)?\.sync", ptx)),
         "wide_stores": wide("st"),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
         "half_arithmetic": len(re.findall(r"\b(?:add|sub|mul|fma|max|min)(?:\.\w+)*\.b?f16", ptx)),

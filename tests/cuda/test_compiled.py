@@ -14,6 +14,7 @@ pytest.importorskip("triton", reason="Triton is not installed; torch has none fo
 # These read a few numbers for each slice, and no tensor.
 MERGES = {"moments_merge", "renorm_merge"}
 WRITE_A_TENSOR = {"normalize_tiles", "standardize_whole", "backward_tiles", "pool_windows", "pool_gather"}
+WRITE_A_TENSOR |= {"pointwise_tiles", "convolution_tiles", "window_strips", "layer_norm_rows"}
 # Several threads sum each window, so none has 16 bytes to store. It writes about 1% of what it reads.
 SHARED_WINDOWS = "uneven pooling", "pool_windows"
 
@@ -39,6 +40,7 @@ def test_every_kernel_compiles_well():
     for row in found["kernels"]:
         assert row["registers"] > 0, row
         assert row["spilled_bytes"] == row["atomics"] == row["half_arithmetic"] == 0, row
+        assert bool(row["tensor_cores"]) == (row["kernel"] == "convolution_tiles" and "16" in row["dtype"]), row
         if row["kernel"] not in MERGES and not row["call"].startswith("unaligned"):
             assert row["wide_loads"], row
             if (row["call"], row["kernel"]) != SHARED_WINDOWS:

@@ -159,6 +159,31 @@ def test_training_at_a_large_offset(shape):
     )
 
 
+@pytest.mark.parametrize("scale", [1e18, 1e30])
+@pytest.mark.parametrize(
+    ("shape", "last", "groups"),
+    [((1, 4, 9, 9), NCHW, 4), ((1, 4, 9, 9), NHWC, 2), ((1, 6, 9, 9), NHWC, 2), ((1, 1, 131, 131), NCHW, 1)],
+    ids=["whole", "by groups", "merged", "in parts"],
+)
+def test_a_norm_of_values_whose_squares_leave_float32(scale, shape, last, groups):
+    x = random(*shape, last=last) * scale
+    x[:, 1:2] *= 1e-20  # so that a group's channels differ in scale
+    x.requires_grad_()
+    wide, grad = x.detach().double().requires_grad_(), random(*shape)
+    exact = F.group_norm(wide, groups)
+    with ops.use_backend("native"):
+        y = ops.group_norm_act(x, groups)
+    assert_near(y, exact)
+    assert_near(torch.autograd.grad(y, x, grad)[0], torch.autograd.grad(exact, wide, grad.double())[0])
+
+
+def test_running_statistics_of_large_values():
+    x, mean, var = random(64, 3, 4, 4) * 1e18, torch.zeros(3), torch.ones(3)
+    y = on("native", ops.batch_norm_act, x, mean, var, None, None, True)
+    assert_near(y, F.batch_norm(x.double(), None, None, training=True))
+    assert_near(var, 0.1 * x.double().var((0, 2, 3)))
+
+
 @pytest.mark.parametrize("act", [name for name in ACTIVATIONS if name])
 def test_activations_across_the_range(act):
     sizes = torch.cat([torch.linspace(0, 20, 801), torch.logspace(-30, 18, 221), torch.tensor([3.0, 6.0])])

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from normopt.conversion.foreign import verify
     from normopt.conversion.pipeline import Result, convert
     from normopt.conversion.reopening import load, verify_bundle
+    from normopt.replay.cuda.capture import warming_up
     from normopt.report.records import Report
     from normopt.verification.verdict import Verdict
 
@@ -30,6 +31,7 @@ __all__ = [
     "ops",
     "verify",
     "verify_bundle",
+    "warming_up",
 ]
 
 # Imported on first use, so that `normopt --help` does not wait for torch.
@@ -41,6 +43,7 @@ _HOMES = {
     "Report": "report.records",
     "verify": "conversion.foreign",
     "Verdict": "verification.verdict",
+    "warming_up": "replay.cuda.capture",
 }
 
 sys.meta_path.append(Redirect())

@@ -73,3 +73,9 @@ def summary(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
     return text if len(text) <= 240 else text[:237] + "..."
+
+
+def is_out_of_memory(error: BaseException | str) -> bool:
+    """Of a GPU. Only torch's own allocator has a class for that; the driver, cuBLAS, cuDNN and Triton just say so."""
+    text = error if isinstance(error, str) else summary(error)
+    return any(sign in text for sign in ("OutOfMemoryError", "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED"))

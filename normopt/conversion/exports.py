@@ -9,7 +9,7 @@ from typing import Any
 from normopt import trees
 from normopt.conversion.options import Options
 from normopt.conversion.requests import SIZED
-from normopt.errors import BackendMissing, CheckFailed, InputError, summary
+from normopt.errors import BackendMissing, CheckFailed, InputError, is_out_of_memory, summary
 from normopt.formats import FORMATS
 from normopt.formats.axes import Axes
 from normopt.formats.base import Format, Port, Runtime, Signature, Written
@@ -163,6 +163,9 @@ def on_second_runtime(
         notice = f"{format.second.name} does not run {file.path}: {summary(error)}"
         return dataclasses.replace(file, notices=[*file.notices, notice])
     verdict = _judged(runner, probes, tolerance, allowed)
+    if not verdict and is_out_of_memory(verdict.reason or ""):
+        notice = f"{format.second.name} does not run {file.path}: its {verdict.reason}"
+        return dataclasses.replace(file, notices=[*file.notices, notice])
     if not verdict and any(probe.runs for probe in probes):  # OpenVINO's normal noise is skewed, whatever the file
         notice = f"On {format.second.name}, which has a random generator of its own, {verdict.reason}."
         return dataclasses.replace(file, notices=[*file.notices, notice])

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from normopt import trees
-from normopt.graph import code, kinds, reach
+from normopt.graph import code, kinds, reach, seals
 from normopt.graph.calls import invoke
 from normopt.graph.dataflow import HOOKED, RETURNED, Exposure, Frame, Home, Memory, Op, Trace, Value, values_in
 from normopt.graph.modules import stored_tensors, user_hooks
@@ -30,8 +30,7 @@ def _address(tensor: Tensor) -> int:
     """The same for tensors that share memory. One on XLA has none yet, but shares its storage object."""
     if tensor.layout != torch.strided:
         return id(tensor)
-    storage = tensor.untyped_storage()
-    return storage._cdata if tensor.is_xla else storage.data_ptr()  # type: ignore[attr-defined]
+    return tensor.untyped_storage()._cdata if tensor.is_xla else seals.address(tensor)  # type: ignore[attr-defined]
 
 
 def _is_news(leaf: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from normopt import trees
-from normopt.errors import CheckFailed, summary
+from normopt.errors import CheckFailed, is_out_of_memory, summary
 from normopt.graph import generated
 from normopt.graph.calls import Inputs, join, split
 from normopt.graph.dataflow import Home, Trace
@@ -170,7 +170,7 @@ class Guard:
             return fast(*args, **keywords)
         except (RuntimeError, AttributeError, TypeError, AssertionError) as error:
             # Such as a `.view` in channels_last on a path that the data chose. These are loud, so they need no check.
-            if isinstance(error, torch.OutOfMemoryError) or not route.repeatable or self.original.edited():
+            if is_out_of_memory(error) or not route.repeatable or self.original.edited():
                 raise
             cause = summary(error)
         output = self.original.call(module, method, args, keywords)

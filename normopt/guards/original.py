@@ -145,7 +145,9 @@ class Original:
                 if isinstance(old, Tensor) and new is Absent and generated.has_forward(type(module)):
                     # Its `forward` no longer reads this, but a setter or the user may.
                     like = next(self.model.parameters(), old)
-                    module.register_buffer(name, old.to(like.device, copy=True), persistent=False)
+                    was_cast = old.is_floating_point() and like.is_floating_point() and like.dtype != self.dtype
+                    kept = old.to(like.device, like.dtype if was_cast else old.dtype, copy=True)
+                    module.register_buffer(name, kept, persistent=False)
                     del replaced[table, name]
         self._samples = {(module, slot): _sample(slots(module)[slot]) for module, slot in self.rewritten_tensors()}
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from normopt.graph import seals
 from normopt.graph.dataflow import Home
 from normopt.graph.modules import is_ours
 from normopt.guards.original import HOOKS, Attachment
@@ -83,7 +84,7 @@ class Watch:
         elif (values := self._values) and values.hold():
             tensors = values.changed
         else:
-            tensors = self._changed_tensors()
+            self._values, tensors = None, self._changed_tensors()
             self._values = _Values.of(list(self._tensors), tensors)
         if glance is None or not glance.holds() or tensors != glance.changes.tensors:
             now = {home: described(*home) for home in self._described}
@@ -108,17 +109,23 @@ def _is_plain(module: nn.Module) -> bool:
     return not isinstance(module, torch.jit.ScriptModule)
 
 
+def _local(tensors: list[Any]) -> list[Any]:
+    return list(itertools.filterfalse(seals.is_remote, tensors))
+
+
 class _Values:
     """Tells, without a call of a torch operator, that some tensors are as they were when they were last compared.
 
-    On XLA it goes by the writes that torch counts, since reading a value would make each call wait for the device.
+    Reading a value on a device would make each call wait for it. So on a GPU it goes by seals, and on XLA by the writes
+    that torch counts.
     """
 
     def __init__(self, homes: list[Home], tensors: list[Tensor], changed: list[Home]) -> None:
         self.changed = changed
         self._modules, self._names = zip(*homes, strict=True)
         self._tensors = tensors
-        self._in_memory, self._lazy = [x for x in tensors if x.is_cpu], [x for x in tensors if not x.is_cpu]
+        self._sealed, self._counted = list(filter(seals.is_remote, tensors)), _local(tensors)
+        self._in_memory, self._lazy = [x for x in self._counted if x.is_cpu], [x for x in self._counted if not x.is_cpu]
         arrays = [x.detach().view(_INTEGERS[x.itemsize]).numpy() for x in self._in_memory]
         self._samples = [x[*(slice(None, None, 1 + n // 4) for n in x.shape)] if x.size > _SMALL else x for x in arrays]
         self._marks = self._present_marks()
@@ -128,14 +135,15 @@ class _Values:
     def of(cls, homes: list[Home], changed: list[Home]) -> "_Values | None":
         tensors: list[Any] = [getattr(module, name, None) for module, name in homes]
         plain = all(type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided for x in tensors)
-        plain = plain and all(x.is_cpu or (x.is_xla and torch._is_functional_tensor(x)) for x in tensors)
-        if plain and all(x.itemsize in _INTEGERS and not x.is_inference() for x in tensors):
-            return cls(homes, tensors, changed)
-        return None
+        plain = plain and all(x.is_cpu or (x.is_xla and torch._is_functional_tensor(x)) for x in _local(tensors))
+        plain = plain and all(x.itemsize in _INTEGERS and not x.is_inference() for x in _local(tensors))
+        plain = plain and all(map(seals.seal, filter(seals.is_remote, tensors)))
+        return cls(homes, tensors, changed) if plain else None
 
-    def _present_marks(self) -> tuple[list[Any], ...]:
+    def _present_marks(self) -> tuple[Any, ...]:
         writes = [(x.untyped_storage(), torch._functionalize_mutation_counter(x)) for x in self._lazy]
-        return list(map(Tensor.data_ptr, self._in_memory)), list(map(attrgetter("_version"), self._tensors)), writes
+        versions = list(map(attrgetter("_version"), self._counted))
+        return list(map(Tensor.data_ptr, self._in_memory)), versions, writes, seals.marks(self._sealed)
 
     def hold(self) -> bool:
         return (

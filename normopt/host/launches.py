@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-_ROUNDS, _REPEATS = 5, 6
+_ROUNDS, _REPEATS = 3, 5
 _LEAST_CYCLES, _MOST_CYCLES = 1 << 20, 1 << 25  # about 0.6 ms and 20 ms
 
 

@@ -1,19 +1,17 @@
 """Decide, for one layer and one form of input, which kernel may stand in for torch's operators on a GPU, if any."""
 
-import contextlib
 import functools
 import importlib
 import math
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normopt.errors import summary
+from normopt.errors import is_out_of_memory, summary
 from normopt.host import launches
 from normopt.kernels import Unsupported, require_cuda
 from normopt.ops import cudnn
@@ -25,6 +23,7 @@ from normopt.ops.reference import conv_act
 Arguments = Callable[[Tensor, Tensor | None, Any], tuple[Any, ...]]
 
 TORCH, TRITON, CUDNN = "torch", "Triton", "cuDNN"
+NOTHING_TO_FUSE = "nothing follows the convolution"
 # A model that meets new sizes all the time, such as a detector, would otherwise never be done with trials.
 MOST_TRIALS = 16
 _LEAST_SPEEDUP = 1.02
@@ -38,7 +37,7 @@ class Trial:
     problems: dict[str, str] = field(default_factory=dict)  # why each of the others is not
     timed: bool = False
     launched: str = TORCH  # the fastest when Python launches it
-    captured: str = TORCH  # the fastest in a CUDA graph, where only the device's time counts
+    captured: str = TORCH  # the fastest in a CUDA graph of the user's own, where only the device's time counts
 
     def strike(self, maker: str, problem: str) -> None:
         self.right = [other for other in self.right if other != maker]
@@ -46,25 +45,20 @@ class Trial:
         self.launched, self.captured = (TORCH if won == maker else won for won in (self.launched, self.captured))
 
 
-class _Purpose(threading.local):
-    for_graph = False
+def rounds_to_tf32(device: torch.device, convolution: bool) -> bool:
+    """Whether torch's float32 convolutions may, or else its matrix products."""
+    backends: Any = torch.backends
+    switch = backends.cudnn.conv if convolution else backends.cuda.matmul
+    return device.type == "cuda" and switch.fp32_precision == "tf32"
 
 
-_purpose = _Purpose()
-
-
-@contextlib.contextmanager
-def as_in_a_graph() -> Iterator[None]:
-    """Run the kernels that a capture would, to warm them up on its stream and to have a result to hold it to."""
-    before, _purpose.for_graph = _purpose.for_graph, True
-    try:
-        yield
-    finally:
-        _purpose.for_graph = before
+def allowed_error(dtype: torch.dtype, own: float, tf32: bool) -> float:
+    """For a kernel, as a share of the result's scale. `own` is the error of torch's operators in that dtype."""
+    return max(torch.finfo(dtype).eps, 1e-3 if tf32 else 2e-5, 2 * own if own < 0.05 else 0)
 
 
 @functools.cache
-def _kernel(maker: str, name: str) -> Callable[..., Tensor]:
+def kernel_of(maker: str, name: str) -> Callable[..., Tensor]:
     if maker == CUDNN:
         return getattr(cudnn, name)
     require_cuda()
@@ -112,15 +106,16 @@ class Switch:
             trial = self.trials[key] = self._try(trial, arguments, x, residual, settings)
         if self.forced:
             maker = self.forced if self.forced in trial.right else TORCH
-        elif (maker := trial.launched) != trial.captured and (_purpose.for_graph or _is_captured(x)):
+        elif (maker := trial.launched) != trial.captured and _is_captured(x):
             maker = trial.captured
         if maker != TORCH:
             try:
-                return _kernel(maker, self.reference.__name__)(*arguments(x, residual, settings))
-            except (Unsupported, torch.OutOfMemoryError):
-                pass  # a parameter has been replaced since, or memory is short for now
+                return kernel_of(maker, self.reference.__name__)(*arguments(x, residual, settings))
+            except Unsupported:
+                pass  # a parameter has been replaced since
             except Exception as error:  # a launch that fails has written nothing that is kept
-                trial.strike(maker, self._failed(maker, summary(error)))
+                if not is_out_of_memory(error):  # which may pass
+                    trial.strike(maker, self._failed(maker, summary(error)))
         return self.reference(*arguments(x, residual, settings))
 
     def _try(
@@ -143,7 +138,7 @@ class Switch:
         trial, standard = Trial(), _Standard(self.reference, noise)
         for maker in self.makers:
             try:
-                kernel = _kernel(maker, self.reference.__name__)
+                kernel = kernel_of(maker, self.reference.__name__)
                 problem = standard.error_of(kernel)
                 problem = self._failed(maker, problem) if problem else standard.nan_lost_by(kernel)
             except Unsupported as reason:
@@ -155,7 +150,9 @@ class Switch:
 
     def _time(self, trial: Trial, noise: tuple[Any, ...]) -> None:
         trial.timed = True
-        if kernels := {maker: _kernel(maker, self.reference.__name__) for maker in trial.right if maker in self.makers}:
+        if kernels := {
+            maker: kernel_of(maker, self.reference.__name__) for maker in trial.right if maker in self.makers
+        }:
             calls = {name: functools.partial(f, *noise) for name, f in {TORCH: self.reference, **kernels}.items()}
             costs = launches.time_launches(calls, noise[0].device)
             handicap = dict.fromkeys(kernels, _LEAST_SPEEDUP)
@@ -183,10 +180,8 @@ class _Standard:
         self.arguments, x = arguments, arguments[0]
         self.expected = reference(*(a.float() if isinstance(a, Tensor) else a for a in arguments))
         self.scale = self.expected.abs().max().item() or 1.0
-        backends: Any = torch.backends
-        tf32 = reference is conv_act and x.is_cuda and backends.cudnn.conv.fp32_precision == "tf32"
-        own = self._error(reference(*arguments))
-        self.allowed = max(torch.finfo(x.dtype).eps, 1e-3 if tf32 else 2e-5, 2 * own if own < 0.05 else 0)
+        tf32 = reference is conv_act and rounds_to_tf32(x.device, convolution=True)
+        self.allowed = allowed_error(x.dtype, self._error(reference(*arguments)), tf32)
 
     def _error(self, actual: Tensor) -> float:
         if actual.shape != self.expected.shape or actual.dtype != self.arguments[0].dtype:

@@ -26,6 +26,7 @@ class CpuPlanner:
         [native.batch_norm_act, native.concat_batch_norm_act, native.adaptive_avg_pool2d, activation.activate,
          max_pool.max_pool2d]
     )  # fmt: skip
+    bakes_weights = True
 
     def __init__(self) -> None:
         # A model's plans share one workspace, and one more for each further thread that calls at the same time.
@@ -39,6 +40,9 @@ class CpuPlanner:
         return x.is_cpu
 
     def setting(self, x: Tensor) -> None:
+        return None
+
+    def why_not_now(self) -> None:
         return None
 
     def plan(self, recording: Recording, call: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> "CpuPlan":

@@ -2,19 +2,24 @@
 
 import dataclasses
 import inspect
-from types import ModuleType
 from typing import Any
+
+from torch import Tensor
 
 from normopt.kernels import Unsupported
 from normopt.replay.recording import Kernel, Op, Recording, arguments_of, map_arguments
-from normopt.replay.steps.base import LOWERINGS, Step, require
+from normopt.replay.steps.base import LOWERINGS, Step, as_view, require
 from normopt.replay.steps.callback import Boundary, Callback
 from normopt.replay.steps.pointwise import Pointwise
 from normopt.replay.views import Buffer, View
 
 
 class Lowering:
-    def __init__(self, kernels: ModuleType, recording: Recording) -> None:
+    """For the CPU, unless a subclass has other lowerings."""
+
+    lowerings, bakes_weights = LOWERINGS, True
+
+    def __init__(self, kernels: Any, recording: Recording) -> None:
         self.kernels = kernels
         self.steps: list[Step] = [Boundary(writes=recording.inputs)]
         read = [recording.outputs, *((op.args, op.keywords) for op in recording.ops)]
@@ -40,8 +45,8 @@ class Lowering:
         if renames := len(op.written) == 1 and op.written[0].covers():
             outputs = [op.written[0]._replace(buffer=Buffer(op.written[0].buffer.size))]
         try:
-            require(key in LOWERINGS and "out" not in op.keywords)
-            LOWERINGS[key](self, outputs, *args, **op.keywords)
+            require(key in self.lowerings and "out" not in op.keywords)
+            self.lowerings[key](self, outputs, *args, **op.keywords)
         except Unsupported:
             self.steps[count:], renames = [Callback(op)], False
         if renames:
@@ -50,11 +55,17 @@ class Lowering:
             for view in op.written:
                 view.buffer.mutable = True
 
+    def view(self, x: View | Tensor) -> View:
+        return as_view(x)
+
+    def operand(self, x: Tensor) -> Tensor | float:
+        return x if x.is_complex() else float(x) if x.numel() == 1 else x.float()
+
     def add(self, step: Step) -> None:
         views: dict[str, Any] = {name: getattr(step, name) for name in step.needs}
         unfit = {name: View.new(x.shape, x.dtype) for name, x in views.items() if x and not step.needs[name](x)}
         for name in unfit.keys() - {"y"}:
-            if views[name].buffer.data is None:
+            if views[name].buffer.data is None or not self.bakes_weights:
                 self.steps.append(Pointwise(views[name], unfit[name]))
             else:
                 unfit[name] = View.constant(views[name].over(views[name].buffer.data).contiguous())

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from normopt import trees
+from normopt.graph import seals
 from normopt.graph.kinds import METADATA, function_name
 from normopt.ops import backend
 from normopt.replay.effects import is_pure, obstacle_in, written_places
@@ -37,11 +39,12 @@ _HARMLESS = METADATA | {"setitem", "is_inference", "storage_offset", "result_typ
 class Recorder:
     """After an obstacle it lets the call finish untouched."""
 
-    def __init__(self, state: State, spelt_out: Collection[Any]) -> None:
-        self._state, self._spelt_out = state, spelt_out
+    def __init__(self, state: State, spelt_out: Collection[Any], bakes_weights: bool) -> None:
+        self._state, self._spelt_out, self._bakes_weights = state, spelt_out, bakes_weights
         self._variables: weakref.WeakKeyDictionary[Any, tuple[Buffer, int]] = weakref.WeakKeyDictionary()
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()  # the constants that this call has computed
         self._read: weakref.WeakSet[Any] = weakref.WeakSet()  # the constants that an Op holds
+        self._views: Any = WeakIdKeyDictionary()  # the views that this call has made, as keys
         self._codes: dict[Any, bool] = {}  # whether each is torch's or normopt's own
         self._inputs: list[View] = []
         self._ops: list[Op] = []
@@ -51,7 +54,10 @@ class Recorder:
         for x in inputs:
             if x.untyped_storage() in self._variables or 0 in x.stride():
                 self._refuse("its inputs overlap in memory")
-            self._variables[x.untyped_storage()] = Buffer(span(x)), int(x.storage_offset()) * x.itemsize
+            self._variables[x.untyped_storage()] = (
+                Buffer(span(x), device=x.device),
+                int(x.storage_offset()) * x.itemsize,
+            )
             self._inputs.append(self._view(x))
         with _Functions(self), _Operators(self), backend.recorded_by(self._kernel), _profiled(self._event):
             return call()
@@ -70,7 +76,9 @@ class Recorder:
         if self._obstacle:
             raise Unplannable(self._obstacle)
         self._state.seal()
-        return Recording(self._inputs, self._ops, outputs, [x.stride() for x in results], _assembler(output))
+        held = arguments_of(Tensor, [outputs, *((op.args, op.keywords) for op in self._ops)])
+        made = {x.untyped_storage() for x in held} - {x.untyped_storage() for x in self._state.weights}
+        return Recording(self._inputs, self._ops, outputs, [x.stride() for x in results], _assembler(output), made)
 
     def _refuse(self, reason: str) -> None:
         self._obstacle = self._obstacle or reason
@@ -92,6 +100,11 @@ class Recorder:
 
     def _varies(self, x: Tensor) -> bool:
         return x.untyped_storage() in self._variables
+
+    def _is_live(self, x: Tensor) -> bool:
+        """Whether what is computed from it has to be computed on every call."""
+        in_place = not self._bakes_weights and x.device == self._inputs[0].buffer.device
+        return self._varies(x) or (in_place and self._is_outside(x))
 
     def _is_outside(self, x: Tensor) -> bool:
         storage = x.untyped_storage()
@@ -116,6 +129,8 @@ class Recorder:
                 self._refuse("it uses a tensor that is not an ordinary dense one")
             elif x.is_conj() or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
                 self._refuse("it uses a lazy view, or records gradients")
+            elif seals.is_remote(x) and self._is_outside(x) and not self._is_live(x):
+                self._refuse("it uses a GPU that its input is not on")
         return not self._obstacle
 
     def function(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -130,7 +145,7 @@ class Recorder:
             tensors = arguments_of(Tensor, (args, keywords))
             if not self._admit(tensors):
                 return function(*args, **keywords)
-            varies = any(map(self._varies, tensors))
+            varies = any(map(self._is_live, tensors))
             outside = list(filter(self._is_outside, tensors))
             if varies and name in _FROM_LISTS and any(isinstance(x, tuple | list) for x in args):
                 self._refuse(f"it hands computed values to {name}() in a list")
@@ -158,7 +173,7 @@ class Recorder:
         name, written = getattr(operator, "_opname", ""), []
         if name == "lift_fresh" and args[0].untyped_storage().resizable():  # not a NumPy array's memory
             self._made.add(args[0].untyped_storage())
-        varies = any(map(self._varies, tensors)) and name not in _SHAPE_ALONE
+        varies = any(map(self._is_live, tensors)) and name not in _SHAPE_ALONE
         if name:
             self._obstacle = obstacle_in(operator, args, keywords, varies)
             if torch.Tag.inplace_view in operator.tags:
@@ -177,6 +192,9 @@ class Recorder:
         new = [x for x in results if not any(x.untyped_storage() is storage for storage in known)]
         for x in filter(self._is_outside, tensors):
             self._state.add_tensor(x, not varies and (bool(new or written) or not results))
+            if x._base is not None and x not in self._views:
+                self._state.add_view(x)
+            self._views.update((view, None) for view in results if view is not x)
         if not varies:
             self._made.update(x.untyped_storage() for x in new)
         elif not results:
@@ -189,7 +207,7 @@ class Recorder:
         self, operator: Any, given: Any, results: list[Tensor], new: list[Tensor], written: list[Tensor]
     ) -> None:
         for x in new:
-            self._variables.setdefault(x.untyped_storage(), (Buffer(x.untyped_storage().nbytes()), 0))
+            self._variables.setdefault(x.untyped_storage(), (Buffer(x.untyped_storage().nbytes(), device=x.device), 0))
         if not all(map(self._varies, [*results, *written])):
             return self._refuse(f"{operator} returns one of its constants")
         args, keywords = map_arguments(self._argument, Tensor, given)
@@ -204,7 +222,7 @@ class Recorder:
                 self._refuse("it writes to its input")
         elif varies:  # as in `y = torch.zeros(...)` and then `y[0] = x`
             whole = x.as_strided([storage.nbytes() // x.itemsize], [1], 0).clone()
-            self._variables[storage] = (buffer := Buffer(storage.nbytes())), 0
+            self._variables[storage] = (buffer := Buffer(storage.nbytes(), device=x.device)), 0
             self._ops.append(Op(aten.clone.default, (whole,), {}, [View.constant(whole)._replace(buffer=buffer)], []))
 
 

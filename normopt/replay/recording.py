@@ -1,6 +1,6 @@
 """One call as a flat list of operators, for a planner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ class Recording:
     outputs: list[View | Tensor]
     strides: list[tuple[int, ...]]  # of each output; a View forgets those of an axis of size 1
     assemble: Callable[[list[Tensor]], Any]  # the call's result, around such outputs
+    made: Collection[Any]  # the storages of its constants that are not the model's, and so have no other owner
 
 
 def map_arguments(function: Callable[[Any], Any], kind: type, x: Any) -> Any:

@@ -44,11 +44,18 @@ class Planner(Protocol):
     def spelt_out(self) -> Collection[Any]:
         """The kernels that are to be recorded as the operators of their references."""
 
+    @property
+    def bakes_weights(self) -> bool:
+        """Whether what is computed from weights alone is computed once, and kept."""
+
     def takes(self, x: Tensor) -> bool:
         """Whether it can plan a call with this input."""
 
     def setting(self, x: Tensor) -> Hashable:
         """What else a plan depends on, for a call whose first input this is."""
+
+    def why_not_now(self) -> str | None:
+        """Why planning would do harm at this moment, and what the user can do."""
 
     def plan(self, recording: Recording, call: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> Plan:
         """`call` runs the Python path on other inputs. Raises Unplannable."""
@@ -74,7 +81,7 @@ class Replayer:
         self._planner, self._wait = planner(), wait
         self.signatures: dict[Hashable, Signature] = {}
         self._planning = threading.Lock()
-        self._clock = 0
+        self._clock, self._told = 0, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replayer, (type(self._planner), self._wait)  # a plan holds addresses
@@ -128,13 +135,21 @@ class Replayer:
                 except Unsupported:  # as when an int8 layer meets a NaN
                     return call(*args, **keywords)
             signature.give_up("the model has been changed")
-        if signature.calls < signature.wait or sys.getprofile() or not self._planning.acquire(blocking=False):
+        is_due = signature.calls >= signature.wait and not sys.getprofile() and not self._is_put_off(signature)
+        if not is_due or not self._planning.acquire(blocking=False):
             return call(*args, **keywords)
         try:
             with without_collection():  # a finalizer's effects would also count as the call's
                 return self._plan(signature, module, call, (args, keywords), tensors)
         finally:
             self._planning.release()
+
+    def _is_put_off(self, signature: Signature) -> bool:
+        if reason := self._planner.why_not_now():
+            if not self._told:
+                log.warning(f"normopt: this call is not replayed: {reason}.")
+            signature.refusal, self._told = reason, True
+        return bool(reason)
 
     def _plan(
         self, signature: Signature, module: nn.Module, call: Callable[..., Any], given: Any, tensors: list[Tensor]
@@ -157,7 +172,7 @@ class Replayer:
         except Exception as error:
             refuse(error)
             return real_call()
-        recorder = Recorder(state, self._planner.spelt_out)
+        recorder = Recorder(state, self._planner.spelt_out, self._planner.bakes_weights)
         try:
             output = recorder.run(real_call, tensors)
         except Exception as error:
@@ -196,12 +211,13 @@ def _setting() -> tuple[Any, ...] | None:
     return kernels, torch.get_num_threads(), torch.get_default_dtype(), modes
 
 
-def altered(x: Tensor) -> Tensor:
+def altered(x: Tensor, share: float = 0.25) -> Tensor:
+    """With this share of it replaced by noise."""
     if not x.is_floating_point():
         return x
     noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu").to(x)
     size = x.nan_to_num(0, 0, 0).abs().mean()
-    changed = x * 0.75 + noise * (0.25 * size if size else 1.0)
+    changed = x * (1 - share) + noise * (share * size if size else 1.0)
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(changed)
 
 

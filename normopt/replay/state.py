@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from normopt.graph import seals
 from normopt.layers.layout import enter_layout, restore_layout
 from normopt.replay.recording import Unplannable
 from normopt.replay.views import span
@@ -156,7 +157,7 @@ class State:
         if id(x) in self._tensors and not baked:
             return
         self._tensors[id(x)] = x
-        if not x.is_cpu or not x.numel():
+        if seals.is_remote(x) or not x.is_cpu or not x.numel():
             return
         self._kept.append(x.untyped_storage())
         size, start = span(x), x.data_ptr()
@@ -166,15 +167,22 @@ class State:
             places = [int(size * (n * 0.6180339887 % 1)) // x.itemsize * x.itemsize for n in range(_SAMPLES)]
             self._spans[id(x)] = [number for place in places for number in (start + place, x.itemsize)]
 
+    def add_view(self, x: Tensor) -> None:
+        """One that the model holds, and that `.data =` could part from its base."""
+        self._tensors[id(x)] = x
+
     def seal(self) -> None:
         """Once the call is over."""
         if self._items > _MOST_ITEMS:
             raise Unplannable("its code can reach too much Python data to watch")
         if used := self._restless & self._names:
             raise Unplannable(f"its code uses `{min(used)}`, which gives something new each time")
-        self._weights = list(self._tensors.values())
-        self._counted = [x for x in self._weights if not x.is_inference()]
-        self._addresses = list(map(Tensor.data_ptr, self._weights))
+        self.weights = list(self._tensors.values())
+        # A CUDA graph reads its weights where they lie, and so follows any edit of their values.
+        self._remote = list(filter(seals.is_remote, self.weights))
+        self._local = [x for x in self.weights if not seals.is_remote(x)]
+        self._counted = [x for x in self._local if not x.is_inference()]
+        self._addresses = self._present_addresses()
         self._versions = list(map(_VERSION, self._counted))
         self._table = np.array([number for spans in self._spans.values() for number in spans], np.int64)
         self._memory = self._table.ctypes.data, len(self._table) // 2
@@ -183,6 +191,9 @@ class State:
         self._functions.clear()
         if not self._catch_up() or not self._probes_hold():
             raise Unplannable("it changes an attribute, a global or a container")
+
+    def _present_addresses(self) -> tuple[Any, ...]:
+        return list(map(Tensor.data_ptr, self._local)), seals.whereabouts(self._remote)
 
     def _catch_up(self) -> bool:
         """Whether nothing has been replaced but by an equal value, as `self.size = x.shape` does on each call."""
@@ -205,9 +216,9 @@ class State:
                 return False
             self._hooks = hooks
         return (
-            list(map(Tensor.data_ptr, self._weights)) == self._addresses  # first, as the digest reads there
+            self._present_addresses() == self._addresses  # first, as the digest reads there
             and list(map(_VERSION, self._counted)) == self._versions
-            and not (torch.is_grad_enabled() and any(map(_WANTS_GRADIENT, self._weights)))
+            and not (torch.is_grad_enabled() and any(map(_WANTS_GRADIENT, self.weights)))
             and self._digest((), *self._memory) == self._values
             and (self._digest(self._objects, 0, 0) == self._identities or self._catch_up())
             and self._probes_hold()

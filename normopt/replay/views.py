@@ -22,6 +22,7 @@ class Buffer:
     size: int  # in bytes
     data: Tensor | None = None  # of a constant, which starts where the buffer does
     mutable: bool = False
+    device: torch.device | None = None  # of one that was recorded
 
 
 def merged(factors: Iterable[tuple[int, int]]) -> Axis:
@@ -90,6 +91,11 @@ class View(NamedTuple):
         shape[axis], axes[axis] = size, merged([(size, stride)])
         return self._replace(offset=self.offset + start * stride, shape=tuple(shape), axes=tuple(axes))
 
+    def merged_rows(self) -> "View":
+        """As a matrix, whose columns are the last axis."""
+        rows = merged(itertools.chain(*self.axes[:-1]))
+        return self._replace(shape=(math.prod(self.shape[:-1]), self.shape[-1]), axes=(rows, self.axes[-1]))
+
     def covers(self) -> bool:
         """Whether it has each element of its buffer once."""
         whole = merged(sorted(itertools.chain(*self.axes), key=lambda factor: -factor[1]))
@@ -100,14 +106,14 @@ class View(NamedTuple):
 
     def pitch(self) -> int | None:
         """The distance from row to row, if its last axis makes evenly spaced rows of neighbouring values."""
-        rows, columns = merged(itertools.chain(*self.axes[:-1])), self.shape[-1]
+        rows, columns = self.merged_rows().axes[0], self.shape[-1]
         pitch = rows[0][1] if rows else columns
         return pitch if self.axes[-1] in ((), ((columns, 1),)) and len(rows) < 2 and pitch >= columns else None
 
-    def over(self, memory: Tensor) -> Tensor:
+    def over(self, memory: Tensor, strides: Sequence[int] | None = None) -> Tensor:
         """As a tensor, given one that starts where the buffer does. No axis may have several factors."""
         memory = memory if memory.dtype == self.dtype else memory.view(self.dtype)
-        return memory.as_strided(self.shape, self.strides, memory.storage_offset() + self.offset)
+        return memory.as_strided(self.shape, strides or self.strides, memory.storage_offset() + self.offset)
 
 
 def loops(axes: Sequence[Axis]) -> list[Loop] | None:

@@ -4,6 +4,15 @@ import dataclasses
 
 import numpy
 import torch
+from torch.utils._pytree import tree_leaves
+
+from normopt.replay.views import span
+
+
+def _extent(x):
+    """A plan's kernel gets the first element alone, and may go on to the end of that buffer."""
+    storage = x.untyped_storage()
+    return x.data_ptr(), x.data_ptr() + span(x) if x.dim() else storage.data_ptr() + storage.nbytes()
 
 
 def watch(monkeypatch):
@@ -14,8 +23,8 @@ def watch(monkeypatch):
     launch, call = interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__
 
     def noting(self, *arguments, **options):
-        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
-        extents[:] = [(x.data_ptr(), x.data_ptr() + x.numel() * x.element_size()) for x in tensors]
+        tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+        extents[:] = map(_extent, tensors)
         patched.clear()
         return launch(self, *arguments, **options)
 

@@ -1,6 +1,7 @@
 """The CPU in the part of a GPU: Triton's interpreter, made-up times, and cuDNN's operators in plain torch."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import torch
@@ -8,13 +9,15 @@ import torch.nn.functional as F
 from gpu import devices
 from gpu.devices import DEVICE
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torchvision.models.resnet import BasicBlock
 from toys import BN, assert_same, chain, conv, images
 
+from normopt.graph import seals
 from normopt.host import launches, timing
 from normopt.ops import cudnn
-from normopt.replay.cuda import CudaPlanner
+from normopt.replay.cuda import CudaPlanner, capture
 from normopt.replay.recorder import OperatorMode
 from normopt.targets.cuda import device
 from normopt.verification.tf32 import without_tf32
@@ -92,38 +95,61 @@ def fused_convolutions(monkeypatch, relu=F.relu):
         yield calls
 
 
-class Graph(OperatorMode):
-    """torch's CUDAGraph, on the CPU: it runs the captured operators again on the same memory, and no Python code."""
+class Graph:
+    """torch's CUDAGraph, on the CPU: it runs the captured operators and kernels again on the same memory."""
+
+    capturing = None
 
     def capture_begin(self, pool, capture_error_mode):
-        self._pool, self._calls = pool, []
-        self.__enter__()
+        self._pool, self.calls, Graph.capturing = pool, [], self
+        self._mode = _Capturing()
+        self._mode.__enter__()
 
     def capture_end(self):
-        self.__exit__(None, None, None)
+        Graph.capturing = None
+        self._mode.__exit__(None, None, None)
 
     def pool(self):
         return self._pool
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self._calls.append((func, args, kwargs or {}, result))
-        return result
-
     def replay(self):
-        for func, args, kwargs, result in self._calls:
+        for func, args, kwargs, result in self.calls:
             for place, x in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
                 if isinstance(place, torch.Tensor) and place.data_ptr() != x.data_ptr():
                     place.copy_(x)
 
 
+class _Capturing(OperatorMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not func._opname.startswith(("empty", "new_empty")):
+            Graph.capturing.calls.append((func, args, kwargs or {}, result))
+        return result
+
+
+def _captured(launch):
+    def launching(*args, **kwargs):
+        if Graph.capturing:
+            Graph.capturing.calls.append((launch, args, kwargs, None))
+        with _disable_current_modes():
+            launch(*args, **kwargs)
+
+    return launching
+
+
 def graphs_on_the_cpu(monkeypatch):
+    """Its tensors count as a GPU's for the guards too."""
+    from triton.runtime.interpreter import GridExecutor
+
     stream = mock.Mock()
+    monkeypatch.setattr(GridExecutor, "__call__", _captured(GridExecutor.__call__))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority: mock.Mock())
+    monkeypatch.setattr(capture, "new_stream", lambda device: mock.Mock())
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    monkeypatch.setattr(torch.cuda, "default_generators", {None: mock.Mock(torch.Generator)})
+    monkeypatch.setattr(torch.cuda, "default_generators", mock.MagicMock())
     for name in ("stream", "device"):
         monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
     monkeypatch.setattr(CudaPlanner, "takes", lambda self, x: True)
+    monkeypatch.setattr(seals, "is_remote", lambda x: True)
+    monkeypatch.setattr(capture, "_capture_stream", functools.cache(capture._capture_stream.__wrapped__))

@@ -66,6 +66,7 @@ def test_a_converted_model_is_right_with_every_kernel_on(name, dtype, side):
     assert_right(with_every_kernel(result.model), original, torch.randn(5, 3, side, side), dtype)
 
 
+@pytest.mark.filterwarnings("error:Some Triton kernels")
 def test_convert_verify_and_load_a_bundle(cli):
     assert "TF32 off" in cli("convert sample:tiny_bit --target cuda -o out --input-shape 2,3,16,16 --json").stdout
     assert "TF32 off" in cli("verify out --json").stdout

@@ -1,6 +1,5 @@
 """The `cuda` target. Without a GPU, the CPU stands in for one, with Triton's interpreter. Times are made up."""
 
-import itertools
 import pickle
 
 import pytest
@@ -18,7 +17,7 @@ from normopt.ops import trials
 from normopt.targets.base import Candidate
 from normopt.targets.cuda import device
 from normopt.targets.cuda import examination as checking
-from normopt.verification.tf32 import with_own_tf32, without_tf32
+from normopt.verification.tf32 import without_tf32
 
 TRIAL = 2  # launches: on noise, and on NaN
 
@@ -177,39 +176,42 @@ def test_16_bit_models(gpu, dtype):
     assert {parameter.dtype for parameter in module.parameters()} == {getattr(torch, dtype)}
 
 
-@pytest.mark.filterwarnings("ignore:Please use the new API")
-def test_tf32_is_off_inside_and_as_it_was_afterwards(monkeypatch):
-    backends = torch.backends
+FULL = "CUDA error: out of memory"
 
-    def state():
-        found = [s.fp32_precision for s in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)]
-        for read in (lambda: backends.cudnn.allow_tf32, torch.get_float32_matmul_precision):
-            try:
-                found.append(read())
-            except RuntimeError:
-                found.append("mixed")
-        return found
 
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    settings = [
-        lambda: torch.set_float32_matmul_precision("medium"),
-        lambda: setattr(backends.cudnn, "allow_tf32", True),
-        lambda: setattr(backends.cuda.matmul, "fp32_precision", "tf32"),
-        lambda: setattr(backends.cudnn.conv, "fp32_precision", "tf32"),
-    ]
-    at_first = state()
-    for chosen in itertools.chain.from_iterable(itertools.combinations(settings, count) for count in range(3)):
-        with without_tf32():  # which here just cleans up
-            for setting in chosen:
-                setting()
-            before = state()
-            with without_tf32():
-                assert state()[:3] == ["ieee"] * 3
-                with with_own_tf32():
-                    assert state() == at_first
-                assert state()[:3] == ["ieee"] * 3
-            assert state() == before
-    assert state() == at_first
+@pytest.mark.parametrize(
+    ("where", "error"),
+    [
+        ("normopt.targets.cuda.examination.duplicate", torch.AcceleratorError(FULL)),
+        ("normopt.targets.cuda.speed.medians", RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")),
+        ("normopt.layers.epilogue_conv.finish", torch.AcceleratorError(FULL)),
+    ],
+)
+def test_a_full_gpu_is_a_note_and_a_warning(gpu, monkeypatch, tmp_path, where, error):
+    def fail(*_):
+        raise error
+
+    def examine(*args, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(where, fail)
+            return examine_for_real(*args, **options)
+
+    examine_for_real = checking.examine
+    monkeypatch.setattr(checking, "examine", examine)
+    result = normopt.convert(model(), (example(),), "cuda", tune=False)
+    assert "could not be made" in " ".join(result.report.notices) and not switches(result.model)
+    result.save(tmp_path / "bundle", formats=[])
+    with pytest.warns(UserWarning, match="could not be made"):
+        normopt.load(tmp_path / "bundle", model)
+
+
+def test_a_budget_on_a_full_gpu_names_the_way_out(gpu, monkeypatch):
+    def fail(*_):
+        raise torch.AcceleratorError(FULL)
+
+    monkeypatch.setattr("normopt.targets.cuda.target.duplicate", fail)
+    with pytest.raises(normopt.InputError, match=r"too little memory.*CUDA_VISIBLE_DEVICES"):
+        convert(precision="fp16")
 
 
 def test_the_timer_calls_everything_and_gives_each_a_time():

@@ -48,8 +48,8 @@ def test_a_kernel_that_is_slow_to_launch_runs_only_in_a_graph(gpu, monkeypatch):
     before = gpu.launches
     module(x)
     assert gpu.launches == before
-    with trials.as_in_a_graph():
-        module(x)
+    monkeypatch.setattr(trials, "_is_captured", lambda x: True)
+    module(x)
     assert gpu.launches == before + 1
 
 

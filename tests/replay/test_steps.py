@@ -7,7 +7,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from ops.oracle import random, seeded, widths
 from replay.planning import plan_of, steps_of
+from torch import nn
 from toys import needs_kernels
+
+from normopt.replay.cpu import CpuPlanner
+from normopt.replay.replayer import Replayer
 
 pytestmark = needs_kernels
 few = settings(seeded, max_examples=25)
@@ -166,3 +170,16 @@ def test_writes_to_parts_keep_their_order():
         return before, y, z, y[2:]
 
     assert steps_of(edit, torch.randn(4, 9))
+
+
+def test_a_plan_is_dropped_when_a_view_that_it_read_gets_other_data():
+    module, x = nn.Module(), torch.randn(2, 8)
+    module.gains, replayer = nn.Buffer(torch.randn(8).view(1, 8)), Replayer(CpuPlanner, wait=1)
+
+    def call():
+        return replayer.serve(module, "forward", lambda x: x * module.gains, (x,), {})
+
+    call()
+    assert replayer.refusal() is None
+    module.gains.data = torch.randn(1, 8)
+    assert torch.equal(call(), x * module.gains)

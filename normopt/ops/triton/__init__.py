@@ -13,7 +13,7 @@ from normopt.ops.triton.pooling import adaptive_avg_pool2d
 from normopt.ops.triton.reduction import variance
 from normopt.ops.triton.rescaling import renorm
 
-__all__ = ["BY_REFERENCE", "batch_norm_act", "bias_act_", "conv_act", "group_norm_act"]
+__all__ = ["BY_REFERENCE", "adaptive_avg_pool2d", "batch_norm_act", "bias_act_", "conv_act", "group_norm_act"]
 
 BY_REFERENCE: dict[Callable[..., Any], Callable[..., Any]] = {
     reference.adaptive_avg_pool2d: adaptive_avg_pool2d,

@@ -13,6 +13,7 @@ from normopt.ops import reference
 from normopt.ops.native import gradients
 from normopt.ops.native.gradients import Gradients, any_requires_grad, buffer_for
 from normopt.ops.native.guards import activation_code, check_eps, is_number
+from normopt.ops.trials import NOTHING_TO_FUSE
 from normopt.ops.triton.guards import autocast_widens, check_per_channel, check_plain, conform, dense
 
 
@@ -133,7 +134,7 @@ def conv_act(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tens
     """torch's convolution, and one launch for all that follows it."""
     *geometry, residual, act = rest
     if bias is None and residual is None and act is None:
-        raise Unsupported("nothing follows the convolution")
+        raise Unsupported(NOTHING_TO_FUSE)
     return bias_act_(torch.conv2d(x, weight, None, *geometry), bias, residual, act)
 
 

@@ -9,7 +9,7 @@ from normopt.replay.cuda import CudaPlanner
 
 @dataclass(frozen=True)
 class CudaGraphs(Pass):
-    """Run a call that repeats on a GPU as one CUDA graph, where a trial shows that right and faster."""
+    """Run a call that repeats on a GPU as one CUDA graph of fused kernels, where that is right and faster."""
 
     name = "cuda-graphs"
     local = True  # and not optional, as each shape has a trial of its own

@@ -34,6 +34,12 @@ class Builder(Protocol):
 
     kernels: ModuleType
 
+    def view(self, x: View | Tensor) -> View:
+        """Raises Unsupported for one that the pointwise kernel does not take."""
+
+    def operand(self, x: Tensor) -> Tensor | float:
+        """A constant, as a formula is to have it."""
+
     def add(self, step: "Step") -> None:
         """With a copy in place of each view that the step cannot take as it is."""
 
@@ -91,14 +97,14 @@ class Step:
 LOWERINGS: dict[Any, Callable[..., None]] = {}
 
 
-def lowers(*keys: Any) -> Callable[[F], F]:
+def lowers(*keys: Any, table: dict[Any, Callable[..., None]] = LOWERINGS) -> Callable[[F], F]:
     """For `function(builder, outputs, *the operator's arguments)`; a kernel comes before its own arguments.
 
     Where that raises Unsupported, the step calls back into torch.
     """
 
     def register(function: F) -> F:
-        LOWERINGS.update(dict.fromkeys(keys, function))
+        table.update(dict.fromkeys(keys, function))
         return function
 
     return register

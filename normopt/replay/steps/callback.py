@@ -41,9 +41,13 @@ class Callback(Step):
     def mapped(self, function: Any) -> None:
         return None
 
+    @property
+    def function(self) -> Callable[..., Any]:
+        function = self.op.function
+        return functools.partial(backend.run, *function) if isinstance(function, Kernel) else function
+
     def call(self, memory: Memory) -> Callable[[], None]:
-        function, changed = self.op.function, {view.buffer for view in self.op.written}
-        function = functools.partial(backend.run, *function) if isinstance(function, Kernel) else function
+        function, changed = self.function, {view.buffer for view in self.op.written}
         args, keywords = map_arguments(memory.tensor, View, (self.op.args, self.op.keywords))
         places = [None if view.buffer in changed else memory.tensor(view) for view in self.op.outputs]
 

@@ -5,25 +5,27 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from normopt.replay.steps.base import Builder, as_view, lowers, require
+from normopt.replay.steps.base import Builder, lowers, require
 from normopt.replay.steps.pointwise import Pointwise
 from normopt.replay.views import View
+
+MOVES = "cat", "stack", "roll", "constant_pad_nd"
 
 
 @lowers("cat")
 def _concatenate(builder: Builder, outputs: list[View], pieces: Sequence[View | Tensor], dim: int = 0) -> None:
-    y, start = as_view(outputs[0]), 0
-    for piece in [as_view(piece) for piece in pieces if 0 not in piece.shape]:
+    y, start = builder.view(outputs[0]), 0
+    for piece in [builder.view(piece) for piece in pieces if 0 not in piece.shape]:
         builder.add(Pointwise(piece, y.narrowed(dim, start, piece.shape[dim])))
         start += piece.shape[dim]
 
 
 @lowers("stack")
 def _stack(builder: Builder, outputs: list[View], pieces: Sequence[View | Tensor], dim: int = 0) -> None:
-    y = as_view(outputs[0])
+    y = builder.view(outputs[0])
     others = [axis for axis in range(len(y.shape)) if axis != dim % len(y.shape)]
     for place, piece in enumerate(pieces):
-        builder.add(Pointwise(as_view(piece), y.narrowed(dim, place, 1).permuted(*others)))
+        builder.add(Pointwise(builder.view(piece), y.narrowed(dim, place, 1).permuted(*others)))
 
 
 @lowers("roll")
@@ -34,7 +36,7 @@ def _roll(builder: Builder, outputs: list[View], x: View, shifts: Sequence[int],
         size, shift = x.shape[dim], shift % x.shape[dim]
         halves.append([(dim, 0, shift, size - shift), (dim, size - shift, 0, shift)][: 2 if shift else 1])
     for corner in itertools.product(*halves):
-        source, y = as_view(x), as_view(outputs[0])
+        source, y = builder.view(x), builder.view(outputs[0])
         for dim, start, destination, size in corner:
             source, y = source.narrowed(dim, start, size), y.narrowed(dim, destination, size)
         builder.add(Pointwise(source, y))
@@ -43,10 +45,10 @@ def _roll(builder: Builder, outputs: list[View], x: View, shifts: Sequence[int],
 @lowers("constant_pad_nd")
 def _pad(builder: Builder, outputs: list[View], x: View, pad: Sequence[int], value: float = 0) -> None:
     require(min(pad, default=0) >= 0)
-    inside = as_view(outputs[0])
+    inside = builder.view(outputs[0])
     for dim, (before, after) in zip(itertools.count(-1, -1), zip(pad[::2], pad[1::2], strict=True)):
         for start, size in ((0, before), (before + x.shape[dim], after)):
             if size:
                 builder.add(Pointwise(float(value), inside.narrowed(dim, start, size)))
         inside = inside.narrowed(dim, before, x.shape[dim])
-    builder.add(Pointwise(as_view(x), inside))
+    builder.add(Pointwise(builder.view(x), inside))

@@ -1,7 +1,7 @@
 """Arithmetic, activations and copies, as formulas that one kernel evaluates."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -52,32 +52,45 @@ class Pointwise(Step):
             return None
         return type(self)(*map_arguments(views.get, View, (self.formula, self.y))).checked()
 
-    def call(self, memory: Memory) -> Call:
+    @functools.cached_property
+    def tiled_loops(self) -> list[Loop]:
+        """At least two. An input that runs across the result's rows is transposed a block of the last two at a time."""
         assert self.loops is not None
         loops = [(1, (0,) * (1 + len(self.reads)))] * (2 - len(self.loops)) + self.loops
-        # An input that runs across the result's rows is transposed a block at a time.
-        across = [n for n, (_, strides) in enumerate(loops[:-1]) if 1 in strides]
-        if across:
+        if across := [n for n, (_, strides) in enumerate(loops[:-1]) if 1 in strides]:
             loops.insert(-1, loops.pop(across[-1]))
+        return loops
+
+    def program(self, views: Sequence[View | None]) -> tuple[list[float], list[tuple[Any, ...]]]:
+        """The formula's numbers, and its operations in order, each with the places of its arguments.
+
+        These views have the first places; then come the numbers, and the result of each operation.
+        """
         numbers = list(dict.fromkeys(arguments_of(float, [self.formula])))
+        places: dict[Formula, int] = {leaf: n for n, leaf in enumerate((*views, *numbers))}
+        operations: list[tuple[Any, ...]] = []
+
+        def emit(formula: Formula) -> int:
+            if formula not in places:
+                operations.append((formula[0], *[emit(argument) for argument in formula[1:]]))
+                places[formula] = len(places)
+            return places[formula]
+
+        emit(self.formula if type(self.formula) is tuple else ("copy", self.formula))
+        return numbers, operations
+
+    def call(self, memory: Memory) -> Call:
+        loops, (numbers, operations) = self.tiled_loops, self.program(self.reads)
         start = memory.address(torch.tensor(numbers, dtype=torch.float32, device="cpu"))
         tensors = [
             [memory.address(x), *(strides[n] for _, strides in loops)] for n, x in enumerate((self.y, *self.reads))
         ]
         tensors += [[start + 4 * n, *[0] * len(loops)] for n in range(len(numbers))]
-        places = {leaf: n for n, leaf in enumerate((*self.reads, *numbers))}
         code: list[int] = []
-
-        def emit(formula: Formula) -> int:
-            if formula not in places:
-                name, arguments = formula[0], [emit(argument) for argument in formula[1:]]
-                if name in ACTIVATIONS:
-                    name, arguments = "activation", [*arguments, activation_code(name)]
-                code.extend([_OPERATIONS.index(name), *arguments, 0, 0][:4])
-                places[formula] = len(places)
-            return places[formula]
-
-        emit(self.formula if type(self.formula) is tuple else ("copy", self.formula))
+        for name, *arguments in operations:
+            if name in ACTIVATIONS:
+                name, arguments = "activation", [*arguments, activation_code(name)]
+            code.extend([_OPERATIONS.index(name), *arguments, 0, 0][:4])
         flat = tuple([number for tensor in (*tensors[1:], tensors[0]) for number in tensor])
         return memory.kernels.pointwise, (tuple([size for size, _ in loops]), flat, tuple(code), memory.threads)
 
@@ -111,7 +124,7 @@ def _power(x: View, exponent: float) -> Formula:
 
 _UNARY = "relu", "silu", "hardswish", "sigmoid", "tanh", "exp", "abs", "sqrt"
 # Each takes its ATen operator's arguments, with views for tensors and floats for numbers.
-_FORMULAS: dict[str, Callable[..., Formula]] = {
+FORMULAS: dict[str, Callable[..., Formula]] = {
     **{name: lambda x, name=name: (name, x) for name in _UNARY},
     "gelu": lambda x, approximate="none": ("gelu" if approximate == "none" else "gelu_tanh", x),
     "hardtanh": lambda x, low=-1.0, high=1.0: _clamp(x, low, high),
@@ -140,21 +153,20 @@ _FORMULAS: dict[str, Callable[..., Formula]] = {
 
 
 def _lower(name: str, builder: Builder, outputs: list[View], *args: Any, **keywords: Any) -> None:
-    y = as_view(outputs[0])
+    y = builder.view(outputs[0])
 
     def operand(x: Any) -> Any:
-        if isinstance(x, Tensor) and not x.is_complex():
-            x = float(x) if x.numel() == 1 else x.float()
+        x = builder.operand(x) if isinstance(x, Tensor) else x
         if isinstance(x, View | Tensor):
-            return as_view(x).expanded(y.shape)
+            return builder.view(x).expanded(y.shape)
         return float(x) if isinstance(x, int | float) else x
 
-    step = Pointwise(_FORMULAS[name](*map(operand, args), **{key: operand(x) for key, x in keywords.items()}), y)
+    step = Pointwise(FORMULAS[name](*map(operand, args), **{key: operand(x) for key, x in keywords.items()}), y)
     require(all(view == y or view.buffer is not y.buffer for view in step.reads))
     builder.add(step)
 
 
-LOWERINGS |= {name: functools.partial(_lower, name) for name in _FORMULAS}
+LOWERINGS |= {name: functools.partial(_lower, name) for name in FORMULAS}
 
 
 @lowers("native_batch_norm")

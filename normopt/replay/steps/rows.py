@@ -101,11 +101,16 @@ def _layer_norm(builder: Builder, outputs: list[View], x: View, shape: Any, weig
 
 @lowers("rms_norm")
 def _rms_norm(
-    builder: Builder, outputs: list[View], x: View, normalized_shape: Any, weight: Any = None, eps: float | None = None
+    builder: Builder,
+    outputs: list[View],
+    input: View,
+    normalized_shape: Any,
+    weight: Any = None,
+    eps: float | None = None,
 ) -> None:
     require(len(normalized_shape) == 1)
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    builder.add(LayerNorm(as_view(x), as_view(outputs[0]), as_vector(weight), None, eps, False))
+    builder.add(LayerNorm(as_view(input), as_view(outputs[0]), as_vector(weight), None, eps, False))
 
 
 @lowers(native.group_norm_act)

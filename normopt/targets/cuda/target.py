@@ -1,12 +1,14 @@
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from normopt.errors import InputError, is_out_of_memory, summary
 from normopt.formats.base import Format, Runtime
 from normopt.formats.subject import Runner
 from normopt.graph.calls import Inputs
@@ -33,8 +35,9 @@ class Cuda(Target):
         device = gpu.find(example)
         if device is None:
             return model
-        twin = duplicate(model).to(device)
-        return _fed_on(device, lambda *inputs: running.run(twin, inputs))
+        with _needing_memory():
+            twin = duplicate(model).to(device)
+        return _needing_memory()(_fed_on(device, lambda *inputs: running.run(twin, inputs)))
 
     def runtime(self, format: Format) -> Runtime | None:
         if format.load_on is None or (device := gpu.find(())) is None:
@@ -58,6 +61,20 @@ class Cuda(Target):
         report.notices += found.results + found.setbacks
         report.problems += filter(None, [found.problem])
         return found.setbacks
+
+
+@contextlib.contextmanager
+def _needing_memory() -> Iterator[None]:
+    """The CPU rounds otherwise, so it cannot take a budget's measurement over unasked."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"The GPU has too little memory to measure the accuracy ({summary(error)}). Free some, or measure on the "
+            "CPU by setting CUDA_VISIBLE_DEVICES to nothing."
+        ) from error
 
 
 def _load(load_on: Callable[[Path, torch.device], Runner], device: torch.device, path: Path) -> Runner:

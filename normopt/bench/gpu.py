@@ -15,7 +15,7 @@ from normopt.bench.gpu_cases import Bench, Case, Contest, Function, cases
 from normopt.errors import BackendMissing, CheckFailed, summary, unknown
 from normopt.guards.entries import guards_in
 from normopt.host import machine, timing
-from normopt.layers.triton import switches
+from normopt.replay.replayer import Replayer
 
 BANDWIDTH_GOAL = 0.8
 _LEVEL = 1.05  # the most that a model may take, as a multiple of torch.compile's time
@@ -72,6 +72,7 @@ def benchmark_gpu(bench: Bench, bandwidth: float, only: str | None, compile_unti
     chosen = [case for case in cases() if only is None or only in case.name]
     if not chosen:
         raise unknown("case", str(only), {case.name.split()[0] for case in cases()}, "--only")
+    _compile_ahead([case for case in chosen if case.is_model], bench, compile_until)
     timed = []
     for case in chosen:
         row = GpuRow(case.name, case.goal, case.is_model)
@@ -80,7 +81,6 @@ def benchmark_gpu(bench: Bench, bandwidth: float, only: str | None, compile_unti
         except Exception as error:
             row.error = summary(error)
         yield row
-    _compile_ahead([case for case in chosen if case.is_model], bench, compile_until)
     for row, contest_again in timed:
         if time.monotonic() < compile_until:
             try:
@@ -91,10 +91,14 @@ def benchmark_gpu(bench: Bench, bandwidth: float, only: str | None, compile_unti
 
 
 def _compile_ahead(models: list[Case], bench: Bench, until: float) -> None:
-    """Fills Inductor's cache on disk, for all at once and while nothing is timed. One by one, they take too long."""
+    """Fills Inductor's cache on disk, for all at once and before anything is timed. One by one, they take too long."""
     if len(models) > 1 and (seconds := until - time.monotonic()) > 0:
         with multiprocessing.get_context("spawn").Pool(min(len(models), machine.processors())) as pool:
-            pool.starmap_async(_compile, [(case, bench) for case in models], chunksize=1).wait(seconds / 2)
+            compiling = pool.starmap_async(_compile, [(case, bench) for case in models], chunksize=1)
+            for case in models:
+                with contextlib.suppress(Exception):  # which is reported when the case is timed
+                    case.build(bench)  # converts the model meanwhile
+            compiling.wait(until - seconds / 2 - time.monotonic())
 
 
 def _compile(case: Case, bench: Bench) -> None:
@@ -105,7 +109,11 @@ def _compile(case: Case, bench: Bench) -> None:
 def _time(bench: Bench, **calls: Callable[[], object]) -> dict[str, float]:
     """The warm-up is long enough for either side to have captured its CUDA graph."""
     rounds, warmup = (1, 1) if bench.rehearsal else (7, 6)
-    times = timing.time_interleaved(calls, seconds=0, min_rounds=rounds, warmup=warmup, turn=0.02, device=bench.device)
+    # A training step wakes autograd's thread once, and not for each operator. That can take longer than these kernels.
+    with torch.autograd.set_multithreading_enabled(False):
+        times = timing.time_interleaved(
+            calls, seconds=0, min_rounds=rounds, warmup=warmup, turn=0.02, device=bench.device
+        )
     return {name: found.median for name, found in times.items()}
 
 
@@ -121,17 +129,19 @@ def _measure(case: Case, bench: Bench, bandwidth: float, row: GpuRow) -> Callabl
             _check_agreement(ours(), theirs())  # now that the call is replayed
     row.ours, row.pytorch = seconds["ours"], seconds["theirs"]
     if isinstance(contest.ours, nn.Module):
-        latest = (list(switch.trials.values())[-1] for switch in switches(contest.ours).values() if switch.trials)
-        won = ", ".join(f"{maker} in {count}" for maker, count in Counter(trial.captured for trial in latest).items())
-        row.notices = *contest.notices, f"Layers by their fastest kernel on the device: {won or 'none has a choice'}."
-        for replayer in filter(None, (guard.replayer for guard in guards_in(contest.ours))):
-            last = max(replayer.signatures.values(), key=lambda signature: signature.used, default=None)
-            refusal = last.refusal if last else "its input is not on a GPU"
-            row.notices += ("It ran as a CUDA graph." if last and last.ready else f"It was not replayed: {refusal}.",)
+        row.notices = tuple(_how_it_ran(guard.replayer) for guard in guards_in(contest.ours) if guard.replayer)
     if contest.passes is None:
         return lambda: contest
     row.of_copy = contest.passes * contest.inputs[0].nbytes / row.ours / bandwidth
     return lambda: case.build(bench)
+
+
+def _how_it_ran(replayer: Replayer) -> str:
+    last = max(replayer.signatures.values(), key=lambda signature: signature.used, default=None)
+    if not (last and last.ready):
+        return f"It was not replayed: {last.refusal if last else 'its input is not on a GPU'}."
+    makers = Counter(winner.split()[0] for _, winner in getattr(last.ready[1], "steps", ()))
+    return f"It ran as a CUDA graph, with steps by {', '.join(f'{name} ({n})' for name, n in makers.most_common())}."
 
 
 def _measure_compiled(contest: Contest, bench: Bench, is_model: bool) -> float:
@@ -149,7 +159,7 @@ def _as_call(function: Function, contest: Contest, layout: torch.memory_format |
     if not x.requires_grad:
         return lambda: function(*inputs)
     y = function(*inputs)
-    noise = torch.rand(y.shape, generator=torch.Generator(y.device).manual_seed(0), dtype=y.dtype, device=y.device)
+    noise = torch.rand(y.shape, generator=torch.Generator(y.device).manual_seed(1), dtype=y.dtype, device=y.device)
     grad = torch.empty_like(y).copy_(noise)  # the same numbers for every contender, each in its own layout
     if contest.backward_only:
         return lambda: torch.autograd.grad(y, inputs, grad, retain_graph=True)[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -17,11 +17,14 @@ Function = Callable[..., Tensor]
 
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
 _LAYOUTS = {"NCHW": NCHW, "NHWC": NHWC}
-# Each with the sample that stands in for it in a rehearsal, and the side of its images.
+# Each with the sample that stands in for it in a rehearsal, the side of its images, and the least side that it takes.
 _MODELS = {
-    "resnet50": ("sample:tiny_resnet", 224),
-    "nfnet_f0": ("sample:tiny_nfnet", 192),
-    "resnetv2_50x1_bit": ("sample:tiny_bit", 224),
+    "resnet50": ("sample:tiny_resnet", 224, 32),
+    "nfnet_f0": ("sample:tiny_nfnet", 192, 32),
+    "resnetv2_50x1_bit": ("sample:tiny_bit", 224, 32),
+    "efficientnet_b0": ("sample:tiny_densenet", 224, 32),
+    "convnext_tiny": ("sample:tiny_densenet", 224, 32),
+    "vit_small_patch16_224": ("sample:tiny_densenet", 224, 224),
 }
 
 
@@ -52,7 +55,6 @@ class Contest:
     passes: float | None = None  # how often the first input's size must be read or written; None if it fits in cache
     their_layout: torch.memory_format | None = None  # of the first input, if not ours
     backward_only: bool = False
-    notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -129,24 +131,24 @@ def _renorm(shape: tuple[int, ...], dim: int, passes: float | None, bench: Bench
     return Contest((bench.random(shape, torch.float32),), ours, theirs, passes)
 
 
-@lru_cache(maxsize=1)
-def _converted(name: str, bench: Bench) -> tuple[nn.Module, pipeline.Result]:
+@cache
+def _converted(name: str, side: int, bench: Bench) -> tuple[nn.Module, pipeline.Result]:
     original = load_model(name, random_weights=True).module
     # A small example keeps the check on the CPU short, and would mislead tuning. Each batch gets trials of its own.
-    result = pipeline.convert(original, (torch.randn(2, 3, 32, 32),), "cuda", dtype=torch.float16, tune=False)
+    result = pipeline.convert(original, (torch.randn(2, 3, side, side),), "cuda", dtype=torch.float16, tune=False)
     result.model.to(bench.device)
     return original.to(bench.device, torch.float16).requires_grad_(False), result
 
 
 def _model(name: str, batch: int, converted: bool, bench: Bench) -> Contest:
-    sample, side = _MODELS[name]
+    sample, side, least = _MODELS[name]
     name = sample if bench.rehearsal else name
     x = torch.randn(bench.size(batch), 3, *[bench.size(side, 32)] * 2, dtype=torch.float16, device=bench.device)
     if not converted:
         original = sources.build(sources.parse(name)).to(bench.device, torch.float16).requires_grad_(False)
         return Contest((x,), original, original)
-    original, result = _converted(name, bench)
-    return Contest((x,), result.model, original, notices=tuple(result.report.notices))
+    original, result = _converted(name, bench.size(least, 32), bench)
+    return Contest((x,), result.model, original)
 
 
 def cases() -> Iterator[Case]:

@@ -16,12 +16,12 @@ from normopt.errors import CheckFailed
 
 def bench_gpu(
     only: Annotated[str | None, Option(metavar="TEXT", help="The cases whose name contains this.")] = None,
-    seconds: Annotated[float, Option(min=0, metavar="S", help="Start no torch.compile after this long.")] = 330,
+    seconds: Annotated[float, Option(min=0, metavar="S", help="Start no torch.compile after this long.")] = 480,
     rehearse: Annotated[bool, Option("--rehearse", help="Tiny sizes in Triton's interpreter, with no GPU.")] = False,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Time the Triton kernels and three models on this GPU, beside PyTorch, torch.compile and a device copy."""
+    """Time the Triton kernels and six models on this GPU, beside PyTorch, torch.compile and a device copy."""
     deadline = time.monotonic() + seconds
     with terminal(as_json, verbose) as screen:
         import torch

@@ -13,7 +13,7 @@ from gpu.devices import DEVICE, ON_GPU, large
 from typer.testing import CliRunner
 
 from normopt import ops
-from normopt.bench import gpu
+from normopt.bench import gpu, gpu_cases
 from normopt.bench.gpu_cases import Bench, cases
 from normopt.cli.bench_gpu import bench_gpu
 from normopt.host import timing
@@ -62,11 +62,12 @@ def test_a_model_is_held_to_eager_and_to_torch_compile(pytorch, compiled, missed
 
 
 def test_each_model_is_compiled_ahead_and_can_be_sent_to_a_worker(bench, monkeypatch):
-    sent = []
+    sent, converted = [], []
     monkeypatch.setattr(type(multiprocessing.get_context("spawn")), "Pool", staticmethod(multiprocessing.dummy.Pool))
     monkeypatch.setattr(gpu, "_compile", lambda *work: sent.append(pickle.loads(pickle.dumps(work))[0].name))
+    monkeypatch.setattr(gpu_cases, "_converted", lambda name, *_: converted.append(name))
     gpu._compile_ahead(models := [case for case in cases() if case.is_model], bench, time.monotonic() + 600)
-    assert sorted(sent) == sorted(case.name for case in models) and len(models) == 6
+    assert sorted(sent) == sorted(case.name for case in models) and len(models) == len(converted) == 12
 
 
 def test_the_interpreter_is_never_timed_by_accident(bench):

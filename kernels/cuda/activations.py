@@ -12,7 +12,7 @@ def _clamp_to_six(z):
 
 @triton.jit
 def _normal_cdf(z):
-    """From a minimax fit to the tail's logarithm, at a third of erf's cost. Times `z`, it is within 5e-8."""
+    """From a minimax fit to the tail's logarithm, in fewer instructions than erf. Times `z`, it is within 5e-8."""
     a = tl.abs(z)
     p = ((-2.3349437e-06 * a + 3.3737750e-05) * a - 1.6129352e-04) * a - 1.9170434e-04
     p = (((p * a + 7.1268664e-03) * a - 5.2533615e-02) * a - 4.5919830e-01) * a - 1.1511060

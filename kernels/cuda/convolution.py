@@ -79,7 +79,7 @@ def convolution_tiles(
 
 
 def tiles_for(pixels: int, inputs: int, outputs: int, groups: int, taps: int, itemsize: int) -> list[Tile]:
-    """The one or two that are worth a trial. On an H100 they come within 3% of the best of 16, over six models."""
+    """The one or two that are worth a trial. They were chosen from a sweep of six models' layers on an H100."""
     if itemsize == 4:  # without the tensor cores
         return [Tile(32, 32, 32, 4, 2)]
     large = ceil_div(pixels, 128) * ceil_div(outputs, 128) * groups  # the programs that the largest tile would make

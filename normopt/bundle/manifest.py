@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import json
+import os
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -15,6 +17,7 @@ from normopt.json_files import read_json
 FORMAT_VERSION = 2  # which only a bundle with a lower precision needs
 MANIFEST, WEIGHTS, PROBES = "manifest.json", "source.safetensors", "probes.safetensors"
 ROUNDED = "rounded.safetensors"
+REPORTS = "report.json", "report.html"
 INCOMING = ".normopt-incoming"  # within a folder that cannot be renamed: a bundle whose files are being moved in
 _LIBRARIES: tuple[str, ...] = ("normopt", "torch", "torchvision", "timm", "onnx", "onnxruntime", "onnxscript")
 _LIBRARIES += ("jax", "torch-xla", "libtpu")
@@ -36,6 +39,7 @@ class Manifest:
     libraries: dict[str, str]
     checksums: dict[str, str]  # SHA-256 of every other file, by its path within the bundle
     precision: dict[str, Any] | None = None
+    fingerprint: str | None = None  # of the conversion, if it was made by the command line
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", "utf-8")
@@ -48,6 +52,8 @@ class Manifest:
                 raise InputError(
                     f"{folder} is being published, or that was cut short. Convert the model again, with --force."
                 )
+            if is_damaged(folder):
+                raise InputError(f"{folder} is not a bundle: it has no {MANIFEST}. {_repair(folder)}")
             cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
             raise InputError(f"{folder} is not a bundle: {cause}. `normopt convert` writes one.")
         try:
@@ -57,15 +63,16 @@ class Manifest:
                     f"{folder} has bundle format {version}, which is newer than this normopt reads "
                     f"({FORMAT_VERSION}). Upgrade normopt."
                 )
-            names = [field.name for field in dataclasses.fields(cls) if field.name != "precision" or version > 1]
-            manifest = cls(**{name: table[name] for name in names})
+            names = [field.name for field in dataclasses.fields(cls) if field.default is dataclasses.MISSING]
+            names += ["precision"] * (version > 1)
+            manifest = cls(**{name: table[name] for name in names}, fingerprint=table.get("fingerprint"))
             outside = [name for name, _ in manifest.checksums.items() if not _stays_inside(folder, name)]
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise damaged(folder, error) from error
         if outside:
-            raise InputError(f"{path} names {outside[0]}, which is outside the bundle. Convert the model again.")
+            raise InputError(f"{path} names {outside[0]}, which is outside the bundle. {_repair(folder)}")
         return manifest
 
     def altered_files(self, folder: Path, names: Iterable[str] | None = None) -> dict[str, str]:
@@ -80,7 +87,13 @@ class Manifest:
 
 
 def damaged(folder: Path, error: Exception) -> InputError:
-    return InputError(f"{folder / MANIFEST} is damaged ({summary(error)}). Convert the model again.")
+    return InputError(f"{folder / MANIFEST} is damaged ({summary(error)}). {_repair(folder)}")
+
+
+def _repair(folder: Path) -> str:
+    if recorded(folder) is None and not is_damaged(folder):
+        return "Convert the model again, into another folder."
+    return f"Convert the model again, with: -o {shlex.quote(str(folder))} --force"
 
 
 def _stays_inside(folder: Path, name: str) -> bool:
@@ -89,15 +102,23 @@ def _stays_inside(folder: Path, name: str) -> bool:
     return (folder / name).resolve().is_relative_to(folder.resolve())  # also catches a link
 
 
-def bundle_files(folder: Path) -> set[str] | None:
-    """The files that the bundle in `folder` consists of, or None if it is not a bundle of any version."""
+def recorded(folder: Path) -> dict[str, str] | None:
+    """The checksums that the manifest in `folder` lists, or None if that is not a bundle's of any version."""
     try:
         table = read_json(folder / MANIFEST)
-        return (
-            {MANIFEST, *table["checksums"]} if "format_version" in table and "normopt" in table["libraries"] else None
-        )
+        return {**table["checksums"]} if "format_version" in table and "normopt" in table["libraries"] else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def bundle_files(folder: Path) -> set[str] | None:
+    """The files that the bundle in `folder` consists of, or None if it has no bundle's manifest."""
+    return None if (files := recorded(folder)) is None else {MANIFEST, *files}
+
+
+def is_damaged(folder: Path) -> bool:
+    """Whether it is a bundle whose manifest is lost, or no longer tells which files are its own."""
+    return all(os.path.isfile(folder / name) for name in (WEIGHTS, PROBES)) and recorded(folder) is None
 
 
 def checksum(path: Path) -> str:

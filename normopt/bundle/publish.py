@@ -14,7 +14,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from normopt.bundle.manifest import INCOMING, MANIFEST, bundle_files
+from normopt.bundle.keeping import carry, set_aside
+from normopt.bundle.manifest import INCOMING, MANIFEST, bundle_files, is_damaged
 from normopt.errors import InputError, cannot_write
 from normopt.models.folders import printable
 
@@ -22,12 +23,24 @@ _STAGING = ".normopt-staging-"
 _LOST = "lost+found"  # a new ext4 volume comes with it
 
 
+class Occupied(InputError):
+    """The destination holds a bundle that may not be replaced."""
+
+
+def is_vacant(destination: Path) -> bool:
+    """Raises InputError if that cannot be told."""
+    try:
+        return not destination.exists() or (destination.is_dir() and all(map(_is_incidental, destination.iterdir())))
+    except OSError as error:
+        raise InputError(f"Cannot write {destination}: {error.strerror}.") from error
+
+
 def require_available(destination: Path, force: bool) -> None:
     """Refuse a destination that holds anything but a bundle, or a bundle without `force`."""
     if (name := printable(os.path.realpath(destination))).encode() != os.fsencode(os.path.realpath(destination)):
         raise InputError(f"Cannot write {name}: torch and safetensors open only UTF-8 paths. Choose another folder.")
     try:
-        if not destination.exists() or (destination.is_dir() and all(map(_is_incidental, destination.iterdir()))):
+        if is_vacant(destination):
             place = destination.resolve()
             parent = next(parent for parent in place.parents if parent.exists())
             if not os.access(place, os.W_OK) and not (parent.is_dir() and os.access(parent, os.W_OK)):
@@ -35,10 +48,10 @@ def require_available(destination: Path, force: bool) -> None:
             return
     except OSError as error:
         raise InputError(f"Cannot write {destination}: {error.strerror}.") from error
-    if bundle_files(destination) is None and bundle_files(destination / INCOMING) is None:
+    if bundle_files(destination) is None and bundle_files(destination / INCOMING) is None and not is_damaged(destination):
         raise InputError(f"{destination} exists and is not a bundle, so it is left alone. Choose another folder.")
     if not force:
-        raise InputError(f"{destination} already holds a bundle. Replace it with --force, or choose another folder.")
+        raise Occupied(f"{destination} already holds a bundle. Replace it with --force, or choose another folder.")
 
 
 def _is_incidental(path: Path) -> bool:
@@ -69,8 +82,11 @@ def _exclusive(place: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def staged(destination: Path, force: bool) -> Iterator[Path]:
-    """A hidden folder to write into. It becomes `destination` if the block ends normally, and is removed otherwise."""
+def staged(destination: Path, force: bool, notices: list[str] | None = None) -> Iterator[Path]:
+    """A hidden folder to write into. It becomes `destination` if the block ends normally, and is removed otherwise.
+
+    `notices` is told of any file of the user's that had to move.
+    """
     require_available(destination, force)
     place = destination.resolve()
     try:
@@ -87,19 +103,30 @@ def staged(destination: Path, force: bool) -> Iterator[Path]:
             with _exclusive(place):
                 _settle(place)
                 require_available(destination, force)  # another conversion may have finished meanwhile
-                if staging.parent == place or not _swapped(staging, place):
+                added, notice = set_aside(_files(place), place, staging)
+                for path in (*staging.rglob("*"), staging) if notice else ():
+                    _sync(path)
+                if staging.parent == place or not _swapped(staging, place, added):
                     _fill(staging, place)
                 _sync(staging.parent)
+            if notice and notices is not None:
+                notices.append(notice)
     except OSError as error:
         begun = os.path.exists(place / INCOMING)
         outcome = "The next conversion to it completes the bundle." if begun else "What was there is unchanged."
         raise cannot_write(destination, error, outcome) from error
 
 
-def _swapped(staging: Path, place: Path) -> bool:
+def _files(place: Path) -> list[Path]:
+    """By their paths within it."""
+    names = (path.relative_to(place) for path in sorted(place.rglob("*")) if path.is_symlink() or path.is_file())
+    return [name for name in names if not _is_incidental(Path(name.parts[0]))]
+
+
+def _swapped(staging: Path, place: Path, added: list[Path]) -> bool:
     """False for a folder that turns out to stay where it is, as one does that is mounted in another container."""
     try:
-        _move_in(staging, place)
+        _move_in(staging, place, added)
     except OSError as error:
         if error.errno in (errno.EBUSY, errno.EXDEV, errno.EPERM) and place.is_dir():
             return False
@@ -179,10 +206,14 @@ def _merge(source: Path, target: Path) -> None:
             _sync(target)
             return
         target.unlink(missing_ok=True)
+    elif target.is_dir() and not target.is_symlink():  # its files have been set aside
+        shutil.rmtree(target)
     source.rename(target)
 
 
 def _sync(path: Path) -> None:
+    if path.is_symlink():  # which may lead nowhere
+        return
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
@@ -190,17 +221,12 @@ def _sync(path: Path) -> None:
         os.close(handle)
 
 
-def _move_in(staging: Path, place: Path) -> None:
-    """Afterwards, `staging` holds the old bundle if there was one."""
-    owned = bundle_files(place)
-    if owned is None:
+def _move_in(staging: Path, place: Path, added: list[Path]) -> None:
+    """Afterwards, `staging` holds the old bundle if there was one. The `added` files go on living in the new one."""
+    if bundle_files(place) is None:
         staging.rename(place)
         return
-    for path in place.rglob("*"):  # files that the user put into the old bundle go on living in the new one
-        name = path.relative_to(place)
-        if (path.is_symlink() or path.is_file()) and name.as_posix() not in owned and not (staging / name).exists():
-            (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, staging / name, follow_symlinks=False)
+    carry(added, place, staging)
     if not _exchange(staging, place):
         aside = staging.with_name(f"{staging.name}.old")
         try:

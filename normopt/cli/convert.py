@@ -1,7 +1,9 @@
+import contextlib
 import dataclasses
-import re
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -12,11 +14,21 @@ from normopt.errors import NormoptError
 from normopt.formats import FORMATS
 from normopt.host.progress import step
 
+if TYPE_CHECKING:
+    from normopt.conversion.pipeline import Result
 
-def _default_folder(model: str, target: str) -> Path:
-    location, _, factory = model.rpartition(":")
-    name = f"{Path(location).stem}-{factory}" if location.endswith(".py") else model
-    return Path("converted", f"{re.sub(r'[^A-Za-z0-9_.]+', '-', name).strip('-.')}-{target}")
+
+def _save_by_default(result: "Result", usual: Path, conversion: str, save: Callable[..., Path]) -> None:
+    from normopt.bundle.publish import Occupied
+    from normopt.conversion.destination import own_folder
+
+    while True:
+        folder, replacing = own_folder(usual, conversion)
+        with contextlib.suppress(Occupied):  # another conversion has taken it meanwhile
+            save(folder, force=replacing)
+            break
+    if folder != usual:
+        result.report.notices.append(f"This is not the conversion in {usual}, which --force would have replaced.")
 
 
 def convert(
@@ -28,7 +40,7 @@ def convert(
     formats: Annotated[
         list[str] | None, Option("--format", metavar="NAME", help=f"{', '.join(FORMATS)}. Repeatable.")
     ] = None,
-    force: Annotated[bool, Option("--force", help="Replace the bundle that is at --output.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace the bundle that is in the output folder.")] = False,
     checkpoint: flags.Checkpoint = None,
     checkpoint_key: flags.CheckpointKey = None,
     no_ema: flags.NoEma = False,
@@ -63,20 +75,25 @@ def convert(
     """Rewrite a model, check it, export it, check each file, and publish a bundle."""
     with terminal(as_json, verbose) as screen:
         options = flags.as_options(locals())
-        destination, force = (output or _default_folder(model, options.target)).expanduser(), force or output is None
         try:
             with screen.working():
                 with step(f"Loading {model}"):
                     from normopt.bundle.publish import require_available
                     from normopt.conversion import pipeline
+                    from normopt.conversion.destination import fingerprint, own_folder, usual_folder
                     from normopt.models.data import stored_shape
 
-                    require_available(destination, force)
+                    destination = (output or usual_folder(model, options.target)).expanduser()
+                    require_available(*((destination, force) if output or force else own_folder(destination, None)))
                     if (data := inputs or calibration) and not options.input_shapes and (item := stored_shape(data)):
                         options = dataclasses.replace(options, input_shapes=[(2, *item)])
                     loaded = pipeline.load_named(model, options)
                 result = pipeline.convert_loaded(loaded, options)
-                result.save(destination, options.formats, force=force, inputs=inputs, tpu=options.tpu)
+                save = functools.partial(result.save, formats=options.formats, inputs=inputs, tpu=options.tpu)
+                if output or force:
+                    save(destination, force=force)
+                else:
+                    _save_by_default(result, destination, fingerprint(loaded, options), save)
         except NormoptError as error:
             if error.report is not None:
                 show(screen.out, error.report)

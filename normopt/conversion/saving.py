@@ -15,6 +15,7 @@ from normopt import trees
 from normopt.bundle import manifest, tensors
 from normopt.bundle.publish import staged
 from normopt.conversion import moving
+from normopt.conversion.destination import fingerprint
 from normopt.conversion.exports import check_export, check_user_inputs, resolve_formats, user_inputs
 from normopt.conversion.narrowing import Narrowing
 from normopt.conversion.options import Options
@@ -76,7 +77,7 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
     model, probes = candidate.model, file_probes(candidate, request)
     mode = model.training
     try:
-        with staged(destination, force) as folder, seeded():
+        with staged(destination, force, report.notices) as folder, seeded():
             model.eval()
             tensors.save_weights(conversion.loaded.module, folder)
             stored_probes = tensors.save_probes(probes, conversion.loaded.module, folder)
@@ -211,4 +212,5 @@ def _write_records(
         libraries=manifest.library_versions(),
         checksums=manifest.checksums(folder),
         precision=precision,
+        fingerprint=conversion.loaded.source and fingerprint(conversion.loaded, conversion.options),
     ).write(folder)

@@ -1,6 +1,7 @@
 """Publishing to a folder that cannot be renamed. Mounting takes privileges, so `rename` plays the part."""
 
 import errno
+import hashlib
 import itertools
 import json
 import os
@@ -42,7 +43,8 @@ def fill(folder, files):
 
 
 def bundle(names, mark):
-    manifest = {"format_version": 1, "libraries": {"normopt": mark}, "checksums": dict.fromkeys(names, "")}
+    digest = hashlib.sha256(mark.encode()).hexdigest()
+    manifest = {"format_version": 1, "libraries": {"normopt": mark}, "checksums": dict.fromkeys(names, digest)}
     return dict.fromkeys(names, mark) | {"manifest.json": json.dumps(manifest)}
 
 
@@ -179,3 +181,32 @@ def test_a_folder_that_shows_only_at_the_swap_that_it_cannot_move(tmp_path, monk
     write(place, NEW, "new")
     assert contents(place) == bundle(NEW, "new") | MINE
     assert list(tmp_path.iterdir()) == [place]
+
+
+@pytest.fixture(params=["swapped", "filled"])
+def either(request, tmp_path):
+    return request.getfixturevalue("volume") if request.param == "filled" else tmp_path / "out"
+
+
+@pytest.mark.parametrize("name", ["sub/new", "both", "gone/deep/old", "come", "sub/new/inside"])
+def test_a_file_that_the_user_added_or_changed_is_set_aside(either, name):
+    write(either, OLD, "old")
+    fill(either, MINE | {name: "precious"})
+    notices = []
+    with staged(either, True, notices) as folder:
+        fill(folder, bundle(NEW, "new"))
+    kept = MINE | {f"kept-1/{name}": "precious"}
+    assert contents(either) == bundle(NEW, "new") | kept and f"kept-1/: {name}" in notices[0]
+    fill(either, {"both": "later"})
+    write(either, NEW, "newer")
+    assert contents(either) == bundle(NEW, "newer") | kept | {"kept-2/both": "later"}
+
+
+@pytest.mark.parametrize("manifest", [{"manifest.json": "{"}, {"manifest.json": '{"checksums": 1}'}, {}])
+def test_a_damaged_bundle_is_replaced_and_leaves_no_stale_export(either, manifest):
+    old = dict.fromkeys(("source.safetensors", "probes.safetensors", "model.onnx", "jax/model.jax"), "old") | manifest
+    fill(either, old | MINE)
+    with pytest.raises(normopt.InputError, match="--force"):
+        write(either, NEW, "new", force=False)
+    write(either, NEW, "new")
+    assert contents(either) == bundle(NEW, "new") | MINE | {f"kept-1/{name}": text for name, text in old.items()}

@@ -11,6 +11,7 @@ from toys import images, sample
 
 import normopt
 from normopt.bundle import publish
+from normopt.bundle.manifest import checksums
 from normopt.bundle.publish import staged
 
 FILES = ("a", "b")
@@ -19,7 +20,7 @@ FILES = ("a", "b")
 def fill(folder, mark):
     for name in FILES:
         (folder / name).write_text(mark)
-    manifest = {"format_version": 1, "libraries": {"normopt": "0"}, "checksums": dict.fromkeys(FILES, "")}
+    manifest = {"format_version": 1, "libraries": {"normopt": "0"}, "checksums": checksums(folder)}
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 

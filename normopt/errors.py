@@ -57,6 +57,12 @@ def choose(kind: str, name: str, valid: Iterable[str], where: str = "") -> str:
     raise unknown(kind, name, names, where)
 
 
+def require_at_most(count: int, limit: int, what: str, where: str, advice: str) -> None:
+    """For what would otherwise take minutes or gigabytes to fail."""
+    if count > limit:
+        raise InputError(f"{where} has {count:,} {what}, and the limit is {limit:,}. {advice}")
+
+
 def cannot_write(path: object, error: OSError, outcome: str = "") -> InputError:
     """`outcome` says what has become of that which was there."""
     advice = {

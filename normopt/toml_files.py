@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from normopt.errors import InputError, choose
+from normopt.errors import InputError, choose, require_at_most
 
-MOST_BYTES, MOST_LEVELS = 4 << 20, 32
+MOST_BYTES, MOST_LEVELS, MOST_ITEMS = 4 << 20, 32, 10_000
 # tomllib takes quadratic time and memory over a key such as a.b.c, so one that is too deep must not reach it.
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_LEVELS + 1}}}""")
 _KINDS = {list: "a list", dict: "a table", str: "a string", bool: "true or false", int: "a whole number"}
@@ -51,6 +51,8 @@ def parse(text: str, where: str, advice: str) -> dict[str, Any]:
             raise deep
         if any(type(value) is int and not -(2**63) <= value < 2**63 for value in values):
             raise huge
+        longest = max((len(value) for value in values if isinstance(value, list)), default=0)
+        require_at_most(longest, MOST_ITEMS, "items in one list", where, advice)
     return table
 
 

@@ -54,3 +54,24 @@ def test_a_path_that_no_file_can_have(cli, path):
     for lines in f'name = "resnet18"\ncheckpoint = "{path}"', f'name = "{path}.py:build"':
         Path("zoo.toml").write_text(f"[[model]]\n{lines}\n")
         assert "Paths start at the zoo" in cli("gate zoo.toml", 2).stderr
+
+
+def zoo(lines):
+    return "gate odd.toml", f'[[model]]\nname = "sample:tiny_bit"\n{lines}'
+
+
+COUNTS = {
+    "axes": ("convert sample:tiny_bit --input-shape " + "1," * 100_000, "", "100,000 axes"),
+    "axes in a zoo": (*zoo(f"input_shapes = {[1] * 65}"), "65 axes"),
+    "axes as text": (*zoo(f'input_shapes = "{"1," * 100_000}"'), "100,000 axes"),
+    "inputs": (*zoo(f"input_shapes = {[[1]] * 1001}"), "1,001 shapes"),
+    "passes": ("inspect sample:tiny_bit --recipe odd.toml", f"passes = {['fold-bn'] * 101}", "101 passes"),
+    "a list": (*zoo(f"exclude = {['*'] * 10_001}"), "10,001 items"),
+    "entries": ("gate odd.toml", '[[model]]\nname = "*"\n' * 1000, "limit is 20,000"),
+}
+
+
+@pytest.mark.parametrize(("command", "text", "words"), COUNTS.values(), ids=COUNTS)
+def test_too_many_of_anything(cli, command, text, words):
+    Path("odd.toml").write_text(text)
+    assert words in (message := cli(command, 2).stderr) and len(message) < 500

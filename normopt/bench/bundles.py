@@ -22,7 +22,7 @@ from normopt.graph.calls import Inputs, invoke
 from normopt.graph.modules import cast, snapshot
 from normopt.host.progress import quiet, step
 from normopt.host.timing import time_interleaved
-from normopt.models.examples import require_affordable
+from normopt.models.memory import require_affordable_like
 from normopt.replay.replayer import PLANNED_CALL
 
 _AMONG_PEERS: dict[str, Any] = {"turn": 0.06, "pause": 0.02}
@@ -81,7 +81,8 @@ def time_bundle(
         with step("Loading"):
             candidate = bundle.passing_module(model)
             original, module = candidate.reference.rounded, candidate.model
-            require_affordable(original, [(batch, *x.shape[1:]) for x in trees.tensors(bundle.example)])
+            if batch > own_batch:
+                require_affordable_like(original, bundle.example, batch, flag="--batch-size")
             inputs = shapes.with_batch(bundle.example, batch)
             calls: dict[str, Callable[[], Any]] = {
                 "original": functools.partial(invoke, original, *inputs),

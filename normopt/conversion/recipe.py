@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from normopt.conversion.options import Options
-from normopt.errors import InputError, choose
+from normopt.errors import InputError, choose, require_at_most
 from normopt.passes import PASSES, Pass
 from normopt.targets import TARGETS
-from normopt.toml_files import parse, read_text, typed, with_keys
+from normopt.toml_files import MOST_ITEMS, parse, read_text, typed, with_keys
 from normopt.verification.compare import Tolerance
+
+MOST_PASSES = 100
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,16 @@ class Recipe:
         table = with_keys(table, ("name", "description", "passes", "tolerance", "exclude"), where)
         if "passes" not in table:
             raise InputError(f"{where}: the key 'passes' is missing. Add, for example, passes = [\"fold-bn\"].")
-        passes = tuple(_read_pass(entry, where) for entry in typed(table, "passes", list, [], where))
+        entries = typed(table, "passes", list, [], where)
+        require_at_most(len(entries), MOST_PASSES, "passes", where, "Name each pass once or twice.")
+        passes = tuple(_read_pass(entry, where) for entry in entries)
         limits = with_keys(typed(table, "tolerance", dict, {}, where), ("rtol", "atol"), f"{where}, [tolerance]")
         try:
             tolerance = Tolerance(**limits)
         except InputError as error:
             raise InputError(f"{where}, [tolerance]: {error}") from None
         exclude = tuple(typed(table, "exclude", list, [], where))
+        require_at_most(len(exclude), MOST_ITEMS, "globs in 'exclude'", where, "Use wider ones, such as head.*")
         if not all(isinstance(glob, str) for glob in exclude):
             raise InputError(f"{where}: 'exclude' must be a list of globs, such as [\"head.*\"].")
         description = typed(table, "description", str, "", where)

@@ -9,7 +9,7 @@ from typing import Any
 from normopt.conversion.options import AXES, DTYPES, LOWEST_OPSET, PRECISIONS
 from normopt.errors import InputError, choose
 from normopt.formats import FORMATS
-from normopt.models.input_shapes import Shape, parse_shape
+from normopt.models.input_shapes import Shape, parse_shape, require_few_axes
 from normopt.passes import PASSES
 from normopt.precision.sites import Narrow
 from normopt.targets import TARGETS
@@ -87,6 +87,7 @@ class _Reader:
         lists = [shape for shape in shapes if not isinstance(shape, str)]
         if not all(isinstance(s, list) and s and all(type(n) is int and n > 0 for n in s) for s in lists):
             raise self.wrong(key, 'a shape such as [2, 3, 224, 224] or "mask=2,224,224:bool", or a list of them')
+        require_few_axes(max(map(len, lists), default=0), f"{self.where}: a shape in '{key}'")
         try:
             return tuple(parse_shape(shape) if isinstance(shape, str) else tuple(shape) for shape in shapes)
         except InputError as error:

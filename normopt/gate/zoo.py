@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,13 +17,14 @@ import torchvision
 from normopt import sample_models
 from normopt.conversion.exports import require_fit_formats
 from normopt.conversion.recipe import recipe_for
-from normopt.errors import InputError, unknown
+from normopt.errors import InputError, require_at_most, unknown
 from normopt.gate.entry import Entry
 from normopt.gate.settings import read_settings
 from normopt.models import sources
 from normopt.toml_files import parse, read_text, typed, with_keys
 
 VERSION = 1
+MOST_ENTRIES = 20_000
 BUNDLED = Path(sample_models.__file__).with_name("zoo.toml")
 _EXAMPLE = (
     'A zoo lists models as tables: [[model]], then name = "resnet18" and targets = ["cpu"], each on its own line.'
@@ -78,12 +80,14 @@ def read_zoo(path: Path) -> Zoo:
 
     found: dict[tuple[str, str], dict[bool, list[Entry]]] = defaultdict(lambda: defaultdict(list))
     globs: list[Glob] = []
+    counter = itertools.count(1)
     for number, model in enumerate(models, 1):
         where = f"{path}, [[model]] {number}"
         own = read_settings(model, folder, where)
         seeded = {"random_weights": False} if "checkpoint" in own else {}
         try:
             for name, by_glob, entry in _expand(defaults | seeded | own, folder, globs):
+                require_at_most(next(counter), MOST_ENTRIES, "entries by now", "the zoo", "Split it into several.")
                 found[name, entry.target][by_glob].append(entry)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None

@@ -16,6 +16,7 @@ from torch import Tensor
 from normopt.errors import InputError, summary
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
+_PIECE = 2**20  # elements
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,18 @@ def _numpy_array(file: IO[bytes]) -> Array:
     def rows(start: int, stop: int) -> Tensor:
         if dtype.kind not in "fiub":
             raise ValueError(f"it holds {dtype} values, not numbers")
-        first, last = (0, shape[0]) if column_major else (start, min(stop, shape[0]))
-        row = math.prod(shape[1:]) * dtype.itemsize
-        file.seek(origin + first * row)
-        block = np.frombuffer(file.read((last - first) * row), dtype)
-        block = block.reshape((last - first, *shape[1:]), order="F" if column_major else "C")
-        return torch.from_numpy(np.array(block[start - first : stop - first], dtype.newbyteorder("="), order="C"))
+        count, row = min(stop, shape[0]) - start, math.prod(shape[1:])
+        if column_major:  # an item lies all over the file, which is read a piece at a time
+            file.seek(origin)
+            step, block = max(1, _PIECE // shape[0]), np.empty((row, count), dtype)
+            for first in range(0, row, step):
+                piece = np.frombuffer(file.read(min(step, row - first) * shape[0] * dtype.itemsize), dtype)
+                block[first : first + step] = piece.reshape(min(step, row - first), shape[0])[:, start:stop]
+        else:
+            file.seek(origin + start * row * dtype.itemsize)
+            block = np.frombuffer(file.read(count * row * dtype.itemsize), dtype)
+        items = block.reshape(-1).reshape((count, *shape[1:]), order="F" if column_major else "C")
+        return torch.from_numpy(np.array(items, dtype.newbyteorder("="), order="C"))
 
     return Array(shape, rows)
 

@@ -2,28 +2,21 @@
 
 import difflib
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from normopt import trees
 from normopt.errors import InputError, unknown
-from normopt.graph.calls import Inputs, invoke, join
-from normopt.graph.modules import duplicate, float_dtype, seeded
-from normopt.host.machine import memory
+from normopt.graph.calls import Inputs, join
+from normopt.graph.modules import float_dtype, seeded
 from normopt.models.input_shapes import InputShape, Shape
-
-_SURELY_FITS = 2**21  # input elements
-# Verification runs in float64, with a few activations and a convolution's column buffer alive at once.
-_BYTES_PER_ELEMENT = 8 * 6
+from normopt.models.memory import require_affordable
 
 
-def example_inputs(model: nn.Module, shapes: Sequence[Shape], method: str | None = None) -> Inputs:
-    require_affordable(model, shapes, method)
+def example_inputs(model: nn.Module, shapes: Sequence[Shape], method: str | None = None, usual: bool = False) -> Inputs:
+    """`usual`: the shapes are the model's own."""
+    require_affordable(model, shapes, lambda: _inputs(model, shapes, method, _hollow), usual=usual)
     with seeded():
         return _inputs(model, shapes, method, _values)
 
@@ -38,6 +31,10 @@ def _inputs(model: nn.Module, shapes: Sequence[Shape], method: str | None, make:
         else:
             args.append(x)
     return join(tuple(args), keywords, method)
+
+
+def _hollow(shape: InputShape, dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape.sizes, device="meta", dtype=dtype)
 
 
 def _values(shape: InputShape, dtype: torch.dtype) -> Tensor:
@@ -92,36 +89,3 @@ def check_keywords(model: nn.Module, shapes: Sequence[Shape], method: str | None
         for name in strangers
         if (near := difflib.get_close_matches(name, own, n=1, cutoff=0.8))
     ]
-
-
-class _Largest(TorchFunctionMode):
-    elements = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.elements = max([self.elements, *(x.numel() for x in trees.tensors(result))])
-        if getattr(func, "__name__", "") == "scaled_dot_product_attention":  # exporters spell out its scores
-            self.elements = max(self.elements, math.prod(args[0].shape[:-1]) * args[1].shape[-2])
-        return result
-
-
-def require_affordable(model: nn.Module, shapes: Sequence[Shape], method: str | None = None) -> None:
-    """Refuse a shape that would exhaust the memory, judging by a run on the meta device, which allocates nothing."""
-    elements = sum(math.prod(InputShape.of(shape).sizes) for shape in shapes)
-    if _SURELY_FITS < elements < memory():
-        largest = _Largest()
-        try:
-            hollow = duplicate(model).to("meta")
-            inputs = _inputs(model, shapes, method, lambda s, dtype: torch.empty(s.sizes, device="meta", dtype=dtype))
-            with torch.no_grad(), largest:
-                invoke(hollow, *inputs)
-        except Exception:
-            largest.elements = max(largest.elements, 4 * elements)  # it needs real values: assume a typical stem
-        elements = max(elements, largest.elements)
-    if elements * _BYTES_PER_ELEMENT > memory():
-        given = " and ".join(str(InputShape.of(shape)) for shape in shapes)
-        raise InputError(
-            f"An input of shape {given} needs an estimated {elements * _BYTES_PER_ELEMENT // 2**30:,} GiB to convert, "
-            f"and this machine has {memory() // 2**30} GiB. Use a smaller --input-shape: "
-            "the module, and most exports, take other batch sizes afterwards."
-        )

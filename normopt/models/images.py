@@ -1,5 +1,6 @@
 """Photographs, preprocessed as a model's config says."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,11 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from normopt.errors import InputError
+from normopt.host.machine import memory
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MOST_LENGTHS = 8  # of the crop, along the longer side of an image that is resized
+_BYTES_PER_PIXEL = 16  # as it is decoded, turned and converted; twice that with more than 8 bits
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class ImageReader:
             for values in ((preprocessing.mean, preprocessing.std) if like.is_floating_point() else ([0], [1 / 255]))
         )
         settings: dict[str, Any] = vars(preprocessing) | {"input_size": size, "mean": mean, "std": std}
+        self._size, self._crop_mode = size[1:], preprocessing.crop_mode
         self._transform = timm.data.create_transform(**settings)
 
     def read(self, path: Path) -> Picture | None:
@@ -66,15 +71,32 @@ class ImageReader:
         formats = [name for name in {*Image.registered_extensions().values()} & Image.OPEN.keys() if name != "EPS"]
         try:
             with Image.open(path, formats=formats) as stored:
+                deep = stored.mode.startswith(("I", "F"))
+                if stored.width * stored.height * _BYTES_PER_PIXEL * (1 + deep) > memory():
+                    raise MemoryError
                 image, stretched = ImageOps.exif_transpose(stored), False
-                if image.mode.startswith(("I", "F")):  # `convert` would clip these to 8 bits, not scale them
+                if deep:  # `convert` would clip these to 8 bits, not scale them
                     image, stretched = _eight_bits(np.asarray(image))
                 image = image.convert("RGBA" if image.mode == "P" else image.mode).convert(self._mode)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        except (MemoryError, Image.DecompressionBombError):
+            raise InputError(f"{path} has too many pixels to read on this machine. Scale it down.") from None
+        except (OSError, ValueError, SyntaxError):
             return None
-        x = self._transform(image)
+        x = self._transform(self._trimmed(image))
         x = x if self._dtype.is_floating_point else x.round().to(self._dtype)
         return Picture(x.permute(1, 2, 0) if self._channels_last else x, stretched, image.getcolors(1) is not None)
+
+    def _trimmed(self, image: Image.Image) -> Image.Image:
+        """A strip, without the ends that the crop drops: resizing would first enlarge them with the rest."""
+        (width, height), (rows, columns) = image.size, self._size
+        if self._crop_mode == "border":  # this shrinks it whole, and must be left a pixel across
+            least = math.ceil(max(width / columns, height / rows))
+            return ImageOps.pad(image, (max(width, least), max(height, least))) if min(image.size) < least else image
+        if self._crop_mode == "squash":
+            return image
+        left = max(0, width - _MOST_LENGTHS * math.ceil(height * columns / rows)) // 2
+        top = max(0, height - _MOST_LENGTHS * math.ceil(width * rows / columns)) // 2
+        return image.crop((left, top, width - left, height - top)) if left or top else image
 
 
 def _eight_bits(pixels: np.ndarray) -> tuple[Image.Image, bool]:
@@ -85,5 +107,6 @@ def _eight_bits(pixels: np.ndarray) -> tuple[Image.Image, bool]:
     stretched = white is None or values[0] < 0 or not finite.all()
     # Among distinct values, a marker for missing data such as -9999 counts once, however much it covers.
     low, high = np.percentile(values, (1, 99), method="nearest") if stretched else (0, white or 1)
-    scaled = (np.where(finite, pixels, low).astype(np.float64) - low) * (255 / ((high - low) or 1))
-    return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8)), bool(stretched)
+    scaled = np.subtract(pixels, low, dtype=np.float64, out=np.zeros(pixels.shape), where=finite)
+    scaled *= 255 / ((high - low) or 1)
+    return Image.fromarray(scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)), bool(stretched)

@@ -93,7 +93,7 @@ def test_errors(spec, options, message):
 
 
 def test_a_shape_is_judged_by_the_activations_that_it_leads_to(monkeypatch):
-    monkeypatch.setattr("normopt.models.examples.memory", lambda: 2**28)
+    monkeypatch.setattr("normopt.models.memory.memory", lambda: 2**28)
     with pytest.raises(InputError, match="GiB"):
         load_model(
             "torch.nn:Conv2d",

@@ -53,7 +53,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     children = branches(tree)
     if children is None:
         return function(tree)
-    mapped = {key: map_leaves(function, child) for key, child in children.items()}
+    return with_children(tree, {key: map_leaves(function, child) for key, child in children.items()})
+
+
+def with_children(tree: Any, mapped: dict[Any, Any]) -> Any:
+    """A container like this one, with these in place of its `branches`."""
     if isinstance(tree, tuple | list):
         kind: Any = type(tree)
         return kind(*mapped.values()) if hasattr(tree, "_fields") else kind(list(mapped.values()))

@@ -19,6 +19,7 @@ MANIFEST, WEIGHTS, PROBES = "manifest.json", "source.safetensors", "probes.safet
 ROUNDED = "rounded.safetensors"
 REPORTS = "report.json", "report.html"
 INCOMING = ".normopt-incoming"  # within a folder that cannot be renamed: a bundle whose files are being moved in
+_MOST_FILES, _MOST_PROBES = 20_000, 16
 _LIBRARIES: tuple[str, ...] = ("normopt", "torch", "torchvision", "timm", "onnx", "onnxruntime", "onnxscript")
 _LIBRARIES += ("jax", "torch-xla", "libtpu")
 
@@ -39,6 +40,7 @@ class Manifest:
     libraries: dict[str, str]
     checksums: dict[str, str]  # SHA-256 of every other file, by its path within the bundle
     precision: dict[str, Any] | None = None
+    state: dict[str, Any] | None = None  # of the original, besides its weights and buffers
     fingerprint: str | None = None  # of the conversion, if it was made by the command line
 
     def write(self, folder: Path) -> None:
@@ -65,7 +67,11 @@ class Manifest:
                 )
             names = [field.name for field in dataclasses.fields(cls) if field.default is dataclasses.MISSING]
             names += ["precision"] * (version > 1)
-            manifest = cls(**{name: table[name] for name in names}, fingerprint=table.get("fingerprint"))
+            names += table.keys() & {"state", "fingerprint"}
+            manifest = cls(**{name: table[name] for name in names})
+            for what, most in (("checksums", _MOST_FILES), ("probes", _MOST_PROBES)):
+                if (count := len(table[what])) > most:
+                    raise ValueError(f"it has {count:,} {what}, and the limit is {most:,}")
             outside = [name for name, _ in manifest.checksums.items() if not _stays_inside(folder, name)]
         except InputError:
             raise

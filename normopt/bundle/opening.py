@@ -2,27 +2,31 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors
 import safetensors.torch
 from torch import nn
 
-from normopt.bundle import tensors
+from normopt import trees
+from normopt.bundle import attributes, tensors
 from normopt.bundle.manifest import PROBES, ROUNDED, WEIGHTS, Manifest, damaged
 from normopt.bundle.rounding import Rounding
 from normopt.errors import CheckFailed, InputError
 from normopt.formats import FORMATS
 from normopt.formats.base import Written
 from normopt.graph.calls import split
-from normopt.graph.modules import duplicate
+from normopt.graph.modules import cast, duplicate, snapshot
 from normopt.models import sources
 from normopt.models.images import Preprocessing
 from normopt.models.sources import Source
-from normopt.verification.compare import DEFAULT_RTOL, dtype_name
+from normopt.verification.compare import DEFAULT_RTOL, Tolerance, dtype_name
+from normopt.verification.judge import differences
+from normopt.verification.verdict import Verdict
 
 # A module, a function that returns one, or a MODEL argument such as "file.py:factory".
-Architecture = nn.Module | Callable[[], nn.Module] | str
+Architecture = nn.Module | Callable[[], nn.Module] | str | Source
 
 
 class Bundle:
@@ -35,7 +39,9 @@ class Bundle:
             raise CheckFailed(f"{self.folder}: {' '.join(altered.values())}")
         try:
             self.dtype = {dtype_name(dtype): dtype for dtype in DEFAULT_RTOL}[manifest.dtype]
-            self.source = Source(manifest.source["kind"], manifest.source["name"], dict(manifest.source["arguments"]))
+            arguments, withheld = dict(manifest.source["arguments"]), list(manifest.source.get("withheld", ()))
+            self.source = Source(manifest.source["kind"], manifest.source["name"], arguments, withheld)
+            self._state = tensors.load_state_of(manifest.state, self.folder)
             self.recipe = dict(manifest.recipe)
             self.probes = tensors.load_probes(manifest.probes, self.folder, self.dtype)
             self.example = self.probes["example"].inputs
@@ -73,11 +79,8 @@ class Bundle:
             )
         if model is None:
             module = sources.build(self.source)
-        elif isinstance(model, str):
-            source = sources.parse(model)
-            module = sources.build(
-                source.with_arguments(self.source.arguments if source.kind == self.source.kind else {})
-            )
+        elif isinstance(model, str | Source):
+            module = self._build(sources.parse(model) if isinstance(model, str) else model)
         else:
             module = duplicate(model) if isinstance(model, nn.Module) else model()
         if not isinstance(module, nn.Module):
@@ -88,5 +91,31 @@ class Bundle:
                     f"{self.folder} would call the model's '{split(probe.inputs)[2]}', which may do more than compute. "
                     "If you trust it, pass the architecture with --model (model=). A library's method gets no text."
                 )
-        tensors.load_weights(module.cpu(), safetensors.torch.load_file(self.folder / WEIGHTS))
-        return tensors.load_buffers(module, self.folder)
+        weights = safetensors.torch.load_file(self.folder / WEIGHTS) | self._state.extra
+        tensors.load_weights(module.cpu(), weights, self.example)
+        rest, own = dict(self._state.attributes), dict(module.named_buffers())
+        for name, buffer in self._state.buffers.items():
+            if name in own and own[name].shape == buffer.shape:
+                own[name].copy_(buffer)
+            else:
+                rest[name] = buffer
+        # Only if need be: a cache that the model has made for itself goes with a key, which is not stored.
+        if rest and not self._gives_stored_outputs(module):
+            for name, value in rest.items():
+                attributes.assign(module, name, trees.fresh(value))
+        return module
+
+    def _gives_stored_outputs(self, module: nn.Module) -> bool:
+        return bool(Verdict.of(differences(cast(snapshot(module), self.dtype), self.probes.values(), Tolerance())))
+
+    def _build(self, source: Source) -> nn.Module:
+        stored = self.source.arguments if source.kind == self.source.kind else {}
+        try:
+            return sources.build(replace(source, arguments=stored | source.arguments))
+        except InputError as error:
+            if lacking := [name for name in self.source.withheld if name not in source.arguments]:
+                raise InputError(
+                    f"{error}. The bundle does not hold its argument {lacking[0]}, which was a path. Give it to verify "
+                    f"as --model-arg {lacking[0]}=PATH, or in Python as model=lambda: factory({lacking[0]}=PATH)."
+                ) from error
+            raise

@@ -48,7 +48,7 @@ def require_available(destination: Path, force: bool) -> None:
             return
     except OSError as error:
         raise InputError(f"Cannot write {destination}: {error.strerror}.") from error
-    if bundle_files(destination) is None and bundle_files(destination / INCOMING) is None and not is_damaged(destination):
+    if not (bundle_files(destination) or bundle_files(destination / INCOMING) or is_damaged(destination)):
         raise InputError(f"{destination} exists and is not a bundle, so it is left alone. Choose another folder.")
     if not force:
         raise Occupied(f"{destination} already holds a bundle. Replace it with --force, or choose another folder.")

@@ -1,18 +1,23 @@
 """The original's weights, and the probes with its answers, as safetensors."""
 
+import contextlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from normopt import trees
+from normopt.bundle import attributes
 from normopt.bundle.manifest import PROBES, WEIGHTS
 from normopt.errors import InputError
-from normopt.graph.calls import Named
-from normopt.graph.modules import cast, float_dtype
-from normopt.models.checkpoints import load_state
+from normopt.graph.calls import Inputs, Named, invoke
+from normopt.graph.modules import cast, float_dtype, seeded
+from normopt.host.privacy import is_local_path
+from normopt.models.checkpoints import load_state, refresh_caches
+from normopt.models.input_shapes import MOST_AXES
 from normopt.verification.compare import Expected
 
 
@@ -39,22 +44,40 @@ def save_weights(model: nn.Module, folder: Path) -> None:
     save(_state(model), folder / WEIGHTS)
 
 
-def load_weights(model: nn.Module, state: dict[str, Tensor]) -> nn.Module:
-    """Give an architecture these weights, in their dtype."""
-    own = _state(model)
-    unfit = [name for name in own.keys() | state.keys() if name not in own or name not in state]
-    unfit += [name for name in own.keys() & state.keys() if own[name].shape != state[name].shape]
+def _unfit(model: nn.Module, state: dict[str, Any]) -> list[str]:
+    """A buffer may be sized, or set, only as the model trains. Such a one is given the stored shape here."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, buffer in module._buffers.items():
+            x = state.get(f"{path}.{name}".lstrip("."))
+            if x is not None and not nn.parameter.is_lazy(buffer) and (buffer is None or buffer.shape != x.shape):
+                module._buffers[name] = torch.zeros_like(x)
+    own, stored = _state(model), {name: x for name, x in state.items() if isinstance(x, Tensor)}
+    unfit = list(own.keys() ^ stored.keys())
+    unfit += [n for n in own.keys() & stored.keys() if nn.parameter.is_lazy(own[n]) or own[n].shape != stored[n].shape]
     # Published torchvision detectors freeze their BatchNorms, which then have no counter.
-    if unfit := sorted(name for name in unfit if not name.endswith("num_batches_tracked")):
+    return sorted(name for name in unfit if not name.endswith("num_batches_tracked"))
+
+
+def load_weights(model: nn.Module, state: dict[str, Any], example: Inputs | None = None) -> nn.Module:
+    """Give an architecture these weights, in their dtypes. A call on `example` may have to make its layers first."""
+    model.eval()  # first: the weights are those of eval mode, with any LoRA adapters merged
+    if example and _unfit(model, state):
+        with contextlib.suppress(Exception), torch.no_grad(), seeded():
+            invoke(model, *trees.fresh(example, torch.get_default_dtype()))
+    if unfit := _unfit(model, state):
         raise InputError(
             f"The bundle's weights do not fit {type(model).__name__}: {len(unfit)} keys differ, such as {unfit[0]}. "
             "Pass the architecture that was converted, with --model (model=)."
         )
-    floats = [tensor for tensor in state.values() if tensor.is_floating_point()]
-    if floats and (dtype := max(floats, key=Tensor.numel).dtype) != float_dtype(model):
+    floats = {name: x for name, x in state.items() if isinstance(x, Tensor) and x.is_floating_point()}
+    if floats and (dtype := max(floats.values(), key=Tensor.numel).dtype) != float_dtype(model):
         cast(model, dtype)
-    model.eval()  # first: the weights are those of eval mode, with any LoRA adapters merged
+    for name, x in model.state_dict(keep_vars=True).items():
+        if name in floats and x.is_floating_point() and x.dtype != floats[name].dtype:
+            x.data = x.data.to(floats[name].dtype)
     load_state(model, state)
+    if refresh_caches(model):
+        load_state(model, state)  # LoRA adapters that were taken out and merged again have rounded the weights
     return model
 
 
@@ -94,18 +117,49 @@ def _transient_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {f"buffer.{name}": buffer for name, buffer in model.named_buffers() if name not in kept}
 
 
-def load_buffers(model: nn.Module, folder: Path) -> nn.Module:
-    """Restore the buffers that are not in a state_dict, which the constructor may not reproduce."""
+class Stored(NamedTuple):
+    """The manifest's description of `probes.safetensors`."""
+
+    probes: dict[str, Any]
+    state: dict[str, Any] | None
+
+
+class State(NamedTuple):
+    """What the original holds besides the tensors of its state_dict, by name."""
+
+    buffers: dict[str, Tensor]
+    extra: dict[str, Any]  # from `get_extra_state`
+    attributes: dict[str, Any]
+
+
+def load_state_of(table: dict[str, Any] | None, folder: Path) -> State:
     store = safetensors.torch.load_file(folder / PROBES)
-    for name, buffer in _transient_buffers(model).items():
-        if name in store and store[name].shape == buffer.shape:
-            buffer.copy_(store[name])
-    return model
+    buffers = {name.removeprefix("buffer."): x for name, x in store.items() if name.startswith("buffer.")}
+    state = State(buffers, *(dict(_decode(table[part], store)) if table else {} for part in ("extra", "attributes")))
+    if not all(isinstance(leaf, Tensor) for _, leaf in trees.leaves(state.attributes)):
+        raise ValueError("an attribute that is no tensor")
+    return state
 
 
-def save_probes(probes: dict[str, Expected], model: nn.Module, folder: Path) -> dict[str, Any]:
-    """Returns the manifest's description of them. The model's buffers that are not in its state_dict go here too."""
+def _save_state(model: nn.Module, example: Inputs, store: dict[str, Tensor]) -> dict[str, Any] | None:
+    extra = {}
+    for name, value in model.state_dict().items():
+        with contextlib.suppress(InputError):  # the constructor may reproduce it, which loading checks
+            if name.endswith("_extra_state") and not isinstance(value, Tensor) and not _has_path(value):
+                _encode(value, name, {})
+                extra[name] = value
+    state = {"extra": extra, "attributes": attributes.constants(model, example)}
+    return {part: _encode(values, part, store) for part, values in state.items()} if any(state.values()) else None
+
+
+def _has_path(tree: Any) -> bool:
+    return any(isinstance(leaf, str) and is_local_path(leaf) for _, leaf in trees.leaves(tree))
+
+
+def save_probes(probes: dict[str, Expected], model: nn.Module, folder: Path) -> Stored:
+    """The model's tensors that are not in its state_dict go here too."""
     store = _transient_buffers(model)
+    state = _save_state(model, trees.fresh(probes["example"].inputs, float_dtype(model)), store)
     table = {}
     for kind, probe in probes.items():
         store |= {f"{kind}.{name}": output for name, output in probe.outputs.items()}
@@ -119,11 +173,14 @@ def save_probes(probes: dict[str, Expected], model: nn.Module, folder: Path) -> 
             "cause": probe.cause,
         }
     save(store, folder / PROBES)
-    return table
+    return Stored(table, state)
 
 
 def load_probes(table: dict[str, Any], folder: Path, dtype: torch.dtype) -> dict[str, Expected]:
     store = safetensors.torch.load_file(folder / PROBES)
+
+    if any(x.dim() > MOST_AXES for x in store.values()):
+        raise ValueError(f"a probe has more than the limit of {MOST_AXES} axes")
 
     def under(prefix: str) -> dict[str, Tensor]:
         return {key.removeprefix(prefix): x for key, x in store.items() if key.startswith(prefix)}

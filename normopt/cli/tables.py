@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from normopt.report.records import Report
     from normopt.report.tpu import Audit, Compilation
 
-_MOST_REASONS = 3
+_MOST_REASONS = _MOST_CHANGED = 3
 
 
 def _some(names: list[str], most: int = 2) -> str:
@@ -101,6 +101,7 @@ def _checks(report: "Report") -> Iterator[tuple[str, Text]]:
     for row in report.inputs:
         if isinstance(row, Accuracy):
             yield "accuracy", Text.assemble(_mark(row.passed), f"{row.candidate}: {'; '.join(row.figures())}")
+            yield from (("", Text(f"  {one.text()}", "dim")) for one in row.changed[:_MOST_CHANGED])
             continue
         top1 = f"top-1 agrees on {row.top1_text()}" if row.top1_agreement is not None else f"{row.count} inputs"
         text = f"{row.candidate}: {top1}; worst is {row.worst_input}, error {row.worst_error:.1e}"

@@ -30,16 +30,20 @@ def _converted() -> list[Path]:
 def _check(path: Path, model: str | None, options: Options) -> "Report":
     from normopt.conversion.foreign import is_export, verify_file
     from normopt.conversion.reopening import verify_bundle
+    from normopt.models.sources import parse
 
     if is_export(path):
         if model is None:
             raise InputError(f"To check {path}, name the model that it was made from: add --model MODEL.")
         return verify_file(path, model, options)
-    if dataclasses.replace(options, inputs=None, rtol=None, atol=None) != Options():
+    if dataclasses.replace(options, inputs=None, rtol=None, atol=None, model_args={}) != Options():
         raise InputError(
             f"{path} is no exported file. A bundle has its own weights and inputs: leave out their options."
         )
-    return verify_bundle(path, model, inputs=options.inputs, rtol=options.rtol, atol=options.atol)
+    if options.model_args and model is None:
+        raise InputError("--model-arg is for the constructor of --model. Add --model MODEL.")
+    source = None if model is None else parse(model).with_arguments(options.model_args)
+    return verify_bundle(path, source, inputs=options.inputs, rtol=options.rtol, atol=options.atol)
 
 
 def _about(path: Path, failure: str) -> str:

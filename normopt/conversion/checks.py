@@ -51,7 +51,7 @@ class Checks:
             # The caller's own example may be real data, and is then the best probe of all. It is not stored.
             self._given = [reference.expect(loaded.example)] if loaded.source is None else []
             if next(answer_pairs([*probes.values(), *self._given]), None) is None:  # to see that the input matters
-                self._given.append(make_probe(reference, workload.example, len(shapes), stored=False))
+                self._given.append(make_probe(reference, workload.example, len(shapes)))
         batch = training_batch(probes["example"].inputs, probes["batch"].inputs if "batch" in probes else None)
         self.candidate = Candidate(rewritten.model, reference, probes, batch, tolerance, planner=rewritten.planner)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from normopt import trees
 from normopt.conversion.options import Options
-from normopt.conversion.requests import SIZED
+from normopt.conversion.requests import GIVEN, SIZED
 from normopt.errors import BackendMissing, CheckFailed, InputError, is_out_of_memory, summary
 from normopt.formats import FORMATS
 from normopt.formats.axes import Axes
@@ -28,7 +28,7 @@ from normopt.verification.judge import differences
 from normopt.verification.running import run
 from normopt.verification.verdict import Verdict
 
-_STREAM_BATCH = 4
+_STREAM_BATCH = 2  # which the estimate of the memory allows for
 HALF_NOT_SHOWN = (
     "{file} is float16, but {runtime} computes in float32 on a CPU. Its check shows that the graph is right, "
     "not that no inner value overflows on a GPU: run it there on real data too."
@@ -123,7 +123,7 @@ def check_export(
 
 
 def probes_taken(written: Written, probes: dict[str, Expected]) -> list[Expected]:
-    taken = {"example": True, "batch": written.dynamic_batch, **dict.fromkeys(SIZED, True)}
+    taken = {"example": True, GIVEN: True, "batch": written.dynamic_batch, **dict.fromkeys(SIZED, True)}
     taken["resolution"] = written.any_resolution and SIZED[0] not in probes
     return [written.held_to(probe) for kind, probe in probes.items() if taken.get(kind)]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from normopt.errors import InputError, choose
+from normopt.errors import InputError, choose, require_at_most
 from normopt.formats import FORMATS
 from normopt.models.input_shapes import Shape
 from normopt.targets import TARGETS
@@ -23,6 +23,7 @@ DTYPES |= {name: name for name in DTYPES.values()}
 PRECISIONS = {"int8": "int8", "bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
 AXES = ("batch", "height", "width")
 LOWEST_OPSET = 17
+MOST_INPUTS = 1000
 PathLike = str | os.PathLike[str]
 
 
@@ -60,6 +61,7 @@ class Options:
     calibration: PathLike | Iterable[Any] | None = None
     min_agreement: float | None = None
     min_snr: float | None = None
+    share_example: bool = False  # only for Python: the command line makes its example up
 
     def __post_init__(self) -> None:
         """Gives each name its one spelling."""
@@ -76,6 +78,7 @@ class Options:
             input_names=_names("--input-name", self.input_names),
             output_names=_names("--output-name", self.output_names),
         )
+        require_at_most(len(self.input_shapes), MOST_INPUTS, "shapes", "--input-shape", "Give one for each input.")
         if self.opset is not None and not (type(self.opset) is int and self.opset >= LOWEST_OPSET):
             raise InputError(f"--opset must be a whole number from {LOWEST_OPSET} up, not {self.opset!r}.")
         if self.min_agreement is not None and not _is_between(self.min_agreement, 0, 1):

@@ -69,7 +69,10 @@ class Reopened(Bundle):
             setbacks = target.check(candidate, report) if report.verdict else []
         original = checks.candidate.reference.rounded
         if not report.verdict and not Verdict.of(differences(original, self.probes.values(), Tolerance())):
-            report.problems.append("The rebuilt original does not give the stored outputs: its code has changed since.")
+            report.problems.append(
+                "The rebuilt original does not give the stored outputs: its code has changed since, or a setting was "
+                "changed after it was built. Pass it as it was converted, with --model (model=)."
+            )
         rewritten.add_guards()
         return candidate, setbacks
 

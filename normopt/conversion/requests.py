@@ -2,12 +2,12 @@
 
 import dataclasses
 import json
-from pathlib import PurePath
 
 import torch
 
 from normopt import trees
 from normopt.conversion.options import Options
+from normopt.conversion.sharing import public_name
 from normopt.errors import InputError
 from normopt.formats.axes import Axes, Sizes
 from normopt.formats.foreign import named_arguments
@@ -16,21 +16,26 @@ from normopt.formats.subject import Request
 from normopt.graph.calls import Inputs
 from normopt.graph.shapes import accepts
 from normopt.models.loading import LoadedModel
+from normopt.models.memory import require_affordable_like
 from normopt.targets.base import Candidate
 from normopt.verification.compare import Expected
 from normopt.verification.probes import make_probe
 
 SIZED = ("size-1", "size-2", "size-3")  # the kinds of the probes along the axes that were asked to stay open
+GIVEN = "given"  # the kind of the caller's own example, which is never stored
+_BATCHES = 1, 3, 5, 2
 
 
 def request_of(loaded: LoadedModel, options: Options) -> Request:
     for axis in options.dynamic:
         if axis not in Axes(loaded.example).sizes:
             raise InputError(f"--dynamic {axis}: the model's inputs have no such axis. Leave it out.")
+    if loaded.source and (options.dynamic or options.train):
+        batch = max(_BATCHES) if "batch" in options.dynamic else 2
+        require_affordable_like(loaded.module, loaded.example, batch, train=options.train)
     pixels = Pixels.of(loaded.preprocessing, loaded.example) if options.embed_preprocessing else None
-    name = PurePath(loaded.name).name if loaded.source and loaded.source.kind == "code" else loaded.name
     metadata = {
-        "source": {"model": name, "weights": loaded.weights, "converted_by": "normopt"},
+        "source": {"model": public_name(loaded), "weights": loaded.weights, "converted_by": "normopt"},
         "preprocessing": loaded.preprocessing and dataclasses.asdict(loaded.preprocessing) | {"embedded": bool(pixels)},
         "labels": loaded.labels,
     }
@@ -50,13 +55,22 @@ def file_probes(candidate: Candidate, request: Request) -> dict[str, Expected]:
 
     points: list[Sizes] = list(axes.other_sizes(request.dynamic, taken)) if {*request.dynamic} - {"batch"} else []
     if "batch" in request.dynamic:
-        batches = [size for size in (1, 3, 5, 2) if size != axes.sizes["batch"]]
+        batches = [size for size in _BATCHES if size != axes.sizes["batch"]]
         points = [{**point, "batch": size} for point, size in zip(points or [{}, {}], batches, strict=False)]
     for number, (kind, point) in enumerate(zip(SIZED, filter(taken, points), strict=False), len(probes)):
-        probes[kind] = make_probe(reference, axes.resized(example, point), number)
+        # It is made from a probe, so what it copies is not the caller's.
+        probes[kind] = dataclasses.replace(make_probe(reference, axes.resized(example, point), number), copied=())
     if request.pixels:
-        return {kind: reference.expect(request.pixels.snapped(probe.inputs)) for kind, probe in probes.items()}
+        snapped = {kind: reference.expect(request.pixels.snapped(probe.inputs)) for kind, probe in probes.items()}
+        return {kind: dataclasses.replace(probe, copied=probes[kind].copied) for kind, probe in snapped.items()}
     return probes
+
+
+def given_probe(candidate: Candidate, request: Request, example: Inputs) -> dict[str, Expected]:
+    """The example itself, where the probes had to be contrived, and may be as plain as a tensor of ones."""
+    if not candidate.probes["example"].contrived:
+        return {}
+    return {GIVEN: candidate.reference.expect(request.pixels.snapped(example) if request.pixels else example)}
 
 
 def frozen_arguments(model: torch.nn.Module, example: Inputs) -> dict[str, str]:

@@ -19,8 +19,9 @@ from normopt.conversion.destination import fingerprint
 from normopt.conversion.exports import check_export, check_user_inputs, resolve_formats, user_inputs
 from normopt.conversion.narrowing import Narrowing
 from normopt.conversion.options import Options
-from normopt.conversion.requests import file_probes, frozen_arguments, request_of
+from normopt.conversion.requests import file_probes, frozen_arguments, given_probe, request_of
 from normopt.conversion.rewrite import Rewritten
+from normopt.conversion.sharing import public_report, public_source, require_shareable
 from normopt.errors import CheckFailed, ExportError, InputError, NormoptError
 from normopt.formats import FORMATS
 from normopt.formats.base import Written
@@ -33,6 +34,7 @@ from normopt.models.sources import Source
 from normopt.report.page import render
 from normopt.report.records import FileReport, Report
 from normopt.targets.base import Candidate
+from normopt.verification.arguments import without_unused
 from normopt.verification.compare import Expected, Tolerance
 from normopt.verification.judge import differences
 from normopt.verification.sequels import FIRST_CALL_ONLY
@@ -74,15 +76,21 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
     report.notices += notices
     request = dataclasses.replace(request_of(conversion.loaded, options), any_device=elsewhere or target.any_device)
     required = required or bool(request.dynamic or request.pixels)
+    # The files are made and checked with the arguments as they were given: another size may read one that these do not.
     model, probes = candidate.model, file_probes(candidate, request)
+    public = without_unused(candidate.reference, probes, same_numbers=bool(names or narrowing))
+    if conversion.loaded.source is None and not options.share_example:
+        require_shareable(conversion.loaded, public)
+    given = given_probe(candidate, request, conversion.loaded.example) if names else {}
+    frozen = frozen_arguments(conversion.loaded.module, public["example"].inputs)
     mode = model.training
     try:
         with staged(destination, force, report.notices) as folder, seeded():
             model.eval()
             tensors.save_weights(conversion.loaded.module, folder)
-            stored_probes = tensors.save_probes(probes, conversion.loaded.module, folder)
+            stored = tensors.save_probes(public, conversion.loaded.module, folder)
             source = _rebuildable_source(conversion, report)
-            exports = _export(conversion, request, probes, names, folder, report)
+            exports = _export(conversion, request, probes | given, frozen, names, folder, report)
             precision = None
             if narrowing and report.passed:
                 precision = narrowing.narrow_files(folder, exports, probes, options.inputs, report).save(folder)
@@ -96,7 +104,7 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
             if required and unwritten and len(unwritten) == len(names):
                 raise ExportError(" ".join([*unwritten, "Nothing was published."]), report)
             with step("Publishing"):
-                _write_records(conversion, report, source, stored_probes, exports, precision, folder)
+                _write_records(conversion, report, source, stored, exports, precision, folder)
     finally:
         model.train(mode)
     report.bundle = str(destination)
@@ -109,6 +117,7 @@ def _export(
     conversion: Conversion,
     request: Request,
     probes: dict[str, Expected],
+    frozen: dict[str, str],
     names: list[str],
     folder: Path,
     report: Report,
@@ -118,7 +127,6 @@ def _export(
     batch, resolution = (probes[kind].inputs if kind in probes else None for kind in ("batch", "resolution"))
     original = candidate.reference.rounded
     subject = Subject(rewritten.model, example, batch, resolution, rewritten.value_branch, request, original)
-    frozen = frozen_arguments(conversion.loaded.module, example)
     exports = {}
     for name in names:
         format = FORMATS[name]
@@ -166,10 +174,10 @@ def _rebuildable_source(conversion: Conversion, report: Report) -> Source:
     """A library architecture that is seen to reproduce the original with its weights; or else the user's own code."""
     loaded = conversion.loaded
     if loaded.source is not None and loaded.source.kind == "code":
-        return loaded.source
+        return public_source(loaded.source)
     probe = conversion.candidate.probes.get("batch", conversion.candidate.probes["example"])
     with step("Checking that the source rebuilds", report.seconds):
-        for source in [loaded.source] if loaded.source else sources.guesses(loaded.module):
+        for source in map(public_source, [loaded.source] if loaded.source else sources.guesses(loaded.module)):
             try:
                 json.dumps(source.arguments)
                 twin = tensors.load_weights(sources.build(source), loaded.module.state_dict())
@@ -188,12 +196,13 @@ def _write_records(
     conversion: Conversion,
     report: Report,
     source: Source,
-    probes: dict,
+    stored: tensors.Stored,
     exports: dict[str, Written],
     precision: dict | None,
     folder: Path,
 ) -> None:
     report.source = source.kind
+    report = public_report(report, conversion.loaded)
     (folder / "report.json").write_text(json.dumps(report.to_dict(), indent=2) + "\n", "utf-8")
     (folder / "report.html").write_text(render(report), "utf-8")
     preprocessing = conversion.loaded.preprocessing
@@ -207,10 +216,11 @@ def _write_records(
         train=report.train,
         recipe=report.recipe,
         preprocessing=dataclasses.asdict(preprocessing) if preprocessing else None,
-        probes=probes,
+        probes=stored.probes,
+        state=stored.state,
         exports={name: written.to_table() for name, written in exports.items()},
         libraries=manifest.library_versions(),
         checksums=manifest.checksums(folder),
         precision=precision,
-        fingerprint=conversion.loaded.source and fingerprint(conversion.loaded, conversion.options),
+        fingerprint=fingerprint(conversion.loaded, conversion.options) if conversion.loaded.source else None,
     ).write(folder)

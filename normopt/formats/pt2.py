@@ -56,7 +56,8 @@ def export(subject: Subject, path: Path) -> Written:
     _respell_rounding(program)
     if subject.request.any_device and devices.free_program(program):
         subject.captures.clear()  # the other formats have no use for that
-    traces = {node: node.meta.pop("stack_trace", None) for node in program.graph.nodes}  # with this machine's paths
+    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    traces = {node: node.meta.pop("stack_trace", None) for graph in graphs for node in graph.nodes}  # they hold paths
     save(program, path, subject.request.metadata)
     for node, trace in traces.items():  # the next format names lines by them
         node.meta["stack_trace"] = trace

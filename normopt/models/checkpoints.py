@@ -189,6 +189,14 @@ def load_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     model.load_state_dict(versioned, strict=False)
 
 
+def refresh_caches(model: nn.Module) -> bool:
+    """Enter eval mode anew, if the model has a `train` of its own, which may work something out from the weights."""
+    if own := any(type(module).train is not nn.Module.train for module in model.modules()):
+        model.train()
+        model.eval()
+    return own
+
+
 def cut_down(whole: nn.Module, part: nn.Module) -> dict[str, Tensor]:
     """The tensors of a classifier that its headless form has, which timm may rename from `stages.0` to `stages_0`."""
     state = {name.replace("_", "."): tensor for name, tensor in whole.state_dict().items()}

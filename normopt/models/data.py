@@ -15,6 +15,7 @@ from torch import Tensor
 from normopt.errors import InputError
 from normopt.graph.calls import Inputs, map_arguments, split
 from normopt.graph.shapes import batch_size, is_batched, with_batch
+from normopt.host.privacy import Confidential
 from normopt.models.arrays import SUFFIXES, Array, held, open_arrays
 from normopt.models.folders import files_in, printable
 from normopt.models.images import ImageReader, Preprocessing, image_size
@@ -23,12 +24,12 @@ Item = tuple[str, dict[int, Tensor]]  # its name, and what it gives for some of 
 Source = str | os.PathLike[str] | Iterable[Any]
 
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp")
-_SKIPPED = "Skipped {count} file(s) that are not readable images: {names}"
+_SKIPPED = "Skipped {count} file(s) that are not readable images{names}"
 _STRETCHED = (
-    "{count} image(s) are on no known scale, and were stretched from black to white: {names}. "
+    "{count} image(s) are on no known scale, and were stretched from black to white{names}. "
     "To check on the values themselves, pass them as .npy."
 )
-_FLAT = "{count} image(s) are all one colour, and so check little: {names}"
+_FLAT = "{count} image(s) are all one colour, and so check little{names}"
 
 
 class UserInputs:
@@ -88,12 +89,17 @@ class UserInputs:
 
     def notices(self) -> list[str]:
         """What the last pass over the inputs has to say."""
-        notices = [
-            remark.format(count=count, names=", ".join(names + ["..."] * (count > len(names))))
+        notices: list[str] = [
+            Confidential.of(
+                remark.format(count=count, names=f": {', '.join(names + ['...'] * (count > len(names)))}"),
+                remark.format(count=count, names=""),
+            )
             for remark, (count, names) in self._remarks.items()
         ]
         if self._fed:
-            notices.append(f"The arrays were passed to the model in this order: {', '.join(self._fed)}.")
+            order = "The arrays were passed to the model in {}."
+            named = f"this order: {', '.join(self._fed)}"
+            notices.append(Confidential.of(order.format(named), order.format("the order of their keywords and shapes")))
         if self._unfed:
             notices.append(
                 f"Your inputs do not give {', '.join(self._unfed)}, which kept the example's values. "

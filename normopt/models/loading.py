@@ -14,6 +14,7 @@ from normopt.graph.calls import Inputs, split
 from normopt.graph.modules import duplicate
 from normopt.models import hugging_face, sources, torchvision_models
 from normopt.models import preprocessing as configs
+from normopt.models.checkpoints import refresh_caches
 from normopt.models.examples import check_keywords, example_inputs, parameters_of
 from normopt.models.folders import printable
 from normopt.models.images import Preprocessing
@@ -73,12 +74,13 @@ def load_model(
     shapes = input_shapes or [_default_shape(model, preprocessing, method)]
     notices += remarks + check_keywords(model, shapes, method)
     notices += [] if input_shapes else configs.other_test_settings(model, preprocessing)
-    example = example_inputs(model, shapes, method)
+    example = example_inputs(model, shapes, method, usual=not input_shapes)
 
     weights = "published" if published else "the factory's"
     weights = f"checkpoint {printable(Path(checkpoint).name)}" if checkpoint else weights
     if random_weights or not (checkpoint or published or source.kind == "code"):
         seed_weights(model, example)
+        refresh_caches(model)
         weights = "seeded, not trained"
         if not random_weights:
             notices.append(

@@ -80,6 +80,8 @@ def _enter_eval_mode(model: nn.Module) -> list[str]:
             if isinstance(x, Tensor) and not (name in other and torch.equal(x, other[name]))
         ]
     model.eval()
+    if not training and not moved:
+        checkpoints.refresh_caches(model)
     taken, way = ("training", "model.eval()") if training else ("eval", "the model in training mode")
     return [
         f"{name} changes between training and eval mode, as when LoRA adapters merge, and a checkpoint does not "

@@ -34,6 +34,7 @@ class Source:
     kind: str  # one of KINDS
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
+    withheld: list[str] = field(default_factory=list)  # arguments that a bundle leaves out, as they hold paths
 
     def with_arguments(self, arguments: dict[str, Any]) -> "Source":
         return replace(self, arguments=self.arguments | arguments)

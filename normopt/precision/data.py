@@ -9,6 +9,7 @@ from typing import Any
 from normopt.errors import InputError
 from normopt.graph.calls import Inputs, arguments
 from normopt.graph.shapes import batch_size, is_batched
+from normopt.host.privacy import prefixed
 from normopt.models.classes import Folders
 from normopt.models.data import Source, UserInputs
 from normopt.models.loading import LoadedModel
@@ -100,7 +101,7 @@ def tally_for(name: str, data: UserInputs, budget: Budget, labels: list[str] | N
 def _drawn(loaded: LoadedModel, source: Source, flag: str, most: int) -> tuple[Sample, list[str]]:
     data = UserInputs(source, loaded.example, loaded.preprocessing, flag)
     sample = Sample.draw(data, most, itertools.islice(data.items(most), None if data.is_stored else _MOST_READ))
-    notices = [f"{flag}: {notice}" for notice in data.notices()]
+    notices = [prefixed(f"{flag}: ", notice) for notice in data.notices()]
     if (offered := sample.offered + data.passed_over) > most:
         whole = f"the first {offered}" if not data.is_stored and offered == _MOST_READ else f"its {offered}"
         notices.append(f"{flag}: {len(sample)} of {whole} inputs were used, chosen at random.")

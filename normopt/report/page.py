@@ -67,11 +67,6 @@ def _precision(precision: Precision, accuracies: list[Accuracy]) -> str:
         (row.candidate, row.count, "; ".join(row.figures()), "ok" if row.passed else "FAILED") for row in accuracies
     ]
     kept = [(reason, len(modules), ", ".join(modules)) for reason, modules in precision.kept_by_reason().items()]
-    changed = [
-        (row.candidate, one.name, f"{one.snr_db:.1f} dB", one.original_class or "", one.new_class or "")
-        for row in accuracies
-        for one in row.changed
-    ]
     return "".join([
         f"<h2>In {escape(precision.name)}</h2><p>The budget is {escape(precision.basis())}.</p>",
         _table(("what", "inputs", "against the original, with 95% intervals", "result"), results),
@@ -80,7 +75,6 @@ def _precision(precision: Precision, accuracies: list[Accuracy]) -> str:
         _table(("what", "rounded"), ((gain.candidate, gain.text()) for gain in precision.gains)),
         _section("Sensitivity by layer", sensitivity_by_layer(precision.layers)),
         _section("Layers kept in float32", _table(("why", "count", "layers"), kept)),
-        _section("The inputs that changed most", _table(("what", "input", "SNR", "old class", "new class"), changed)),
     ])  # fmt: skip
 
 
@@ -115,7 +109,7 @@ def render(report: Report) -> str:
     ]
     checks += [(file.path, "", "", "", "not written") for file in report.files if file.verdict is None]
     agreement = [
-        (row.candidate, row.count, row.top1_text(), row.worst_input, f"{row.worst_error:.1e}")
+        (row.candidate, row.count, row.top1_text(), f"{row.worst_error:.1e}")
         for row in report.inputs
         if not isinstance(row, Accuracy)
     ]
@@ -135,9 +129,7 @@ def render(report: Report) -> str:
             _table(("what", "run on", "error", "tolerance", "result"), checks),
         ),
         '<p class="note">Errors are fractions of each output\'s largest magnitude, against a float64 run.</p>',
-        _section(
-            "On your inputs", _table(("what", "inputs", "top-1 agreement", "worst input", "its error"), agreement)
-        ),
+        _section("On your inputs", _table(("what", "inputs", "top-1 agreement", "worst error"), agreement)),
         _section("The files", "".join(_file(file) for file in report.files if file.verdict)),
         _section("With bfloat16 products", _rounding(report.rounding) if report.rounding else ""),
         _section("XLA audit", _audit(report.audit) if report.audit else ""),

@@ -30,6 +30,10 @@ class ChangedInput:
     original_class: str | None = None
     new_class: str | None = None
 
+    def text(self) -> str:
+        classes = f", {self.original_class} -> {self.new_class}" if self.original_class != self.new_class else ""
+        return f"{self.name}: {self.snr_db:.1f} dB{classes}"
+
 
 @dataclass
 class Accuracy(Agreement):

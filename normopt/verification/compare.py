@@ -69,6 +69,8 @@ class Expected:
     cause: str | None = None  # of a large `rounding`, to follow "it"
     overflows: bool = False  # in `dtype`, so that its rounding says nothing
     call: Callable[..., Any] = invoke  # takes (model, *inputs)
+    contrived: bool = False  # whether the inputs were searched for, as the model refuses noise
+    copied: tuple[int, ...] = ()  # the positions of the tensors for which it takes nothing but about the example's
 
 
 class InOrder(list[Tensor]):

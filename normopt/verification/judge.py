@@ -18,11 +18,12 @@ from normopt.verification.captures import watchable
 from normopt.verification.compare import Expected, Tolerance, compare
 from normopt.verification.distribution import compare_runs
 from normopt.verification.doubts import weakness, widening
-from normopt.verification.probes import is_flat, make_probe
+from normopt.verification.probes import make_probe
 from normopt.verification.reference import Reference
 from normopt.verification.running import Run, observe, run_once
 from normopt.verification.sequels import SECOND_CALL, sequel
 from normopt.verification.sites import inspect_sites
+from normopt.verification.stand_ins import is_flat
 from normopt.verification.verdict import Difference, Verdict, round_up
 
 
@@ -66,7 +67,7 @@ def _probes(reference: Reference, inputs: tuple[Any, ...]) -> list[Expected]:
     given, made = [reference.expect(inputs)], []
     for number in range(2):
         with contextlib.suppress(InputError):
-            made.append(make_probe(reference, inputs, number, stored=False))
+            made.append(make_probe(reference, inputs, number))
     return made + given if is_flat(max(trees.tensors(inputs), key=torch.Tensor.numel)) else given + made
 
 

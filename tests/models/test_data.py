@@ -171,8 +171,8 @@ def test_names_that_are_not_utf_8_reach_the_report(tmp_path):
     PHOTO.save(folder / os.fsdecode(b"caf\xe9.png"))
     (folder / os.fsdecode(b"\xff.txt")).touch()
     result = normopt.convert(sample("resnet"), images(size=32), recipe="fold-bn")
-    page = (result.save(tmp_path / "out", [], inputs=folder.parent) / "report.html").read_text("utf-8")
-    assert r"\xe9t\xe9/caf\xe9.png" in page and r"\xff.txt" in page
+    result.save(tmp_path / "out", [], inputs=folder.parent)
+    assert result.report.inputs[0].worst_input == r"\xe9t\xe9/caf\xe9.png" and r"\xff.txt" in result.report.notices[-1]
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -9,7 +9,7 @@ from typing import Any
 from normopt import trees
 from normopt.conversion.options import Options
 from normopt.conversion.requests import GIVEN, SIZED
-from normopt.errors import BackendMissing, CheckFailed, InputError, is_out_of_memory, summary
+from normopt.errors import BackendMissing, CheckFailed, ExportError, InputError, is_out_of_memory, summary
 from normopt.formats import FORMATS
 from normopt.formats.axes import Axes
 from normopt.formats.base import Format, Port, Runtime, Signature, Written
@@ -79,6 +79,27 @@ def open_export(load: Callable[[Path], Runner], path: Path, written: Written) ->
     """The file as a function of the model's own arguments."""
     with quiet():
         return functools.partial(_on_tensors, load(path), written)
+
+
+def require_state(format: Format, path: Path, written: Written, second_call: Expected, tolerance: Tolerance) -> None:
+    """For a model that remembers its calls. A file that does not would answer every call as if it were the first."""
+    with quiet():
+        runner = format.load(path)
+
+    def call(*inputs: Any) -> Any:
+        return InOrder(trees.fresh(trees.tensors(runner(*written.arguments(inputs)))))
+
+    def both_calls(_: Any, *inputs: Any) -> Any:
+        with quiet(), unchanged(runner):
+            return second_call.call(call, *inputs)
+
+    if not Verdict.of(
+        differences(call, [dataclasses.replace(written.held_to(second_call), call=both_calls)], tolerance)
+    ):
+        raise ExportError(
+            "the model keeps state from one call to the next, which this file would not; "
+            "make that state an input and an output of the model, or reset it on each call"
+        )
 
 
 def check_export(

@@ -16,7 +16,7 @@ from normopt.bundle import manifest, tensors
 from normopt.bundle.publish import staged
 from normopt.conversion import moving
 from normopt.conversion.destination import fingerprint
-from normopt.conversion.exports import check_export, check_user_inputs, resolve_formats, user_inputs
+from normopt.conversion.exports import check_export, check_user_inputs, require_state, resolve_formats, user_inputs
 from normopt.conversion.narrowing import Narrowing
 from normopt.conversion.options import Options
 from normopt.conversion.requests import file_probes, frozen_arguments, given_probe, request_of
@@ -37,7 +37,7 @@ from normopt.targets.base import Candidate
 from normopt.verification.arguments import without_unused
 from normopt.verification.compare import Expected, Tolerance
 from normopt.verification.judge import differences
-from normopt.verification.sequels import FIRST_CALL_ONLY
+from normopt.verification.sequels import sequel
 from normopt.verification.tf32 import without_tf32
 from normopt.verification.verdict import Verdict
 
@@ -127,7 +127,7 @@ def _export(
     batch, resolution = (probes[kind].inputs if kind in probes else None for kind in ("batch", "resolution"))
     original = candidate.reference.rounded
     subject = Subject(rewritten.model, example, batch, resolution, rewritten.value_branch, request, original)
-    exports = {}
+    exports, later = {}, sequel(candidate.reference, probes["example"]) if names else []
     for name in names:
         format = FORMATS[name]
         path = folder / format.path
@@ -136,6 +136,8 @@ def _export(
                 written = dataclasses.replace(format.export(subject, path), pixels=request.pixels)
             if closed := [axis for axis in request.dynamic if axis not in written.open_axes()]:
                 raise ExportError(f"the {closed[0]} cannot stay open in this format, for this model")
+            if later:
+                require_state(format, path, written, later[0], candidate.tolerance)
         except InputError:
             raise
         except Exception as error:
@@ -154,8 +156,6 @@ def _export(
         if written.fixed_batch:
             size = subject.axes.sizes["batch"]
             report.notices.append(f"{format.path} takes only a batch of {size}: {written.fixed_batch}.")
-    if candidate.reference.remembers and exports:
-        report.notices.append(FIRST_CALL_ONLY)
     if frozen and exports:
         values = ", ".join(f"{name} = {value}" for name, value in frozen.items())
         report.notices.append(f"The files hold as constants: {values}. To keep one an input, pass it as a tensor.")

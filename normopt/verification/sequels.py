@@ -12,10 +12,6 @@ from normopt.verification.reference import Reference
 from normopt.verification.running import all_seeded
 
 SECOND_CALL = "on a second call,"
-FIRST_CALL_ONLY = (
-    "The model keeps state from one call to the next. The files were checked on a first call only, and may not carry "
-    "that state: to be sure, make it an input and an output of the model."
-)
 
 
 def _moved(x: Tensor) -> Tensor:
@@ -31,7 +27,7 @@ def _after_another(model: Any, *inputs: Any) -> Any:
 def sequel(reference: Reference, first: Expected) -> list[Expected]:
     """The answer to the same inputs after another call, if that call makes a difference."""
     try:
-        if not reference.writes_state:
+        if not (reference.writes_state or reference.remembers):
             return []
         again = reference.run_rounded(first.inputs, _after_another)
         if all(difference.passed for difference in compare(first, again, Tolerance())):

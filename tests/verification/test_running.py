@@ -97,10 +97,13 @@ def test_the_files_of_a_noisy_model_are_checked_again_without_the_model(tmp_path
         assert [notice.split(":")[0] for notice in report.notices if "noise" in notice] == ["model.onnx"]
 
 
-def test_the_files_of_a_stateful_model_start_from_its_state_and_say_what_was_checked(tmp_path):
+def test_a_file_of_a_stateful_model_carries_its_state_or_is_not_written(tmp_path):
     model, x = net(lambda s, x: s.body(x) * s.frames.add_(1), body=chain(conv(), BN(8))), images()
     model.register_buffer("frames", torch.zeros(()))
     result = normopt.convert(model, (x,))
-    result.save(tmp_path / "out", formats=["onnx", "pt2", "torchscript"])
-    assert result.model.frames == 0 and "first call only" in " ".join(result.report.notices)
-    torch.testing.assert_close(torch.jit.load(tmp_path / "out/model.torchscript.pt")(x), model(x))
+    with pytest.raises(normopt.ExportError, match=r"model\.onnx was not written: the model keeps state"):
+        result.save(tmp_path, formats=["onnx", "pt2", "torchscript"])
+    assert result.model.frames == 0 and not (tmp_path / "model.onnx").exists()
+    files = torch.jit.load(tmp_path / "model.torchscript.pt"), torch.export.load(tmp_path / "model.pt2").module()
+    for _ in range(3):
+        torch.testing.assert_close([file(x) for file in files], [model(x)] * 2)

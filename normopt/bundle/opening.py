@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import safetensors
-import safetensors.torch
 from torch import nn
 
 from normopt import trees
@@ -64,7 +63,7 @@ class Bundle:
                 raise ValueError("the source is not a plain architecture name")
         except InputError:
             raise
-        except (KeyError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, safetensors.SafetensorError) as error:
             raise damaged(self.folder, error) from error
 
     def can_rebuild(self, model: Architecture | None) -> bool:
@@ -91,7 +90,7 @@ class Bundle:
                     f"{self.folder} would call the model's '{split(probe.inputs)[2]}', which may do more than compute. "
                     "If you trust it, pass the architecture with --model (model=). A library's method gets no text."
                 )
-        weights = safetensors.torch.load_file(self.folder / WEIGHTS) | self._state.extra
+        weights = tensors.read(self.folder / WEIGHTS) | self._state.extra
         tensors.load_weights(module.cpu(), weights, self.example)
         rest, own = dict(self._state.attributes), dict(module.named_buffers())
         for name, buffer in self._state.buffers.items():

@@ -20,12 +20,24 @@ from normopt.models.checkpoints import load_state, refresh_caches
 from normopt.models.input_shapes import MOST_AXES
 from normopt.verification.compare import Expected
 
+_PAIRS = " as real pairs"
+
+
+def read(path: Path) -> dict[str, Tensor]:
+    """What `save` was given."""
+    return {
+        name.removesuffix(_PAIRS): torch.view_as_complex(x) if name.endswith(_PAIRS) else x
+        for name, x in safetensors.torch.load_file(path).items()
+    }
+
 
 def save(tensors: dict[str, Tensor], path: Path) -> None:
     # safetensors takes neither views nor two names for one tensor.
     dense, seen = {}, set()
     for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
+        tensor = tensor.detach().cpu().resolve_conj().contiguous()
+        if tensor.dtype == torch.complex128:  # which it has no type for
+            name, tensor = name + _PAIRS, torch.view_as_real(tensor)
         address = tensor.untyped_storage().data_ptr()
         dense[name] = tensor.clone() if address in seen else tensor
         seen.add(address)
@@ -133,7 +145,7 @@ class State(NamedTuple):
 
 
 def load_state_of(table: dict[str, Any] | None, folder: Path) -> State:
-    store = safetensors.torch.load_file(folder / PROBES)
+    store = read(folder / PROBES)
     buffers = {name.removeprefix("buffer."): x for name, x in store.items() if name.startswith("buffer.")}
     state = State(buffers, *(dict(_decode(table[part], store)) if table else {} for part in ("extra", "attributes")))
     if not all(isinstance(leaf, Tensor) for _, leaf in trees.leaves(state.attributes)):
@@ -177,7 +189,7 @@ def save_probes(probes: dict[str, Expected], model: nn.Module, folder: Path) -> 
 
 
 def load_probes(table: dict[str, Any], folder: Path, dtype: torch.dtype) -> dict[str, Expected]:
-    store = safetensors.torch.load_file(folder / PROBES)
+    store = read(folder / PROBES)
 
     if any(x.dim() > MOST_AXES for x in store.values()):
         raise ValueError(f"a probe has more than the limit of {MOST_AXES} axes")

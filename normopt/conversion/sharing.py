@@ -5,6 +5,7 @@ import os
 from pathlib import PurePath
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from normopt import trees
@@ -16,10 +17,18 @@ from normopt.models.sources import Source
 from normopt.report.records import Report
 from normopt.verification.accuracy import Accuracy
 from normopt.verification.compare import Expected
+from normopt.verification.stand_ins import is_flat
 
 
 def require_shareable(loaded: LoadedModel, probes: dict[str, Expected]) -> None:
-    """Refuse probes that hold a tensor of the caller's example, or a path in it."""
+    """Refuse buffers and probes that hold a tensor of the caller's example, or a path in it."""
+    floats = [x for x in trees.tensors(loaded.example) if x.is_floating_point() and not is_flat(x)]
+    for name, buffer in loaded.module.named_buffers():
+        if any(buffer.shape == x.shape and torch.equal(buffer.to(x), x) for x in floats):
+            raise InputError(
+                f"The model's buffer {name} holds your example, and a bundle stores its buffers. Reset it before you "
+                "convert; or, if it may be shared, pass share_example=True to save()."
+            )
     given = named_arguments(loaded.module, probes["example"].inputs)
     leaves = {name: leaf for key, x in given.items() for name, leaf in trees.leaves(x, key)}
     tensors = [name for name, leaf in leaves.items() if isinstance(leaf, Tensor)]

@@ -144,6 +144,8 @@ def _labels(x: Tensor) -> Iterator[Tensor]:
     for axis in reversed(range(x.dim())):
         permutation = torch.rand(x.shape).argsort(axis)
         yield from (permutation, permutation == 0)
+        if 0 < (counts := x.cpu().count_nonzero(axis)).min() == counts.max() < x.shape[axis]:  # as in masked patches
+            yield permutation < counts.max()
     yield from (torch.ones(x.shape), torch.zeros(x.shape))
     # A few values that each come often are the classes of a map, which say nothing of what is where, or how much.
     if 1 < len(classes := x.cpu().unique()) <= min(_MOST_LABELS, x.numel() // _FEW):

@@ -176,3 +176,9 @@ def test_an_example_that_nothing_can_stand_in_for_is_stored_only_when_allowed(tm
     options = dataclasses.replace(result._conversion.options, formats=[], share_example=True)
     write_bundle(dataclasses.replace(result._conversion, options=options), tmp_path / "out", False)
     assert normopt.verify_bundle(tmp_path / "out", model).passed
+
+
+def test_a_buffer_that_holds_the_example_is_refused(tmp_path):
+    model = net(lambda s, x: s.conv(x), conv=conv(), last=torch.nn.Buffer(x := images(), persistent=False))
+    with pytest.raises(normopt.InputError, match="buffer last holds your example"):
+        normopt.convert(model, (x,), tune=False).save(tmp_path, [])

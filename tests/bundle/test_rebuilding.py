@@ -94,6 +94,11 @@ class ExtraState(Base):
         self.gain = 0.3
 
 
+class ComplexAnswer(Base):
+    def forward(self, x):
+        return torch.fft.rfft2(self.conv(x))
+
+
 class KeyedCache(Base):
     size = None
 
@@ -107,7 +112,8 @@ class KeyedCache(Base):
 
 
 @pytest.mark.parametrize(
-    "kind", [MadeInEval, MadeOnce, Drawn, SetLater, GrownBuffer, EmptyBuffer, TransientBuffer, Lazy, ExtraState]
+    "kind",
+    [MadeInEval, MadeOnce, Drawn, SetLater, GrownBuffer, EmptyBuffer, TransientBuffer, Lazy, ExtraState, ComplexAnswer],
 )
 def test_a_fresh_model_becomes_the_one_that_was_converted(tmp_path, kind):
     model, x = kind(), images()

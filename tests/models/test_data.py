@@ -172,7 +172,7 @@ def test_names_that_are_not_utf_8_reach_the_report(tmp_path):
     (folder / os.fsdecode(b"\xff.txt")).touch()
     result = normopt.convert(sample("resnet"), images(size=32), recipe="fold-bn")
     result.save(tmp_path / "out", [], inputs=folder.parent)
-    assert result.report.inputs[0].worst_input == r"\xe9t\xe9/caf\xe9.png" and r"\xff.txt" in result.report.notices[-1]
+    assert result.report.inputs[0].worst_input == r"\xe9t\xe9/caf\xe9.png" and r"\xff.txt" in result.report.notices[-2]
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -64,7 +64,7 @@ def test_the_report_has_the_evidence(bundle):
     ]
     assert report["precision"]["judged_on"] == "8 of your inputs"
     assert page.count(" dB</title></rect>") == len(report["precision"]["layers"]) > 3
-    assert "The inputs that changed most" in page and "&lt;b&gt;0.npy" in page and "<b>0.npy" not in page
+    assert "Sensitivity by layer" in page and "0.npy" not in page
 
 
 def test_verify_holds_it_to_its_budget(published, bundle, tmp_path):

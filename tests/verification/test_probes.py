@@ -69,6 +69,7 @@ PICKY = {
     "probabilities": (lambda: images().softmax(1), lambda x: is_one(x.sum(1))),
     "unit vectors": (lambda: nn.functional.normalize(torch.randn(2, 9)), lambda x: is_one(x.norm(dim=1))),
     "one-hot": (lambda: torch.eye(9)[torch.randperm(9)[:6]].bool(), lambda x: is_one(x.sum(1))),
+    "three of ten": (lambda: torch.rand(4, 10).argsort(1) < 3, lambda x: (x.sum(1) == 3).all()),
     "a permutation": (lambda: torch.randperm(20), lambda x: x.sort().values.tolist() == list(range(20))),
     "a covariance": (covariance, lambda x: torch.linalg.cholesky(x) is not None and torch.allclose(x, x.mT)),
     "lengths": (lambda: torch.tensor([1, 9, 2]), lambda x: x.sum() == 12),
@@ -83,8 +84,10 @@ def test_a_model_that_refuses_noise_gets_neither_a_near_copy_nor_a_shuffle(make,
 
     (_, made), copied = probe(model, images(), x := make())
     assert is_valid(made) and not copied and not torch.allclose(made.double(), x.double(), rtol=0.06)
-    assert is_valid in (PICKY["one-hot"][1], PICKY["a permutation"][1]) or not torch.equal(
-        made.flatten().sort().values, x.flatten().sort().values
+    assert (
+        x.dtype == torch.bool
+        or is_valid is PICKY["a permutation"][1]
+        or not torch.equal(made.flatten().sort().values, x.flatten().sort().values)
     )
 
 

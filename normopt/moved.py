@@ -10,6 +10,8 @@ MOVED = {
     "normopt.gpu": "normopt.targets.cuda",
     "normopt.gpu.layers": "normopt.layers.triton",
     "normopt.gpu.trials": "normopt.ops.trials",
+    "normopt.guards.watch": "normopt.guards.released",
+    "normopt.layers.reporting": "normopt.guards.released",
     "normopt.layers.onednn": "normopt.ops.onednn",
 }
 

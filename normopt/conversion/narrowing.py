@@ -87,7 +87,8 @@ class Narrowing:
         self._record(best, report)
         scheme = self._without(best.kept)
         with step("Swapping the layers", report.seconds):
-            report.passes = [*report.passes, self._rewritten.amend(Narrow(self._precision, scheme))]
+            self.applied = Narrow(self._precision, scheme)
+            report.passes = [*report.passes, self._rewritten.amend(self.applied)]
             model, probes = self._candidate.model, self._candidate.probes.values()
             self._drift = drift_allowed(model, probes, best.accuracy)
         before, after = (sum(x.nbytes for x in (*m.parameters(), *m.buffers())) for m in (self.exact, model))

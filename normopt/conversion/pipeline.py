@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from normopt import trees
-from normopt.conversion import tuning
+from normopt.bundle.publish import require_available
+from normopt.conversion import following, pickling, tuning
 from normopt.conversion.blame import blame
 from normopt.conversion.checks import Checks
 from normopt.conversion.exports import resolve_formats, user_inputs
@@ -22,7 +23,7 @@ from normopt.conversion.saving import Conversion, write_bundle
 from normopt.errors import CheckFailed, InputError
 from normopt.graph.calls import join
 from normopt.graph.modules import cast, float_dtype, snapshot
-from normopt.guards.entries import guards_in, lifted
+from normopt.guards.entries import bare, guards_in
 from normopt.host.progress import step
 from normopt.layers.narrow import NarrowLayer
 from normopt.models.examples import require_precision
@@ -43,6 +44,7 @@ class Result:
         self._conversion = conversion
         self.model: nn.Module = conversion.rewritten.model
         self.report: Report = conversion.report
+        self._condition = following.condition(self.model)
 
     def save(
         self,
@@ -57,6 +59,7 @@ class Result:
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
         embed_preprocessing: bool | None = None,
+        share_example: bool | None = None,
     ) -> Path:
         """Export, check each file on its runtime, and publish a bundle. `report` then covers the files too.
 
@@ -64,14 +67,23 @@ class Result:
         `tpu`, such as "v5e", has the TPU compiler build the program, and puts its estimates in the report.
         `dynamic` names the axes that the files must leave open, of "batch", "height" and "width". `opset` and the
         names are for ONNX. With `embed_preprocessing`, the files take uint8 images as N x H x W x C.
+
+        If `model` has been trained, edited or cast since, it is converted and checked again as it is now.
         """
         asked = {"dynamic": dynamic, "opset": opset, "input_names": input_names, "output_names": output_names}
-        asked |= {"embed_preprocessing": embed_preprocessing}
+        asked |= {"embed_preprocessing": embed_preprocessing, "share_example": share_example}
         given: dict[str, Any] = {name: value for name, value in asked.items() if value is not None}
-        options = dataclasses.replace(self._conversion.options, formats=formats, inputs=inputs, tpu=tpu, **given)
-        destination = Path(directory).expanduser()
-        with lifted(self.model, scripted=bool(self._conversion.rewritten.value_branch)):
-            self.report = write_bundle(dataclasses.replace(self._conversion, options=options), destination, force)
+        conversion, destination = self._conversion, Path(directory).expanduser()
+        if following.condition(self.model) != self._condition:
+            require_available(destination, force)
+            changed = following.as_it_is_now(self.model, conversion.loaded, conversion.options)
+            conversion = convert_loaded(*changed, conversion.data)._conversion
+        options = dataclasses.replace(conversion.options, formats=formats, inputs=inputs, tpu=tpu, **given)
+        # A copy, since other threads may be calling the model.
+        model = bare(conversion.rewritten.model, scripted=bool(conversion.rewritten.value_branch))
+        self.report = write_bundle(
+            dataclasses.replace(conversion.with_model(model), options=options), destination, force
+        )
         return destination
 
 
@@ -202,9 +214,10 @@ def inspect_loaded(loaded: LoadedModel, options: Options) -> Report:
 
 
 @without_tf32()  # for a model that is on a GPU
-def convert_loaded(loaded: LoadedModel, options: Options) -> Result:
-    target, data = options.make_target(), None
-    if options.precision and options.narrows():
+def convert_loaded(loaded: LoadedModel, options: Options, data: Data | None = None) -> Result:
+    """`data` is what an earlier conversion with these options has read."""
+    target = options.make_target()
+    if options.precision and options.narrows() and data is None:
         recipe_for(options)
         if options.min_agreement is not None:
             user_inputs(loaded, options)
@@ -222,5 +235,5 @@ def convert_loaded(loaded: LoadedModel, options: Options) -> Result:
         target.check(narrowing.narrow_module(report), report)
     if not report.passed:
         raise CheckFailed(" ".join(report.failures()), report)
-    rewritten.add_guards()
-    return Result(Conversion(loaded, options, rewritten, checks.candidate, report, narrowing))
+    pickling.add_guards(rewritten, report, checks.candidate, narrowing.applied if narrowing else None)
+    return Result(Conversion(loaded, options, rewritten, checks.candidate, report, narrowing, data))

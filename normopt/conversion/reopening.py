@@ -8,6 +8,7 @@ from torch import nn
 from normopt import trees
 from normopt.bundle.opening import Architecture, Bundle
 from normopt.bundle.rounding import Rounding
+from normopt.conversion import pickling
 from normopt.conversion.checks import Checks
 from normopt.conversion.exports import check_export, check_user_inputs, running_together
 from normopt.conversion.options import Options, PathLike
@@ -73,7 +74,8 @@ class Reopened(Bundle):
                 "The rebuilt original does not give the stored outputs: its code has changed since, or a setting was "
                 "changed after it was built. Pass it as it was converted, with --model (model=)."
             )
-        rewritten.add_guards()
+        narrow = Narrow(self.rounding.precision, self.rounding.scheme) if self.rounding else None
+        pickling.add_guards(rewritten, report, checks.candidate, narrow)
         return candidate, setbacks
 
     def _narrow(self, rounding: Rounding, rewritten: Rewritten, candidate: Candidate) -> Candidate:

@@ -15,13 +15,17 @@ from normopt import trees
 from normopt.conversion.recipe import Recipe
 from normopt.errors import CheckFailed, InputError, summary, unknown
 from normopt.graph import code
-from normopt.graph.calls import split
+from normopt.graph.calls import invoke, split
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
+from normopt.graph.profiling import Ran, code_by_module
 from normopt.graph.recording import Recording, Workload
+from normopt.graph.state import unchanged
+from normopt.guards.checkpoints import Checkpoints
 from normopt.guards.conditions import Ledger
-from normopt.guards.entries import guards_in, install, lifted
+from normopt.guards.entries import bare, guards_in, install
 from normopt.guards.guard import Guard
 from normopt.guards.original import Original
+from normopt.guards.survey import Survey
 from normopt.host.progress import detail
 from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
@@ -40,7 +44,8 @@ class Rewritten:
     calls_before: dict[str, int]
     calls_after: dict[str, int]
     value_branch: str | None  # where the result's Python code depends on tensor values, which a trace would freeze
-    add_guards: Callable[[], None]  # once the checks are over, which are to see the rewritten layers alone
+    # Once the checks are over, which are to see the rewritten layers alone. It takes a guard's `reopener` and `origin`.
+    add_guards: Callable[[Any, dict[str, Any]], None]
     planner: type[Planner] | None  # with which the guards will replay its calls
     recording: Callable[[], Recording]  # of the model as it is now
     amend: Callable[[Pass], PassReport]  # makes one more pass, for inference, before the guards are added
@@ -58,16 +63,19 @@ def rewrite(
     dtype: torch.dtype,
     after_pass: Callable[[Pass, nn.Module], None] | None = None,
     before_pass: Callable[[Pass, nn.Module], None] | None = None,
+    into: nn.Module | None = None,
 ) -> Rewritten:
-    """Rewrite in the model's own precision, and cast to `dtype` at the end."""
+    """Rewrite in the model's own precision, and cast to `dtype` at the end. `into` is a copy to rewrite."""
     if guards_in(original):
         return _rewrite_again(original, example, recipe, dtype, after_pass, before_pass)
-    model = duplicate(original).eval()
+    model = (duplicate(original) if into is None else into).eval()
     example = trees.fresh(example, float_dtype(model))
     _require_matching_globs(model, recipe.exclude)
     with seeded(), torch.inference_mode(False):
         detail("Recording")
-        recording = Recording(model, _explore(model, example), recipe.exclude)
+        workload = _explore(model, example)
+        ran = _code_of(model, workload)
+        recording = Recording(model, workload, recipe.exclude)
         calls_before, first = count_calls(recording.main), recording
         way_back, ledger = Original(model, original), Ledger()
         reports = []
@@ -93,7 +101,7 @@ def rewrite(
         cast(model, dtype)
     branches = (f"{type(f.module).__name__} {f.branch}" for f in recording.main.frames if f.branch)
     calls_after = count_calls(recording.main)
-    workload, changed = recording.workload, bool(applied)
+    changed = bool(applied)
 
     def amend(late: Pass) -> PassReport:
         nonlocal recording, trains, changed
@@ -105,13 +113,17 @@ def rewrite(
         trains, changed = False, True
         return report
 
-    def add_guards() -> None:
+    def add_guards(reopener: Any, origin: dict[str, Any]) -> None:
         if changed:
-            guard = Guard(way_back, ledger, first.traces, recording.traces, trains)
-            seen = zip(trees.fresh((workload.example, workload.second), dtype), first.traces, strict=False)
-            guard.arm(list(seen), workload.evolving)
-            guard.replayer = Replayer(planner) if planner else None
-            install(guard)
+            survey = Survey(way_back, ledger, first.traces, recording.traces, trains)
+            guard = Guard(survey, first.traces, recording.traces, workload.evolving)
+            entries = survey.entries(), survey.other_methods()
+            way_back.seal()
+            Checkpoints(way_back).install()
+            guard.arm(survey, ran, lambda: install(guard, *entries))
+            for seen in zip(trees.fresh((workload.example, workload.second), dtype), first.traces, strict=False):
+                guard.admit(*seen)
+            guard.replayer, guard.reopener, guard.origin = Replayer(planner) if planner else None, reopener, origin
 
     calls = calls_before, calls_after
     return Rewritten(
@@ -122,19 +134,22 @@ def rewrite(
 def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
     """A model that is, or holds, a converted one. To rewrite that further, start from its original, for one guard."""
     model = duplicate(converted)
-    with lifted(model):
-        rewritten = rewrite(model, *arguments)
+    rewritten = rewrite(bare(model), *arguments)
     steps = zip(rewritten.passes, rewritten.recipe.passes, strict=True)
     if not any(report.matches and not step.planner for report, step in steps):
         passes = [dataclasses.replace(report, matches=[]) for report in rewritten.passes]
         same = cast(model.eval(), arguments[2])
-        return dataclasses.replace(rewritten, model=same, passes=passes, add_guards=lambda: None, planner=None)
-    originals = [guard.original for guard in guards_in(model)]
-    if any(original.edited() for original in originals):
-        return rewritten
-    for original in originals:
-        original.restore()
+        return dataclasses.replace(rewritten, model=same, passes=passes, add_guards=lambda *_: None, planner=None)
+    for guard in guards_in(model):
+        guard.require_original("A further conversion starts from the original")
+        guard.original.restore()
     return rewrite(model, *arguments)
+
+
+def _code_of(model: nn.Module, workload: Workload) -> dict[nn.Module, Ran]:
+    calls = [(call, trees.fresh(inputs)) for call, inputs in workload.calls(model)]
+    with unchanged(model), torch.no_grad():
+        return code_by_module(model, lambda: [invoke(call, *inputs) for call, inputs in calls])
 
 
 def _run_pass(

@@ -31,6 +31,7 @@ from normopt.host.progress import log, quiet, step
 from normopt.models import sources
 from normopt.models.loading import LoadedModel
 from normopt.models.sources import Source
+from normopt.precision.data import Data
 from normopt.report.page import render
 from normopt.report.records import FileReport, Report
 from normopt.targets.base import Candidate
@@ -52,6 +53,7 @@ class Conversion:
     candidate: Candidate
     report: Report
     narrowing: Narrowing | None = None
+    data: Data | None = None  # that the precision was calibrated and judged on
 
     def with_model(self, model: nn.Module) -> "Conversion":
         parts: dict[str, Any] = {
@@ -83,30 +85,26 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
         require_shareable(conversion.loaded, public)
     given = given_probe(candidate, request, conversion.loaded.example) if names else {}
     frozen = frozen_arguments(conversion.loaded.module, public["example"].inputs)
-    mode = model.training
-    try:
-        with staged(destination, force, report.notices) as folder, seeded():
-            model.eval()
-            tensors.save_weights(conversion.loaded.module, folder)
-            stored = tensors.save_probes(public, conversion.loaded.module, folder)
-            source = _rebuildable_source(conversion, report)
-            exports = _export(conversion, request, probes | given, frozen, names, folder, report)
-            precision = None
-            if narrowing and report.passed:
-                precision = narrowing.narrow_files(folder, exports, probes, options.inputs, report).save(folder)
-            elif inputs is not None and report.passed:
-                check_user_inputs(candidate, folder, inputs, report, exports)
-            target.check_files(candidate, folder, report, exports, inputs)
-            if not report.passed:
-                raise CheckFailed(" ".join([*report.failures(), "Nothing was published."]), report)
-            unwritten = [f"{file.path} was not written: {file.problem}." for file in report.files if file.problem]
-            (report.problems if required else report.notices).extend(unwritten)
-            if required and unwritten and len(unwritten) == len(names):
-                raise ExportError(" ".join([*unwritten, "Nothing was published."]), report)
-            with step("Publishing"):
-                _write_records(conversion, report, source, stored, exports, precision, folder)
-    finally:
-        model.train(mode)
+    with staged(destination, force, report.notices) as folder, seeded():
+        model.eval()
+        tensors.save_weights(conversion.loaded.module, folder)
+        stored = tensors.save_probes(public, conversion.loaded.module, folder)
+        source = _rebuildable_source(conversion, report)
+        exports = _export(conversion, request, probes | given, frozen, names, folder, report)
+        precision = None
+        if narrowing and report.passed:
+            precision = narrowing.narrow_files(folder, exports, probes, options.inputs, report).save(folder)
+        elif inputs is not None and report.passed:
+            check_user_inputs(candidate, folder, inputs, report, exports)
+        target.check_files(candidate, folder, report, exports, inputs)
+        if not report.passed:
+            raise CheckFailed(" ".join([*report.failures(), "Nothing was published."]), report)
+        unwritten = [f"{file.path} was not written: {file.problem}." for file in report.files if file.problem]
+        (report.problems if required else report.notices).extend(unwritten)
+        if required and unwritten and len(unwritten) == len(names):
+            raise ExportError(" ".join([*unwritten, "Nothing was published."]), report)
+        with step("Publishing"):
+            _write_records(conversion, report, source, stored, exports, precision, folder)
     report.bundle = str(destination)
     if report.problems:
         raise ExportError(" ".join([*report.problems, f"The other formats are in {destination}."]), report)

@@ -18,11 +18,6 @@ def derive(kind: type[nn.Module], members: Members, *arguments: Any) -> type[nn.
     return build(base, {**steps, members: arguments})
 
 
-def without(kind: type[nn.Module], members: Members) -> type[nn.Module]:
-    base, steps = lineage(kind)
-    return build(base, {step: arguments for step, arguments in steps.items() if step is not members})
-
-
 def lineage(kind: type[nn.Module]) -> tuple[type[nn.Module], dict[Members, tuple[Any, ...]]]:
     """The class that can be imported, and the steps that lead from it to `kind`."""
     return vars(kind).get("_lineage", (kind, {}))
@@ -57,6 +52,11 @@ def with_forward(kind: type[nn.Module], graph: fx.Graph) -> type[nn.Module]:
 
 def has_forward(kind: type[nn.Module]) -> bool:
     return _forward in lineage(kind)[1]
+
+
+def is_only_forward_of(kind: type[nn.Module], base: type | None) -> bool:
+    """Whether it differs from `base` by a generated `forward` alone."""
+    return lineage(kind)[0] is base and list(lineage(kind)[1]) == [_forward]
 
 
 class _Import(str):

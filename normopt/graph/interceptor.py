@@ -14,12 +14,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from normopt import trees
-from normopt.graph import code, kinds, reach, seals
+from normopt.graph import code, kinds, reach
 from normopt.graph.calls import invoke
 from normopt.graph.dataflow import HOOKED, RETURNED, Exposure, Frame, Home, Memory, Op, Trace, Value, values_in
 from normopt.graph.modules import stored_tensors, user_hooks
 from normopt.graph.sketch import Sketch
 from normopt.graph.state import unchanged
+from normopt.ops import seals
 
 
 def _version(tensor: Tensor) -> int:
@@ -30,7 +31,7 @@ def _address(tensor: Tensor) -> int:
     """The same for tensors that share memory. One on XLA has none yet, but shares its storage object."""
     if tensor.layout != torch.strided:
         return id(tensor)
-    return tensor.untyped_storage()._cdata if tensor.is_xla else seals.address(tensor)  # type: ignore[attr-defined]
+    return tensor.untyped_storage()._cdata if tensor.is_xla else seals.storage_address(tensor)  # type: ignore[attr-defined]
 
 
 def _is_news(leaf: Any) -> bool:

@@ -48,13 +48,13 @@ def cell_contents(cell: CellType) -> Any:
         return None
 
 
-def duplicate(module: M, share_tensors: bool = False) -> M:
+def duplicate(module: M, share_tensors: bool = False, memo: dict[int, Any] | None = None) -> M:
     """A deep copy that owes nothing to the original.
 
     `copy.deepcopy` alone rejects the computed tensors that `weight_norm` leaves on a module, and shares functions,
-    so that a hook or lambda that closes over `self` would go on using the original.
+    so that a hook or lambda that closes over `self` would go on using the original. `memo` is `deepcopy`'s.
     """
-    memo: dict[int, Any] = {}
+    memo = {} if memo is None else memo
     held = list(_held(module))
     if any(map(nn.parameter.is_lazy, held)):
         raise InputError("The model has lazy layers that have no weights yet. Run it once before converting it.")
@@ -63,7 +63,7 @@ def duplicate(module: M, share_tensors: bool = False) -> M:
     with torch.inference_mode(False):
         for x in held:
             if isinstance(x, Tensor) and (share_tensors or not x.is_leaf):
-                memo[id(x)] = x if share_tensors else x.detach().clone()
+                memo.setdefault(id(x), x if share_tensors else x.detach().clone())
             elif isinstance(x, FunctionType) and any(id(cell_contents(cell)) in own for cell in x.__closure__ or ()):
                 closure = tuple(CellType(cell_contents(cell)) for cell in x.__closure__ or ())
                 memo[id(x)] = FunctionType(x.__code__, x.__globals__, x.__name__, x.__defaults__, closure)

@@ -1,13 +1,13 @@
 """Keep the original's checkpoint from being loaded over weights that a rewrite has changed."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normopt.errors import InputError
-from normopt.guards.original import Original
+from normopt.guards.original import Original, slots
+from normopt.ops import seals
 from normopt.ops.native.guards import observer
 
 _MARK = "normopt"
@@ -39,34 +39,27 @@ class Checkpoints:
                 module._register_load_state_dict_pre_hook(self._screen, with_module=True)
 
     def _mark(self, module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
-        metadata[_MARK] = {} if observer() else _fingerprints(state, prefix)
+        names = () if observer() else self._original.snapshots.get(module, ())
+        metadata[_MARK] = {name: mark for name in names if (mark := _fingerprint(state.get(prefix + name)))}
 
     def _screen(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
         """Runs before anything is copied. torch hands it a copy of the dict, which it may change."""
         given = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
         if module in self._screened:
             self._screened.discard(module)
-            return
+            return self._accept(module, given, metadata)
+        was_edited = (
+            bool((obstacle := self._original.guard.look().obstacle) and obstacle.fatal) or self._original.loaded
+        )
         own = module.state_dict()
         with self._original.assembled(module) as twins:
             old = twins[module].state_dict()
         differing = {key for key in own | old if key not in own or key not in old or not _is(own[key], old[key])}
         concerned = sorted(differing & given.keys())
-        mark, fingerprints = metadata.get(_MARK), _fingerprints(state, prefix)
         foreign = [key for key in concerned if not (key in own and _equal(given[key], own[key]))]
-        known = not self._original.edited() and all(key in old and _equal(given[key], old[key]) for key in foreign)
-        is_converted = set(concerned) == differing & own.keys() and (mark is not None or own.keys() != old.keys())
-        if foreign and is_converted and not known:
-            if changed := [
-                key for key in foreign if mark and mark.get(key, fingerprints.get(key)) != fingerprints.get(key)
-            ]:
-                warnings.warn(
-                    f"{prefix}{changed[0]} has been changed since state_dict() gave it. The conversion has rewritten "
-                    "that tensor, so one from the original's checkpoint gives a wrong model. Load such a checkpoint "
-                    "into the original, and convert that.",
-                    stacklevel=1,
-                )
-        elif foreign:
+        known = not was_edited and all(key in old and _equal(given[key], old[key]) for key in foreign)
+        is_converted = set(concerned) == differing & own.keys() and (_MARK in metadata or own.keys() != old.keys())
+        if foreign and (known or not is_converted):
             if not known:
                 raise WrongLayout(
                     f"This state_dict seems to be the original model's, but the conversion has rewritten "
@@ -77,17 +70,38 @@ class Checkpoints:
             for key in differing:  # these are the very weights that were converted
                 state.pop(prefix + key, None)
                 state.update({prefix + key: own[key]} if key in own else {})
+        elif foreign:  # the whole of another conversion, with what its own rewrites have taken
+            for path, layer in module.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
+                for name, x in ((name, state.get(f"{path}.{name}".lstrip("."))) for _, name in slots(layer)):
+                    if (layer, name) in self._original.baked and isinstance(x, Tensor):
+                        self._original.accepted[layer, name] = x.detach().to("cpu", copy=True)
         self._screened = set(module.modules()) - {module}
+        self._accept(module, {key: state[prefix + key] for key in own if prefix + key in state}, metadata)
+
+    def _accept(self, module: nn.Module, given: dict[str, Any], metadata: dict[str, Any]) -> None:
+        """Tell the guard which values are another conversion's. It refuses a call with any others."""
+        for name in self._original.snapshots.get(module, {}).keys() & given.keys():
+            x, mark = given[name], metadata.get(_MARK, {}).get(name)
+            if isinstance(x, Tensor) and (not isinstance(mark, tuple) or _matches(x, mark)):
+                self._original.accepted[module, name] = x.detach().to("cpu", copy=True)
 
 
-def _fingerprints(state: dict[str, Any], prefix: str) -> dict[str, float]:
-    """Each tensor's first value, which is enough to tell that it is another."""
-    tensors = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
-    real = {
-        key: x for key, x in tensors.items() if type(x) is Tensor and x.is_cpu and x.is_floating_point() and x.numel()
-    }
-    return {key: x[(0,) * x.dim()].item() for key, x in real.items()}
+def is_checkpoint_hook(hook: Any) -> bool:
+    return isinstance(getattr(getattr(hook, "hook", hook), "__self__", None), Checkpoints)
+
+
+def _fingerprint(x: Any) -> tuple[float, float] | None:
+    """Enough to tell that a tensor has been edited since `state_dict` gave it, in any layout."""
+    if not (isinstance(x, Tensor) and seals.is_plain(x) and x.is_cpu and x.is_floating_point()):
+        return None
+    return float(x.detach().sum(dtype=torch.float64)), float(torch.linalg.vector_norm(x.detach(), dtype=torch.float64))
+
+
+def _matches(x: Tensor, mark: tuple[float, ...]) -> bool:
+    found = _fingerprint(x.detach().cpu()) or (0.0, 0.0)
+    slack = torch.finfo(x.dtype).eps * mark[1] if x.is_floating_point() else 0
+    return all(abs(ours - theirs) <= 4 * slack for ours, theirs in zip(found, mark, strict=True))
 
 
 def _is(a: Any, b: Any) -> bool:
-    return not isinstance(a, Tensor) or (a.shape == b.shape and (a.data_ptr() == b.data_ptr() or torch.equal(a, b)))
+    return not isinstance(a, Tensor) or (a.shape == b.shape and (a.is_set_to(b) or torch.equal(a, b)))

@@ -59,7 +59,9 @@ class Facts:
     ) -> None:
         self._ledger, self._live, self._path = ledger, live, path
         self.found: dict[Fact, None] = {}
-        self.constants: set[Home] = set()  # those that a rewrite has taken the value of
+        # The tensors that a rewrite has taken the value of, each with the module that used it. One that no module
+        # holds, such as a global, has no home.
+        self.constants: set[tuple[Home | None, nn.Module]] = set()
         for frame in (*trace.frames, trace.caller):
             assert frame is not None
             fixed = live(frame.module) in ledger.recoded and frame.method == "forward"
@@ -74,7 +76,8 @@ class Facts:
 
         def leaf(x: Any) -> Any:
             if isinstance(x, Value) and x.constant:
-                self.constants.update(self._homes(x))
+                homeless = [None] * (x.producer is None and x.home is None)
+                self.constants.update((home, self._live(op.frame.module)) for home in (*self._homes(x), *homeless))
                 source = self._describe(x.producer, {}, numbers) if x.producer and not x.home else None
                 return source or sorted((str(self._path(module)), name) for module, name in self._homes(x))
             if isinstance(x, Value):

@@ -1,9 +1,12 @@
 """Send each call of a converted model to its rewritten layers, or where they could be wrong, to the original's."""
 
+import contextlib
 import copy
 import functools
-import warnings
-from collections.abc import Callable, Hashable
+import importlib
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,24 +14,22 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.errors import CheckFailed, is_out_of_memory, summary
-from normopt.graph import generated
-from normopt.graph.calls import Inputs, join, split
+from normopt.graph.calls import Inputs, invoke, join, split
 from normopt.graph.dataflow import Home, Trace
 from normopt.graph.interceptor import Interceptor
+from normopt.graph.profiling import Ran
+from normopt.graph.reads import TooMuch, names_in
 from normopt.graph.state import on_lazy_copies
-from normopt.guards import tracers
-from normopt.guards.checkpoints import Checkpoints
-from normopt.guards.conditions import Fact, Facts, Ledger
+from normopt.guards import signature, tracers
+from normopt.guards.conditions import Fact, Facts
 from normopt.guards.obstacles import Obstacle, Obstacles
-from normopt.guards.original import Original
-from normopt.guards.signature import describe
+from normopt.guards.premises import Premises, State
 from normopt.guards.survey import Survey
-from normopt.guards.watch import Changes, Watch
 from normopt.host.progress import log
-from normopt.layers import reporting
+from normopt.kernels import Unsupported
 from normopt.replay.replayer import Replayer
 
-_MOST_ROUTES = 4096
+_MOST_ROUTES, _MOST_MET = 4096, 256
 # After this many new signatures in a row, one is checked only when it comes again: a check costs more than a call.
 _PATIENCE = 8
 
@@ -41,58 +42,81 @@ class Route(NamedTuple):
     repeatable: bool = False  # whether a call that fails halfway has changed nothing
 
 
+class _Running(threading.local):
+    guard: "Guard | None" = None  # whose rewritten layers are being called by one another
+
+
+running = _Running()
+
+
 class Guard:
     replayer: Replayer | None = None
+    reopener: Callable[[], nn.Module] | None = None  # makes what converts a pickle again, by `origin`
+    origin: Mapping[str, Any] = {}
+    _premises: Premises | None = None
+    _minds_modes = False
 
-    def __init__(self, original: Original, ledger: Ledger, before: list[Trace], after: list[Trace], trains: bool):
-        self.original, self._ledger = original, ledger
-        self.paths = dict(original.paths)
-        survey = Survey(original, ledger, before, after, trains)
-        facts = [Facts(trace, ledger, lambda module: module, self.paths.get) for trace in before]
-        self._known: set[Fact] = {fact for found in facts for fact in found.found}
-        self.others = survey.other_methods()
-        self.entries, self._suspects = survey.entries, survey.suspects
+    def __init__(self, survey: Survey, before: list[Trace], after: list[Trace], evolving: frozenset[Home]) -> None:
+        self.original, self._ledger, self._trains, self._evolving = (
+            survey.original,
+            survey.ledger,
+            survey.trains,
+            evolving,
+        )
+        self.original.guard, self.paths = self, dict(self.original.paths)
+        self._facts = [Facts(trace, self._ledger, lambda module: module, self.paths.get) for trace in before]
+        self._known: set[Fact] = {fact for found in self._facts for fact in found.found}
+        self._suspects = survey.suspects
         self._minding_sizes = set(filter(survey.minds_sizes, survey.suspects))
-        self._survey: tuple[Survey, set[Home]] | None = survey, set().union(*(found.constants for found in facts))
         self._relays = any(
             not v.contiguous for trace in after for op in trace.ops for v in op.outputs if v.channels_last
         )
-        self._open, self._trains = set(filter(survey.is_open, survey.suspects)), trains
+        self._open = set(filter(survey.is_open, survey.suspects))
         self._routes: dict[Hashable, Route | None] = {}  # None where the shapes matter too
         self._met: set[Hashable] = set()
         self._misses = 0
         self._told: set[str] = set()
 
-    def arm(self, seen: list[tuple[Inputs, Trace]], evolving: frozenset[Home]) -> None:
-        """Take the model as it is now for the converted one. `seen` are recorded calls, which need no check."""
-        assert self._survey is not None
-        (survey, constants), self._survey = self._survey, None
-        deciding, baked = survey.attributes()
-        self.original.seal()
-        self._evolving = evolving
-        derive: Callable[..., type] = functools.cache(lambda kind: generated.derive(kind, reporting.members))
-        for module in survey.may_report():
-            if not hasattr(type(module), "_reports"):
-                module.__class__ = derive(type(module))
-            vars(module)["_modules"] = reporting.Children(module._modules) if module._modules else module._modules
-        self._watch = Watch(
-            self.original.model, deciding | baked, () if self._trains else survey.baked_tensors(constants)
-        )
-        self._obstacles = Obstacles(self.original, self._ledger, self._watch, baked, survey.bypassed)
-        Checkpoints(self.original).install()
-        self._state: tuple[Changes, Hashable, Obstacle | None] = self._watch.changes(), frozenset(), None
-        for inputs, trace in seen:
-            args, keywords, method = split(inputs)
-            key, shapes = self._signature(self.original.model, method, args, keywords, frozenset())
-            self._keep(key, shapes, trace, lambda module: module, None)
+    def __getstate__(self) -> dict[str, Any]:
+        return getattr(self, "_released", vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_watch" in state:  # from a released pickle, which is pickled again as it came
+            self._released, self._routes, self._met, self.original.guard = state, {}, set(), self
+
+    def arm(self, survey: Survey, ran: Mapping[nn.Module, Ran], install: Callable[[], None]) -> None:
+        """Take the model as it is now for the converted one."""
+        premises = survey.premises(ran, set().union(*(facts.constants for facts in self._facts)))
+        self._facts = []
+        install()
+        for premise in premises:
+            premise.now_kind = type(premise.module)
+        codes = [item for premise in premises if premise.ran for item in premise.ran.codes.items()]
+        foreign = (code for code, scope in codes if not str(scope.get("__name__")).startswith("torch."))
+        self._minds_modes = any(names_in(code) & signature.MODES for code in foreign)
+        self._premises = Premises(premises, self.original, Obstacles(self.original, self._ledger), survey.inner)
+
+    def admit(self, inputs: Inputs, trace: Trace) -> None:
+        """A call that was recorded needs no check."""
+        args, keywords, method = split(inputs)
+        with torch.inference_mode(False), torch.no_grad():
+            key, shapes = self._signature(self.original.model, method, args, keywords, self.look().key)
+        self._keep(key, shapes, trace, lambda module: module, None)
+
+    def look(self) -> State:
+        if self._premises is None:
+            with tracers.unobserved():
+                self._premises = importlib.import_module("normopt.guards.released").premises(self._released)
+        return self._premises.look()
 
     def _signature(
         self, module: nn.Module, method: str, args: Inputs, keywords: dict[str, Any], state: Hashable
     ) -> tuple[Hashable, tuple[Any, ...]]:
-        shapes: list[Any] = []
-        numbers = module in self._suspects
-        given = [describe(x, shapes, numbers) for x in args]
-        return (module, method, state, describe(keywords, shapes, numbers) if keywords else None, *given), (*shapes,)
+        reader = signature.Arguments(values=module in self._suspects)
+        given = *map(reader.read, args), *((name, reader.read(x)) for name, x in keywords.items())
+        modes = signature.modes(trees.tensors((args, keywords))) if self._minds_modes else None
+        return (module, method, state, modes, given), (*reader.shapes,)
 
     def _keep(
         self, key: Hashable, shapes: Any, trace: Trace, live: Callable[..., Any], obstacle: Obstacle | None
@@ -103,21 +127,21 @@ class Guard:
         repeatable = not (trace.written or self._evolving or any(value.memory.writes for value in given))
         route = Route(obstacle, tuple(value.contiguous for value in trace.outputs) if self._relays else (), repeatable)
         if len(self._routes) > _MOST_ROUTES:
-            self._routes, self._met = {}, set()
+            self._routes = {}
         self._routes |= {key: None, (key, shapes): route} if sized or obstacle else {key: route}
         return route
 
     def route(self, module: nn.Module, method: str, args: Inputs, keywords: dict[str, Any], traced: bool) -> Route:
         """`traced` says that the tensors hold no numbers, so that nothing can be checked."""
-        changes = self._watch.changes(traced)
-        if changes is not self._state[0]:
-            if changes.children != self._state[0].children:
-                self._routes = {}
-            self._state = changes, frozenset(changes.attributes.items()), self._obstacles.among(changes)
-        _, state, obstacle = self._state
+        _, state, obstacle = self.look()
         if obstacle:
             return Route(obstacle)
-        key, shapes = self._signature(module, method, args, keywords, state)
+        if self._ledger.is_altered(module):
+            return Route(Obstacles(self.original, self._ledger).at(module, ", which is called on its own"))
+        try:
+            key, shapes = self._signature(module, method, args, keywords, state)
+        except (TooMuch, RecursionError):
+            return Route(Obstacle("its arguments hold too much Python data to compare"))
         shapes = tracers.concrete(shapes) if traced else shapes
         if route := self._routes.get(key) or self._routes.get((key, shapes)):
             self._misses = 0
@@ -127,8 +151,8 @@ class Guard:
             return Route(Obstacle("it is traced in a form that has not been checked; call it that way once first"))
         if any(map(_is_callback, (*args, *keywords.values()))):
             return Route(Obstacle("it is given a function, which a check would call a second time"))
-        if self._misses > _PATIENCE and (key, shapes) not in self._met and not self.original.edited():
-            self._met.add((key, shapes))
+        if self._misses > _PATIENCE and (key, shapes) not in self._met and not self.original.loaded:
+            self._met = {*self._met, (key, shapes)} if len(self._met) < _MOST_MET else {(key, shapes)}
             return Route(Obstacle("its shapes, options or attributes are new on every call"))
         return self._check(module, join(args, keywords, method), key, shapes)
 
@@ -140,7 +164,7 @@ class Guard:
                 states = [generator.get_state() for generator in generators]
                 try:
                     trace = Interceptor(twin, {(twins.get(m, m), name) for m, name in self._evolving}).run(
-                        twin, trees.map_leaves(_spare, inputs)
+                        _in_present_mode(twin, inputs) if self._minds_modes else twin, trees.map_leaves(_spare, inputs)
                     )
                 except Exception as error:
                     cause = summary(error)
@@ -152,66 +176,94 @@ class Guard:
             live: Callable[..., Any] = lambda twin: modules.get(twin, twin)  # noqa: E731, B023
             facts = Facts(trace, self._ledger, live, self.paths.get).found
             unknown = [fact[0] for fact in facts if fact not in self._known]
+            obstacles = Obstacles(self.original, self._ledger)
             broken = next(iter(unknown or [m for m in map(live, trace.written) if m in self._ledger.recoded]), None)
-            return self._keep(key, shapes, trace, live, None if broken is None else self._obstacles.on_path(broken))
+            return self._keep(key, shapes, trace, live, None if broken is None else obstacles.on_path(broken))
         return Route(Obstacle(f"it fails when it is recorded ({cause})"))
 
     def serve(
         self, module: nn.Module, method: str, fast: Callable[..., Any], args: Inputs, keywords: dict[str, Any]
     ) -> Any:
+        found = self.replayer and self.replayer.look_up(module, method, args, keywords)
+        if found and found.plan:  # which has been made for this route, and watches all that the route depends on
+            with contextlib.suppress(Unsupported):  # as when an int8 layer meets a NaN
+                return found.plan(found.tensors)
         route = tracers.decide(self.route, module, method, args, keywords)
-        if route.obstacle and self._may_go_back(route.obstacle):
-            return self.original.call(module, method, args, keywords)
+        if route.obstacle:
+            return self._go_back(route.obstacle, module, method, args, keywords)
         if route.contiguous:
             fast = functools.partial(_laid_out, route.contiguous, fast)
         try:
-            if self.replayer and not route.obstacle:
-                return self.replayer.serve(module, method, fast, args, keywords)
+            if self.replayer and found:
+                return self.replayer.run(found, fast, lambda: self.look().watch)
             return fast(*args, **keywords)
         except (RuntimeError, AttributeError, TypeError, AssertionError) as error:
             # Such as a `.view` in channels_last on a path that the data chose. These are loud, so they need no check.
-            if is_out_of_memory(error) or not route.repeatable or self.original.edited():
+            if is_out_of_memory(error) or not route.repeatable or self.original.loaded:
                 raise
             cause = summary(error)
-        output = self.original.call(module, method, args, keywords)
-        self._may_go_back(Obstacle(f"the rewritten ones fail on it ({cause})"))
-        return output
+        return self._go_back(Obstacle(f"the rewritten ones fail on it ({cause})"), module, method, args, keywords)
 
-    def save(self, module: nn.Module, method: str, args: Inputs, keywords: dict[str, Any]) -> Any:
-        """A checkpoint for the original's class has to hold the original's weights."""
-        if (edited := self.original.edited()) is not None:
-            raise CheckFailed(
-                f"{method}() would write rewritten weights that the original's class cannot read, and those of "
-                f"{self.paths.get(edited) or 'a layer'} have been changed since. Save the whole module with torch.save."
-            )
-        return self.original.call(module, method, args, keywords)
-
-    def has_other_paths(self, module: nn.Module) -> bool:
-        obstacle = self._obstacles.among(self._watch.changes())
-        return bool(obstacle and not obstacle.warning) or not self._open.isdisjoint(module.modules())
-
-    def _may_go_back(self, obstacle: Obstacle) -> bool:
-        """Tells the user, once for each cause. Raises if a call that is known to break a rewrite cannot be served."""
-        edited = None if obstacle.warning else self.original.edited()
-        if edited is not None:
-            cause = (
-                f"The converted model cannot serve this call: {obstacle.text()}. The original's layers would, but "
-                f"the weights of {self.paths.get(edited) or 'a layer'} have been changed since. Change them before "
-                "converting."
-            )
-            if obstacle.certain:
-                raise CheckFailed(cause)
-        if obstacle.warning or edited is not None:
-            warnings.warn(obstacle.text() + "." if obstacle.warning else cause, stacklevel=1)
-            return False
-        if obstacle.doubt:
-            warnings.warn(obstacle.doubt, stacklevel=1)
-        if torch.is_grad_enabled() and not self._trains and self.original.wants_gradients():
-            warnings.warn(f"The rewritten weights get no gradients from this call: {obstacle.text()}.", stacklevel=1)
-        if obstacle.cause not in self._told:
+    def _go_back(self, obstacle: Obstacle, module: nn.Module, method: str, args: Inputs, keywords: Any) -> Any:
+        """Run the original's layers, and tell the user, once for each cause."""
+        self._require_way_back(obstacle, f"The converted model cannot serve this call: {obstacle.text()}", module)
+        outer, running.guard = running.guard, None
+        try:
+            output = self.original.call(module, method, args, keywords)
+        finally:
+            running.guard = outer
+        if obstacle.cause not in self._told and len(self._told) < _MOST_MET:
             self._told.add(obstacle.cause)
             log.warning(f"normopt: this call runs the original's layers, at their speed: {obstacle.text()}.")
-        return True
+        return output
+
+    def require_original(self, need: str, module: nn.Module | None = None) -> None:
+        """Raises unless the original's layers can be put together. `need` says what they are needed for."""
+        self._require_way_back(self.look().obstacle, need, module or self.original.model)
+
+    def _require_way_back(self, obstacle: Obstacle | None, need: str, module: nn.Module) -> None:
+        if obstacle and obstacle.fatal:
+            raise CheckFailed(f"The converted model has been changed: {obstacle.text()}.")
+        if self.original.loaded and not self.original.loaded.isdisjoint(module.modules()):
+            raise CheckFailed(
+                f"{need}. The original's layers no longer match, as another conversion's weights have been loaded. "
+                "Load the weights into the original, and convert that."
+            )
+
+    def record(self) -> dict[str, Any]:
+        """All but the original that a pickle needs. Only another conversion's weights are stored in their own form."""
+        original, obstacle = self.original, self.look().obstacle
+        if obstacle:
+            self.require_original("A pickle holds the original's weights")
+        was_cast = original.was_cast() and not obstacle
+        olds = ((m, *slot, old) for m, found in original.replaced.items() for slot, (old, _) in found.items())
+        return {
+            **self.origin,
+            **({"precision": None} if obstacle else {}),  # it computes in floats now, maybe with other weights
+            "dtype": original.dtype,
+            "uncast": [old for old in olds if was_cast and original.is_uncast(*old)],
+            "restrided": bool(original.restrided),
+            "state_dict": original.model.state_dict() if original.loaded else None,
+        }
+
+    def has_other_paths(self, module: nn.Module) -> bool:
+        is_wrong = self.look().obstacle or self._ledger.is_altered(module)
+        return bool(is_wrong) or not self._open.isdisjoint(module.modules())
+
+
+def _in_present_mode(model: nn.Module, given: Inputs) -> Callable[..., Any]:
+    """A recording is made without gradients, but this model's code asks."""
+    gradients, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    wanted = [x.requires_grad for x in trees.tensors(given)]
+
+    def call(*inputs: Any) -> Any:
+        for x in itertools.compress(trees.tensors(inputs), wanted):
+            x.requires_grad_()
+        unsaved = torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
+        with torch.inference_mode(inference), torch.set_grad_enabled(gradients), unsaved:
+            return invoke(model, *inputs)
+
+    return call
 
 
 def _is_callback(x: Any) -> bool:

@@ -1,5 +1,6 @@
 """The way back: what the rewrite replaced, from which the original can be put together around the rest."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -11,19 +12,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
+from normopt.errors import CheckFailed
 from normopt.graph import generated
 from normopt.graph.computed_weights import is_wrapped, unwrapped
-from normopt.graph.dataflow import Refused
+from normopt.graph.dataflow import Home, Refused
 from normopt.graph.modules import WEIGHT_HOOKS, cell_contents, is_ours
-from normopt.layers.reporting import Reports
+from normopt.graph.reads import BOOKKEEPING, HOOKS
+from normopt.graph.watch import Watch
+from normopt.guards import edits
+from normopt.ops import seals
 
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 TENSORS = ("_parameters", "_buffers")
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_SAMPLES = 64
 Slot = tuple[str, str]  # one of nn.Module's tables, or "" for the attributes; and a name in it
 
 
@@ -38,8 +41,12 @@ class Attachment:
     method: str
 
 
+def is_attached(module: nn.Module, name: str, x: Any) -> bool:
+    return isinstance(x, Attachment) and x.module is module and x.method == name
+
+
 def slots(module: nn.Module) -> dict[Slot, Any]:
-    held = {("", name): x for name, x in vars(module).items() if name not in _BOOKKEEPING}
+    held = {("", name): x for name, x in vars(module).items() if name not in BOOKKEEPING}
     return held | {(table, name): x for table in (*TENSORS, "_modules") for name, x in vars(module)[table].items()}
 
 
@@ -48,6 +55,10 @@ def same(a: Any, b: Any) -> bool:
         return a is b or (type(a) is type(b) and not isinstance(a, Tensor) and bool(a == b))
     except (RuntimeError, ValueError):  # it holds tensors or arrays
         return False
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
 
 
 def _first_float(model: nn.Module) -> Tensor | None:
@@ -59,16 +70,13 @@ def _own_keys(module: nn.Module) -> set[str]:
     return names - module._non_persistent_buffers_set
 
 
-def _sample(x: Tensor) -> Tensor:
-    rows = x.detach().movedim(1, -1) if x.dim() == 4 else x.detach()  # spares a channels_last weight a copy
-    return rows.flatten()[:: max(1, x.numel() // _SAMPLES) | 1].to("cpu", copy=True)
-
-
 class Original:
     """Made before a rewrite of `model`, which is a copy of `source`. It keeps only what the rewrite then replaces.
 
     All else is read from the converted model when it is needed, and so follows whatever has been done to that.
     """
+
+    guard: Any  # which knows what has been done to the converted model
 
     def __init__(self, model: nn.Module, source: nn.Module) -> None:
         self.model, self.dtype = model, getattr(_first_float(model), "dtype", None)
@@ -77,12 +85,22 @@ class Original:
         self.kinds: dict[nn.Module, type[nn.Module]] = {}
         self.replaced: dict[nn.Module, dict[Slot, tuple[Any, Any]]] = {}  # as it was, and as the rewrite left it
         self.restrided: set[tuple[nn.Module, Slot]] = set()
-        self._samples: dict[tuple[nn.Module, Slot], Tensor] = {}
+        self._begin()
         self._start: dict[nn.Module, tuple[dict[Slot, Any], dict[Slot, Any]]] = {}
         for module, twin in zip(model.modules(), source.modules(), strict=True):
             if not isinstance(module, torch.jit.ScriptModule):
                 self._note(module, twin)
         self._first_kinds = dict(self.kinds)
+
+    def _begin(self) -> None:
+        self.snapshots: dict[nn.Module, dict[str, Tensor]] = {}  # of the tensors that a rewrite gave other values
+        self.exposed: dict[nn.Module, set[str]] = {}  # what a rewrite took away, and is a plain attribute now
+        self.removed: set[nn.Module] = set()  # the original's modules that the converted model does not hold
+        self.tied: set[Home] = set()  # the tensors that share their values with one that was replaced
+        self.baked: set[Home] = set()  # the other tensors whose values a rewrite has taken
+        self.factors: dict[nn.Module, dict[str, Tensor]] = {}  # by which the user has multiplied rewritten ones
+        self.accepted: dict[Home, Tensor] = {}  # from another conversion's state_dict
+        self.loaded: set[nn.Module] = set()  # the modules that have those now, and so have no original
 
     def _note(self, module: nn.Module, twin: nn.Module) -> None:
         """Tensors are taken from the source, which is alive anyway, so that the copy's can be freed."""
@@ -98,9 +116,13 @@ class Original:
             self.kinds[module] = generated.with_forward(nn.Module, twin.graph)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"kinds": {module: generated.lineage(kind) for module, kind in self.kinds.items()}}
+        kinds = {module: generated.lineage(kind) for module, kind in self.kinds.items()}
+        return getattr(self, "_released", vars(self)) | {"kinds": kinds}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_samples" in state:  # from a released pickle, which is pickled again as it came
+            self._released = state
+            self._begin()
         vars(self).update(state, kinds={module: generated.build(*kind) for module, kind in state["kinds"].items()})
 
     def attachable(self) -> set[nn.Module]:
@@ -122,7 +144,6 @@ class Original:
                     if after.dim() == 4 and before.stride() != after.stride():
                         self.restrided.add((module, slot))
                 elif not same(before, after):
-                    before = before.detach() if isinstance(before, Tensor) else before
                     replaced[slot] = before, Tensor if isinstance(after, Tensor) else after
             if type(module) is self.kinds[module]:
                 del self.kinds[module]
@@ -131,43 +152,81 @@ class Original:
 
     def rewritten_tensors(self) -> Iterator[tuple[nn.Module, Slot]]:
         """The places of the converted model's tensors that the original does not have, or has with other values."""
-        for module in self.model.modules():
+        for module in dict.fromkeys((*self.model.modules(), *self.paths)):
             if module not in self.keys:
                 yield from ((module, slot) for slot, x in slots(module).items() if isinstance(x, Tensor))
             yield from ((module, slot) for slot, (_, new) in self.replaced.get(module, {}).items() if new is Tensor)
 
     def seal(self) -> None:
         """Once the converted model has its dtype."""
+        modules, attachable = set(self.model.modules()), self.attachable()
+        live = {id(x): (module, name) for module in modules for (_, name), x in slots(module).items()}
+        olds = [old for replaced in self.replaced.values() for old, _ in replaced.values() if isinstance(old, Tensor)]
+        uses, copies = collections.Counter(map(id, olds)), {id(x): seals.copy(x, private=True) for x in olds}
+        for module, replaced in self.replaced.items():
+            for (table, name), (old, new) in replaced.items():
+                if isinstance(old, Tensor):
+                    shared = (mark := self._start[module][1].get((table, name))) and mark()
+                    is_live = shared is not None and live.get(id(shared), (module,))[0] is not module
+                    self.tied |= {live[id(shared)]} if is_live else set()
+                    self.tied |= {(module, name)} if is_live or uses[id(old)] > 1 else set()
+                    replaced[table, name] = (old := shared if is_live else copies[id(old)]), new
+                is_lost = (isinstance(old, Tensor) and id(old) not in live) or (
+                    table == "_modules" and old not in modules
+                )
+                is_free = all(key != name for _, key in slots(module))
+                if new is Absent and is_lost and is_free and module in attachable:
+                    vars(module)[name] = old
+                    self.exposed.setdefault(module, set()).add(name)
         self._start.clear()
         self._first_kinds.clear()
-        for module, replaced in self.replaced.items():
-            for (table, name), (old, new) in list(replaced.items()):
-                if isinstance(old, Tensor) and new is Absent and generated.has_forward(type(module)):
-                    # Its `forward` no longer reads this, but a setter or the user may.
-                    like = next(self.model.parameters(), old)
-                    was_cast = old.is_floating_point() and like.is_floating_point() and like.dtype != self.dtype
-                    kept = old.to(like.device, like.dtype if was_cast else old.dtype, copy=True)
-                    module.register_buffer(name, kept, persistent=False)
-                    del replaced[table, name]
-        self._samples = {(module, slot): _sample(slots(module)[slot]) for module, slot in self.rewritten_tensors()}
+        self.take_snapshots()
+
+    def take_snapshots(self) -> None:
+        """Not of a layer that has the original's values under the original's names, as those are edited alike."""
+        self.removed = self.paths.keys() - set(self.model.modules())
+        found: dict[nn.Module, dict[str, Tensor]] = {}
+        for module, slot in self.rewritten_tensors():
+            found.setdefault(module, {})[slot[1]] = slots(module)[slot]
+        for module, tensors in found.items():
+            olds = {name: old for (_, name), (old, _) in self.replaced.get(module, {}).items() if _is_float(old)}
+            kept = {name: x for (_, name), x in slots(module).items() if name in olds}
+            if tensors.keys() != olds.keys() or not all(edits.is_same(kept[name], olds[name].cpu()) for name in olds):
+                for x in filter(seals.is_large, tensors.values()):
+                    seals.seal(x, private=True) if seals.is_plain(x) else None
+                self.snapshots[module] = {name: seals.copy(x if x.is_cpu else x.cpu()) for name, x in tensors.items()}
+
+    def held_back(self, module: nn.Module, watch: Watch) -> dict[str, Any]:
+        """What the converted module does not read of the original's, and the user or the way back can still change."""
+        found, replaced = {name: x for (_, name), x in slots(module).items()}, self.replaced.get(module, {})
+        held = {name: found.get(name, Absent) for name in self.exposed.get(module, ())}
+        for (table, name), (old, new) in replaced.items():
+            if isinstance(old, Tensor) and new is None:
+                held[name] = found.get(name, Absent)
+            elif table == "_buffers" and name in self.snapshots.get(module, ()):  # as running statistics do in training
+                held[f"original {name}"] = old
+                watch.add(replaced)
+        return held
+
+    def untied(self, module: nn.Module, name: str) -> Tensor | None:
+        """The original's tensor of this name, unless an edit of it would reach another layer too."""
+        olds = (old for (_, key), (old, _) in self.replaced.get(module, {}).items() if key == name and _is_float(old))
+        return None if (module, name) in self.tied else next(olds, None)
 
     def wants_gradients(self) -> bool:
-        return any(
-            getattr(vars(module)[table or "_buffers"].get(name), "requires_grad", False)
-            for module, (table, name) in self._samples
-        )
+        return any(getattr(module._parameters.get(name), "requires_grad", False)
+                   for module, names in self.snapshots.items() for name in names)  # fmt: skip
 
-    def edited(self) -> nn.Module | None:
-        """A module whose rewritten weights have since been changed, so that the original's no longer go with them."""
-        for (module, (table, name)), old in () if torch.compiler.is_exporting() else self._samples.items():
-            x = (vars(module)[table] if table else vars(module)).get(name)
-            if not isinstance(x, Tensor):
-                return module
-            new = _sample(x)
-            casts = (old.dtype, torch.float16, torch.bfloat16) if old.is_floating_point() else (old.dtype,)
-            if not any(torch.equal(new, old.to(dtype).to(new.dtype)) for dtype in casts):
-                return module
-        return None
+    def was_cast(self) -> bool:
+        return getattr(_first_float(self.model), "dtype", None) != self.dtype
+
+    def is_uncast(self, module: nn.Module, table: str, name: str, old: Any) -> bool:
+        """Whether this tensor of the original's is kept here alone, in the dtype that it was converted in."""
+        return _is_float(old) and (name in self.snapshots.get(module, ()) or name in self.exposed.get(module, ()))
+
+    def plain(self, module: nn.Module) -> nn.Module:
+        """The original of one module, around the children that it has now."""
+        return _Assembly(self, hooks=True, deep=False).twin(module)
 
     @contextlib.contextmanager
     def assembled(self, root: nn.Module, hooks: bool = True, method: str = "") -> Iterator[dict[nn.Module, nn.Module]]:
@@ -184,7 +243,8 @@ class Original:
                     added = vars(assembly.twins[module])[table].items()  # as transformers does at the first need
                     vars(module)[table].update({key: hook for key, hook in added if key >= first_new_hook})
                 for (table, name), x in slots(assembly.twins[module]).items():
-                    if x is not old.get((table, name), Absent) and table != "_modules":
+                    trained = table == "_buffers" and module.training and (table, name) in self.replaced.get(module, ())
+                    if (x is not old.get((table, name), Absent) or trained) and table != "_modules":
                         self._store(module, table, name, x)
 
     def call(self, module: nn.Module, method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -205,56 +265,87 @@ class Original:
             module.__dict__, module.__class__ = vars(twin), type(twin)
 
     def _store(self, module: nn.Module, table: str, name: str, x: Any) -> None:
-        if (table, name) in (replaced := self.replaced.get(module, {})):
+        replaced = self.replaced.get(module, {})
+        kept = [slot for slot, (_, new) in replaced.items() if slot[1] == name and new is Tensor]
+        if name in self.exposed.get(module, ()):
+            table = ""
+        elif kept and name not in self.snapshots.get(module, ()):
+            table = kept[0][0]
+        elif (table, name) in replaced:
             replaced[table, name] = x, replaced[table, name][1]
-        else:
-            (vars(module)[table] if table else vars(module))[name] = x
-            Reports.count += 1
+            return
+        (vars(module)[table] if table else vars(module))[name] = x
 
 
 class _Assembly:
-    def __init__(self, original: Original, hooks: bool) -> None:
-        self._original, self._hooks = original, hooks
-        self._gradients = original.wants_gradients() and not torch.jit.is_tracing()
+    def __init__(self, original: Original, hooks: bool, deep: bool = True) -> None:
+        self._original, self._hooks, self._deep = original, hooks, deep
+        self._gradients = deep and torch.is_grad_enabled() and original.wants_gradients() and not torch.jit.is_tracing()
         self._open: set[FunctionType] = set()
         self.twins: dict[nn.Module, nn.Module] = {}
-        self._like, self._in_model = _first_float(original.model), set(original.model.modules())
+        self._like = _first_float(original.model)
 
     def twin(self, module: nn.Module) -> nn.Module:
         if module in self.twins:
             return self.twins[module]
-        if isinstance(module, torch.jit.ScriptModule):
+        guard = getattr(vars(module).get("__prepare_scriptable__"), "guard", self._original.guard)
+        if isinstance(module, torch.jit.ScriptModule) or guard is not self._original.guard:  # which keeps it right
             return self.twins.setdefault(module, module)
-        twin = self.twins[module] = object.__new__(self._original.kinds.get(module, type(module)))
+        kind = self._original.kinds.get(module, type(module))
+        if parametrize.is_parametrized(module) and kind is not type(module):
+            kind = type(kind.__name__, (kind,), {name: getattr(type(module), name) for name in module.parametrizations})  # type: ignore[union-attr]
+        twin = self.twins[module] = object.__new__(kind)
         state = vars(twin)
-        state.update({name: copy.copy(x) for name, x in vars(module).items() if name in _BOOKKEEPING})
+        state.update({name: copy.copy(x) for name, x in vars(module).items() if name in BOOKKEEPING})
         for table in (*TENSORS, "_modules"):
             state[table] = {}
         for (table, name), x in self._slots(module).items():
-            if x is not Absent and not isinstance(x, Attachment):
+            if x is not Absent and not is_attached(module, name, x):
                 (state[table] if table else state)[name] = self._bound(x)
         for table in (*HOOKS, "_state_dict_hooks", "_load_state_dict_pre_hooks"):
             for key, hook in list(state[table].items()):
                 if is_ours(getattr(hook, "hook", hook)) or not (self._hooks or isinstance(hook, WEIGHT_HOOKS)):
                     del state[table][key]
-                elif table in HOOKS and not isinstance(hook, WEIGHT_HOOKS):
+                elif table in HOOKS and self._deep and not isinstance(hook, WEIGHT_HOOKS):
                     state[table][key] = functools.partial(_for_module, hook, module)
         state["_non_persistent_buffers_set"] -= self._original.keys.get(module, set())
         return twin
 
     def _slots(self, module: nn.Module) -> dict[Slot, Any]:
-        found, replaced = slots(module), self._original.replaced.get(module, {})
+        original = self._original
+        found, replaced = slots(module), original.replaced.get(module, {})
+        exposed, rewritten = original.exposed.get(module, ()), original.snapshots.get(module, ())
+        kept = {name for (_, name), (_, new) in replaced.items() if new is Tensor and name not in rewritten}
+        shown = {
+            slot[1]: found.pop(slot)
+            for slot in list(found)
+            if slot[1] in exposed or (slot[1] in kept and slot in replaced)
+        }
         for slot, x in found.items():
-            if module not in self._in_model and module in self._original.paths:  # so `.to()` has missed it
+            if module in original.removed:  # so `.to()` has missed it
                 found[slot] = x = self._placed(x)
-            if (module, slot) in self._original.restrided and x is not None:
+            if (module, slot) in original.restrided and x is not None and self._deep:
                 found[slot] = x.clone(memory_format=torch.contiguous_format)
         for slot, (old, given) in replaced.items():
-            if given is Tensor or same(found.get(slot, Absent), given):  # or else the user has set it since
-                found[slot] = self._placed(old)
-                if slot[0] == "_parameters" and isinstance(old, Tensor) and old.is_floating_point() and self._gradients:
-                    found[slot] = found[slot].detach().requires_grad_()  # so that a backward pass gets to a hook
-        return {slot: found[slot] for slot in (*replaced, *found)} if module in self._original.kinds else found
+            if old is not Absent and (slot[1] in exposed or slot[1] in kept):  # the one that the user can reach
+                x = shown.get(slot[1], Absent)
+            elif given is Tensor or same(found.get(slot, Absent), given):  # or else the user has set it since
+                factor = original.factors.get(module, {}).get(slot[1]) if isinstance(old, Tensor) else None
+                x = old if factor is None else old * factor.to(old)
+            else:
+                continue
+            found[slot] = self._placed(x)
+            if slot[0] == "_parameters" and isinstance(x, Tensor) and not isinstance(found[slot], nn.Parameter):
+                found[slot] = self._parameter(found[slot])
+        return {slot: found[slot] for slot in (*replaced, *found)} if module in original.kinds else found
+
+    def _parameter(self, x: Tensor) -> Tensor:
+        if not self._deep:
+            return nn.Parameter(x, requires_grad=False)
+        if self._gradients and x.is_floating_point():  # so that a backward pass gets to a hook
+            x = x.detach().requires_grad_()
+            x.register_post_accumulate_grad_hook(_refuse_to_train)
+        return x
 
     def _placed(self, x: Any) -> Any:
         if not isinstance(x, Tensor) or self._like is None:
@@ -264,6 +355,8 @@ class _Assembly:
 
     def _bound(self, x: Any) -> Any:
         """With the twins in place of the modules that it refers to."""
+        if not self._deep:
+            return MethodType(getattr(type(x.module), x.method), x.module) if isinstance(x, Attachment) else x
         if isinstance(x, nn.Module):
             return self.twin(x)
         if type(x) in (list, tuple) and any(isinstance(item, nn.Module) for item in x):
@@ -288,6 +381,13 @@ class _Assembly:
 
     def _cell(self, cell: CellType) -> CellType:
         return cell if (bound := self._bound(x := cell_contents(cell))) is x else CellType(bound)
+
+
+def _refuse_to_train(_: Tensor) -> None:
+    raise CheckFailed(
+        "This call ran the original's layers, whose gradients do not reach the rewritten weights. To train, convert "
+        "with train=True (--train). For the gradients of activations, call requires_grad_() on the input alone."
+    )
 
 
 def _for_module(hook: Callable[..., Any], module: nn.Module, twin: nn.Module, *arguments: Any) -> Any:

@@ -1,48 +1,41 @@
-"""What can choose a path through a model's code, short of the data: as a value that can be looked up."""
+"""What in a call's arguments can choose a path through a model's code, short of the data in tensors."""
 
-import enum
-from collections.abc import Hashable, Mapping
-from types import ModuleType
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_VALUES = (bool, str, bytes, type(None), torch.dtype, torch.device, nn.Module)
-DEEPEST = 4
+from normopt.graph.reads import Description, Reader
+from normopt.graph.watch import Watch
+
+# Code that names one of these may take another path when gradients, inference mode or autocast are on.
+MODES = {"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "requires_grad", "grad_fn"}
 
 
-def describe(x: Any, shapes: list[Any], values: bool = True, depth: int = 0) -> Hashable:
-    """The shapes of its tensors are added to `shapes`, as they matter only to code that reads them.
+class Arguments(Reader):
+    """The shapes of tensors are kept apart, as they matter only to code that reads them.
 
     Without `values`, numbers and texts count by their types alone.
     """
-    if isinstance(x, Tensor):
-        shapes.append(x.shape)
-        return x.dtype, x.device, x.dim(), x.layout is torch.strided and (x.dim() < 2 or x.stride(-1) == 1)
-    if isinstance(x, str | bytes) and not values:
-        return str
-    if isinstance(x, _VALUES):
-        return x
-    kind = type(x).__qualname__  # not the class, which may not pickle
-    if isinstance(x, enum.Enum | type | slice | range):
-        return repr(x)
-    if isinstance(x, int | float):
-        return x if values else kind
-    if depth == DEEPEST:
-        return kind
-    if isinstance(x, tuple | list | set | frozenset):
-        return kind, *[describe(item, shapes, values, depth + 1) for item in x]
-    if hasattr(x, "__array_interface__"):  # NumPy's numbers and arrays
-        return x.dtype, x.shape, x.tobytes() if x.size <= 16 else None
-    members = x if isinstance(x, Mapping) else members_of(x)
-    described = [(key, describe(item, shapes, values, depth + 1)) for key, item in members.items()]
-    return kind, getattr(x, "__qualname__", None), *described
+
+    def __init__(self, values: bool) -> None:
+        super().__init__(Watch())
+        self.shapes: list[Any] = []
+        self._values = values
+        self._tensors: dict[int, int] = {}
+
+    def read(self, x: Any, name: Any = "") -> Description:
+        if isinstance(x, Tensor):
+            self.shapes.append(x.shape)
+            kind = Tensor if type(x).__module__.startswith("torch.") else type(x)  # as a tracer's stand-in is
+            rows = x.layout is torch.strided and (x.dim() < 2 or x.stride(-1) == 1)
+            return kind, x.dtype, x.device, x.dim(), rows, self._tensors.setdefault(id(x), len(self._tensors))
+        if type(x) in (int, float, str, bytes) and not self._values:
+            return type(x)
+        return x if isinstance(x, nn.Module) else super().read(x, name)
 
 
-def members_of(x: Any) -> dict[str, Any]:
-    """An object's own `__dict__`, or else what is in its slots."""
-    if callable(x) or isinstance(x, Tensor | enum.Enum | ModuleType):
-        return {}
-    slots = [name for kind in type(x).__mro__ for name in getattr(kind, "__slots__", ())]
-    return vars(x) if hasattr(x, "__dict__") else {name: getattr(x, name, None) for name in slots}
+def modes(tensors: list[Tensor]) -> Hashable:
+    switches = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled()
+    return *switches, *(x.requires_grad for x in tensors)

@@ -1,28 +1,35 @@
 """Work out, once a rewrite is done, which code could break it, and so what the guards have to look at."""
 
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from normopt.graph import code, generated, reach
 from normopt.graph.dataflow import Frame, Home, Trace
+from normopt.graph.modules import is_ours
+from normopt.graph.profiling import Ran
+from normopt.graph.reads import BOOKKEEPING, HOOKS, names_in
 from normopt.guards.conditions import Ledger
-from normopt.guards.original import Original
-
-_TABLES = vars(nn.Module()).keys() - {"training"}
+from normopt.guards.original import Original, slots
+from normopt.guards.premises import Premise
+from normopt.ops import seals
 
 
 class Survey:
     """`before` are the traces of the original, and `after` those of the converted model."""
 
     def __init__(self, original: Original, ledger: Ledger, before: list[Trace], after: list[Trace], trains: bool):
-        self._original, self._ledger = original, ledger
+        self.original, self.ledger, self.trains = original, ledger, trains
         self._frames: dict[nn.Module, list[Frame]] = defaultdict(list)
         for frame in (frame for trace in before for frame in trace.frames):
             self._frames[frame.module].append(frame)
-        called = {frame.module for trace in after for frame in trace.frames}
-        self.bypassed = self._frames.keys() - called
+        calls = Counter(frame.module for trace in after for frame in trace.frames)
+        self.bypassed = self._frames.keys() - calls.keys()
+        # A hook on one of these, or a layer in its place, would see other calls than it does in the original.
+        self.inner = {*ledger.passes, *(m for m, frames in self._frames.items() if calls[m] < len(frames))}
         changed = {module for module, kind in original.kinds.items() if type(module).forward is not kind.forward}
         changed |= {module for module, found in original.replaced.items() if any(t == "_modules" for t, _ in found)}
         self._changed = changed | self.bypassed
@@ -39,18 +46,22 @@ class Survey:
             for child in self._children(module):
                 self._parents[child].append(module)
         self.suspects = self._find_suspects()
-        self.entries = {module: self._guarded(module) for module in original.attachable() if self._is_entry(module)}
 
-    def may_report(self) -> list[nn.Module]:
-        """Those whose code is replaced or passed over anyway. Tools that look for torch's layers need their classes."""
-        found = self._changed & self._original.attachable() - {self._original.model}
-        return [m for m in found if not (type(m).__module__.startswith("torch.") and "weight" in m._parameters)]
+    def entries(self) -> dict[nn.Module, list[str]]:
+        """The methods to guard: of each module that is not as it was, or holds one."""
+        original, attachable = self.original, self.original.attachable()
+        hooked = (m for m in original.paths for table in HOOKS if any(map(is_ours, vars(m)[table].values())))
+        found = {original.model, *self._changed - self.bypassed, *self.ledger.passes, *original.kinds, *hooked}
+        found |= {*original.replaced, *(module for module, _ in original.restrided)}
+        found = found.union(*map(self._ancestors, found)) | (attachable - original.paths.keys())
+        callable_ = (m for m in found & attachable if type(m).forward is not nn.Module.forward or m is original.model)
+        return {module: [] for module in found & attachable} | {module: self._guarded(module) for module in callable_}
 
     def _kind(self, module: nn.Module) -> type[nn.Module]:
-        return self._original.kinds.get(module, type(module))
+        return self.original.kinds.get(module, type(module))
 
     def _children(self, module: nn.Module) -> list[nn.Module]:
-        old = [old for old, _ in self._original.replaced.get(module, {}).values()]
+        old = [old for old, _ in self.original.replaced.get(module, {}).values()]
         return [x for x in (*module._modules.values(), *old) if isinstance(x, nn.Module)]
 
     def _methods(self, module: nn.Module) -> list[str]:
@@ -58,17 +69,19 @@ class Survey:
 
     def _guarded(self, module: nn.Module) -> list[str]:
         """Of an inner module, not the methods that are steps of `forward`: their results may lead on to its layers."""
-        steps = () if module is self._original.model else reach.from_methods(self._kind(module), "forward").names
+        if module not in self.original.paths:
+            return ["forward"]
+        steps = () if module is self.original.model else reach.from_methods(self._kind(module), "forward").names
         return [name for name in self._methods(module) if name == "forward" or name not in steps]
 
     def other_methods(self) -> list[str]:
         """The model's other public methods that could get at an altered tensor."""
-        model = self._original.model
+        model = self.original.model
         return [
             name
             for name, method in code.methods(model).items()
             if not name.startswith("_") and not hasattr(nn.Module, name) and name not in self._methods(model)
-            if code.answers(method) and self._ledger.is_at_risk(model, reach.from_methods(self._kind(model), name))
+            if code.answers(method) and self.ledger.is_at_risk(model, reach.from_methods(self._kind(model), name))
         ]
 
     def _mentions(self, module: nn.Module) -> reach.Mentions:
@@ -94,7 +107,7 @@ class Survey:
 
     def _find_suspects(self) -> set[nn.Module]:
         """The modules whose code handles an altered tensor, or could; and those that tell such a module what to do."""
-        ledger = self._ledger
+        ledger = self.ledger
         marked = {*ledger.passes, *(module for module, _ in ledger.lost)}
         suspects = {*ledger.inputs, *ledger.recoded}
         for module in set().union(*map(self._ancestors, marked)):
@@ -107,16 +120,6 @@ class Survey:
                 suspects |= {module} if any(self._is_setting(inner, name) for name in shared or ()) else set()
         return suspects.union(*(self._ancestors(module) for module in suspects if self._takes_options(module)))
 
-    def _is_entry(self, module: nn.Module) -> bool:
-        """The model; and an inner module that can be called on its own, in more ways than were recorded."""
-        if module is self._original.model:
-            return True
-        if module not in self._frames or not module._modules or self._ledger.is_altered(module):
-            return False
-        named = module in self._original.model._modules.values()  # as in `model.features(x)`
-        several = len(self._guarded(module)) > 1 and any(inner in self.suspects for inner in module.modules())
-        return named or several or self.is_open(module)
-
     def is_open(self, module: nn.Module) -> bool:
         """Whether a size or an option could send it down a path that breaks a rewrite."""
         frames = self._frames.get(module, [])
@@ -128,46 +131,60 @@ class Survey:
         known = code.is_library(self._kind(module).__module__) and not self._children(module)
         return module in self.suspects and not known and not generated.has_forward(type(module))
 
-    def attributes(self) -> tuple[set[Home], set[Home]]:
-        """Those that can choose a path, and those whose value a rewrite has taken."""
-        deciding, baked = set(), set()
-        for module in self.suspects | self._changed:
-            kind, own = self._kind(module), self._mentions(module).other
-            around = [self._mentions(outer).other for outer in self._ancestors(module) & self.suspects]
-            names = {name for name in own | (set().union(*around) - {"training"}) if self._is_setting(module, name)}
-            if module in self._changed:
-                read = () if module in self.bypassed else reach.from_methods(type(module), "forward").other
-                baked |= {(module, name) for name in (names & own) - set(read)}
-            if module in self.suspects and (module not in self._ledger.recoded or self._children(module)):
-                deciding |= {(module, name) for name in names}
-                deciding |= {(module, "forward")} if module._modules and kind is not nn.Sequential else set()
-            if module in self.suspects and module not in self._ledger.recoded:  # as in `if self.head.raw:`
-                for inner, opened in reach.within_reach(module, self._mentions(module)).items():
-                    deciding |= {
-                        (inner, name)
-                        for name in own - {"training"}
-                        if opened and name in vars(inner) and name not in _TABLES
-                    }
-        return deciding - baked, baked
+    def premises(self, ran: Mapping[nn.Module, Ran], constants: set[tuple[Home | None, nn.Module]]) -> list[Premise]:
+        """`constants` are as `Facts` finds them."""
+        original, ledger, found = self.original, self.ledger, {}
+        for module in (*original.paths, *original.model.modules()):
+            if not isinstance(module, torch.jit.ScriptModule) and module not in found:
+                found[module] = Premise(module, self._kind(module), module in self.inner, module in ledger.recoded)
+        baking = self._changed | self.inner | original.replaced.keys()
+        baking |= {user for home, user in constants if home is None}
+        for module in (baking | self.suspects) & found.keys():
+            premise = found[module]
+            premise.ran, premise.bakes = ran.get(module, Ran()), module in baking
+            premise.holders = opened(module, premise.kind, premise.ran)
+            premise.stores = any(v.stored for frame in self._frames.get(module, ()) for v in frame.values())
+            if self.trains or (module in self._changed - self.bypassed and module not in original.snapshots):
+                premise.live = still_read(module, self.trains) - original.exposed.get(module, set())
+        for module, name in () if self.trains else self._baked_tensors(constants):
+            x = next((x for (_, key), x in slots(module).items() if key == name and isinstance(x, Tensor)), None)
+            if x is not None and module in found and name not in original.exposed.get(module, ()):
+                found[module].constants[name] = seals.copy(x if x.is_cpu else x.detach().cpu(), private=True)
+                original.baked.add((module, name))
+        return list(found.values())
 
     def _is_setting(self, module: nn.Module, name: str) -> bool:
         """An attribute that it has, or had, or takes from its class; or that its code asks whether it has."""
-        if name.startswith(("__", "_reversed_padding")) or name in vars(nn.Module) or name in _TABLES:
+        if name.startswith(("__", "_reversed_padding")) or name in vars(nn.Module) or name in BOOKKEEPING:
             return False
-        if ("", name) in self._original.replaced.get(module, {}) or name in vars(module):
+        if ("", name) in self.original.replaced.get(module, {}) or name in vars(module):
             return True
         if hasattr(kind := self._kind(module), name):
             return isinstance(getattr(kind, name), bool | int | float | str | tuple | list | None)
         asks = {"getattr", "hasattr"} & self._mentions(module).other
         return bool(asks) and name in self._mentions(module).strings and not hasattr(module, name)
 
-    def baked_tensors(self, constants: set[Home]) -> set[Home]:
-        """Of these, those that the user can still reach, but that are not simply a layer's own weights."""
-        settings = (v for module in self.suspects for frame in self._frames.get(module, ()) for v in frame.settings)
-        return {
-            (module, name)
-            for module, name in constants.union(*(value.homes() for value in settings))
-            if isinstance(getattr(module, name, None), Tensor)
-            and ((module, name) not in self._ledger.lost or name in module._non_persistent_buffers_set)
-            and (module._modules or (module, name) not in self._in_use)
+    def _baked_tensors(self, constants: set[tuple[Home | None, nn.Module]]) -> set[Home]:
+        """Those whose values a rewrite has taken or has gone by, other than a layer's own, which it goes on reading."""
+        frames = [frame for module in self.suspects for frame in self._frames.get(module, ())]
+        used = constants | {(home, f.module) for f in frames for value in f.settings for home in value.homes()}
+        baked = {
+            home for home, user in used if home and (user is not home[0] or user._modules or home not in self._in_use)
         }
+        copied = self.inner - self.ledger.passes.keys() | self.bypassed
+        return baked | self.original.tied | {(module, name) for module in copied for _, name in slots(module)}
+
+
+def opened(module: nn.Module, kind: type, ran: Ran) -> list[nn.Module]:
+    """The inner modules that its code can do more with than call."""
+    own = [found for found, scope in ran.codes.items() if not str(scope.get("__name__")).startswith("torch.")]
+    static = reach.from_methods(kind, "forward", *code.entry_methods(module))
+    mentions = static | reach.Mentions(other=frozenset().union(*map(names_in, own)) - static.called)
+    found = reach.within_reach(module, mentions).items() if own else ()
+    return [inner for inner, is_open in found if is_open and not isinstance(inner, torch.jit.ScriptModule)]
+
+
+def still_read(module: nn.Module, trains: bool) -> frozenset[str]:
+    """The attributes that its new code reads on each call."""
+    names = reach.from_methods(type(module), "forward").other - {"forward"}
+    return names | {"training"} if trains else names

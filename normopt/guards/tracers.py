@@ -13,6 +13,9 @@ from normopt import trees
 from normopt.ops.native.guards import observer
 
 T = TypeVar("T")
+compiler_listens = (
+    torch._C._dynamo.eval_frame.get_eval_frame_callback
+)  # as in a function that torch.compile has skipped
 
 
 @contextlib.contextmanager
@@ -22,6 +25,7 @@ def unobserved() -> Iterator[None]:
         stack.callback(set_tracing, torch._C._get_tracing_state())
         set_tracing(None)
         stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch._C._DisableFuncTorch())
         for _ in range(torch._C._len_torch_function_stack()):
             stack.enter_context(_pop_mode_temporarily())
         yield
@@ -40,3 +44,17 @@ def decide(route: Callable[..., T], module: Any, method: str, args: Any, keyword
 def concrete(shapes: tuple[Any, ...]) -> tuple[Any, ...]:
     """With the example's sizes in place of symbolic ones. `int` would fix them in the traced program."""
     return tuple(tuple(n.node.hint if isinstance(n, torch.SymInt) else n for n in shape) for shape in shapes)
+
+
+def compile_again_unless(holds: Callable[[], bool]) -> None:
+    """Make this one of the guards of the graph that Dynamo is making, if it is."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+    from torch._guards import TracingContext
+
+    def add(builder: Any, guard: Any) -> None:
+        add_guard, arguments = builder.guard_manager.root.add_lambda_guard, (lambda _: holds(), ["normopt's guards"])
+        add_guard(*arguments, *[None] * ("arg2" in add_guard.__doc__))  # a later torch takes a stack too
+
+    if TracingContext.try_get() is not None and not torch.compiler.is_exporting():
+        install_guard(GlobalStateSource().make_guard(add))

@@ -1,14 +1,14 @@
 import warnings
 from typing import Self
 
-from normopt.layers.reporting import Reporting
+from torch import nn
 
 
-class ForInference(Reporting):
-    """A layer of a model that no longer trains as its original does, and says so when asked to."""
+class ForInference(nn.Module):
+    """A layer of a model that no longer trains as its original does, and says so if no guard stands before it."""
 
     def train(self, mode: bool = True) -> Self:
-        if mode:
+        if mode and "forward" not in vars(self):
             warnings.warn(
                 "This model was converted for inference: its norms are folded or fixed, and its weights frozen, so it "
                 "will not train as the original does. To train, convert with train=True (--train).",

@@ -76,7 +76,11 @@ class NarrowLayer(ForInference):
 
     @property
     def weight(self) -> Tensor:
-        """A float32 copy, for a model's code that reads it: to cast an input to its dtype, say."""
+        """In float32, for code that reads it. Where a guard keeps the original's here, an edit of that is followed."""
+        if isinstance(kept := vars(self).get("weight"), Tensor):
+            if kept.device != self.bias.device:
+                kept = vars(self)["weight"] = kept.to(self.bias.device)
+            return kept
         weight = self.narrow_weight.to(self.bias.dtype)
         return weight if self.weight_scale is None else weight * _along_outputs(self.weight_scale, weight)
 

@@ -128,6 +128,10 @@ def chosen_backend() -> str:
     return _choice.name
 
 
+def installed_kernels() -> ModuleType | None:
+    return _default_kernels
+
+
 def chosen_kernels() -> ModuleType | None:
     return _choice.kernels
 

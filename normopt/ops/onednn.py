@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normopt.kernels import Unsupported
+from normopt.ops import seals
 from normopt.ops.activations import TABLE, activate
 from normopt.ops.backend import Engine
 from normopt.ops.native.guards import check_inference
@@ -40,7 +41,7 @@ class OneDnnConvolver(Engine):
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._packs: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+        self._packs: dict[tuple[Any, ...], Tensor] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OneDnnConvolver, (self.capacity,)  # oneDNN's tensors cannot be copied
@@ -61,14 +62,12 @@ class OneDnnConvolver(Engine):
             raise Unsupported("oneDNN takes batches of plain float32 images on the CPU")
         if padding is None:
             x, padding = pad_same(x, list(weight.shape[2:]), list(stride), list(dilation))
-        key = _fingerprint(weight), x.shape, *padding, *stride, *dilation, torch.get_num_threads()
-        if entry := self._packs.get(key):
-            packed = entry[0]
-        else:
+        key = seals.contents(weight), x.shape, *padding, *stride, *dilation, torch.get_num_threads()
+        if (packed := self._packs.get(key)) is None:
             reorder = torch.ops.mkldnn._reorder_convolution_weight
             packed = reorder(weight.detach(), padding, stride, dilation, groups, list(x.shape))
-            # Holding the weight keeps its address from being reused. A new dict, as other threads may read the old.
-            self._packs = dict([*self._packs.items(), (key, (packed, weight.detach()))][-self.capacity :])
+            # A new dict, as other threads may read the old.
+            self._packs = dict([*self._packs.items(), (key, packed)][-self.capacity :])
         fused = residual is None and act in _EPILOGUES
         y = torch.ops.mkldnn._convolution_pointwise.default(
             x, packed, bias, padding, stride, dilation, groups, *_EPILOGUES[act if fused else None]
@@ -76,17 +75,6 @@ class OneDnnConvolver(Engine):
         if residual is not None:
             y = y.add_(residual) if residual.shape == y.shape else y + residual
         return y if fused else y.relu_() if act == "relu" else activate(y, act)
-
-
-@functools.cache
-def _places(elements: int) -> Tensor:
-    """In steps of the golden ratio, so that no axis of a weight is always met at the same place."""
-    return torch.tensor([int(elements * (n * 0.6180339887 % 1)) for n in range(8)], device="cpu")
-
-
-def _fingerprint(weight: Tensor) -> tuple[Any, ...]:
-    """The version counter misses an edit through `.data`."""
-    return weight.data_ptr(), weight._version, *weight.take(_places(weight.numel())).view(torch.int32).tolist()
 
 
 def _servable(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
@@ -97,6 +85,6 @@ def _servable(x: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
         all(tensor.is_cpu and tensor.dtype is torch.float32 for tensor in tensors)
         and x.dim() == 4
         and x.numel() * weight.numel() > 0
-        and not weight.is_inference()  # it has no version counter to show a change
+        and seals.is_plain(weight)
         and onednn_works()
     )

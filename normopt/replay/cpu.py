@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normopt.ops import backend, native
+from normopt.ops import backend, native, seals
 from normopt.ops.native import activation, max_pool, memory
 from normopt.replay import arena
 from normopt.replay.graph import Graph
@@ -117,9 +117,9 @@ class _Program:
 
     def address(self, x: View | Tensor | None) -> int:
         if isinstance(x, View):
-            return self._start(x.buffer).data_ptr() + x.offset * x.dtype.itemsize
+            return seals.address(self._start(x.buffer)) + x.offset * x.dtype.itemsize
         self._kept.append(x)
-        return 0 if x is None else x.data_ptr()
+        return 0 if x is None else seals.address(x)
 
     def _start(self, buffer: Buffer) -> Tensor:
         return self._buffers[buffer] if buffer.data is None else buffer.data

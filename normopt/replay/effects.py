@@ -1,35 +1,15 @@
-"""What a C function or an operator does besides computing its result, which a plan would leave out."""
+"""What an operator or a layer of torch's does besides computing its result, which a plan would leave out."""
 
 import functools
-import io
-import random
-from types import FunctionType, ModuleType
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normopt.replay.recording import arguments_of
 
-# The modules whose C functions have no effect but on their arguments, and the few of those that have one.
-_PURE = {
-    "builtins", "torch", "math", "itertools", "_operator", "_functools", "collections", "_collections", "_abc", "re",
-    "_contextvars", "_weakref", "_warnings", "sys", "numpy", "_struct", "_bisect", "_heapq", "_typing",
-}  # fmt: skip
-_IMPURE = {"print", "input", "open", "breakpoint"}
-
-
-def is_pure(function: Any) -> bool:
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, random.Random | io.IOBase):
-        return False
-    if owner is None or isinstance(owner, ModuleType):
-        home = function.__module__ or getattr(owner, "__name__", "builtins")
-    else:  # the class of C that it is a method of
-        kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
-        members = ((kind, vars(kind).get(function.__name__)) for kind in kinds)
-        home = next((kind for kind, x in members if x and not isinstance(x, FunctionType)), type).__module__
-    return home.partition(".")[0] in _PURE and function.__name__ not in _IMPURE and "random" not in home
+_ATTENTION = {kind.forward.__code__ for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer)}
 
 
 @functools.cache
@@ -53,3 +33,15 @@ def obstacle_in(operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], 
     if "batch_norm" in name and any(x is True for x in args) and len(arguments_of(Tensor, args[3:])):
         return "a BatchNorm is in training mode"
     return f"it calls {name}" if name in ("set_", "resize_", "resize_as_") else None
+
+
+def takes_fast_path(frame: FrameType) -> bool:
+    """Whether torch's attention would run a fused kernel here, were it not recorded, and treat a mask another way."""
+    if frame.f_code not in _ATTENTION:
+        return False
+    given = frame.f_locals
+    layer, masks = given["self"], [x for name, x in given.items() if name.endswith("mask") and isinstance(x, Tensor)]
+    if isinstance(layer, nn.MultiheadAttention):
+        fits = given["query"] is given["key"] is given["value"] and not any(x.is_floating_point() for x in masks)
+        return bool(masks) and fits and layer.batch_first
+    return bool(masks) and getattr(getattr(layer, "self_attn", None), "batch_first", False)

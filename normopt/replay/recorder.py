@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-import sys
+import os
 import weakref
 from collections.abc import Callable, Collection, Iterator
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -15,13 +16,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normopt import trees
-from normopt.graph import seals
 from normopt.graph.kinds import METADATA, function_name
-from normopt.ops import backend
-from normopt.replay.effects import is_pure, obstacle_in, written_places
+from normopt.graph.profiling import is_pure, profiled, variable_read
+from normopt.graph.reads import Reader, TooMuch
+from normopt.graph.watch import PLAIN, Watch
+from normopt.layers.layout import enter_layout, restore_layout
+from normopt.ops import backend, seals
+from normopt.ops.seals import span
+from normopt.replay.effects import obstacle_in, takes_fast_path, written_places
 from normopt.replay.recording import Kernel, Op, Recording, Unplannable, arguments_of, map_arguments
-from normopt.replay.state import PLAIN, State
-from normopt.replay.views import Buffer, View, span
+from normopt.replay.views import Buffer, View
 
 aten = torch.ops.aten
 
@@ -31,16 +35,30 @@ _WHOLE = {
     torch.nn.functional.rms_norm: aten.rms_norm.default,
     torch.rms_norm: aten.rms_norm.default,
 }
-_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}  # they read a list's tensors past the dispatcher
+_WANTS_GRADIENT = attrgetter("requires_grad")
+_TOO_MUCH = "its code can reach too much Python data to watch"
 _SHAPE_ALONE = {"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
 _HARMLESS = METADATA | {"setitem", "is_inference", "storage_offset", "result_type", "itemsize", "is_same_size"}
 
 
 class Recorder:
-    """After an obstacle it lets the call finish untouched."""
+    """After an obstacle it lets the call finish untouched.
 
-    def __init__(self, state: State, spelt_out: Collection[Any], bakes_weights: bool) -> None:
-        self._state, self._spelt_out, self._bakes_weights = state, spelt_out, bakes_weights
+    `watch` gets all that the call reads, each thing before the call could have changed it.
+    """
+
+    def __init__(self, module: nn.Module, spelt_out: Collection[Any], bakes_weights: bool) -> None:
+        self.watch, self._spelt_out, self._bakes_weights = Watch(), spelt_out, bakes_weights
+        self._reader = Reader(self.watch)
+        try:
+            self._reader.read(module)
+        except (TooMuch, RecursionError):
+            raise Unplannable(_TOO_MUCH) from None
+        if any(isinstance(layer, torch.jit.ScriptModule) for layer in self._reader.modules):
+            raise Unplannable("a part of it is scripted")
+        if _is_hooked(self._reader.modules[1:], self.watch):
+            raise Unplannable("a layer has a hook")
+        self._in_list = False  # whether the running function was given computed values in a list
         self._variables: weakref.WeakKeyDictionary[Any, tuple[Buffer, int]] = weakref.WeakKeyDictionary()
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()  # the constants that this call has computed
         self._read: weakref.WeakSet[Any] = weakref.WeakSet()  # the constants that an Op holds
@@ -59,7 +77,7 @@ class Recorder:
                 int(x.storage_offset()) * x.itemsize,
             )
             self._inputs.append(self._view(x))
-        with _Functions(self), _Operators(self), backend.recorded_by(self._kernel), _profiled(self._event):
+        with _Functions(self), _Operators(self), backend.recorded_by(self._kernel), profiled(self._event):
             return call()
 
     def finish(self, output: Any) -> Recording:
@@ -75,9 +93,15 @@ class Recorder:
             self._refuse("it stores a tensor that it computes")
         if self._obstacle:
             raise Unplannable(self._obstacle)
-        self._state.seal()
+        if opaque := self._reader.opaque():
+            raise Unplannable(f"its code uses {opaque}")
+        if not self.watch.holds():
+            raise Unplannable("it changes an attribute, a global or a container")
+        weights = self.watch.tensors()
+        if torch.is_grad_enabled():
+            self.watch.add_probe(lambda: any(map(_WANTS_GRADIENT, weights)))
         held = arguments_of(Tensor, [outputs, *((op.args, op.keywords) for op in self._ops)])
-        made = {x.untyped_storage() for x in held} - {x.untyped_storage() for x in self._state.weights}
+        made = {x.untyped_storage() for x in held} - {x.untyped_storage() for x in weights}
         return Recording(self._inputs, self._ops, outputs, [x.stride() for x in results], _assembler(output), made)
 
     def _refuse(self, reason: str) -> None:
@@ -87,14 +111,20 @@ class Recorder:
         """Python calls this as each function starts and ends."""
         if event[0] != "c" or self._obstacle:
             return
-        if (trusted := self._codes.get(frame.f_code)) is None:
-            home = f"{frame.f_globals.get('__name__')}."
-            trusted = self._codes[frame.f_code] = home.startswith(("torch.", "normopt."))
-            if not trusted or home.startswith("torch.nn."):
-                try:
-                    self._state.add_code(frame.f_code, frame.f_globals)
-                except Exception as error:
-                    self._refuse(f"what its code reads cannot be watched ({error})")
+        try:
+            if (trusted := self._codes.get(frame.f_code)) is None:
+                home = f"{frame.f_globals.get('__name__')}."
+                trusted = self._codes[frame.f_code] = home.startswith(("torch.", "normopt."))
+                self._reader.add_frame(frame)
+            if event == "call" and (names := variable_read(frame)):
+                self._reader.add_codes({}, names)
+                self._reader.read(os.environ)
+        except (TooMuch, RecursionError):
+            return self._refuse(_TOO_MUCH)
+        except Exception as error:
+            return self._refuse(f"what its code reads cannot be watched ({error})")
+        if event == "call" and takes_fast_path(frame):
+            self._refuse("torch's own fast path for attention treats its mask in another way")
         if event == "c_call" and not trusted and not is_pure(function):
             self._refuse(f"it calls {function.__name__}(), which may have an effect or give something new")
 
@@ -121,7 +151,15 @@ class Recorder:
         if self._varies(x):
             return self._view(x)
         self._read.add(x.untyped_storage())
-        return x if self._is_outside(x) else x.detach()
+        if not self._is_outside(x):
+            return x.detach()
+        return seals.copy(x) if self._bakes_weights else x  # whose memory stays, whatever is done to the model's
+
+    def _watch(self, tensors: list[Tensor]) -> None:
+        """Not the views that the call makes of them. A CUDA graph reads its weights in place, whatever their values."""
+        for x in tensors:
+            if seals.is_plain(x) and self._is_outside(x) and x not in self._views:
+                self.watch.add_tensor(x, values=not seals.is_remote(x))
 
     def _admit(self, tensors: list[Tensor]) -> bool:
         for x in tensors:
@@ -136,34 +174,38 @@ class Recorder:
     def function(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Sees the ways in which values reach Python."""
         name = function_name(function)
-        if self._obstacle or name in METADATA:
+        if self._obstacle:
             return function(*args, **keywords)
-        with _profiled(None):
+        with profiled(None), torch._C._DisableTorchDispatch():
             if function in _WHOLE:
-                with torch._C._DisableTorchDispatch():
-                    return self.operator(_WHOLE[function], args, keywords, function)
+                return self.operator(_WHOLE[function], args, keywords, function)
             tensors = arguments_of(Tensor, (args, keywords))
-            if not self._admit(tensors):
-                return function(*args, **keywords)
-            varies = any(map(self._is_live, tensors))
-            outside = list(filter(self._is_outside, tensors))
-            if varies and name in _FROM_LISTS and any(isinstance(x, tuple | list) for x in args):
-                self._refuse(f"it hands computed values to {name}() in a list")
+            if self._inputs and (name in METADATA or self._admit(tensors)):
+                self._watch(tensors)
+            plain = name not in METADATA and not self._obstacle
+            varies = plain and any(map(self._is_live, tensors))
+            lists = [x for x in (*args, *keywords.values()) if isinstance(x, tuple | list)] if varies else []
+            self._in_list = any(map(self._is_live, arguments_of(Tensor, _as_data(name, lists))))
             if name in ("apply", "map", "map2") or function.__name__ == "__set__":
                 self._refuse("it changes a tensor past torch's operators")
         result = function(*args, **keywords)
-        with _profiled(None):
-            escapes = not arguments_of(Tensor, result) and name not in _HARMLESS
-            if escapes and varies:
+        with profiled(None):
+            self._in_list, results = False, arguments_of(Tensor, result)
+            if varies and not results and name not in _HARMLESS:
                 self._refuse(f"it reads computed values in Python, with {name}")
-            for x in outside:
-                self._state.add_tensor(x, escapes or name in _FROM_LISTS)
+            self._note_views(results, tensors)
         return result
+
+    def _note_views(self, results: list[Tensor], tensors: list[Tensor]) -> None:
+        for x in results:
+            if seals.is_plain(x) and self._is_outside(x) and all(x is not given for given in tensors):
+                sources = (given.untyped_storage() for given in tensors if seals.is_plain(given))
+                self._views.update([(x, None)] if any(x.untyped_storage() is found for found in sources) else [])
 
     def _kernel(self, kernel: Any, reference: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if kernel in self._spelt_out:
             return reference(*args)
-        with _profiled(None), _without_modes(), backend.recorded_by(None):
+        with profiled(None), _without_modes(), backend.recorded_by(None):
             return self.operator(Kernel(kernel, reference), args, {}, functools.partial(backend.run, kernel, reference))
 
     def operator(self, operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], run: Callable[..., Any]) -> Any:
@@ -171,11 +213,14 @@ class Recorder:
         if not self._admit(tensors):
             return run(*args, **keywords)
         name, written = getattr(operator, "_opname", ""), []
+        if name == "lift_fresh" and self._in_list:  # torch has read them past the dispatcher
+            self._refuse("it makes a tensor from a list of computed values")
         if name == "lift_fresh" and args[0].untyped_storage().resizable():  # not a NumPy array's memory
             self._made.add(args[0].untyped_storage())
+        self._watch(tensors)
         varies = any(map(self._is_live, tensors)) and name not in _SHAPE_ALONE
         if name:
-            self._obstacle = obstacle_in(operator, args, keywords, varies)
+            self._obstacle = self._obstacle or obstacle_in(operator, args, keywords, varies)
             if torch.Tag.inplace_view in operator.tags:
                 if self._is_outside(args[0]):
                     self._refuse("it reshapes a weight in place")
@@ -190,11 +235,7 @@ class Recorder:
             return result
         known = [x.untyped_storage() for x in tensors]
         new = [x for x in results if not any(x.untyped_storage() is storage for storage in known)]
-        for x in filter(self._is_outside, tensors):
-            self._state.add_tensor(x, not varies and (bool(new or written) or not results))
-            if x._base is not None and x not in self._views:
-                self._state.add_view(x)
-            self._views.update((view, None) for view in results if view is not x)
+        self._note_views(results, tensors)
         if not varies:
             self._made.update(x.untyped_storage() for x in new)
         elif not results:
@@ -226,6 +267,22 @@ class Recorder:
             self._ops.append(Op(aten.clone.default, (whole,), {}, [View.constant(whole)._replace(buffer=buffer)], []))
 
 
+def _as_data(name: str, lists: list[Any]) -> list[Any]:
+    """The parts of an index are no data, but a list among them is."""
+    if name not in ("getitem", "setitem"):
+        return lists
+    return [x for found in lists for x in (found if type(found) is tuple else [found]) if isinstance(x, tuple | list)]
+
+
+def _is_hooked(layers: list[nn.Module], watch: Watch) -> bool:
+    """Whether someone expects to be called from inside `forward`."""
+    tables = [table for layer in layers for table in (layer._forward_pre_hooks, layer._forward_hooks)]
+    tables += nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    for table in tables:
+        watch.add(table)
+    return any(hook not in (enter_layout, restore_layout) for table in tables for hook in table.values())
+
+
 def _assembler(output: Any) -> Callable[[list[Tensor]], Any]:
     if isinstance(output, Tensor):
         return lambda results: results[0]
@@ -236,18 +293,6 @@ def _assembler(output: Any) -> Callable[[list[Tensor]], Any]:
         return trees.map_tensors(lambda _: next(remaining), outline)
 
     return assemble
-
-
-class _profiled:
-    def __init__(self, listener: Callable[..., None] | None) -> None:
-        self._listener = listener
-
-    def __enter__(self) -> None:
-        self._before = sys.getprofile()
-        sys.setprofile(self._listener)
-
-    def __exit__(self, *_: Any) -> None:
-        sys.setprofile(self._before)
 
 
 @contextlib.contextmanager
@@ -284,7 +329,7 @@ class _Operators(OperatorMode):
         self._recorder = recorder
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _profiled(None), torch._C.DisableTorchFunction():
+        with profiled(None), torch._C.DisableTorchFunction():
             if _is_composite(func):  # which only inference mode leaves whole
                 with self:
                     return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))

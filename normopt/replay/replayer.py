@@ -1,11 +1,12 @@
 """Decide which calls get a plan, and whether a plan still stands for the model's code."""
 
+import contextlib
 import functools
 import sys
 import threading
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +14,12 @@ from torch import Tensor, nn
 from normopt import trees
 from normopt.errors import summary
 from normopt.graph.interceptor import without_collection
+from normopt.graph.watch import PLAIN, Watch
 from normopt.host.progress import log
 from normopt.kernels import Unsupported
 from normopt.ops import backend
 from normopt.replay.recorder import Recorder
 from normopt.replay.recording import Recording, Unplannable
-from normopt.replay.state import PLAIN, State, is_hooked
 
 # Planning costs as much as several calls, so a signature must come this often first.
 PLANNED_CALL = 3
@@ -68,12 +69,20 @@ class Signature:
     wait: int
     calls: int = 0  # since the last plan was made, lost or refused
     used: int = 0  # when last
-    ready: tuple[State, Plan] | None = None
+    ready: tuple[Watch, Plan] | None = None
     refusal: str | None = None
 
     def give_up(self, reason: str) -> None:
         self.wait = PLANNED_CALL if self.ready and self.calls >= _PAID_OFF else self.wait * _BACKOFF
         self.calls, self.ready, self.refusal = 0, None, reason
+
+
+class Call(NamedTuple):
+    module: nn.Module
+    given: tuple[tuple[Any, ...], dict[str, Any]]
+    tensors: list[Tensor]
+    signature: Signature
+    plan: Plan | None  # which stands for it now
 
 
 class Replayer:
@@ -103,44 +112,56 @@ class Replayer:
             tensors.append(x)
             return x.shape, x.stride(), x.dtype, x.device
         if kind in PLAIN:
-            return kind, x
+            return kind, repr(x) if kind is float else x  # which tells -0.0 from 0.0
         if kind is tuple or kind is list:
             return kind, *[self._describe(item, tensors) for item in x]
         if kind is dict:
-            return kind, *[(key, self._describe(item, tensors)) for key, item in x.items()]
+            return kind, *[self._describe(pair, tensors) for pair in x.items()]
         raise Unplannable
 
-    def serve(
-        self, module: nn.Module, method: str, call: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> Any:
-        """`call(*args, **keywords)`, which is that method of the module."""
+    def look_up(self, module: nn.Module, method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Call | None:
+        """None for a call that can have no plan."""
         tensors: list[Tensor] = []
         try:
-            arguments = self._describe((args, keywords), tensors)
+            arguments = self._describe(args, tensors), self._describe(keywords, tensors) if keywords else None
         except Unplannable:
-            tensors = []
+            return None
         if not tensors or not (setting := _setting()):
-            return call(*args, **keywords)
+            return None
         key = module, method, arguments, len(set(map(id, tensors))), setting, self._planner.setting(tensors[0])
         if (signature := self.signatures.get(key)) is None:
             if len(self.signatures) >= _MOST_SIGNATURES:
                 self.signatures = {key: kept for key, kept in list(self.signatures.items()) if kept.ready}
             signature = self.signatures[key] = Signature(self._wait)
-        signature.calls += 1
         signature.used = self._clock = self._clock + 1
-        if ready := signature.ready:
-            if ready[0].holds():
-                try:
-                    return ready[1](tensors)
-                except Unsupported:  # as when an int8 layer meets a NaN
-                    return call(*args, **keywords)
+        if (ready := signature.ready) and not ready[0].holds():
             signature.give_up("the model has been changed")
+            ready = None
+        signature.calls += bool(ready)
+        return Call(module, (args, keywords), tensors, signature, ready[1] if ready else None)
+
+    def serve(
+        self, module: nn.Module, method: str, call: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        """`call(*args, **keywords)`, which is that method of the module."""
+        found = self.look_up(module, method, args, keywords)
+        if found and found.plan:
+            with contextlib.suppress(Unsupported):  # as when an int8 layer meets a NaN
+                return found.plan(found.tensors)
+        return self.run(found, call, Watch) if found else call(*args, **keywords)
+
+    def run(self, found: Call, call: Callable[..., Any], premises: Callable[[], Watch]) -> Any:
+        """From Python, and record it if that is due. A plan then serves only while `premises` hold too."""
+        signature, (args, keywords) = found.signature, found.given
+        if found.plan:
+            return call(*args, **keywords)
+        signature.calls += 1
         is_due = signature.calls >= signature.wait and not sys.getprofile() and not self._is_put_off(signature)
         if not is_due or not self._planning.acquire(blocking=False):
             return call(*args, **keywords)
         try:
             with without_collection():  # a finalizer's effects would also count as the call's
-                return self._plan(signature, module, call, (args, keywords), tensors)
+                return self._plan(found, call, premises())
         finally:
             self._planning.release()
 
@@ -151,9 +172,9 @@ class Replayer:
             signature.refusal, self._told = reason, True
         return bool(reason)
 
-    def _plan(
-        self, signature: Signature, module: nn.Module, call: Callable[..., Any], given: Any, tensors: list[Tensor]
-    ) -> Any:
+    def _plan(self, found: Call, call: Callable[..., Any], premises: Watch) -> Any:
+        module, given, tensors, signature, _ = found
+
         def call_on(inputs: list[Tensor]) -> Any:
             remaining = iter(inputs)
             args, keywords = trees.map_tensors(lambda _: next(remaining), outline)
@@ -166,13 +187,10 @@ class Replayer:
         outline, before = trees.map_tensors(lambda x: x, given), self._describe(given, [])
         real_call = functools.partial(call, *given[0], **given[1])
         try:
-            state = State(backend.chosen_kernels(), module)
-            if is_hooked(state.modules):
-                raise Unplannable("a layer has a hook")
+            recorder = Recorder(module, self._planner.spelt_out, self._planner.bakes_weights)
         except Exception as error:
             refuse(error)
             return real_call()
-        recorder = Recorder(state, self._planner.spelt_out, self._planner.bakes_weights)
         try:
             output = recorder.run(real_call, tensors)
         except Exception as error:
@@ -190,7 +208,7 @@ class Replayer:
         except Exception as error:  # the call itself has succeeded
             refuse(error)
             return output
-        signature.calls, signature.ready, signature.refusal = 0, (state, plan), None
+        signature.calls, signature.ready, signature.refusal = 0, (Watch([premises, recorder.watch]), plan), None
         planned = sorted((kept for kept in list(self.signatures.values()) if kept.ready), key=lambda kept: kept.used)
         for oldest in planned[:-_MOST_PLANS]:
             oldest.give_up("other plans have taken its place")

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from normopt.ops.seals import span
+
 # The (size, stride) factors of one axis, outermost first. A reshape after a permutation makes several, where torch
 # would have to copy; an axis of size 1 has none.
 Axis = tuple[tuple[int, int], ...]
@@ -33,11 +35,6 @@ def merged(factors: Iterable[tuple[int, int]]) -> Axis:
         elif size != 1:
             axis.append((size, stride))
     return tuple(axis)
-
-
-def span(x: Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    return (1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))) * x.itemsize
 
 
 class View(NamedTuple):

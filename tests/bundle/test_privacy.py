@@ -1,6 +1,5 @@
 """A bundle is handed to others, so no file of it holds the user's data or a path of their machine."""
 
-import dataclasses
 import io
 import json
 import zipfile
@@ -13,7 +12,6 @@ from PIL import Image
 from toys import conv, images, net
 
 import normopt
-from normopt.conversion.saving import write_bundle
 from normopt.formats import FORMATS
 
 NET = """
@@ -173,8 +171,7 @@ def test_an_example_that_nothing_can_stand_in_for_is_stored_only_when_allowed(tm
     with pytest.raises(normopt.InputError, match=r"no made-up value for meta.*share_example=True"):
         result.save(tmp_path / "out", [])
     assert not list(tmp_path.iterdir())
-    options = dataclasses.replace(result._conversion.options, formats=[], share_example=True)
-    write_bundle(dataclasses.replace(result._conversion, options=options), tmp_path / "out", False)
+    result.save(tmp_path / "out", [], share_example=True)
     assert normopt.verify_bundle(tmp_path / "out", model).passed
 
 

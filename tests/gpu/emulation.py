@@ -6,7 +6,7 @@ import numpy
 import torch
 from torch.utils._pytree import tree_leaves
 
-from normopt.replay.views import span
+from normopt.ops.seals import span
 
 
 def _extent(x):

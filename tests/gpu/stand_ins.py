@@ -14,9 +14,8 @@ from torch.utils._pytree import tree_leaves
 from torchvision.models.resnet import BasicBlock
 from toys import BN, assert_same, chain, conv, images
 
-from normopt.graph import seals
 from normopt.host import launches, timing
-from normopt.ops import cudnn
+from normopt.ops import cudnn, seals
 from normopt.replay.cuda import CudaPlanner, capture
 from normopt.replay.recorder import OperatorMode
 from normopt.targets.cuda import device

@@ -14,7 +14,7 @@ import normopt
 from normopt.conversion import moving
 from normopt.conversion.pipeline import Result
 from normopt.formats import FORMATS
-from normopt.guards.entries import lifted
+from normopt.guards.entries import bare
 from normopt.targets.cuda import device
 
 NAMES = ["pt2", "torchscript"]
@@ -44,8 +44,7 @@ def converted_elsewhere(model, target):
     if ON_GPU:
         return normopt.convert(model.to(DEVICE), (images().to(DEVICE),), target, tune=False)
     result = normopt.convert(model, (images(),), target, tune=False)
-    with lifted(result.model):
-        return Result(moving.moved(result._conversion, elsewhere()))
+    return Result(moving.moved(result._conversion.with_model(bare(result.model)), elsewhere()))
 
 
 def test_the_files_follow_their_inputs(tmp_path):
@@ -76,8 +75,7 @@ def test_a_model_that_names_its_device_stays_there_with_a_notice():
     named = [DEVICE]
     result = converted_elsewhere(original(lambda self, x: self.stem(x) + torch.ones(12, device=named[0])), "onnx")
     named[0] = elsewhere()
-    with lifted(result.model):
-        kept = moving.on_cpu(result._conversion)
+    kept = moving.on_cpu(result._conversion)
     assert kept.candidate is result._conversion.candidate
     assert "does not run on the CPU" in kept.report.notices[-1] and kept.report.notices != result.report.notices
 

@@ -15,8 +15,8 @@ from torch import nn
 from toys import BN, assert_same, chain, conv, net
 
 import normopt
-from normopt.graph import seals
 from normopt.guards.entries import guards_in
+from normopt.ops import seals
 from normopt.replay.cpu import CpuPlanner
 from normopt.replay.cuda import planner
 from normopt.replay.recording import Op, Recording, Unplannable

@@ -161,10 +161,10 @@ def test_a_number_that_is_new_on_every_call_is_not_checked_for_ever(monkeypatch)
 
 
 def test_once_the_weights_are_others_a_call_that_breaks_a_fold_is_refused():
-    module = converted(net(OPTIONS["kwargs"][0], conv=conv(), bn=BN(8))).model
-    module.conv.weight.data *= 2
-    assert module(images(), other=1).shape == (2, 8, 12, 12)
-    with pytest.raises(normopt.CheckFailed, match=r"exclude=\['conv'\].*weights of conv have been changed"):
+    module, other = (converted(net(OPTIONS["kwargs"][0], conv=conv(), bn=BN(8))).model for _ in range(2))
+    module.load_state_dict(other.state_dict())
+    assert_same(other, module, images())
+    with pytest.raises(normopt.CheckFailed, match=r"exclude=\['conv'\].*another conversion's weights"):
         module(images(), raw=True)
 
 

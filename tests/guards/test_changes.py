@@ -91,23 +91,58 @@ def test_a_flag_that_is_set_back_is_fast_again(went_back):
         assert went_back() == raw
 
 
-def test_a_layer_that_took_a_fold_is_replaced():
+def _cut_down(layer):
+    new = nn.Linear(layer.in_features, 2)
+    new.load_state_dict({name: x[:2] for name, x in layer.state_dict().items()})
+    return new
+
+
+def _doubled(layer):
+    new = nn.Linear(layer.in_features, layer.out_features)
+    new.load_state_dict({name: x * 2 for name, x in layer.state_dict().items()})
+    return new
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: nn.Linear(1152, 7),
+        lambda _: nn.Linear(1152, 4),
+        copy.deepcopy,
+        lambda old: nn.Sequential(old, nn.Tanh()),
+    ],
+    ids=["new", "new and alike", "copy", "wrapper"],
+)
+def test_a_layer_that_took_a_fold_is_replaced(make):
     model = chain(conv(), nn.ReLU(), BN(8), nn.Flatten(), nn.Linear(1152, 4))
     module = converted(model).model
-    model[4] = module[4] = nn.Linear(1152, 7)
-    with pytest.warns(UserWarning, match="must not be made from its weights"):
-        assert_same(model, module, images())
-    module[4] = nn.Linear(1152, 4)  # which could as well have been made from the folded one
-    with pytest.warns(UserWarning, match="fold-bn has rewritten 4 to do a neighbour's work"):
-        module(images())
+    for each in (model, module):
+        torch.manual_seed(1)
+        each[4] = make(each[4])
+    assert_same(model, module, images())
 
 
-def test_training_mode_is_warned_of():
-    module = converted(chain(conv(), BN(8))).model.train()
-    with pytest.warns(UserWarning, match="converted for inference"):
+@pytest.mark.parametrize("make", [_cut_down, _doubled])
+def test_a_layer_that_is_made_from_folded_weights_is_refused(make):
+    model = chain(conv(), nn.ReLU(), BN(8), nn.Flatten(), nn.Linear(1152, 4))
+    module = converted(model).model
+    old, module[4] = module[4], make(module[4])
+    with pytest.raises(
+        normopt.CheckFailed, match=r"fold-bn has rewritten 4 to do a neighbour's work.*before converting"
+    ):
         module(images())
+    module[4] = old
+    assert_same(model, module, images())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("layers", [lambda: (conv(), BN(8)), lambda: (conv(), nn.ReLU(), BN(8), nn.ReLU())])
+def test_training_mode_runs_the_original_and_keeps_its_new_statistics(layers, dtype):
+    model, x = chain(*layers()), images().to(dtype)
+    module = converted(model, "cpu").model
     with warnings.catch_warnings(action="error"):
-        module.eval()(images())
+        for mode in (True, True, False):
+            torch.testing.assert_close(module.to(dtype).train(mode)(x), model.to(dtype).train(mode)(x))
 
 
 def test_a_conversion_for_training_trains_the_same_weights_on_the_way_back(went_back):
@@ -233,8 +268,9 @@ def test_gradients_reach_a_hook_on_a_folded_layer():
     module, found = just_converted(model).requires_grad_(), []
     for each in (model, module):
         each[0].register_forward_hook(lambda m, x, y: found.append(y))
-    with pytest.warns(UserWarning, match="get no gradients"):
-        torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), found[-1]) for each in (model, module)))
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), found[-1]) for each in (model, module)))
+    with pytest.raises(normopt.CheckFailed, match=r"gradients do not reach the rewritten weights.*train=True"):
+        module(x).sum().backward()
 
 
 def test_the_originals_weights_that_are_put_into_a_state_dict():
@@ -245,5 +281,6 @@ def test_the_originals_weights_that_are_put_into_a_state_dict():
     module.load_state_dict(state)
     assert_same(model, module, images())
     state["0.weight"] = state["0.weight"] + 1
-    with pytest.warns(UserWarning, match=r"0\.(bias|weight) has been changed since state_dict"):
-        module.load_state_dict(state)
+    module.load_state_dict(state)
+    with pytest.raises(normopt.CheckFailed, match=r"its `(bias|weight)` is not the original's"):
+        module(images())

@@ -69,6 +69,7 @@ def test_a_cache_that_only_the_original_has_filled_does_not_count_against_the_pl
     small = {"embed_dims": [8] * 4, "depths": [1] * 4, "num_heads": [1] * 4}
     options = Options(random_weights=True, input_shapes=[(2, 3, 32, 32)], model_args=small, tune=False)
     loaded = load_named("tiny_vit_5m_224", options)
+    loaded.module(*loaded.example)
     assert loaded.module.stages[1].blocks[0].attn.attention_bias_cache
     result = convert_loaded(loaded, options)
     assert result.report.passes[-1].matches and plans(warmed(result.model, loaded.example[0]))

@@ -1,5 +1,6 @@
 """Convolutions and linear layers for inference in float32, on a weight that is packed once."""
 
+from collections.abc import Hashable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from normopt.kernels import Unsupported
+from normopt.ops import seals
 from normopt.ops.native import memory
 from normopt.ops.native.guards import FLOAT32, activation_code, check_inference, residual_address
 
@@ -31,7 +33,6 @@ class Pack:
 
     def __init__(self, kernels: ModuleType, weight: Tensor, geometry: Geometry, key: tuple[Any, ...]) -> None:
         self.key = key
-        self.weight = weight.detach()  # so that its address, which is in the key, is not reused
         self.geometry = geometry
         self.calls: dict[tuple[int, ...], _Call] = {}
         self.linear = weight.dim() == 2
@@ -39,12 +40,13 @@ class Pack:
             raise Unsupported("the weight has the wrong shape")
         self.outputs, depth, *self.kernel = (*weight.shape, 1, 1)[:4]
         self.inputs = depth * geometry.groups
-        self._store(kernels, self.weight.movedim(1, -1).contiguous(), self._sizes(1, (1, 1), (1, 1), (0, 0)))
+        self.per_output = weight[0].numel()
+        self._store(kernels, weight.detach().movedim(1, -1).contiguous(), self._sizes(1, (1, 1), (1, 1), (0, 0)))
 
     def _store(self, kernels: ModuleType, source: Tensor, sizes: tuple[int, ...]) -> None:
         self.data = source.new_empty(kernels.packed_conv_size(sizes))
         self.address = self.data.data_ptr()
-        kernels.pack_conv_weight(sizes, source.data_ptr(), self.address, get_num_threads())
+        kernels.pack_conv_weight(sizes, seals.address(source), self.address, get_num_threads())
 
     def _sizes(self, batch: int, size: Any, out_size: Any, padding: Any) -> tuple[int, ...]:
         stride, _, dilation, groups = self.geometry
@@ -77,11 +79,17 @@ class Pack:
         return (size + 2 * padding[axis] - reach - 1) // stride[axis] + 1, padding[axis]
 
 
+def contents_of(weight: Tensor) -> Hashable:
+    """What a pack of it is kept under."""
+    if not (seals.is_plain(weight) and weight.is_cpu and weight.dtype is torch.float32 and weight.numel()):
+        raise Unsupported("a weight is not a plain float32 tensor on the CPU")
+    return seals.contents(weight)
+
+
 class Convolver:
     """Computes `act(conv2d(x) + residual)` for one layer, or `linear` if the weight has two dimensions.
 
-    It packs the weight at the first call, and again when torch's version counter or a few sampled values show a
-    change. So it may miss an edit through `.data` that leaves a part of the weight as it is.
+    It packs the weight at the first call, and again when that has other values.
     """
 
     def __init__(self, winograd: bool = False) -> None:
@@ -92,10 +100,7 @@ class Convolver:
         return Convolver, (self.winograd,)
 
     def pack(self, kernels: ModuleType, weight: Tensor, geometry: tuple[Any, ...]) -> Pack:
-        try:
-            key = kernels, kernels.fingerprint(weight), weight._version, geometry
-        except RuntimeError:
-            raise Unsupported("the weight was made in inference mode, where changes are not counted") from None
+        key = kernels, contents_of(weight), geometry
         pack = self._pack  # another thread may replace it
         if pack is None or pack.key != key:
             pack = self._pack = Pack(kernels, weight, Geometry(*geometry), key)

@@ -11,6 +11,7 @@ from torch import Tensor, get_num_threads
 
 from normopt.errors import choose
 from normopt.kernels import Unsupported
+from normopt.ops import seals
 from normopt.ops.backend import chosen_kernels
 from normopt.ops.native import memory
 from normopt.ops.native.convolution import Geometry, Pack
@@ -68,7 +69,7 @@ class NarrowPack(Pack):
 
     def _store(self, kernels: ModuleType, source: Tensor, sizes: tuple[int, ...]) -> None:
         codes = ELEMENTS.index(self.input_dtype), DOTS.index(self.dot)
-        self.address = kernels.pack_narrow_weight(sizes, *codes, source.data_ptr(), get_num_threads())
+        self.address = kernels.pack_narrow_weight(sizes, *codes, seals.address(source), get_num_threads())
         weakref.finalize(self, kernels.free_narrow_pack, self.address).atexit = False  # a daemon thread may be running
 
 
@@ -90,10 +91,6 @@ class NarrowConvolver:
         weight, bias, weight_scale, scale, zero_point, output_scale, output_zero_point, rounds = state
         if type(weight) is not Tensor or not weight.is_cpu or weight.dtype not in _CHOICES or not weight.numel():
             raise Unsupported("the weight is not a narrow one on the CPU")
-        if weight.is_inference():
-            raise Unsupported("the weight was made in inference mode, where changes are not counted")
-        if not weight.is_contiguous() and not weight.movedim(1, -1).is_contiguous():
-            raise Unsupported("the weight has gaps")
         if len({weight.dtype is torch.int8, *(x is not None for x in (weight_scale, scale, zero_point))}) > 1:
             raise Unsupported("the weight and the grids do not go together")
         if rounds and weight.dtype is not torch.bfloat16:
@@ -101,16 +98,8 @@ class NarrowConvolver:
         if bias is None:
             raise Unsupported("there is no bias")
         kernels.per_channel(FLOAT32, len(weight), bias, weight_scale)
-        address, dot = weight.data_ptr(), choose_dot(kernels, weight.dtype)
-        key = (
-            kernels,
-            dot,
-            address,
-            kernels.sample_bytes(address, weight.nbytes),
-            weight._version,
-            weight.shape,
-            geometry,
-        )
+        dot = choose_dot(kernels, weight.dtype)
+        key = kernels, dot, seals.contents(weight), geometry
         pack = self._pack  # another thread may replace it
         if pack is None or pack.key != key:
             pack = self._pack = NarrowPack(kernels, weight, Geometry(*geometry), key, dot)

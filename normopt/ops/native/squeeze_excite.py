@@ -5,6 +5,7 @@ from types import ModuleType
 from torch import Tensor, get_num_threads
 
 from normopt.kernels import Unsupported
+from normopt.ops import seals
 from normopt.ops.native import memory
 from normopt.ops.native.guards import FLOAT32, activation_code, check_inference, image, residual_address
 
@@ -24,11 +25,12 @@ def squeeze_excite(
     check_inference(x, residual, *weights)
     x_at, shape = image(kernels, x)
     batch, channels, height, width = shape
-    reduce_at, reduce_dtype, reduce_shape, _, _ = kernels.dense(weights[0])
-    expand_at, expand_dtype, expand_shape, _, _ = kernels.dense(weights[2])
-    if reduce_shape[1:] != (channels,) or expand_shape != reduce_shape[::-1] or reduce_dtype or expand_dtype:
+    matrices = weights[0], weights[2]  # not through `dense`, which would break their seals
+    if not all(seals.is_plain(w) and w.is_cpu and w.dtype is x.dtype and w.is_contiguous() for w in matrices):
+        raise Unsupported("the weights are not contiguous float32 matrices")
+    if weights[0].shape[1:] != (channels,) or weights[2].shape != weights[0].shape[::-1] or not weights[0].numel():
         raise Unsupported("the weights do not fit the input")
-    hidden = reduce_shape[0]
+    hidden, (reduce_at, expand_at) = len(weights[0]), map(seals.address, matrices)
     reduce_bias = kernels.per_channel(FLOAT32, hidden, weights[1])[1]
     expand_bias = kernels.per_channel(FLOAT32, channels, weights[3])[1]
     residual_at = 0 if residual is None else residual_address(kernels, residual, shape, True)

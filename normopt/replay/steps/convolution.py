@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 
 from normopt.ops.activations import ACTIVATIONS
-from normopt.ops.native.convolution import Convolver, Geometry, Pack
+from normopt.ops.native.convolution import Convolver, Geometry, Pack, contents_of
 from normopt.ops.native.guards import activation_code
 from normopt.replay.steps.attention import batched_product
 from normopt.replay.steps.base import Builder, Call, Memory, Step, as_vector, as_view, is_rows, lowers, pair, require
@@ -85,7 +85,7 @@ class Convolution(Layer):
 
     def call(self, memory: Memory) -> Call:
         pitches = [(view and view.pitch()) or 0 for view in (self.x, self.other, self.y)]
-        weights = self.pack.data[self.skipped * self.pack.weight[0].numel() :]
+        weights = self.pack.data[self.skipped * self.pack.per_output :]
         x, *tensors = map(memory.address, (self.x, weights, self.bias, self.other, self.y))
         rest = activation_code(self.act), self.winograd, memory.threads
         return memory.kernels.conv2d, ((*self.sizes, *pitches, self.join), x, bool(pitches[0]), *tensors, *rest)
@@ -120,9 +120,7 @@ def _shared_pack(kernels: ModuleType, weight: Any, geometry: Geometry) -> Pack:
     """For a weight that no layer has packed. The plans for other shapes use it too."""
     require(isinstance(weight, Tensor))
     as_view(weight)
-    if weight.is_inference() or not weight.is_contiguous():
-        return Pack(kernels, weight, geometry, ())
-    key = kernels, kernels.fingerprint(weight), weight._version, weight.shape, geometry
+    key = kernels, contents_of(weight), geometry
     return _packs.get(key) or _packs.setdefault(key, Pack(kernels, weight, geometry, key))
 
 

@@ -1,0 +1,128 @@
+"""A converted module is pickled as its original, with a record of plain data from which it is converted again.
+
+Stored pickles name `Pickled`, and hold records of every version up to `_VERSION`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normopt import trees
+from normopt.conversion.checks import Checks
+from normopt.conversion.options import Options
+from normopt.conversion.recipe import Recipe
+from normopt.conversion.rewrite import Rewritten, rewrite
+from normopt.errors import CheckFailed, InputError, summary
+from normopt.formats.numbers import Numbers
+from normopt.graph.calls import arguments, join, split
+from normopt.graph.modules import cast, duplicate, float_dtype, seeded, shell
+from normopt.guards.entries import guards_in
+from normopt.host.progress import log, quiet
+from normopt.models.loading import LoadedModel
+from normopt.ops.narrow import Grid
+from normopt.precision.sites import Narrow
+from normopt.report.records import Report
+from normopt.targets.base import Candidate
+from normopt.verification.arguments import without_unused
+from normopt.verification.compare import dtype_name
+from normopt.verification.tf32 import without_tf32
+
+_VERSION = 1
+_NUMBERS = ("weight", "weight_scale", "bias", "gain")
+
+
+def add_guards(rewritten: Rewritten, report: Report, checked: Candidate, narrow: Narrow | None) -> None:
+    """Like a bundle, a pickle holds a probe in place of the user's example."""
+    probes = {"example": checked.probes["example"]}
+    if not all(
+        isinstance(x, Tensor | int | float | None) for _, x in trees.leaves(arguments(probes["example"].inputs))
+    ):
+        probes = without_unused(checked.reference, probes, same_numbers=True)
+    layers = {
+        path: numbers and {name: getattr(numbers, name) for name in _NUMBERS} | {"input": tuple(numbers.input)}
+        for path, numbers in (narrow.scheme.items() if narrow else ())
+    }
+    origin = {
+        "version": _VERSION,
+        "recipe": rewritten.recipe.to_table(),
+        "target": report.target,
+        "train": report.train,
+        "example": None if probes["example"].copied else split(probes["example"].inputs),
+        "precision": narrow and {"name": narrow.precision, "layers": layers},
+    }
+    rewritten.add_guards(Pickled, origin)
+
+
+class Pickled(nn.Module):
+    """Stands in for the model while its parts are unpickled, and then turns into it."""
+
+    def __setstate__(self, stored: Any) -> None:
+        make, arguments, state, record = stored
+        if record["version"] > _VERSION:
+            raise InputError("This pickle is from a newer normopt. Upgrade normopt.")
+        blank = make(*arguments)
+        self.__dict__, self.__class__ = vars(blank), type(blank)
+        if state is not None:
+            self.__setstate__(state)
+        if not guards_in(self):  # as in a shallow copy, whose layers each have their guard
+            _convert_again(self, record)
+
+
+def _convert_again(model: nn.Module, record: dict[str, Any]) -> None:
+    """In place, as the same pickle may hold an optimiser of its parameters. If that fails, it stays the original."""
+    before = {module: shell(module) for module in model.modules()}
+    wanted = [(x, x.requires_grad) for x in model.parameters()]
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with quiet(), seeded(), torch.inference_mode(False):
+            _rewrite(model, record)
+    except Exception as error:
+        if record["state_dict"] is not None:
+            raise CheckFailed(f"The pickled model cannot be converted again here: {summary(error)}.") from error
+        for module, old in before.items():
+            module.__dict__, module.__class__ = vars(old), type(old)
+        log.warning(f"normopt: this model runs the original's layers, as converting it again fails: {summary(error)}.")
+    for module in model.modules():
+        module.training = modes.get(module, modes[model])
+    for x, requires_grad in wanted:
+        x.requires_grad_(requires_grad)
+
+
+@without_tf32()
+def _rewrite(model: nn.Module, record: dict[str, Any]) -> None:
+    if record["example"] is None:
+        raise InputError("it takes no made-up input, and a pickle does not hold your example")
+    dtype, first = float_dtype(model) or torch.float32, next(iter((*model.parameters(), *model.buffers())), None)
+    device = torch.device("cpu") if first is None else first.device
+    if record["restrided"]:
+        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    if record["uncast"] and dtype is not torch.float64:  # the folds were made before the cast
+        cast(model, record["dtype"])
+        for module, table, name, x in record["uncast"]:
+            holder = vars(module)[table] if table else vars(module)
+            holder[name] = nn.Parameter(x.to(device), False) if table == "_parameters" else x.to(device)
+    place: Callable[[Tensor], Tensor] = lambda x: x.to(device)  # noqa: E731
+    example = trees.fresh(trees.map_tensors(place, join(*record["example"])), float_dtype(model))
+    recipe, source = Recipe.from_table(record["recipe"], "stored", "the pickled recipe"), duplicate(model).eval()
+    rewritten = rewrite(source, example, recipe, dtype, into=model)
+    report = Report("", "", record["target"], record["recipe"], dtype_name(dtype), record["train"], [])
+    target = Options(target=record["target"], audit=False).make_target()
+    checks = Checks(LoadedModel(source, example, "", None, "", None), rewritten, report, recipe.tolerance)
+    checks.run(target)
+    if not report.passed:
+        raise CheckFailed(" ".join(report.failures()))
+    narrow = None
+    if precision := record["precision"]:
+        narrow = Narrow(precision["name"], {path: _numbers(stored) for path, stored in precision["layers"].items()})
+        rewritten.amend(narrow)
+    add_guards(rewritten, report, checks.candidate, narrow)
+    if record["state_dict"] is not None:
+        model.load_state_dict(record["state_dict"])
+
+
+def _numbers(stored: dict[str, Any] | None) -> Numbers | None:
+    if stored is None:
+        return None
+    return Numbers(input=Grid(*stored["input"]), **{name: stored[name] for name in _NUMBERS})

@@ -1,0 +1,170 @@
+"""Tell in microseconds that some objects and tensors are all as they were. Guards and plans both rest on this."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from normopt.ops import backend, seals
+
+PLAIN = (type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device)
+MISSING = object()
+_INLINE_AXES = 5  # torch keeps the sizes of a tensor with more in another place
+Span = tuple[int, int]  # an address, and a number of bytes
+
+
+class Watch:
+    """Each thing is compared with what it was when it was added."""
+
+    def __init__(self, parts: Iterable["Watch"] = ()) -> None:
+        self._objects: dict[Hashable, tuple[Any, list[Any]]] = {}  # the contents keep their addresses from being reused
+        self._tensors: dict[tuple[int, bool], tuple[Tensor, Hashable]] = {}
+        self._probes: dict[int, tuple[Callable[[], Any], Any]] = {}
+        self._glance: _Glance | None = None
+        for part in parts:
+            self._objects |= part._objects
+            self._tensors |= part._tensors
+            self._probes |= part._probes
+
+    def add(self, watched: Any) -> list[Any]:
+        """A dict or list by its items, a pair by that item or attribute, and anything else by its class."""
+        key = (id(watched[0]), watched[1]) if type(watched) is tuple else id(watched)
+        return self._objects.setdefault(key, (watched, _contents(watched)))[1]
+
+    def add_tensor(self, x: Tensor, values: bool = True) -> None:
+        if (id(x), values) not in self._tensors:
+            self._tensors[id(x), values] = x, _reading(x, values)
+
+    def add_probe(self, probe: Callable[[], Any]) -> Any:
+        return self._probes.setdefault(id(probe), (probe, probe()))[1]
+
+    def tensors(self) -> list[Tensor]:
+        return [x for x, _ in self._tensors.values()]
+
+    def holds(self) -> bool:
+        glance = self._glance
+        if not (glance and glance.holds()):
+            glance = self._look_closely()
+        try:
+            return bool(
+                glance
+                and all(_reading(x, values) == old for x, values, old in glance.unseen)
+                and all(probe() == old for probe, old in self._probes.values())
+            )
+        except (RuntimeError, ValueError):  # a probe finds other tensors or arrays
+            return False
+
+    def _look_closely(self) -> "_Glance | None":
+        """A value may have been replaced by an equal one, as `self.size = x.shape` does on each call."""
+        now = {key: (watched, _contents(watched)) for key, (watched, _) in self._objects.items()}
+        if not all(_all_alike(old, now[key][1]) for key, (_, old) in self._objects.items()):
+            return None
+        if not all(_reading(x, values) == old for (_, values), (x, old) in self._tensors.items()):
+            return None
+        tensors = [(x, values, old) for (_, values), (x, old) in self._tensors.items()]
+        self._glance = glance = _Glance(list(now.values()), tensors)
+        return glance
+
+
+def _reading(x: Tensor, values: bool) -> Hashable:
+    return seals.stamp(x) if values else seals.whereabouts(x)
+
+
+def _contents(watched: Any) -> list[Any]:
+    """What the kernels' `digest` looks at."""
+    if isinstance(watched, dict):
+        return [*dict.keys(watched), *dict.values(watched)]
+    if isinstance(watched, list):
+        return list.copy(watched)
+    if type(watched) is tuple:
+        holder, name = watched
+        try:
+            return [holder.get(name, MISSING) if isinstance(holder, dict) else getattr(holder, name, MISSING)]
+        except ValueError:  # an empty cell
+            return [MISSING]
+    return [type(watched)]
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    return _all_alike(a, b) if type(a) is tuple else type(a) in PLAIN and repr(a) == repr(b)
+
+
+def _all_alike(old: Any, new: Any) -> bool:
+    return len(old) == len(new) and (all(map(is_, old, new)) or all(map(_alike, old, new)))
+
+
+class _Glance:
+    """Digests of the objects' addresses, and of the memory in which torch describes the tensors.
+
+    Asking torch would take a microsecond for each tensor. If a digest differs, that only calls for a closer look.
+    """
+
+    def __init__(self, objects: list[tuple[Any, list[Any]]], tensors: list[tuple[Tensor, bool, Hashable]]) -> None:
+        self._kept, self._objects = objects, tuple(watched for watched, _ in objects)
+        self.unseen = []  # the tensors that have to be asked all the same
+        stages: tuple[list[Span], ...] = [], [], [], []  # each holds the addresses of the next
+        for x, values, old in tensors:
+            covered = not values or not seals.is_remote(x) or seals.is_sealed(x) if seals.is_plain(x) else False
+            unsealed = covered and values and not seals.is_sealed(x)
+            if covered and _layout() and x.dim() <= _INLINE_AXES and not (unsealed and seals.is_large(x)):
+                for stage, found in zip(stages, _records(x, _layout()), strict=False):
+                    stage.append(found)
+                stages[-1].extend([(seals.address(x), seals.span(x))] if unsealed else ())
+            else:
+                self.unseen.append((x, values, old))
+        tables = [np.array(stage, np.int64) for stage in stages if stage]
+        self._tables = [(table, table.ctypes.data, len(table)) for table in tables]
+        self._seals, kernels = seals.events["seals"], backend.installed_kernels()
+        self._digest = kernels and kernels.digest
+        self._expected = [self._digest(*call) for call in self._calls()] if self._digest else []
+
+    def _calls(self) -> list[tuple[Any, int, int]]:
+        return [(self._objects, 0, 0), *(((), address, count) for _, address, count in self._tables)]
+
+    def holds(self) -> bool:
+        digest = self._digest
+        if not digest or self._seals != seals.events["seals"]:
+            return False
+        return all(digest(*call) == expected for call, expected in zip(self._calls(), self._expected, strict=True))
+
+
+def _records(x: Any, layout: Any) -> list[Span]:
+    """The parts of the Python object, of its TensorImpl and of that one's StorageImpl that say what `x` is."""
+    starts = id(x), x._cdata, x.untyped_storage()._cdata
+    return [(start + offset, size) for start, (offset, size) in zip(starts, layout, strict=True)]
+
+
+@functools.cache
+def _layout() -> tuple[Span, ...] | None:
+    """Where those parts lie in this build of torch. It is found by their contents, and then put to the test."""
+
+    def offset(start: int, value: int) -> int:
+        return next(n for n in range(0, 256, 8) if ctypes.c_int64.from_address(start + n).value == value)
+
+    def seen(x: Tensor) -> list[bytes]:
+        return [ctypes.string_at(*record) for record in _records(x, layout)]
+
+    def notices(change: Callable[[Tensor], Any]) -> bool:
+        x = torch.zeros(3, 3, 3, 3, 3, device="cpu")[:2]
+        before = seals.seal(x, private=True) and seen(x)
+        x.data = change(x.data)
+        return bool(before) and before != seen(x)
+
+    with torch.inference_mode(False), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        x: Any = torch.empty(2, 3, 5, 7, 11, device="cpu")
+        try:
+            first, last = (offset(x._cdata, value) for value in (x.untyped_storage()._cdata, x.numel()))
+            memory = offset(x.untyped_storage()._cdata, x.data_ptr())
+            layout = (offset(id(x), x._cdata), 8), (first, last + 10 - first), (memory, 24)  # the dtype follows numel
+        except StopIteration:
+            return None
+        views = [lambda x: x.mT, lambda x: x[..., :2], lambda x: x.as_strided(x.shape, x.stride(), 1)]
+        changes = [*views, lambda x: x.view(torch.int32), Tensor.clone, Tensor.zero_]
+        return layout if all(map(notices, changes)) else None

@@ -1,0 +1,132 @@
+"""Tell exactly, and mostly without reading it, whether a tensor still holds the values that it did.
+
+A lazy clone makes a storage copy-on-write, and it stays so until anything asks for its memory in order to write: an
+operator, `.data`, NumPy, DLPack or a fused optimiser. That is a *seal*. A checksum is kept for as long as the seal is
+whole, and a tensor that cannot have one is read in full each time.
+"""
+
+import collections
+import ctypes
+import weakref
+import zlib
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normopt.ops import backend
+
+_torch: Any = torch
+storage_address = _torch._C._data_address  # `data_ptr` would break a seal
+is_sealed = getattr(_torch._C, "_is_cow_tensor", lambda x: False)
+
+_SMALL = 1 << 16  # bytes. Kernels take the address of such a vector on every call, and it is quick to read.
+_MOST_FALSE_ALARMS = 64  # for an operator that breaks a seal in order to read, which two threads may not do at once
+_notes: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()  # by storage, while sealed
+_false_alarms: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+events = collections.Counter[str]()  # counts the seals that are set, so that a new one cannot hide a write
+
+
+def is_remote(x: Tensor) -> bool:
+    """Whether reading it would make the caller wait for a device."""
+    return x.is_cuda
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether it has memory, which holds just what it appears to."""
+    dense = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not (x.is_nested or x.is_quantized)
+    return dense and (x.is_cpu or x.is_cuda) and not (x.is_neg() or x.is_conj() or _is_wrapper(x))
+
+
+def _is_wrapper(x: Tensor) -> bool:
+    return bool(torch._is_functional_tensor(x) or _torch._C._functorch.is_functorch_wrapped_tensor(x))
+
+
+def span(x: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if x.is_contiguous():
+        return x.nbytes
+    return (1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))) * x.itemsize
+
+
+def address(x: Tensor) -> int:
+    """Of its first element, for reading."""
+    return int(storage_address(x) + x.storage_offset() * x.itemsize)
+
+
+def seal(x: Tensor, private: bool = False) -> bool:
+    """False if something else holds the memory, and may have its address already; a `private` tensor's is known."""
+    if is_sealed(x):
+        return True
+    storage = x.untyped_storage()
+    _notes.pop(storage, None)
+    if private:
+        sealable = storage.resizable()  # not once NumPy has seen it
+    else:  # the two users of a storage are the tensor, and `storage`
+        sealable = _torch.Tensor._use_count(x) == 1 and _torch._C._storage_Use_Count(storage._cdata) <= 2
+    if not sealable or _false_alarms.get(storage, 0) >= _MOST_FALSE_ALARMS:
+        return False
+    try:
+        _torch._lazy_clone(x)  # dropped at once, so that the memory need not move
+    except (AttributeError, RuntimeError):  # this torch has none, or the memory is not torch's own
+        return False
+    events["seals"] += 1
+    return bool(is_sealed(x))
+
+
+def is_large(x: Tensor) -> bool:
+    return x.nbytes > _SMALL
+
+
+def checksum(x: Tensor) -> int:
+    """Of the memory of a plain tensor on the CPU."""
+    storage, part = x.untyped_storage(), (x.storage_offset() * x.itemsize, span(x))
+    known = _notes.get(storage, {}).get(part)
+    if known is not None and is_sealed(x):
+        return int(known)
+    if kernels := backend.installed_kernels():
+        table = (ctypes.c_int64 * 2)(address(x), part[1])
+        found = int(kernels.digest((), ctypes.addressof(table), 1))
+    else:
+        found = zlib.crc32((ctypes.c_char * part[1]).from_address(address(x)))
+    if found == known:
+        _false_alarms[storage] = _false_alarms.get(storage, 0) + 1
+    if is_sealed(x) or (is_large(x) and seal(x)):
+        _notes.setdefault(storage, {})[part] = found
+    else:
+        _notes.pop(storage, None)
+    return found
+
+
+def contents(x: Tensor) -> Hashable:
+    """Equal for two plain tensors on the CPU only if their values are."""
+    return checksum(x), x.shape, x.stride(), x.dtype
+
+
+def whereabouts(x: Tensor) -> Hashable:
+    """Where its elements lie, and what they are."""
+    return (address(x), x.shape, x.stride(), x.dtype) if is_plain(x) else (x.device, x.dtype)
+
+
+def stamp(x: Tensor) -> Hashable:
+    """Equal to an earlier one of the same tensor only if that is as it was. It never waits for a device."""
+    if is_plain(x) and not is_remote(x):
+        return whereabouts(x), checksum(x)
+    if is_plain(x) and seal(x):
+        return whereabouts(x), _notes.setdefault(x.untyped_storage(), {}).setdefault(None, object())
+    if x.device.type == "xla" and torch._is_functional_tensor(x):
+        return x.untyped_storage(), _torch._functionalize_mutation_counter(x), x._version
+    return object()
+
+
+def copy(x: Tensor, private: bool = False) -> Tensor:
+    """With the same strides. That of a sealed tensor takes no memory until one of the two is written to."""
+    with torch.inference_mode(False), torch.no_grad():
+        if not is_plain(x) or not x.numel():
+            return x.detach().clone()
+        if not is_remote(x) and (is_sealed(x) or ((private or is_large(x)) and seal(x, private))):
+            twin = _torch._lazy_clone(x)
+            _notes[twin.untyped_storage()] = dict(_notes.get(x.untyped_storage(), {}))
+            return twin  # type: ignore[no-any-return]
+        return x.as_strided([span(x) // x.itemsize], [1]).clone().as_strided(x.shape, x.stride())

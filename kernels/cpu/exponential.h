@@ -29,6 +29,12 @@ NORMOPT_INLINE Floats exp2(Floats x) {
                                                     0.00961843737f, 0.00133988237f, 0.000153532366f);
 }
 
+// Over all of float32, from the subnormal numbers, whose logarithm is still finite, to the largest.
+NORMOPT_INLINE Floats full_exp2(Floats x) {
+    const Floats shift = x > 64.0f ? broadcast(32.0f) : x < -64.0f ? broadcast(-32.0f) : Floats{};
+    return exp2(x - shift) * (x > 64.0f ? broadcast(0x1p32f) : x < -64.0f ? broadcast(0x1p-32f) : broadcast(1.0f));
+}
+
 template <int count, class... Higher>
 NORMOPT_INLINE void polynomials(Floats (&y)[count], const Floats (&x)[count], float constant, Higher... higher) {
     if constexpr (sizeof...(higher) == 0) {

@@ -128,6 +128,9 @@ void layer_norm(const float* x, float* y, Index rows, Index columns, Index x_pit
 
 void softmax(const float* x, float* y, Index rows, Index columns, Index x_pitch, Index y_pitch, int threads);
 
+// Sees x as [outer, terms, inner], and writes the sum or the `mean` of the terms.
+void reduce(const float* x, float* y, Index outer, Index terms, Index inner, bool mean, int threads);
+
 // A batch of matrices, which Python passes as a tuple. `offsets` is the address of an Index for each.
 struct Matrices {
     Index address, offsets, rows, columns, pitch, step;  // the step is from one column to the next
@@ -149,8 +152,10 @@ struct Taps {
 };
 
 // Any linear map on channels-last images that treats rows and columns separately: resizing, or average pooling.
+// Unless `divisors` is null, it holds a number for each pixel of a resulting image, by which that pixel is divided.
 void resample(const float* x, float* y, Index batch, Index height, Index width, Index channels, Index out_height,
-              Index out_width, Index x_pitch, Index y_pitch, Taps down, Taps across, int threads);
+              Index out_width, Index x_pitch, Index y_pitch, Taps down, Taps across, const float* divisors,
+              int threads);
 
 // Gives the system the memory that is kept for later results.
 void release_memory();

@@ -153,6 +153,7 @@ PyMethodDef methods[] = {
     bind<pointwise>("pointwise"),
     bind<layer_norm>("layer_norm"),
     bind<softmax>("softmax"),
+    bind<reduce>("reduce"),
     bind<matmul>("matmul"),
     bind<attention>("attention"),
     bind<resample>("resample"),

@@ -64,7 +64,7 @@ void perform(const Index* instruction, const Plane* planes, Plane y, Index rows,
         case Operation::sqrt:
             return on([](Floats x) { return square_root(x); }, 1);
         case Operation::exp:
-            return on([](Floats x) { return exp2(x * kLog2E); }, 1);
+            return on([](Floats x) { return full_exp2(x * kLog2E); }, 1);
         case Operation::sigmoid:
             return on([](Floats x) { return 1.0f / (1.0f + exp2(x * -kLog2E)); }, 1);
         case Operation::tanh:

@@ -1,4 +1,4 @@
-// Adaptive average pooling. Both directions gather, so each element has one writer and nothing needs an atomic.
+// Adaptive average pooling, and sums. Both directions gather, so each element has one writer and needs no atomic.
 #include <algorithm>
 
 #include "aligned_floats.h"
@@ -41,6 +41,9 @@ struct Pooling {
 
     Index elements() const { return images * channels * (height * width + out_height * out_width); }
 
+    // A mean is a quotient, as a product with the reciprocal would miss a whole number.
+    Index divisor(Index area) const { return averages ? area : 1; }
+
     // Averages `count` channels of a window that starts at x.
     void small_window(const T* x, Index tall, Index wide, Index count, T* y) const {
         const T* pixels[kFloatTerms];
@@ -48,7 +51,7 @@ struct Pooling {
             for (Index w = 0; w < wide; ++w) pixels[h * wide + w] = x + (h * width + w) * channels;
         }
         const Index next_window = wide * channels;
-        const float inverse_area = 1.0f / (tall * wide);
+        const float terms = divisor(tall * wide);
         with_count<1, 2, 4>(tall * wide, [&](auto area) NORMOPT_INLINE_LAMBDA {
             for_vectors(count, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
                 Floats sum{};
@@ -56,7 +59,7 @@ struct Pooling {
                     if (area >= 4) prefetch(pixels[i], c + next_window);
                     sum += load(pixels[i] + c, lanes);
                 }
-                store(y + c, sum * inverse_area, lanes);
+                store(y + c, sum / terms, lanes);
             });
         });
     }
@@ -66,7 +69,7 @@ struct Pooling {
         constexpr Index kPixels = 8;
         alignas(64) double sums[kMaxChannels];
         const Index pitch = channels;
-        const double inverse_area = 1.0 / (tall * wide);
+        const double terms = divisor(tall * wide);
         if (wide == width) wide *= tall, tall = 1;
         std::fill_n(sums, round_up(count, kLanes), 0.0);
         for (Index h = 0; h < tall; ++h) {
@@ -83,7 +86,7 @@ struct Pooling {
             }
         }
         alignas(64) float means[kMaxChannels];
-        for (Index c = 0; c < count; ++c) means[c] = sums[c] * inverse_area;
+        for (Index c = 0; c < count; ++c) means[c] = sums[c] / terms;
         convert(means, y, count);
     }
 
@@ -134,7 +137,7 @@ struct Pooling {
                 const Span span = rows[row % out_height];
                 const T* from = x + (row / out_height * height + span.begin) * width;
                 if (out_width == 1) {
-                    store_one(y + row, sum_of_run(from, span.size() * width) / (span.size() * width));
+                    store_one(y + row, sum_of_run(from, span.size() * width) / divisor(span.size() * width));
                     continue;
                 }
                 for_vectors(width, [&](Index w, auto lanes) {
@@ -145,11 +148,15 @@ struct Pooling {
                 for (Index w = 0; w < out_width; ++w) {
                     double sum = 0;
                     for (Index i = columns[w].begin; i < columns[w].end; ++i) sum += sums[i];
-                    means[w] = sum / (span.size() * columns[w].size());
+                    means[w] = sum / divisor(span.size() * columns[w].size());
                 }
                 convert(means.data(), y + row * out_width, out_width);
             }
         });
+    }
+
+    void forward(const T* x, T* y, int threads) const {
+        channels == 1 ? forward_planar(x, y, threads) : forward_channels_last(x, y, threads);
     }
 
     // Adds up, for one input row, the rows of grad_y that read it, each element divided by its window's area.
@@ -218,6 +225,7 @@ struct Pooling {
 
     const Index images, height, width, channels, out_height, out_width;
     const std::vector<Span> rows, columns;
+    bool averages = true;
 };
 
 }  // namespace
@@ -226,13 +234,15 @@ void adaptive_avg_pool(DType dtype, const void* x, void* y, Index images, Index 
                        Index out_height, Index out_width, int threads) {
     with_type(dtype, [&](auto type) {
         using T = decltype(type);
-        const Pooling<T> pooling(images, height, width, channels, out_height, out_width);
-        if (channels == 1) {
-            pooling.forward_planar(static_cast<const T*>(x), static_cast<T*>(y), threads);
-        } else {
-            pooling.forward_channels_last(static_cast<const T*>(x), static_cast<T*>(y), threads);
-        }
+        Pooling<T>(images, height, width, channels, out_height, out_width)
+            .forward(static_cast<const T*>(x), static_cast<T*>(y), threads);
     });
+}
+
+void reduce(const float* x, float* y, Index outer, Index terms, Index inner, bool mean, int threads) {
+    Pooling<float> pooling(outer, 1, terms, inner, 1, 1);
+    pooling.averages = mean;
+    pooling.forward(x, y, threads);
 }
 
 void adaptive_avg_pool_backward(DType dtype, const void* grad_y, void* grad_x, Index images, Index height, Index width,

@@ -5,16 +5,17 @@
 namespace normopt {
 namespace {
 
-// y = the weighted sum of the runs of `count` values that position `at` reads, which lie `pitch` apart.
-NORMOPT_INLINE void mix(const Taps& taps, Index at, const float* x, Index pitch, float* y, Index count) {
+// y = the weighted sum of the runs of `count` values that position `at` reads, which lie `pitch` apart, over `divisor`.
+NORMOPT_INLINE void mix(const Taps& taps, Index at, const float* x, Index pitch, float* y, Index count,
+                        float divisor = 1) {
     const Index* span = reinterpret_cast<const Index*>(taps.spans) + 2 * at;
     const float* weights = reinterpret_cast<const float*>(taps.weights) + at * taps.most;
     x += span[0] * pitch;
     with_count<1, 2, 3>(span[1], [&](auto reads) NORMOPT_INLINE_LAMBDA {
         for_vectors(count, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
-            Floats sum{};
+            Floats sum = broadcast(-0.0f);  // which keeps the sign of a zero that is only copied
             for (Index i = 0; i < reads; ++i) sum += load(x + i * pitch + c, lanes) * weights[i];
-            store(y + c, sum, lanes);
+            store(y + c, divisor == 1 ? sum : sum / divisor, lanes);
         });
     });
 }
@@ -22,7 +23,8 @@ NORMOPT_INLINE void mix(const Taps& taps, Index at, const float* x, Index pitch,
 }  // namespace
 
 void resample(const float* x, float* y, Index batch, Index height, Index width, Index channels, Index out_height,
-              Index out_width, Index x_pitch, Index y_pitch, Taps down, Taps across, int threads) {
+              Index out_width, Index x_pitch, Index y_pitch, Taps down, Taps across, const float* divisors,
+              int threads) {
     const Index elements = batch * channels * (height * width + out_height * out_width);
     parallel_for(batch * out_height, elements, threads, [=](Index begin, Index end) {
         const Buffer mixed(width * channels);
@@ -34,7 +36,8 @@ void resample(const float* x, float* y, Index batch, Index height, Index width, 
                     width * channels / runs);
             }
             for (Index pixel = 0; pixel < out_width; ++pixel) {
-                mix(across, pixel, mixed.data(), channels, y + (line * out_width + pixel) * y_pitch, channels);
+                const float divisor = divisors ? divisors[line % out_height * out_width + pixel] : 1;
+                mix(across, pixel, mixed.data(), channels, y + (line * out_width + pixel) * y_pitch, channels, divisor);
             }
         }
     });

@@ -64,7 +64,7 @@ def _apply(a, b, c, NAME: tl.constexpr):
     elif NAME == "mul":
         y = a * b
     elif NAME == "div":
-        y = a / b
+        y = tl.div_rn(*tl.broadcast(a, b))  # `/` is approximate, and may put 49 / 49 under 1
     elif NAME == "mul_add":
         y = a * b + c
     elif NAME == "at_least":
@@ -156,4 +156,5 @@ def pointwise(epilogue: Epilogue) -> None:
     per_thread = 8 if epilogue.rows * epilogue.columns <= SMALL else 16
     widest = 32 if transposes and epilogue.rows > 16 else 256 if epilogue.rows > 16 else 2048
     programs, *blocks = blocks_for(epilogue.rows, epilogue.columns, per_thread, widest)
-    launch(pointwise_tiles, programs, 4, *epilogue, *blocks)
+    # torch rounds a product before it adds to it, and so finds that 10 * 0.1 - 1 is 0.
+    launch(pointwise_tiles, programs, 4, *epilogue, *blocks, enable_fp_fusion=False)

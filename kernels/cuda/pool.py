@@ -58,7 +58,8 @@ def pool_windows(
         position = start + tl.arange(0, BW)[None, :, None]
         down, across = position // WIDEST, position % WIDEST
         sums += load(corner + (down * W + across).to(tl.int64) * stride, mask & (down < height) & (across < width))
-    store(y + offsets, tl.sum(sums, 1, keep_dims=True) / (height * width), mask)
+    total, area = tl.broadcast(tl.sum(sums, 1, keep_dims=True), (height * width).to(tl.float32))
+    store(y + offsets, tl.div_rn(total, area), mask)
 
 
 @triton.jit(do_not_specialize=["images", "channels"])

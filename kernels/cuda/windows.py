@@ -101,7 +101,8 @@ def window_strips(
         result, row, live_rows = results[n], line * out_width + first + n, live_strips & (first + n < out_width)
         if KIND == "mean" or KIND == "padded mean":
             tall = _covered(top, window_height, height, pad_y, KIND)
-            result /= tall * _covered(left + n * STRIDE_X, WINDOW_WIDTH, width, pad_x, KIND)
+            area = tall * _covered(left + n * STRIDE_X, WINDOW_WIDTH, width, pad_x, KIND)
+            result = tl.div_rn(*tl.broadcast(result, area.to(tl.float32)))
         finish(result, row, channel, live_rows, live, tensors, sizes, down, across, numbers, FORMULA, ALIGNS)
 
 

@@ -116,7 +116,7 @@ EVERY_KERNEL = {
     "standardize_weight": (torch.bfloat16, lambda empty: ops.standardize_weight(empty(1536, 768))),
     "pooling": (torch.float16, lambda empty: pooling(empty, NHWC, 32)),
     "renorm": (torch.float32, lambda empty: ops.renorm(empty(8, 1 << 20), 2, 0, 1)),
-    "formula": (torch.float16, lambda empty: cuda.pointwise(epilogue(empty, 50000, 72, "mul 1 2,tanh 3"))),
+    "formula": (torch.float16, lambda empty: cuda.pointwise(epilogue(empty, 50000, 72, "mul 1 2,tanh 3,div 4 1"))),
     "convolution": (torch.float16, lambda empty: convolution(empty, 72, 24, 3)),
     "max pooling": (torch.bfloat16, lambda empty: windows(empty, "max", cuda.Strip(1, 8))),
     "layer norm": (

@@ -200,12 +200,26 @@ def test_max_pooling_keeps_a_nan():
 
 def test_squeeze_and_excite():
     def block(x, weight):
+        x = F.conv2d(x, weight)
         return x * F.conv2d(x.mean((2, 3), keepdim=True), weight).sigmoid(), F.adaptive_avg_pool2d(
             x.contiguous(), 1
         ).flatten(1)
 
     steps = steps_of(block, random(2, 16, 5, 5, last=True), weights=[random(16, 16, 1, 1, last=True)])
-    assert steps == [f"{kind} by Triton" for kind in ("GlobalPool", "Convolution", "Pointwise", "GlobalPool")]
+    kinds = "Convolution", "GlobalPool", "Convolution", "Pointwise", "GlobalPool"
+    assert steps == [f"{kind} by Triton" for kind in kinds]
+
+
+def test_masks_are_counted_exactly():
+    def count(x):
+        return x.mean((2, 3)), x.sum((2, 3)), F.avg_pool2d(x, 7), (x + 48) / (x + 48), F.hardsigmoid(x * 6 - 3)
+
+    x = random(2, 16, 14, 14, last=True)
+    masks = torch.empty_like(x).copy_(x > -2)
+    masks[:, ::2, :7], masks[:, ::2, 7:] = 1, 0
+    for ours, theirs, wide in zip(plan_of(count, x)([masks]), count(masks), count(masks.double()), strict=True):
+        exact = theirs.double() == wide
+        assert exact.any() and torch.equal(ours[exact], theirs[exact])
 
 
 @pytest.mark.parametrize(("dtype", "columns"), [(torch.float32, 37), (HALF, 96), (BRAIN, 1100)], ids=str)

@@ -135,7 +135,12 @@ RESAMPLINGS = {
 @settings(few, max_examples=8)
 @given(widths, st.integers(3, 12), st.integers(3, 9), small, flags)
 def test_resampling(name, channels, height, width, n, last):
-    steps = steps_of(lambda x: RESAMPLINGS[name](x, n), random(2, channels, height, width, last=last))
+    def resample(x):
+        layer = F.conv2d(x, gains.to(x.dtype), groups=channels) if name.startswith("bi") else x
+        return RESAMPLINGS[name](layer, n)
+
+    gains = torch.rand(channels, 1, 1, 1)  # a plan leaves it to torch to interpolate what no layer has computed
+    steps = steps_of(resample, random(2, channels, height, width, last=last))
     assert {"Resample", "MaxPool"} & set(steps) and "Callback" not in steps
 
 

@@ -28,7 +28,7 @@ from normopt.replay.rewrites.concatenations import share_concatenations
 from normopt.replay.rewrites.copies import drop_unused, remove_copies
 from normopt.replay.rewrites.formulas import fuse_formulas
 from normopt.replay.steps import layout, pointwise
-from normopt.replay.steps.base import LOWERINGS, Step, lowers, pair, require
+from normopt.replay.steps.base import LOWERINGS, Step, follows_a_layer, lowers, pair, require
 from normopt.replay.steps.pointwise import Formula, Pointwise
 from normopt.replay.views import View, relocate
 
@@ -129,6 +129,7 @@ def _average_pool(
 def _mean(builder: _CudaLowering, outputs: list[View], x: View, dim: Any = None, *_: Any, **__: Any) -> None:
     require(len(x.shape) == 4 and sorted(axis % 4 for axis in dim or ()) == [2, 3])
     images, y, before = builder.view(x).moved_last(1), builder.view(outputs[0]), builder.steps[-1]
+    require(follows_a_layer(builder, x))  # the kernel sums deviations from a pivot, which is not exact on a mask
     # A model's features leave channels_last just before its head. The copy back cancels that one.
     require(
         images.is_contiguous() or (isinstance(before, Pointwise) and before.is_copy and before.y.buffer is x.buffer)

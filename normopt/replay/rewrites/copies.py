@@ -4,13 +4,16 @@ from collections.abc import Iterable
 
 from normopt.replay.graph import Graph
 from normopt.replay.steps.base import Step
+from normopt.replay.steps.callback import Callback
 from normopt.replay.steps.pointwise import Pointwise
 from normopt.replay.views import View, relocate
 
 
 def drop_unused(graph: Graph) -> None:
     for step in reversed(graph.steps()[1:-1]):
-        if not any(graph.readers[view.buffer] for view in step.writes):
+        if not any(graph.readers[view.buffer] for view in step.writes) and not (
+            isinstance(step, Callback) and step.may_raise
+        ):
             graph.replace(step)
 
 

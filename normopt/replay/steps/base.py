@@ -33,6 +33,7 @@ class Builder(Protocol):
     """What a lowering adds its steps to."""
 
     kernels: ModuleType
+    steps: list["Step"]
 
     def view(self, x: View | Tensor) -> View:
         """Raises Unsupported for one that the pointwise kernel does not take."""
@@ -58,6 +59,11 @@ class Step:
     needs: ClassVar[dict[str, Callable[[View], bool]]] = {}
     overwrites: ClassVar[tuple[str, ...]] = ()  # the fields whose very memory `y` may be
     tolerance: ClassVar[float] = 1e-4  # see `replayer.Plan`
+
+    @property
+    def mixes(self) -> bool:
+        """Whether it is a layer with weights, after which the last bits are not torch's anyway."""
+        return any(getattr(self, name, None) is not None for name in ("pack", "weight"))
 
     @functools.cached_property
     def reads(self) -> list[View]:
@@ -113,6 +119,17 @@ def lowers(*keys: Any, table: dict[Any, Callable[..., None]] = LOWERINGS) -> Cal
 def require(condition: object) -> None:
     if not condition:
         raise Unsupported("the kernel does not take these arguments")
+
+
+def follows_a_layer(builder: Builder, x: View) -> bool:
+    """Whether it holds activations. If not, it may be a mask or a map of labels, whose every bit can count."""
+    sources = {x.buffer}
+    for step in reversed(builder.steps):
+        if any(view.buffer in sources for view in step.writes):
+            if step.mixes:
+                return True
+            sources.update(view.buffer for view in step.reads if view.dtype.is_floating_point)
+    return False
 
 
 def as_view(x: View | Tensor) -> View:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from normopt.kernels import Unsupported
 from normopt.ops import backend
 from normopt.replay.recording import Kernel, Op, arguments_of, map_arguments
 from normopt.replay.steps.base import Memory, Step
@@ -42,6 +44,15 @@ class Callback(Step):
         return None
 
     @property
+    def mixes(self) -> bool:
+        return isinstance(function := self.op.function, Kernel) or function._opname in ("convolution", "addmm")
+
+    @property
+    def may_raise(self) -> bool:
+        """For some values, as for an index out of range or a division of integers by zero."""
+        return any(view.dtype in (torch.int32, torch.int64) for view in self.reads)
+
+    @property
     def function(self) -> Callable[..., Any]:
         function = self.op.function
         return functools.partial(backend.run, *function) if isinstance(function, Kernel) else function
@@ -52,7 +63,11 @@ class Callback(Step):
         places = [None if view.buffer in changed else memory.tensor(view) for view in self.op.outputs]
 
         def run() -> None:
-            for place, result in zip(places, arguments_of(Tensor, function(*args, **keywords)), strict=True):
+            try:
+                results = function(*args, **keywords)
+            except Exception as error:  # as for an index out of range, which the model's code may catch
+                raise Unsupported("an operator raises for these values") from error
+            for place, result in zip(places, arguments_of(Tensor, results), strict=True):
                 if place is not None:
                     place.copy_(result)
 

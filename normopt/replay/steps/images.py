@@ -20,6 +20,7 @@ from normopt.replay.steps.base import (
     Step,
     as_pixels,
     as_vector,
+    follows_a_layer,
     is_rows,
     lowers,
     pair,
@@ -49,12 +50,14 @@ class Resample(Step):
     x: View
     y: View
     taps: tuple[tuple[Tensor, Tensor], ...]  # for each axis, the spans and weights of a `Taps` of kernels/cpu/kernels.h
+    divisors: Tensor | None  # for each pixel of the result
 
     def call(self, memory: Memory) -> Call:
         x, y = self.x, self.y
         taps = [(memory.address(spans), memory.address(weights), weights.shape[1]) for spans, weights in self.taps]
         sizes = *x.shape, *y.shape[1:3], x.pitch(), y.pitch()
-        return memory.kernels.resample, (memory.address(x), memory.address(y), *sizes, *taps, memory.threads)
+        rest = memory.address(self.divisors), memory.threads
+        return memory.kernels.resample, (memory.address(x), memory.address(y), *sizes, *taps, *rest)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,17 +142,22 @@ _SEPARABLE: dict[str, Callable[..., Callable[[int], tuple[Any, ...]]]] = {
 
 def _resample(name: str, builder: Builder, outputs: list[View], x: View, *args: Any) -> None:
     """Reads the weights off torch's own operator, so that they follow its every convention."""
-    x, y, arguments, taps = as_pixels(x), as_pixels(outputs[0]), _SEPARABLE[name](*args), []
+    x, y, arguments, taps, counts = as_pixels(x), as_pixels(outputs[0]), _SEPARABLE[name](*args), [], []
+    # torch's order of operations depends on the sizes and the layout, and decides a mask's pixels at a threshold.
+    require(_SEPARABLE[name] is not _resized or follows_a_layer(builder, x))
     for axis, size in enumerate(x.shape[1:3]):
         impulses = torch.eye(size, dtype=torch.float32, device="cpu")[None, :, :, None]
         matrix = getattr(torch.ops.aten, name).default(impulses, *arguments(axis))[0, :, :, 0].T
         require(len(matrix) == y.shape[1 + axis])
         read = (matrix != 0).byte()
+        if "avg_pool" in name:  # a sum and a quotient, where weights of a third would not add up to one
+            counts.append(matrix.amax(1).reciprocal().round())
+            matrix = read.float()
         first = read.argmax(1)
         count = size - read.flip(1).argmax(1) - first
         places = (first[:, None] + torch.arange(int(count.max()), device="cpu")).clamp(max=size - 1)
         taps.append((torch.stack([first, count], 1), matrix.gather(1, places).contiguous()))
-    builder.add(Resample(x, y, tuple(taps)))
+    builder.add(Resample(x, y, tuple(taps), torch.outer(*counts) if counts else None))
 
 
 LOWERINGS |= {name: functools.partial(_resample, name) for name in _SEPARABLE}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from normopt.replay.steps.base import Builder, lowers, require
-from normopt.replay.steps.pointwise import Pointwise
+from normopt.replay.steps.pointwise import Pointwise, number
 from normopt.replay.views import View
 
 MOVES = "cat", "stack", "roll", "constant_pad_nd"
@@ -49,6 +49,6 @@ def _pad(builder: Builder, outputs: list[View], x: View, pad: Sequence[int], val
     for dim, (before, after) in zip(itertools.count(-1, -1), zip(pad[::2], pad[1::2], strict=True)):
         for start, size in ((0, before), (before + x.shape[dim], after)):
             if size:
-                builder.add(Pointwise(float(value), inside.narrowed(dim, start, size)))
+                builder.add(Pointwise(number(value), inside.narrowed(dim, start, size)))
         inside = inside.narrowed(dim, before, x.shape[dim])
     builder.add(Pointwise(builder.view(x), inside))

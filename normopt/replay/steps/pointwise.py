@@ -1,6 +1,7 @@
 """Arithmetic, activations and copies, as formulas that one kernel evaluates."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -103,6 +104,17 @@ def _times(x: Formula, factor: float) -> Formula:
     return x if factor == 1 else ("mul", x, factor)
 
 
+def _plus(a: Formula, b: Formula, alpha: float) -> Formula:
+    """Rounded once, as torch does it."""
+    return ("add", a, b) if alpha == 1 else ("sub", a, b) if alpha == -1 else ("mul_add", b, alpha, a)
+
+
+def number(x: float) -> float:
+    """Formulas that compare equal are taken for one, and -0.0 equals 0.0."""
+    require(x or math.copysign(1, x) > 0)
+    return float(x)
+
+
 def _clamp(x: View, min: float | None = None, max: float | None = None) -> Formula:
     require(all(bound is None or (isinstance(bound, float) and bound == bound) for bound in (min, max)))
     if min == 0 and max in (None, 6):
@@ -134,9 +146,9 @@ FORMULAS: dict[str, Callable[..., Formula]] = {
     "hardsigmoid": lambda x: ("div", ("relu6", ("add", x, 3.0)), 6.0),
     "leaky_relu": lambda x, slope=0.01: ("mul_add", ("at_most", x, 0.0), slope, ("relu", x)),
     "_prelu_kernel": lambda x, slope: ("mul_add", ("at_most", x, 0.0), slope, ("relu", x)),
-    "add": lambda a, b, alpha=1: ("add", a, _times(b, alpha)),
-    "sub": lambda a, b, alpha=1: ("sub", a, _times(b, alpha)),
-    "rsub": lambda a, b, alpha=1: ("sub", b, _times(a, alpha)),
+    "add": lambda a, b, alpha=1: _plus(a, b, alpha),
+    "sub": lambda a, b, alpha=1: _plus(a, b, -alpha),
+    "rsub": lambda a, b, alpha=1: _plus(b, a, -alpha),
     "mul": lambda a, b: ("mul", a, b),
     "div": _divide,
     "addcmul": lambda x, a, b, value=1: ("mul_add", _times(a, value), b, x),
@@ -159,7 +171,7 @@ def _lower(name: str, builder: Builder, outputs: list[View], *args: Any, **keywo
         x = builder.operand(x) if isinstance(x, Tensor) else x
         if isinstance(x, View | Tensor):
             return builder.view(x).expanded(y.shape)
-        return float(x) if isinstance(x, int | float) else x
+        return number(x) if isinstance(x, int | float) else x
 
     step = Pointwise(FORMULAS[name](*map(operand, args), **{key: operand(x) for key, x in keywords.items()}), y)
     require(all(view == y or view.buffer is not y.buffer for view in step.reads))

@@ -1,6 +1,7 @@
-"""Norms, softmax and means."""
+"""Norms, softmax, sums and means."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,6 @@ from normopt.ops import native
 from normopt.ops.activations import ACTIVATIONS
 from normopt.ops.native.guards import FLOAT32, activation_code, check_eps
 from normopt.replay.steps.base import Builder, Call, Memory, Step, as_vector, as_view, is_rows, lowers, require
-from normopt.replay.steps.pointwise import Pointwise
 from normopt.replay.views import View
 
 
@@ -73,17 +73,23 @@ class GroupNorm(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Mean(Step):
+class Sum(Step):
     needs: ClassVar = {"x": View.is_contiguous, "y": View.is_contiguous}
 
     x: View
     y: View
-    inner: int  # the elements after the axes that it averages
+    inner: int  # the elements after the axes that it adds along
+    mean: bool
 
     def call(self, memory: Memory) -> Call:
-        sizes = self.y.elements // self.inner, 1, self.x.elements // self.y.elements, self.inner, 1, 1
-        addresses = memory.address(self.x), memory.address(self.y)
-        return memory.kernels.adaptive_avg_pool, (FLOAT32, *addresses, *sizes, memory.threads)
+        sizes = self.y.elements // self.inner, self.x.elements // self.y.elements, self.inner
+        return memory.kernels.reduce, (
+            memory.address(self.x),
+            memory.address(self.y),
+            *sizes,
+            self.mean,
+            memory.threads,
+        )
 
 
 @lowers("_softmax")
@@ -129,9 +135,14 @@ def _group_norm(builder: Builder, outputs: list[View], x: View, weight: Any, bia
     _group_norm_act(builder, outputs, None, x, sizes[-2], weight, bias, sizes[-1], None)
 
 
-@lowers("mean")
-def _mean(
-    builder: Builder, outputs: list[View], x: View, dim: Sequence[int] | None = None, keepdim: bool = False, **_: Any
+def _reduce(
+    mean: bool,
+    builder: Builder,
+    outputs: list[View],
+    x: View,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    **_: Any,
 ) -> None:
     x, y, rank = as_view(x), as_view(outputs[0]), len(x.shape)
     require(rank)
@@ -143,13 +154,8 @@ def _mean(
     last = max((n for n, axis in enumerate(order) if axis in reduced and x.shape[axis] > 1), default=0)
     outer, inner = ([axis for axis in part if axis in kept] for part in (order[:last], order[last:]))
     x, y = x.permuted(*outer, *[a for a in order if a in reduced], *inner), y.permuted(*map(places.get, outer + inner))  # type: ignore[arg-type]
-    builder.add(Mean(x, y, math.prod(y.shape[len(outer) :])))
+    builder.add(Sum(x, y, math.prod(y.shape[len(outer) :]), mean))
 
 
-@lowers("sum")
-def _sum(builder: Builder, outputs: list[View], x: View, *args: Any, **keywords: Any) -> None:
-    y = as_view(outputs[0])
-    require(y.covers())
-    mean = y._replace(buffer=dataclasses.replace(y.buffer))
-    _mean(builder, [mean], x, *args, **keywords)
-    builder.add(Pointwise(("mul", mean, float(x.elements // y.elements)), y))
+lowers("sum")(functools.partial(_reduce, False))
+lowers("mean")(functools.partial(_reduce, True))

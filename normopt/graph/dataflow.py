@@ -68,6 +68,8 @@ class Value:
         self.memory = memory
         self.constant = constant  # depends on parameters and buffers alone
         self.producer = producer
+        self.earlier: Value | None = None  # the same tensor before it was written
+        self.shows_layout = False  # code asks for its strides, or could do something else that depends on them
         self.readers: list[Op] = []
         self.inspectors: list[Frame] = []  # the calls that ask a constant for its shape, dtype or device
         self.data: Tensor | None = None  # kept for a constant that meets an activation
@@ -109,6 +111,7 @@ class Op:
     time: int
     outputs: list[Value] = field(default_factory=list)
     position: int = -1  # among the frame's steps; -1 for an op on constants alone
+    result: Any = None  # with Values for tensors; `outputs` also has what it only writes, as `y[0] = 1` does
 
     def arg(self, index: int, name: str, default: Any = None) -> Any:
         return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
@@ -116,6 +119,10 @@ class Op:
     @property
     def activations(self) -> list[Value]:
         return [value for value in self.inputs if not value.constant]
+
+    @property
+    def writes(self) -> bool:
+        return any(value.earlier and value.producer is self for value in self.outputs)
 
     @property
     def slot(self) -> Slot:
@@ -169,7 +176,7 @@ class Frame:
 
     def route(self) -> list[Any]:
         """The steps as a list that is equal for two calls that took the same path."""
-        return [step.name if isinstance(step, Op) else step.module for step in self.steps]
+        return [step.name + "_" * step.writes if isinstance(step, Op) else step.module for step in self.steps]
 
     def values(self) -> Iterator[Value]:
         """Every value that this call's own code holds."""
@@ -190,6 +197,7 @@ class Trace:
     state: dict[int, list[Value]] = field(default_factory=dict)  # by id() of each parameter or buffer that was used
     attributes: dict[nn.Module, list[Value]] = field(default_factory=dict)  # plain tensor attributes
     written: set[nn.Module] = field(default_factory=set)  # the modules of which a plain attribute was changed
+    inputs: list[Value] = field(default_factory=list)  # as the call leaves them
     outputs: list[Value] = field(default_factory=list)
 
 

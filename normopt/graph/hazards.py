@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
-from normopt.graph import code, reach
+from normopt.graph import code, kinds, reach
 from normopt.graph.dataflow import Cause, Exposure, Frame
 
 # Children that people call on their own, as in `model.features(x)`.
@@ -49,7 +49,9 @@ class Hazards:
             weights_read = opened and frame.at_stake.other & {*module._parameters, *module._buffers}
             (self.frozen if weights_read else self.pinned).setdefault(module, cause)
             values += [value for call in self._calls.get(module, ()) for value in call.inputs + call.outputs]
+        shows_layout = frame.at_stake.called & kinds.STRIDED or frame.at_stake.near_writes & kinds.RESHAPES
         for value in values:
+            value.shows_layout |= bool(shows_layout)
             value.expose(Exposure(f"may be read on another path: {cause.text}", cause=cause))
 
     def _protect_types(self, module: nn.Module) -> None:

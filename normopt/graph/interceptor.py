@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -17,14 +18,22 @@ from normopt import trees
 from normopt.graph import code, kinds, reach
 from normopt.graph.calls import invoke
 from normopt.graph.dataflow import HOOKED, RETURNED, Exposure, Frame, Home, Memory, Op, Trace, Value, values_in
+from normopt.graph.flow import flow_of
 from normopt.graph.modules import stored_tensors, user_hooks
 from normopt.graph.sketch import Sketch
 from normopt.graph.state import unchanged
 from normopt.ops import seals
 
+_MACHINERY = "torch.", "normopt.graph.", "normopt.guards."
+
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def _age(tensor: Tensor, value: Value) -> tuple[int, int]:
+    """Changes with each write. The version misses one through `.data`, which the memory's record has."""
+    return _version(tensor), 0 if value.constant or not value.memory.writes else value.memory.writes[-1]
 
 
 def _address(tensor: Tensor) -> int:
@@ -83,12 +92,14 @@ class Interceptor(TorchFunctionMode):
         self._evolving = evolving  # stored tensors that are no constants
         self.trace = Trace()
         self.frame = self.trace.caller = Frame(model, None, method="caller")
-        # By id(): the tensor, which may have died and left its id to another; its Value; and its version then.
-        self._known: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
+        # By id(): the tensor, which may have died and left its id to another; its Value; and `_age` then.
+        self._known: dict[int, tuple[weakref.ref[Tensor], Value, tuple[int, int]]] = {}
         self._homes = {id(tensor): home for home, tensor in stored_tensors(model).items()}
         self._state = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         self._time = 0
         self._busy = False
+        self._entered: list[FrameType] = []  # the Python frames in which the running module calls began
+        self._attempts: set[tuple[Frame, CodeType, int]] = set()  # the places in a `try` that have been noted
 
     def follow(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
         """Record the ops of `function(*inputs)`, which calls the model or some of its modules. Returns its result."""
@@ -107,7 +118,7 @@ class Interceptor(TorchFunctionMode):
         with unchanged(self.model), without_collection():
             output = self.follow(function, inputs)
             self.trace.outputs = self.frame.outputs = self._expose(output, RETURNED)
-            self._expose(inputs, Exposure("belongs to the caller"))
+            self.trace.inputs = self._expose(inputs, Exposure("belongs to the caller"))
             del output, inputs
             if self._survivors():
                 gc.collect(0)  # all that the call made is in the youngest generation; a large heap takes seconds
@@ -129,7 +140,7 @@ class Interceptor(TorchFunctionMode):
         return [value for value in values if not value.constant]
 
     def _bind(self, tensor: Tensor, value: Value) -> Value:
-        self._known[id(tensor)] = weakref.ref(tensor), value, _version(tensor)
+        self._known[id(tensor)] = weakref.ref(tensor), value, _age(tensor, value)
         if id(tensor) in self._state:
             self.trace.state.setdefault(id(tensor), []).append(value)
         return value
@@ -142,11 +153,13 @@ class Interceptor(TorchFunctionMode):
             value.home = home
             value.statistic = value.home is not None and value.home[1].endswith(("running_var", "running_mean"))
             return self._bind(tensor, value)
-        _, value, version = known
-        if version == _version(tensor):
+        _, value, age = known
+        if age == _age(tensor, value):
             return value
         value.memory.escape = "is changed in place through another view of it"
-        return self._bind(tensor, Value(tensor, value.memory, constant=False))
+        changed = Value(tensor, value.memory, constant=False)
+        changed.earlier = value
+        return self._bind(tensor, changed)
 
     def _expose(self, tree: Any, reason: Exposure) -> list[Value]:
         values = [self._value(tensor) for tensor in trees.tensors(tree)]
@@ -215,9 +228,18 @@ class Interceptor(TorchFunctionMode):
                 frame = Frame(module, parent, *trees.map_tensors(self._value, (args, kwargs)))
                 frame.inputs = [self._value(tensor) for tensor in trees.tensors((args, kwargs))]
             self.frame = frame
+            self._entered.append(sys._getframe())
             try:
                 output = forward(*args, **kwargs)
+            except Exception:
+                if frame.steps or frame.branch:  # a caller may go on
+                    frame.branch = frame.branch or "raises an exception"
+                    self.trace.frames.append(frame)
+                    parent.steps.append(frame)
+                parent.reads_sizes |= frame.reads_sizes
+                raise
             finally:
+                self._entered.pop()
                 self.frame = parent
             with torch._C.DisableTorchFunction():
                 frame.outputs = [self._value(tensor) for tensor in trees.tensors(output)]
@@ -255,9 +277,16 @@ class Interceptor(TorchFunctionMode):
             tensors = trees.tensors((args, kwargs))
             versions = [_version(tensor) for tensor in tensors]
             recorded = trees.map_tensors(self._value, (tuple(args), kwargs))
-            sketched = self._sketch and not all(value.constant for value in values_in(recorded))
-            run = functools.partial(self._sketch.call, function) if self._sketch and sketched else function
-            result = _call_directly(run, args, kwargs, tensors)
+            varies = not all(value.constant for value in values_in(recorded))
+            if varies and name not in kinds.METADATA:
+                self._note_handlers()
+            run = functools.partial(self._sketch.call, function) if self._sketch and varies else function
+            try:
+                result = _call_directly(run, args, kwargs, tensors)
+            except Exception:
+                if varies:  # other data may get further
+                    self._branch(decides=False)
+                raise
             made = trees.tensors(result)
             if name in kinds.METADATA and not made:
                 for value in values_in(recorded)[:1]:
@@ -270,12 +299,16 @@ class Interceptor(TorchFunctionMode):
                 for tensor in written:
                     self._bind(tensor, self._known[id(tensor)][1])
                 written = []
+            if name == "hidden":  # its versions are counted only once it has returned
+                given = zip(function._schema.arguments, args, strict=False)
+                written = trees.tensors([x for formal, x in given if formal.alias_info and formal.alias_info.is_write])
             if name == "set":  # `tensor.data = ...` leaves the version alone
                 written = tensors[:1] if len(tensors) == 2 else []
             if tensors or made:
                 self._time += 1
                 op = Op(name, function, recorded[0], recorded[1], values_in(recorded), self.frame, self._time)
                 self._connect(op, tensors, made, written)
+                op.result = self._described(result)
             return result
         finally:
             self._busy = False
@@ -305,6 +338,7 @@ class Interceptor(TorchFunctionMode):
             value.ragged = ragged and not constant
             if id(tensor) in changed:
                 value.memory.writes.append(op.time)
+                value.earlier = next(old for x, old in zip(tensors, op.inputs, strict=False) if x is tensor)
             op.outputs.append(self._bind(tensor, value))
         if not constant:
             op.position = len(self.frame.steps)
@@ -322,21 +356,60 @@ class Interceptor(TorchFunctionMode):
             value.inspectors.append(self.frame)
         elif name in kinds.SIZES:
             self.frame.reads_sizes = True
+            value.shows_layout |= name in kinds.STRIDES
             if value.ragged:
                 self._branch(decides=False)
 
+    # Other paths
+
+    def _stack(self) -> Iterator[tuple[Frame, FrameType]]:
+        """The model's running Python frames, from the inside out, each with the call that it is a part of."""
+        frame, running = self.frame, sys._getframe(1)
+        while running.f_back and running.f_code is not Interceptor.follow.__code__:
+            home = running.f_globals.get("__name__", "")
+            if running in self._entered:
+                frame = frame.parent or frame
+            elif running.f_code.co_name == "forward" or not home.startswith(_MACHINERY):
+                yield frame, running
+            running = running.f_back
+
     def _branch(self, cause: str | None = None, *, decides: bool) -> None:
         """Note that the running call chooses a path by tensor values, and what the other paths could get hold of."""
-        frame, running = self.frame, code.caller()
-        frame.branch = frame.branch or cause or f"branches on tensor values ({code.line_of(running)})"
-        stack: list[FrameType] = []
-        while running.f_back and running.f_globals.get("__name__") != __name__:
-            stack.append(running)
-            running = running.f_back
-        for running in stack:
-            mentions = reach.at_stake(running, decides and running is stack[0])
-            if mentions is None:
+        stack = list(self._stack())
+        cause = cause or f"branches on tensor values ({code.line_of(code.caller())})"
+        # Any of those paths may raise, and so the choice reaches as far as the last caller that could catch that.
+        reached = max((n for n, (_, running) in enumerate(stack) if _catches(running, False)), default=0)
+        calls = {self.frame, *(frame for frame, _ in stack[: reached + 1])}
+        self.frame.branch = self.frame.branch or cause
+        for n, (frame, running) in enumerate(stack):
+            if frame not in calls or not self._fork(frame, running, cause, decides and not n, n < reached):
                 return
-            frame.at_stake |= reach.followed(type(frame.module), mentions, running.f_globals)
+
+    def _note_handlers(self) -> None:
+        """An op may raise for some data or some size. Where that is caught, the handler is another path."""
+        catcher = None
+        for frame, running in self._stack():
+            place = frame, running.f_code, running.f_lasti
+            if _catches(running, True):
+                catcher, frame.reads_sizes = frame, True
+            if frame is catcher and place not in self._attempts:
+                self._attempts.add(place)
+                self._fork(frame, running, f"catches exceptions ({code.line_of(running)})", False, True)
+
+    def _fork(self, frame: Frame, running: FrameType, cause: str, decides: bool, is_caught: bool) -> bool:
+        """Returns whether there is another path on which the call returns."""
+        if (mentions := reach.at_stake(running, decides, is_caught)) is None:
+            return False
+        frame.branch = frame.branch or cause
+        mentions |= reach.through_variables(frame.module, running, mentions)
+        frame.at_stake |= reach.followed(type(frame.module), mentions, running.f_globals)
         own = set(frame.values())
         frame.held += [value for tensor, value, _ in self._known.values() if value in own and tensor() is not None]
+        return True
+
+
+def _catches(running: FrameType, of_operator: bool) -> bool:
+    if not running.f_code.co_exceptiontable or running.f_globals.get("__name__", "").startswith(("torch.", "normopt.")):
+        return False
+    flow = flow_of(running.f_code)
+    return flow.catches(flow.place(running.f_lasti), of_operator)

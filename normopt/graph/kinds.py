@@ -6,7 +6,14 @@ import torch
 
 from normopt.graph.dataflow import Op
 
-SIZES = {"size", "shape", "numel", "nelement", "len", "stride", "is_contiguous"}
+STRIDES = {"stride", "is_contiguous"}
+SIZES = STRIDES | {"size", "shape", "numel", "nelement", "len"}
+# These see where the elements lie in memory.
+STRIDED = STRIDES | {
+    "as_strided", "as_strided_scatter", "storage_offset", "dim_order", "storage", "untyped_storage", "data_ptr",
+}  # fmt: skip
+# These give a view in one layout, and a copy in another. A `view` is handed a copy, where it would fail.
+RESHAPES = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "view", "view_as", "view_as_complex"}
 DEVICE = {"device", "is_cuda", "is_cpu", "is_meta", "get_device"}
 METADATA = SIZES | DEVICE | {
     "dim", "ndim", "ndimension", "dtype", "layout", "requires_grad", "grad_fn", "is_leaf", "is_nested", "is_sparse",

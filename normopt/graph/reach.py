@@ -5,12 +5,15 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from types import CodeType, FrameType, FunctionType
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, fields
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+
+from normopt.graph.flow import Flow, flow_of
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _ANY_CHILD = {"children", "named_children", "_modules", "getattr", "vars", "__dict__"}
@@ -23,11 +26,11 @@ class Mentions:
     other: frozenset[str] = frozenset()  # attributes, globals and strings
     strings: frozenset[str] = frozenset()
     classes: frozenset[tuple[str, str]] = frozenset()  # `isinstance` or `type`, with the names used beside it
+    variables: frozenset[str] = frozenset()  # the local ones that a running frame may still use
+    near_writes: frozenset[str] = frozenset()  # see `Flow.near_writes`
 
     def __or__(self, more: "Mentions") -> "Mentions":
-        return Mentions(
-            self.called | more.called, self.other | more.other, self.strings | more.strings, self.classes | more.classes
-        )
+        return Mentions(*(getattr(self, field.name) | getattr(more, field.name) for field in fields(self)))
 
     @functools.cached_property
     def names(self) -> frozenset[str]:
@@ -51,13 +54,17 @@ def _mentions(instructions: Iterable[dis.Instruction]) -> Mentions:
     return Mentions(frozenset(called), frozenset(other | strings), frozenset(strings), classes) | nested
 
 
+def _at(flow: Flow, places: Collection[int]) -> Mentions:
+    return _mentions(flow.steps[n] for n in places) | Mentions(near_writes=frozenset(flow.near_writes(places)))
+
+
 @functools.lru_cache(maxsize=4096)
 def in_function(function: FunctionType) -> Mentions:
     """What one function names itself, or in the functions that it closes over."""
     inner = inspect.unwrap(function)
     inner = inner if isinstance(inner, FunctionType) else function
-    codes = [f.__code__ for f in (inner, *_closed_over(inner))]
-    return _mentions(itertools.chain.from_iterable(map(dis.get_instructions, codes)))
+    flows = [Flow(f.__code__) for f in (inner, *_closed_over(inner))]
+    return functools.reduce(operator.or_, (_at(flow, range(len(flow.steps))) for flow in flows))
 
 
 def _closed_over(function: FunctionType) -> Iterator[FunctionType]:
@@ -123,38 +130,21 @@ def _held(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield from ((name, item) for item in attribute if isinstance(item, nn.Module))
 
 
-def _onward(steps: list[dis.Instruction], start: int) -> set[int]:
-    """The places in `steps` that can run from `start` on, unless something raises."""
-    places = {step.offset: place for place, step in enumerate(steps)}
-    found, pending = set(), [start]
-    while pending:
-        if (place := pending.pop()) not in found and place < len(steps):
-            found.add(place)
-            step = steps[place]
-            pending += [places[step.argval]] if step.opcode in dis.hasjrel else []
-            pending += (
-                [] if step.opname.startswith(("RETURN_", "RAISE_", "RERAISE", "JUMP_F", "JUMP_B")) else [place + 1]
-            )
-    return found
-
-
-def at_stake(frame: FrameType, decides: bool) -> Mentions | None:
+def at_stake(frame: FrameType, decides: bool, is_caught: bool = False) -> Mentions | None:
     """What the code names that a decision in a running frame can affect. None if it only decides whether to raise.
 
-    If the frame `decides` in a plain `if`, that is the two arms. Otherwise it is all that can still run.
+    `is_caught` says that a caller may catch what it raises.
     """
-    steps = list(dis.get_instructions(frame.f_code))
-    place = max(n for n, step in enumerate(steps) if step.offset <= frame.f_lasti)
-    place += steps[place].opname == "TO_BOOL"
-    ahead = _onward(steps, place)
-    if decides and steps[place].opname.startswith("POP_JUMP"):
-        target = next(n for n, step in enumerate(steps) if step.offset == steps[place].argval)
-        arms = _onward(steps, place + 1), _onward(steps, target)
-        if not all(any(steps[n].opname.startswith("RETURN_") for n in arm) for arm in arms):
-            return None
-        if not any(steps[n].opcode in dis.hasjrel for n in arms[0] & arms[1]):  # a later test may read what an arm set
-            ahead = arms[0] ^ arms[1]
-    start = place  # a callee is named before its arguments are worked out
-    while start and steps[start - 1].opname[:5] not in ("STORE", "POP_T", "RESUM") and place in ahead:
-        start -= 1
-    return _mentions(steps[n] for n in ahead.union(range(start, place)))
+    flow = flow_of(frame.f_code)
+    if (places := flow.affected(flow.place(frame.f_lasti), decides, is_caught)) is None:
+        return None
+    return _at(flow, places) | Mentions(variables=frozenset(flow.variables(places)))
+
+
+def through_variables(module: nn.Module, frame: FrameType, mentions: Mentions) -> Mentions:
+    """The inner modules that these local variables already hold, as after `for layer in self.layers`."""
+    values = [x for name, x in frame.f_locals.items() if name in mentions.variables]
+    held = [item for x in values for item in (x if type(x) in (list, tuple) else [x])]
+    owners = {id(x.__self__ if isinstance(x, MethodType) else x) for x in held}
+    paths = [path for path, inner in module.named_modules() if id(inner) in owners]
+    return Mentions(other=frozenset(name for path in paths if path for name in path.split(".")))

@@ -1,0 +1,153 @@
+"""Where a function's bytecode can go from one instruction on, by jumps and through exception handlers."""
+
+import bisect
+import dis
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from types import CodeType
+
+_ENDS = ("RETURN_", "RAISE_", "RERAISE", "JUMP_F", "JUMP_B")
+_PASSED_OVER = ("TO_BOOL", "EXTENDED_ARG")
+# Context managers that never swallow an exception. Any other may, as `contextlib.suppress` does.
+_TRANSPARENT = {
+    "no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast", "maybe_autocast", "record_function",
+    "sdpa_kernel", "nullcontext", "catch_warnings",
+}  # fmt: skip
+# An operator does not raise these for one tensor and not for another.
+_OF_THE_CODE = {"AttributeError", "ImportError", "KeyError", "ModuleNotFoundError", "StopIteration", "TypeError"}
+
+
+class Flow:
+    """A *place* is an index into `steps`."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.steps = list(dis.get_instructions(code))
+        self._offsets = [step.offset for step in self.steps]
+        self._handlers = {
+            place: self.place(entry.target)
+            for entry in dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+            for place in range(self.place(entry.start), self.place(entry.end - 1) + 1)
+        }
+        self._catches: dict[tuple[int, bool], bool] = {}
+
+    def place(self, offset: int) -> int:
+        return bisect.bisect_right(self._offsets, offset) - 1
+
+    def _operand(self, place: int) -> list[dis.Instruction]:
+        """The steps that work out the top of the stack as `place` finds it."""
+        start, items = place, 0
+        while start and items < 1:
+            step = self.steps[start := start - 1]
+            items += dis.stack_effect(step.opcode, step.arg, jump=False)
+        return self.steps[start:place]
+
+    def variables(self, places: Iterable[int]) -> set[str]:
+        """The local variables that these places use. From Python 3.13 on, one instruction may take two."""
+        used = [step.argval for n in places if (step := self.steps[n]).opcode in (*dis.haslocal, *dis.hasfree)]
+        return {name for names in used for name in (names if isinstance(names, tuple) else [names])}
+
+    def near_writes(self, places: Iterable[int]) -> set[str]:
+        """The names in what these places write to: `flatten`, for `y.flatten(1)[0] = 0`.
+
+        Also those in the lines that set such a variable, and in the other expressions that start with it.
+        """
+        if not (targets := {_start(self.steps[n]) for n in places if _may_write(self.steps[n])}):
+            return set()
+        starting, lines = defaultdict(list), defaultdict(list)
+        for place, step in enumerate(self.steps):
+            starting[_start(step)].append(place)
+            lines[_line(step)].append(place)
+        roots = {name for at in targets for name in self.variables(starting[at]) or self.variables(lines[at[0]])}
+        near = [place for at in targets for place in starting[at]]
+        for place, step in enumerate(self.steps):
+            if self.variables([place]) & roots - {"self"}:
+                near += lines[_line(step)] if step.opname.startswith("STORE") else starting[_start(step)]
+        return {self.steps[n].argval for n in near if self.steps[n].opcode in dis.hasname}
+
+    def _next(self, place: int, of_operator: bool) -> list[int]:
+        step = self.steps[place]
+        onward = [] if step.opname.startswith(_ENDS) or place + 1 == len(self.steps) else [place + 1]
+        if step.opcode not in dis.hasjrel:
+            return onward
+        target, test = [self.place(step.argval)], place - 1
+        while self.steps[test].opname in _PASSED_OVER:
+            test -= 1
+        if self.steps[test].opname == "WITH_EXCEPT_START" and self._is_transparent(self.steps[test]):
+            return onward
+        if self.steps[test].opname == "CHECK_EXC_MATCH" and of_operator:
+            classes = [one for one in self._operand(test) if one.opname != "BUILD_TUPLE"]
+            if all(one.argval in _OF_THE_CODE for one in classes):
+                return target
+        return onward + target
+
+    def _is_transparent(self, end: dis.Instruction) -> bool:
+        """Whether that holds for each manager on the line of this `with`."""
+        line = [step for step in self.steps if _line(step) == _line(end)]
+        known = sum(step.opcode in dis.hasname and step.argval in _TRANSPARENT for step in line)
+        return known >= sum(step.opname == "WITH_EXCEPT_START" for step in line)
+
+    def onward(self, starts: Iterable[int], raising: bool = True, of_operator: bool = False) -> set[int]:
+        """The places that can run from these on. With `raising`, any of them may also go to its handler."""
+        found, pending = set(), list(starts)
+        while pending:
+            if (place := pending.pop()) not in found:
+                found.add(place)
+                pending += self._next(place, of_operator)
+                pending += [self._handlers[place]] if raising and place in self._handlers else []
+        return found
+
+    def handling(self, places: Iterable[int]) -> set[int]:
+        """The places that can run once one of these has raised."""
+        return self.onward(self._handlers[place] for place in places if place in self._handlers)
+
+    def returns(self, places: Iterable[int]) -> bool:
+        return any(self.steps[place].opname.startswith(("RETURN_", "YIELD_")) for place in places)
+
+    def catches(self, place: int, of_operator: bool) -> bool:
+        """Whether the function can still return after an exception here; `of_operator`, one that torch raises."""
+        if (handler := self._handlers.get(place)) is None:
+            return False
+        if (key := (handler, of_operator)) not in self._catches:
+            self._catches[key] = self.returns(self.onward([handler], of_operator=of_operator))
+        return self._catches[key]
+
+    def affected(self, place: int, decides: bool, is_caught: bool) -> set[int] | None:
+        """The places that a decision here can affect. None if it only decides on a raise that no caller catches.
+
+        If it `decides` in a plain `if`, that is the two arms. Otherwise it is all that can still run.
+        """
+        steps, ahead = self.steps, self.onward([place])
+        jump = place + (steps[place].opname == "COMPARE_OP")  # from Python 3.13 on, it converts its own result
+        while steps[jump].opname in _PASSED_OVER:
+            jump += 1
+        if decides and steps[jump].opname.startswith("POP_JUMP"):
+            starts = jump + 1, self.place(steps[jump].argval)
+            if not is_caught and not all(self.returns(self.onward([start])) for start in starts):
+                return None
+            one, other = (self.onward([start], raising=False) for start in starts)
+            if not any(steps[n].opcode in dis.hasjrel for n in one & other):  # a later test may read what an arm set
+                return (one ^ other) | self.handling(one | other)
+        start = place  # a callee is named before its arguments are worked out
+        while start and steps[start - 1].opname[:5] not in ("STORE", "POP_T", "RESUM"):
+            start -= 1
+        return ahead.union(range(start, place))
+
+
+def _may_write(step: dis.Instruction) -> bool:
+    """As in `y.mul_(2)`, `y *= 2` and `y[0] = 2`."""
+    if step.opcode in dis.hasname:
+        return step.argval.endswith("_") and not step.argval.startswith("__")
+    return step.opname in ("STORE_SUBSCR", "STORE_SLICE") or (step.opname == "BINARY_OP" and "=" in step.argrepr)
+
+
+def _start(step: dis.Instruction) -> tuple[int | None, int | None]:
+    """The line and column of its expression."""
+    return (step.positions.lineno, step.positions.col_offset) if step.positions else (None, None)
+
+
+def _line(step: dis.Instruction) -> int | None:
+    return _start(step)[0]
+
+
+flow_of = functools.lru_cache(maxsize=1024)(Flow)

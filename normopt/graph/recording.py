@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from normopt import trees
-from normopt.graph import shapes
+from normopt.graph import aliasing, shapes
 from normopt.graph.calls import Inputs, invoke
-from normopt.graph.dataflow import HOOK, RETURNED, Cause, Frame, Home, Op, Refused, Slot, Trace, same_constant
+from normopt.graph.dataflow import HOOK, RETURNED, Cause, Frame, Home, Op, Refused, Slot, Trace, Value, same_constant
 from normopt.graph.hazards import Hazards
 from normopt.graph.interceptor import Interceptor
 from normopt.graph.modules import WEIGHT_HOOKS, stored_tensors, user_hooks
@@ -105,6 +105,17 @@ class Recording:
     def main(self) -> Trace:
         """The trace of the example input."""
         return self.traces[0]
+
+    @functools.cached_property
+    def layout_bound(self) -> set[Value]:
+        """The values whose layout may show in a result."""
+        return set().union(*map(aliasing.layout_bound, self.traces))
+
+    def require_any_layout(self, source: Value, result: Value) -> None:
+        """Refuse unless `result` may come to be laid out as `source` is, or otherwise than it was."""
+        alike = (source.contiguous and result.contiguous) or (source.channels_last and result.channels_last)
+        if not alike and result in self.layout_bound:
+            raise Refused("it changes the tensor's layout, on which later code depends")
 
     def release(self) -> None:
         """Let go of the weights, once the model has changed. A trace is a cycle, which Python frees only later."""

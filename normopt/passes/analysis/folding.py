@@ -58,6 +58,8 @@ class Folding:
         if any(run is None or runs[0] is None or len(run.ops) != len(runs[0].ops) for run in runs):
             raise Refused("it differs from call to call")
         sites = [run for run in runs if run is not None]
+        for site in sites:
+            self.recording.require_any_layout(site.source, site.result)
         if self._settle(module, sites, (self._backward, self._forward), sites[0].ops):
             for op in sites[0].ops:
                 self.plan.edits.replace(op, None)
@@ -84,6 +86,8 @@ class Folding:
             try:
                 routes = self._routes(sites, direction)
                 agreed = self._agree([absorption for route in routes for absorption in route.absorptions])
+                if dropped and not sites[0].is_batch_norm:
+                    _require_no_new_rounding(agreed)
                 if dropped:
                     self.plan.edits.require_editable(dropped)
                 if any(getattr(self._changes.get(layer), side, None) for layer, side in agreed):
@@ -191,6 +195,13 @@ class Folding:
             layer.set_weights(
                 *algebra.absorb(layer.weight, layer.bias, change.input, change.output, layer.groups, layer.transposed)
             )
+
+
+def _require_no_new_rounding(maps: dict[tuple[Layer, str], Affine]) -> None:
+    """`box(mask) / 9` is 1 inside the mask, and nine times a rounded ninth may not be."""
+    for (layer, _), affine in maps.items():
+        if algebra.is_round(layer.weight) and not algebra.is_round(affine.scale.reshape(-1)):
+            raise Refused("the layer's weights are round numbers, whose sums are exact, and would no longer be")
 
 
 def _require_no_writes(site: AffineRun, until: float) -> None:

@@ -42,6 +42,8 @@ class NativeNorms(Pass):
         if first.affine.axis != 1 or first.source.memory is first.result.memory:
             raise Refused("it works in place, or not on the channel axis")
         plan.edits.require_editable(first.ops)
+        for run in filter(None, runs) if op.name != "batch_norm" else ():
+            plan.recording.require_any_layout(run.source, run.result)
         if op.name == "batch_norm":
             arguments = batch_norm_arguments(op)
         else:  # a variance and eps that add up to one leave just the scale and shift

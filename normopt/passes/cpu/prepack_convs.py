@@ -9,6 +9,7 @@ from normopt.graph.recording import Recording
 from normopt.layers.layout import has_channels_last_strides
 from normopt.layers.packed import PackedConv2d
 from normopt.ops import engines
+from normopt.passes.analysis.algebra import is_round
 from normopt.passes.analysis.fusion import (
     own_activation,
     require_float32,
@@ -48,12 +49,12 @@ class PrepackConvs(Pass):
                 if not available:
                     raise Refused("the bundled kernels are not built, and this torch has no oneDNN convolutions")
                 require_float32(plan, frames)
-                if not has_channels_last_strides(module.weight):
+                if not has_channels_last_strides(module.weight) or not all(f.outputs[0].channels_last for f in frames):
                     raise Refused("it is not in channels_last; run channels-last first")
                 act = own_activation(plan, frames) if self.fuse_activation else None
                 # Room for each shape of one forward pass, and for one more: a last, smaller batch.
                 shapes = len({frame.inputs[0].shape for frame in frames if frame in main}) + 1
-                convolver = engines.convolver(self.engine, self.winograd, shapes)
+                convolver = engines.convolver(self.engine, self.winograd and not is_round(module.weight), shapes)
                 layer = PackedConv2d(module, type(module) is not nn.Conv2d, act, convolver)
                 plan.edits.swap(module, layer, equivalent=True)
                 plan.match(module, f"packed, with {act}" if act else "packed")

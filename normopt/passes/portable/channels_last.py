@@ -9,7 +9,7 @@ from torch import nn
 
 from normopt import trees
 from normopt.errors import summary
-from normopt.graph import reach, shapes
+from normopt.graph import aliasing, reach, shapes
 from normopt.graph.calls import Inputs
 from normopt.graph.dataflow import Cause, Frame, Op, Refused, Trace, Value
 from normopt.graph.hazards import FEATURE_EXTRACTORS
@@ -18,7 +18,7 @@ from normopt.graph.modules import duplicate, float_dtype, snapshot, user_hooks
 from normopt.graph.recording import Recording
 from normopt.graph.sketch import Sketch
 from normopt.layers.layout import enter_layout, has_channels_last_strides, restore_layout
-from normopt.passes.analysis import weighted
+from normopt.passes.analysis import fragile, weighted
 from normopt.passes.base import Pass, Plan, Site
 from normopt.verification.compare import Tolerance, compare
 from normopt.verification.reference import Reference
@@ -34,6 +34,15 @@ class _Step(enum.Enum):
 
 Changes = list[tuple[str, _Step]]  # by module path, so that they can be made on a copy too
 
+_SHOWN = Cause(
+    "later code reads strides, or writes through a reshape that is a view in one layout and a copy in the other",
+    "Compute a new tensor instead of writing through reshape(), flatten() or contiguous(), and read no strides.",
+)
+_FRAGILE = Cause(
+    "on a narrow input, torch crashes or miscomputes this convolution, or a later one, in channels_last",
+    "Pad with F.pad, and give a convolution of one input channel the same stride on both axes.",
+)
+
 
 @dataclass(frozen=True)
 class ChannelsLast(Pass):
@@ -45,10 +54,13 @@ class ChannelsLast(Pass):
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         sites: dict[nn.Module, _Step] = {}
+        kept = _keeping_their_layout(recording)
         for op in recording.first_runs():
             if op.name in ("conv2d", "conv_transpose2d") and weighted.is_weighted(op):
                 with plan.considering(op.frame.module):
                     if step := _way_in(recording, op):
+                        if op.frame.module in kept:
+                            raise Refused(kept[op.frame.module])
                         sites[op.frame.module] = step
         if not sites:
             return
@@ -62,6 +74,25 @@ class ChannelsLast(Pass):
             for path, step in changes:
                 plan.match(recording.model.get_submodule(path), step.value)
             plan.edits.do(functools.partial(_change, recording.model, changes))
+
+
+def _keeping_their_layout(recording: Recording) -> dict[nn.Module, Cause]:
+    """A convolution hands its input's layout on, so where one tensor must keep its own, so must all before it."""
+
+    def makers(values: set[Value]) -> set[nn.Module]:
+        return {value.producer.frame.module for value in values if value.producer and "conv" in value.producer.name}
+
+    model, workload = recording.model, recording.workload
+    if any(fragile.is_fragile_layer(layer) for layer in recording.paths.keys() - recording.calls.keys()):
+        return dict.fromkeys(recording.calls, _FRAGILE)  # there is no telling what it will be given
+    shown = makers(recording.layout_bound)
+    if shown:  # which may be for no more than `x = x.contiguous(); x += y`
+        traces = [aliasing.Separating(model, workload.evolving).run(*call) for call in workload.calls(model)]
+        on_other_paths = [value for trace in recording.traces for value in aliasing.asked_about(trace)]
+        shown = makers(aliasing.with_sources(on_other_paths).union(*map(aliasing.layout_bound, traces)))
+    failing = [op.outputs[0] for trace in recording.traces for op in trace.ops if fragile.is_fragile(op)]
+    feeding = aliasing.with_sources(failing, stop=lambda _: False)  # `contiguous` leaves the strides of a single pixel
+    return dict.fromkeys(shown, _SHOWN) | dict.fromkeys(makers(feeding), _FRAGILE)
 
 
 def _way_in(recording: Recording, op: Op) -> _Step | None:
@@ -102,18 +133,16 @@ class _Trial(Interceptor):
         self.sensitive: list[Op] = []
 
     def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if name not in ("view", "view_as", "as_strided", "view_as_complex"):
+        if name not in ("view", "view_as", "view_as_complex"):
             return super().call(name, function, args, kwargs)
         needs_copy = False
 
         def patient(x: torch.Tensor, *rest: Any, **options: Any) -> Any:
             nonlocal needs_copy
             try:
-                if name != "as_strided" or x.is_contiguous():
-                    return function(x, *rest, **options)
+                return function(x, *rest, **options)
             except RuntimeError:
-                pass
-            needs_copy = True
+                needs_copy = True
             return function(x.contiguous(), *rest, **options)
 
         result = super().call(name, patient, args, kwargs)
@@ -139,6 +168,13 @@ def _confine(recording: Recording, changes: Changes) -> Changes:
             borders.update(_producers(trace, op.inputs[0], op.frame))
         return trace
 
+    def restore(trace: Trace, module: nn.Module, pairs: list[tuple[Value, Value]], shared: set[Value]) -> None:
+        """For results, each with its original. A hook's copy would part the `shared`, so those get it earlier."""
+        copies_shared = not all(old.contiguous or old.channels_last for old in shared)
+        for old, new in pairs:
+            earlier = old in shared or copies_shared
+            borders.update(_producers(trace, new, trace.frames[-1]) if earlier else {module: None})
+
     forwards, entries = workload.calls(twin)[:2], workload.calls(twin)[2:]
     try:
         for forward, before in zip(forwards, recording.traces, strict=False):
@@ -147,15 +183,20 @@ def _confine(recording: Recording, changes: Changes) -> Changes:
                 if value.seen_by and value.seen_by.method == "forward_features" and value.channels_last:
                     borders |= _producers(trace, value, trace.frames[-1])
             for frame in trace.frames:
-                if paths[frame.module] in FEATURE_EXTRACTORS and any(value.channels_last for value in frame.outputs):
-                    borders[frame.module] = None
-            if any(old.contiguous and _at_risk(new) for old, new in zip(before.outputs, trace.outputs, strict=False)):
-                borders[twin] = None
+                if paths[frame.module] in FEATURE_EXTRACTORS:
+                    pairs = [(value, value) for value in frame.outputs if value.channels_last]
+                    restore(trace, frame.module, pairs, _shared([], frame.outputs))
+            results = zip(before.outputs, trace.outputs, strict=False)
+            pairs = [(old, new) for old, new in results if old.contiguous and _at_risk(new)]
+            restore(trace, twin, pairs, _shared(before.inputs, before.outputs))
         views = any("view" in reach.from_methods(type(module), "forward").called for module in recording.calls)
         for entry in entries if views else ():
             workload.sketch.attempt(functools.partial(tried, *entry))
         restores = [(paths[module], _Step.RESTORE) for module in borders]
         _change(twin, restores)
+        for forward, before in zip(forwards, recording.traces, strict=False):
+            if aliasing.sharing(workload.trace(twin, *forward)) != aliasing.sharing(before):
+                raise Refused("a change of layout would copy a tensor whose memory is shared")
         _require_same_result(recording, twin)
     except Refused:
         raise
@@ -167,7 +208,8 @@ def _confine(recording: Recording, changes: Changes) -> Changes:
 def _producers(trace: Trace, value: Value, consumer: Frame) -> dict[nn.Module, None]:
     """The nearest modules that `value` comes from, outside the calls that are still running at `consumer`."""
     running = set(consumer.ancestors())
-    returned_by = {v: f for f in trace.frames if f not in running and not user_hooks(f.module) for v in f.outputs}
+    unfit = {frame.module for frame in trace.frames if user_hooks(frame.module) or _shared([], frame.outputs)}
+    returned_by = {v: f for f in trace.frames if f not in running and f.module not in unfit for v in f.outputs}
     found: dict[nn.Module, None] = {}
     pending, seen = [value], {value}
     while pending:
@@ -182,8 +224,14 @@ def _producers(trace: Trace, value: Value, consumer: Frame) -> dict[nn.Module, N
     return found
 
 
+def _shared(inputs: list[Value], outputs: list[Value]) -> set[Value]:
+    """The results that have the memory of another, or of an argument."""
+    memories = [value.memory for value in inputs + outputs]
+    return {value for value in outputs if memories.count(value.memory) > 1}
+
+
 def _require_same_result(recording: Recording, twin: nn.Module) -> None:
-    """A layout can change results, where `reshape` or `contiguous` starts to copy a tensor that is then written."""
+    """For what code that no recording sees into, such as a C++ extension, makes of a layout."""
 
     def is_close(old: torch.Tensor, new: torch.Tensor) -> bool:
         if not old.is_floating_point() or not old.numel():
@@ -192,7 +240,6 @@ def _require_same_result(recording: Recording, twin: nn.Module) -> None:
 
     model, workload = recording.model, recording.workload
     inputs = shapes.lightest(workload.second, workload.example)
-    workload.trace(twin, twin, workload.example if inputs is workload.second else workload.second)
     actual = run_once(twin, inputs).output
     if any(frame.branch for frame in recording.main.frames):
         return

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from timm.layers import StdConv2d
@@ -40,7 +43,7 @@ def test_it_is_declined_where_a_copy_would_lose_a_write():
         return y
 
     result = converted(net(forward, conv=conv()), "cpu")
-    assert "another result" in reasons(result, "channels-last") and not matched(result, "prepack-convs")
+    assert "writes through a reshape" in reasons(result, "channels-last") and not matched(result, "prepack-convs")
 
 
 @pytest.mark.parametrize("loses_a_write", [False, True])
@@ -60,3 +63,24 @@ def test_other_ranks_are_untouched():
     model = chain(conv(), nn.Unflatten(1, (2, 4)), nn.Conv3d(2, 2, 3), nn.Flatten(2), nn.Conv1d(2, 2, 3))
     result = converted(model, "cpu")
     assert result.model[2].weight.is_contiguous() and "0" in matched(result, "channels-last")
+
+
+NARROW_INPUTS = """
+import torch, normopt
+from torch import nn
+torch.set_num_threads(1)
+for first, fragile in (
+    (nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, (3, 1), stride=3, padding=1)),
+    (nn.Conv2d(3, 1, 1), nn.Conv2d(1, 16, 3, stride=(1, 2), padding=1)),
+):
+    model = nn.Sequential(first, fragile, nn.Conv2d(16, 4, 1)).eval()
+    result = normopt.convert(model, (torch.randn(2, 3, 16, 16),), recipe="channels-last")
+    assert [site.module for site in result.report.passes[0].matches][:1] == ["2"]
+    for x in (torch.randn(2, 3, height, width) for height in (1, 16) for width in (1, 2, 3)):
+        torch.testing.assert_close(result.model(x), model(x))
+"""
+
+
+def test_geometries_that_torch_fails_on_keep_their_layout():
+    done = subprocess.run([sys.executable, "-c", NARROW_INPUTS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

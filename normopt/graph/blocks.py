@@ -21,6 +21,14 @@ def _are_tensors(args: tuple[Any, ...]) -> bool:
     return all(isinstance(x, Value) for arg in args for x in (arg if type(arg) in (list, tuple) else [arg]))
 
 
+def _overwrites_a_constant(frame: Frame) -> bool:
+    """As in `total = torch.zeros(8)`, and then `total += y`. A graph would keep that tensor from call to call."""
+    constants = {value for step in frame.steps for value in step.inputs if value.constant}
+    return any(
+        time >= op.time for value in constants for op in value.readers if op.activations for time in value.memory.writes
+    )
+
+
 class _SideEffect(Refused):
     pass
 
@@ -94,6 +102,8 @@ class Block:
             raise self._refusal("it takes different paths on different calls")
         if any(value.stored for frame in frames for value in frame.values()):
             raise self._refusal("it handles a tensor that is stored")
+        if any(_overwrites_a_constant(frame) for frame in frames):
+            raise self._refusal("it writes to a tensor that would be made just once")
         if any("autocast" in names for f in code.methods(self.module).values() for names in code.names_used(f)):
             raise self._refusal("it switches autocast")
         if code.switches_gradients(self.module):

@@ -33,8 +33,6 @@ struct NarrowPack;
 Index pack_narrow_weight(ConvShape shape, Element element, Dot dot, const void* weight, int threads);
 void free_narrow_pack(NarrowPack* pack);
 
-// A number made from a few of these bytes.
-Index sample_bytes(const std::uint8_t* data, Index count);
 
 // As `conv2d`, on x in the element and on the grid of `rounded`. x is that already, or is float32; and then a pitch of
 // 0 says that it is planar, with fewer than 16 channels. `other` is the residual, and its data may be null. A float32 y

@@ -218,11 +218,4 @@ Index pack_narrow_weight(ConvShape s, Element element, Dot dot, const void* weig
 
 void free_narrow_pack(NarrowPack* pack) { delete pack; }
 
-Index sample_bytes(const Byte* data, Index count) {
-    std::uint64_t samples = 0;
-    // Steps of the golden ratio, so that no axis of a weight is always met at the same place.
-    for (int i = 0; i < 16; ++i) samples = samples * 257 + data[Index(count * std::fmod(i * 0.6180339887, 1.0))];
-    return Index(samples);
-}
-
 }  // namespace normopt

@@ -19,7 +19,7 @@ PyObject* make_program(PyObject*, PyObject* calls);
 // execute(capsule, threads, seconds), where `seconds` is 0 or the address of a double for each call's duration.
 PyObject* execute(PyObject*, PyObject* const* args, Py_ssize_t count);
 
-// digest(objects, spans, count) -> a number that changes when their contents do. See normopt/replay/state.py.
+// digest(objects, spans, count) -> a number that changes when their contents do. See normopt/graph/watch.py.
 PyObject* digest(PyObject*, PyObject* const* args, Py_ssize_t count);
 
 }  // namespace normopt

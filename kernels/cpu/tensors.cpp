@@ -3,7 +3,6 @@
 #include "tensors.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <memory>
@@ -149,23 +148,6 @@ void destroy_unless_taken(PyObject* capsule) {
 std::nullptr_t refuse(const char* reason) {
     PyErr_SetString(unsupported, reason);
     return nullptr;
-}
-
-PyObject* fingerprint(PyObject*, PyObject* tensor) {
-    constexpr Index kSamples = 8;
-    const View view(tensor);
-    if (!view) return nullptr;
-    if (view.dtype != DType::float32) return refuse("a weight is not float32");
-    if (!view.is_dense(true) && !view.is_dense(false)) return refuse("a weight has gaps");
-    std::uint64_t hash = std::uintptr_t(view.address()) ^ std::uint64_t(view.elements) << 40;
-    for (Index i = 0; i < kSamples; ++i) {
-        // Steps of the golden ratio, so that no axis of the weight is always met at the same place.
-        const Index at = view.elements * std::fmod(i * 0.6180339887, 1.0);
-        std::uint32_t bits;
-        std::memcpy(&bits, static_cast<float*>(view.address()) + at, sizeof bits);
-        hash = hash * 0x9e3779b97f4a7c15 + bits;
-    }
-    return PyLong_FromUnsignedLongLong(hash);
 }
 
 PyObject* allocate(PyObject*, PyObject* layout) try {

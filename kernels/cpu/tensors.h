@@ -23,9 +23,6 @@ PyObject* dense(PyObject*, PyObject* tensor);
 // per_channel(input dtype, channels, *vectors) -> (their dtype, *addresses), where the address of None is 0.
 PyObject* per_channel(PyObject*, PyObject* const* args, Py_ssize_t count);
 
-// fingerprint(float32 tensor) -> a number made from its address, its size and a few of its values.
-PyObject* fingerprint(PyObject*, PyObject* tensor);
-
 // allocate((*sizes, *strides)) -> a DLPack capsule of a new, dense float32 tensor in reusable memory.
 PyObject* allocate(PyObject*, PyObject* layout);
 

@@ -221,6 +221,19 @@ def _sync(path: Path) -> None:
         os.close(handle)
 
 
+def exchange(a: Path, b: Path) -> bool:
+    """Swap two bundles in one folder. False if one of them is no bundle, or cannot be renamed."""
+    with contextlib.suppress(OSError), _locked(a.parent):
+        if bundle_files(a) is None or bundle_files(b) is None:
+            return False
+        if not _exchange(a, b):
+            aside = b.rename(b.with_name(f"{b.name}.{secrets.token_hex(4)}"))
+            a.rename(b)
+            aside.rename(a)
+        return True
+    return False
+
+
 def _move_in(staging: Path, place: Path, added: list[Path]) -> None:
     """Afterwards, `staging` holds the old bundle if there was one. The `added` files go on living in the new one."""
     if bundle_files(place) is None:

@@ -10,7 +10,7 @@ from typer import Option
 from normopt.cli import flags
 from normopt.cli.tables import show
 from normopt.cli.terminal import terminal
-from normopt.errors import NormoptError
+from normopt.errors import InputError, NormoptError
 from normopt.formats import FORMATS
 from normopt.host.progress import step
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _save_by_default(result: "Result", usual: Path, conversion: str, save: Callable[..., Path]) -> None:
-    from normopt.bundle.publish import Occupied
+    from normopt.bundle.publish import Occupied, exchange
     from normopt.conversion.destination import own_folder
 
     while True:
@@ -27,8 +27,15 @@ def _save_by_default(result: "Result", usual: Path, conversion: str, save: Calla
         with contextlib.suppress(Occupied):  # another conversion has taken it meanwhile
             save(folder, force=replacing)
             break
-    if folder != usual:
-        result.report.notices.append(f"This is not the conversion in {usual}, which --force would have replaced.")
+    if folder != usual:  # scripts look for the latest conversion in the usual place
+        if exchange(folder, usual):
+            result.report.bundle = str(usual)
+            result.report.notices.append(f"The other conversion that was in {usual} has moved to {folder}.")
+        else:
+            raise InputError(
+                f"{usual} holds something else, which cannot be moved aside, so this conversion is in {folder}. "
+                "Name a folder with --output, or replace a bundle with --force."
+            )
 
 
 def convert(

@@ -1,4 +1,4 @@
-"""The default output folder, which only the same conversion replaces."""
+"""The default output folder. Only the same conversion replaces its bundle; another one moves that aside."""
 
 import hashlib
 import itertools

@@ -100,7 +100,8 @@ def _rewrite(model: nn.Module, record: dict[str, Any]) -> None:
         model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     if record["uncast"] and dtype is not torch.float64:  # the folds were made before the cast
         cast(model, record["dtype"])
-        for module, table, name, x in record["uncast"]:
+        for path, table, name, x in record["uncast"]:
+            module = model.get_submodule(path)
             holder = vars(module)[table] if table else vars(module)
             holder[name] = nn.Parameter(x.to(device), False) if table == "_parameters" else x.to(device)
     place: Callable[[Tensor], Tensor] = lambda x: x.to(device)  # noqa: E731

@@ -15,9 +15,9 @@ from normopt import trees
 from normopt.conversion.recipe import Recipe
 from normopt.errors import CheckFailed, InputError, summary, unknown
 from normopt.graph import code
-from normopt.graph.calls import invoke, split
+from normopt.graph.calls import Inputs, invoke, split
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
-from normopt.graph.profiling import Ran, code_by_module
+from normopt.graph.profiling import Ran, beyond_guards, code_by_module
 from normopt.graph.recording import Recording, Workload
 from normopt.graph.state import unchanged
 from normopt.guards.checkpoints import Checkpoints
@@ -27,6 +27,7 @@ from normopt.guards.guard import Guard
 from normopt.guards.original import Original
 from normopt.guards.survey import Survey
 from normopt.host.progress import detail
+from normopt.layers.packed import PackedConv2d
 from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
 from normopt.passes.base import Plan, Site
@@ -73,8 +74,7 @@ def rewrite(
     _require_matching_globs(model, recipe.exclude)
     with seeded(), torch.inference_mode(False):
         detail("Recording")
-        workload = _explore(model, example)
-        ran = _code_of(model, workload)
+        workload, ran = _with_its_code(model, _explore(model, example))
         recording = Recording(model, workload, recipe.exclude)
         calls_before, first = count_calls(recording.main), recording
         way_back, ledger = Original(model, original), Ledger()
@@ -118,7 +118,10 @@ def rewrite(
             survey = Survey(way_back, ledger, first.traces, recording.traces, trains)
             guard = Guard(survey, first.traces, recording.traces, workload.evolving)
             entries = survey.entries(), survey.other_methods()
-            way_back.seal()
+            with torch.inference_mode(False):
+                for layer in (layer for layer in model.modules() if isinstance(layer, PackedConv2d)):
+                    layer.lay_out_weight(for_torch=False)
+                way_back.seal()
             Checkpoints(way_back).install()
             guard.arm(survey, ran, lambda: install(guard, *entries))
             for seen in zip(trees.fresh((workload.example, workload.second), dtype), first.traces, strict=False):
@@ -146,10 +149,15 @@ def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
     return rewrite(model, *arguments)
 
 
-def _code_of(model: nn.Module, workload: Workload) -> dict[nn.Module, Ran]:
-    calls = [(call, trees.fresh(inputs)) for call, inputs in workload.calls(model)]
+def _with_its_code(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Module, Ran]]:
+    def run(calls: list[tuple[Callable[..., Any], Inputs]]) -> None:
+        for call, inputs in calls:
+            invoke(call, *trees.fresh(inputs))
+
     with unchanged(model), torch.no_grad():
-        return code_by_module(model, lambda: [invoke(call, *inputs) for call, inputs in calls])
+        ran = code_by_module(model, lambda: run(workload.calls(model)))
+        unguardable = beyond_guards(ran, lambda: run([(model, workload.lightest)]))
+    return dataclasses.replace(workload, unguardable=unguardable), ran
 
 
 def _run_pass(

@@ -14,6 +14,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from normopt.errors import InputError, summary
 from normopt.layers.layout import enter_layout, restore_layout
+from normopt.ops import seals
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -94,6 +95,7 @@ def snapshot(module: M) -> M:
         for name, parameter in child._parameters.items():
             if parameter is not None:
                 if parameter not in fresh:
+                    seals.seal_if_large(parameter)  # which cannot be done once it is shared
                     fresh[parameter] = nn.Parameter(parameter.detach(), parameter.requires_grad)
                 child._parameters[name] = fresh[parameter]
     return twin

@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from torch import nn
 
-from normopt.graph.reads import is_trusted
+from normopt.graph.reads import BOOKKEEPING, Reader, TooMuch, is_trusted
+from normopt.graph.watch import Watch
 
 # The modules whose C functions have no effect but on their arguments, and the few of those that have one.
 _PURE = {
@@ -20,6 +21,8 @@ _PURE = {
     "_contextvars", "_weakref", "_warnings", "sys", "numpy", "_struct", "_bisect", "_heapq", "_typing",
 }  # fmt: skip
 _IMPURE = {"print", "input", "open", "breakpoint"}
+_ONLY_EFFECTS = {"print", "write", "flush", "acquire", "release", "__enter__", "__exit__"}
+_KEEP_TO_THEMSELVES = ("torch", "normopt", "logging", "warnings", "importlib")
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
 
 
@@ -63,6 +66,10 @@ class Ran:
     names: set[str] = field(default_factory=set)  # that it computed
     impure: str | None = None  # a function that it called, which may give something new each time
 
+    def foreign(self) -> list[CodeType]:
+        """The code that is not torch's own."""
+        return [code for code, scope in self.codes.items() if not str(scope.get("__name__")).startswith("torch.")]
+
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
@@ -83,9 +90,49 @@ def code_by_module(model: nn.Module, run: Callable[[], Any]) -> dict[nn.Module, 
             if code not in ran.codes and not is_trusted(frame.f_globals):
                 ran.codes[code] = frame.f_globals
             ran.names.update(variable_read(frame))
-        elif event == "c_call" and code in ran.codes and function.__name__ not in ("print", "write", "flush"):
-            ran.impure = ran.impure or (None if is_pure(function) else function.__name__)
+        elif event == "c_call" and not ran.impure and _gives_news(frame, function):
+            ran.impure = function.__name__
 
     with profiled(listen):
         run()
     return dict(found)
+
+
+def _gives_news(frame: FrameType | None, function: Any) -> bool:
+    """Whether the model's code may get something new from this C function each time, as from `time.time`."""
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in _KEEP_TO_THEMSELVES:
+            return False
+        if not is_trusted(frame.f_globals):
+            return function.__name__ not in _ONLY_EFFECTS and not is_pure(function)
+        frame = frame.f_back
+    return False
+
+
+def beyond_guards(ran: dict[nn.Module, Ran], run: Callable[[], Any]) -> dict[nn.Module, str]:
+    """The modules whose code reads what no guard could check, or has an effect that a rewrite would drop; and how."""
+
+    def read(module: nn.Module) -> Reader:
+        reader = Reader(Watch(), own=ran, follows_calls=True)
+        reader.add_codes(ran[module].codes, {"forward", *ran[module].names})
+        reader.read(type(module))
+        for name in vars(module).keys() & reader.names - BOOKKEEPING:
+            reader.read(vars(module)[name], name)
+        return reader
+
+    found, before = {}, {}
+    for module in (module for module, own in ran.items() if own.foreign()):
+        try:
+            before[module] = (reader := read(module)).shared
+            if impure := ran[module].impure:
+                found[module] = f"calls {impure}(), which may give something new each time"
+            elif opaque := reader.opaque():
+                found[module] = f"uses {opaque}"
+        except (TooMuch, RecursionError):
+            found[module] = "can reach too much Python data to watch"
+    run()
+    for module in before.keys() - found.keys():
+        after = read(module).shared
+        if changed := [name for (space, name), x in before[module].items() if after.get((space, name)) != x]:
+            found[module] = f"changes `{changed[0]}` as it runs"
+    return found

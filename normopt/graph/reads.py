@@ -248,7 +248,7 @@ class Reader:
             return self._all(self.watch.add_probe(functools.partial(tuple, x)), name)
         if base in _CLEAR:
             return None
-        if callable(x) and not _is_python_class(kind):  # a function of C; it may be bound to an object
+        if (callable(x) or hasattr(kind, "__get__")) and not _is_python_class(kind):  # C code, maybe bound to an object
             owner = getattr(x, "__self__", None)
             return getattr(x, "__name__", None), None if isinstance(owner, ModuleType) else self.read(owner, name)
         with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(x) as view:  # an array of any library
@@ -284,7 +284,7 @@ class Reader:
     def _closure(self, function: FunctionType) -> Description:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         members = {name: self.watch.add((cell, "cell_contents"))[0] for name, cell in cells if name != "__class__"}
-        defaults = self.watch.add((function, "__defaults__")), function.__kwdefaults__
+        defaults = self.watch.add((function, "__defaults__"))[0], function.__kwdefaults__
         self.watch.add(vars(function))
         return self._members(members | vars(function), None), self._all(defaults, function.__name__)
 

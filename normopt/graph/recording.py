@@ -4,14 +4,14 @@ import fnmatch
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from normopt import trees
-from normopt.graph import aliasing, shapes
+from normopt.graph import aliasing, reach, shapes
 from normopt.graph.calls import Inputs, invoke
 from normopt.graph.dataflow import HOOK, RETURNED, Cause, Frame, Home, Op, Refused, Slot, Trace, Value, same_constant
 from normopt.graph.hazards import Hazards
@@ -31,6 +31,7 @@ class Workload:
     entry_points: dict[str, Callable[..., Any]] = field(default_factory=dict)
     evolving: frozenset[Home] = frozenset()  # the stored tensors that each call changes further
     sketch: Sketch = field(default_factory=Sketch, compare=False)
+    unguardable: dict[nn.Module, str] = field(default_factory=dict)  # whose code reads what cannot be watched, and how
 
     @classmethod
     def explore(cls, model: nn.Module, example: Inputs) -> "Workload":
@@ -100,6 +101,10 @@ class Recording:
         for trace in self.traces:
             if trace.caller and trace.caller.branch:
                 self._hazards.protect_other_paths(trace.caller)
+        for module, how in workload.unguardable.items():  # which could choose any path, as the data can
+            named = reach.from_methods(type(module), "forward")
+            for frame in self.calls.get(module, ()):
+                self._hazards.protect_other_paths(replace(frame, branch=how, at_stake=named, held=list(frame.values())))
 
     @property
     def main(self) -> Trace:

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from normopt.graph.modules import stored_tensors
+from normopt.ops import seals
 
-_LARGE = 4096  # elements of a parameter
 _ATOMS = {type(None), bool, int, float, str}
 _CONTAINERS = (dict, list, set, deque)
 _TABLES = {dict, OrderedDict, set}
@@ -32,7 +32,7 @@ def unchanged(*models: Any) -> Iterator[list[Any]]:
     """On exit, put back what these modules or generators held on entry, and list the objects that had changed.
 
     That covers attributes, the contents of containers and helper objects, random generators, and the values of
-    tensors. A large parameter is not copied: it is put back if it was replaced, but not if it was written in place.
+    tensors.
     """
     empty: list[Any] = []  # apart from the rest, for speed: each module has a dozen empty tables of hooks
     undos = list(_undos([model for model in models if isinstance(model, nn.Module | torch.Generator)], empty))
@@ -116,14 +116,14 @@ def _is_plain(x: Tensor) -> bool:
 
 
 def _tensor_undo(x: Tensor) -> Undo:
-    data = x.data
-    values = None if isinstance(x, nn.Parameter) and x.numel() > _LARGE else data.clone()
+    values, data = seals.copy(x), x.data
 
     def undo() -> bool:
         if moved := x.device != data.device or not x.is_set_to(data):
             x.data = data
-        # By value, since a write through `.data` shows in no version.
-        if values is None or torch.equal(data, values) or data.allclose(values, 0, 0, equal_nan=True):
+        # By value, since a write through `.data` shows in no version. A lazy copy shares its memory until one.
+        is_shared = seals.is_plain(data) and seals.address(data) == seals.address(values)
+        if is_shared or torch.equal(data, values) or data.allclose(values, 0, 0, equal_nan=True):
             return moved
         with torch.inference_mode(x.is_inference()):
             x.detach().copy_(values)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from operator import is_
 from typing import Any
@@ -15,6 +16,8 @@ from normopt.ops import backend, seals
 PLAIN = (type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device)
 MISSING = object()
 _INLINE_AXES = 5  # torch keeps the sizes of a tensor with more in another place
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_SIZE = object.__basicsize__  # where a dict's size is, just after its class
 Span = tuple[int, int]  # an address, and a number of bytes
 
 
@@ -50,24 +53,25 @@ class Watch:
         glance = self._glance
         if not (glance and glance.holds()):
             glance = self._look_closely()
+        if not glance or not (glance.unseen or self._probes):
+            return bool(glance)
         try:
-            return bool(
-                glance
-                and all(_reading(x, values) == old for x, values, old in glance.unseen)
-                and all(probe() == old for probe, old in self._probes.values())
-            )
+            unseen = (_reading(x, values) == old for x, values, old in glance.unseen)
+            return all(unseen) and all(probe() == old for probe, old in self._probes.values())
         except (RuntimeError, ValueError):  # a probe finds other tensors or arrays
             return False
 
     def _look_closely(self) -> "_Glance | None":
         """A value may have been replaced by an equal one, as `self.size = x.shape` does on each call."""
-        now = {key: (watched, _contents(watched)) for key, (watched, _) in self._objects.items()}
-        if not all(_all_alike(old, now[key][1]) for key, (_, old) in self._objects.items()):
-            return None
+        now = []
+        for watched, old in self._objects.values():
+            now.append((watched, _contents(watched)))
+            if not _all_alike(old, now[-1][1]):
+                return None
         if not all(_reading(x, values) == old for (_, values), (x, old) in self._tensors.items()):
             return None
         tensors = [(x, values, old) for (_, values), (x, old) in self._tensors.items()]
-        self._glance = glance = _Glance(list(now.values()), tensors)
+        self._glance = glance = _Glance(now, tensors)
         return glance
 
 
@@ -101,38 +105,55 @@ def _all_alike(old: Any, new: Any) -> bool:
 
 
 class _Glance:
-    """Digests of the objects' addresses, and of the memory in which torch describes the tensors.
+    """Digests of the memory in which Python and torch describe the objects and the tensors.
 
-    Asking torch would take a microsecond for each tensor. If a digest differs, that only calls for a closer look.
+    Asking them would take a microsecond for each. If a digest differs, that only calls for a closer look.
     """
 
     def __init__(self, objects: list[tuple[Any, list[Any]]], tensors: list[tuple[Tensor, bool, Hashable]]) -> None:
-        self._kept, self._objects = objects, tuple(watched for watched, _ in objects)
+        self._kept, walked = objects, []
         self.unseen = []  # the tensors that have to be asked all the same
         stages: tuple[list[Span], ...] = [], [], [], []  # each holds the addresses of the next
+        for watched, contents in objects:
+            if isinstance(watched, dict) and (not contents or _dicts_count_changes()):
+                stages[0].append((id(watched) + _SIZE, 2 * _WORD))
+            elif isinstance(watched, dict | list | tuple):
+                walked.append(watched)
+            else:
+                stages[0].append((id(watched) + _SIZE - _WORD, _WORD))  # its class
         for x, values, old in tensors:
-            covered = not values or not seals.is_remote(x) or seals.is_sealed(x) if seals.is_plain(x) else False
-            unsealed = covered and values and not seals.is_sealed(x)
-            if covered and _layout() and x.dim() <= _INLINE_AXES and not (unsealed and seals.is_large(x)):
+            is_read = values and seals.is_plain(x) and not seals.is_sealed(x)
+            is_simple = seals.is_plain(x) and x.dim() <= _INLINE_AXES and _layout()
+            if is_simple and not (is_read and (seals.is_large(x) or seals.is_remote(x))):
                 for stage, found in zip(stages, _records(x, _layout()), strict=False):
                     stage.append(found)
-                stages[-1].extend([(seals.address(x), seals.span(x))] if unsealed else ())
+                stages[-1].extend([(seals.address(x), seals.span(x))] if is_read else ())
             else:
                 self.unseen.append((x, values, old))
-        tables = [np.array(stage, np.int64) for stage in stages if stage]
-        self._tables = [(table, table.ctypes.data, len(table)) for table in tables]
+        self._tables = [np.array(sorted(stage), np.int64) for stage in stages]
+        calls = [
+            (tuple(walked) if not n else (), table.ctypes.data, len(table)) for n, table in enumerate(self._tables)
+        ]
         self._seals, kernels = seals.events["seals"], backend.installed_kernels()
         self._digest = kernels and kernels.digest
-        self._expected = [self._digest(*call) for call in self._calls()] if self._digest else []
-
-    def _calls(self) -> list[tuple[Any, int, int]]:
-        return [(self._objects, 0, 0), *(((), address, count) for _, address, count in self._tables)]
+        self._digests = [(call, self._digest(*call)) for call in calls if call[0] or call[2]] if self._digest else []
 
     def holds(self) -> bool:
-        digest = self._digest
-        if not digest or self._seals != seals.events["seals"]:
+        if not (digest := self._digest) or self._seals != seals.events["seals"]:
             return False
-        return all(digest(*call) == expected for call, expected in zip(self._calls(), self._expected, strict=True))
+        for call, expected in self._digests:  # noqa: SIM110, as a generator takes longer
+            if digest(*call) != expected:
+                return False
+        return True
+
+
+@functools.cache
+def _dicts_count_changes() -> bool:
+    """Up to Python 3.12, a version follows a dict's size. From then on, not every write to an attribute raises it."""
+    table = {"key": 0}
+    before = ctypes.string_at(id(table) + _SIZE, 2 * _WORD)
+    table["key"] = 1
+    return sys.version_info < (3, 13) and before != ctypes.string_at(id(table) + _SIZE, 2 * _WORD)
 
 
 def _records(x: Any, layout: Any) -> list[Span]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from normopt.graph import reach
+from normopt.graph import aliasing, reach
 from normopt.graph.dataflow import RETURNED, Frame, Home, Op, Trace, Value
 from normopt.graph.recording import Recording
 
@@ -67,6 +67,8 @@ class Facts:
             fixed = live(frame.module) in ledger.recoded and frame.method == "forward"
             self.found |= dict.fromkeys(self._course(frame) if fixed else self._journeys(frame))
         self.found |= dict.fromkeys(self._outside_reads(trace))
+        makers = (v.producer for v in aliasing.layout_bound(trace) if v.producer and "conv" in v.producer.name)
+        self.found |= {(live(op.frame.module), "layout"): None for op in makers}
 
     def _homes(self, value: Value) -> list[Home]:
         return [(self._live(module), name) for module, name in value.homes()]

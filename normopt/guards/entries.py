@@ -17,12 +17,13 @@ from normopt.guards import tracers
 from normopt.guards.checkpoints import is_checkpoint_hook
 from normopt.guards.guard import Guard, running
 from normopt.guards.original import Absent, Attachment
+from normopt.layers.packed import PackedConv2d
 from normopt.ops import seals
 
 # Hugging Face's names for writing a checkpoint that the original's class is to read.
 _SAVING = ("save_pretrained", "push_to_hub")
 
-_entries: "weakref.WeakValueDictionary[int, Entry]" = weakref.WeakValueDictionary()
+_entries: "weakref.WeakValueDictionary[str, Entry]" = weakref.WeakValueDictionary()
 
 
 class Entry(Attachment):
@@ -36,7 +37,7 @@ class Entry(Attachment):
         self.module: nn.Module = state["module"]
         self.method: str = state["method"]
         self.kind: type | None = state.get("kind")
-        self.__name__, self.token = self.method, id(self)
+        self.__name__, self.token = self.method, str(id(self))  # Dynamo would make a number symbolic
         _entries[self.token] = self
 
     @property
@@ -76,7 +77,7 @@ class Entry(Attachment):
 
 
 @torch.compiler.assume_constant_result
-def _is_clear(token: int, names: tuple[str, ...], *values: Any) -> bool:
+def _is_clear(token: str, names: tuple[str, ...], *values: Any) -> bool:
     """Dynamo runs this as it compiles, on the real arguments. It compiles again for any that take another path."""
     return bool(torch.compiler.disable(_route_is_clear)(_entries[token], names, values))
 
@@ -143,8 +144,11 @@ class _Replicating(Entry):
 class _Copying(Entry):
     def __call__(self, memo: dict[int, Any]) -> nn.Module:
         """A deep copy is of the rewritten layers, unlike a pickle."""
-        twin = memo[id(self.module)] = object.__new__(type(self.module))
+        kind, is_graph = type(self.module), isinstance(self.module, fx.GraphModule)  # of which each has its own class
+        twin = memo[id(self.module)] = kind.__new__(kind) if is_graph else object.__new__(kind)
         twin.__setstate__(copy.deepcopy(self.module.__getstate__(), memo))
+        if isinstance(twin, fx.GraphModule):
+            twin.graph = twin.graph
         return twin
 
 
@@ -174,7 +178,8 @@ def install(guard: Guard, methods: dict[nn.Module, list[str]], others: list[str]
         kinds |= {name: _Saving for name in _SAVING if hasattr(module, name)}
         kinds |= {"__prepare_scriptable__": _Scriptable, "_replicate_for_data_parallel": _Replicating}
         kinds |= {"__reduce_ex__": _Pickling} if module in original.paths else {}
-        kinds |= {} if hasattr(module, "__deepcopy__") else {"__deepcopy__": _Copying}
+        if isinstance(module, fx.GraphModule) or not hasattr(module, "__deepcopy__"):
+            kinds["__deepcopy__"] = _Copying
         for name, kind in kinds.items():
             vars(module).setdefault(name, kind(guard, module, name, fast))  # what the user has patched stays
 
@@ -195,6 +200,7 @@ def bare(model: nn.Module, share_tensors: bool = False, scripted: bool = False) 
     twin = duplicate(model, share_tensors, memo)
     for module in twin.modules():
         _strip(module)
+        module.lay_out_weight(for_torch=True) if isinstance(module, PackedConv2d) else None
     if scripted and any(guard.has_other_paths(model) for guard in guards):
         vars(twin)["__prepare_scriptable__"] = _Constant(vars(model)["__prepare_scriptable__"])
     return twin

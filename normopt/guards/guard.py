@@ -1,10 +1,10 @@
 """Send each call of a converted model to its rewritten layers, or where they could be wrong, to the original's."""
 
+import collections
 import contextlib
 import copy
 import functools
 import importlib
-import itertools
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from normopt.graph.interceptor import Interceptor
 from normopt.graph.profiling import Ran
 from normopt.graph.reads import TooMuch, names_in
 from normopt.graph.state import on_lazy_copies
+from normopt.graph.watch import Watch
 from normopt.guards import signature, tracers
 from normopt.guards.conditions import Fact, Facts
 from normopt.guards.obstacles import Obstacle, Obstacles
@@ -92,8 +93,7 @@ class Guard:
         install()
         for premise in premises:
             premise.now_kind = type(premise.module)
-        codes = [item for premise in premises if premise.ran for item in premise.ran.codes.items()]
-        foreign = (code for code, scope in codes if not str(scope.get("__name__")).startswith("torch."))
+        foreign = (code for premise in premises if premise.ran for code in premise.ran.foreign())
         self._minds_modes = any(names_in(code) & signature.MODES for code in foreign)
         self._premises = Premises(premises, self.original, Obstacles(self.original, self._ledger), survey.inner)
 
@@ -110,6 +110,10 @@ class Guard:
                 self._premises = importlib.import_module("normopt.guards.released").premises(self._released)
         return self._premises.look()
 
+    def _watch_all(self) -> Watch:
+        assert self._premises
+        return self._premises.watch()
+
     def _signature(
         self, module: nn.Module, method: str, args: Inputs, keywords: dict[str, Any], state: Hashable
     ) -> tuple[Hashable, tuple[Any, ...]]:
@@ -125,7 +129,9 @@ class Guard:
         sized = any(frame and frame.reads_sizes and live(frame.module) in self._minding_sizes for frame in frames)
         given = (v for op in trace.ops for v in op.inputs if v.producer is None and not v.constant)
         repeatable = not (trace.written or self._evolving or any(value.memory.writes for value in given))
-        route = Route(obstacle, tuple(value.contiguous for value in trace.outputs) if self._relays else (), repeatable)
+        users = collections.Counter(value.memory for value in trace.inputs + trace.outputs)  # a view must stay one
+        contiguous = tuple(value.contiguous and users[value.memory] == 1 for value in trace.outputs)
+        route = Route(obstacle, contiguous if self._relays else (), repeatable)
         if len(self._routes) > _MOST_ROUTES:
             self._routes = {}
         self._routes |= {key: None, (key, shapes): route} if sized or obstacle else {key: route}
@@ -164,7 +170,7 @@ class Guard:
                 states = [generator.get_state() for generator in generators]
                 try:
                     trace = Interceptor(twin, {(twins.get(m, m), name) for m, name in self._evolving}).run(
-                        _in_present_mode(twin, inputs) if self._minds_modes else twin, trees.map_leaves(_spare, inputs)
+                        _as_called(twin, inputs, self._minds_modes), trees.map_leaves(_spare, inputs)
                     )
                 except Exception as error:
                     cause = summary(error)
@@ -195,7 +201,7 @@ class Guard:
             fast = functools.partial(_laid_out, route.contiguous, fast)
         try:
             if self.replayer and found:
-                return self.replayer.run(found, fast, lambda: self.look().watch)
+                return self.replayer.run(found, fast, self._watch_all)
             return fast(*args, **keywords)
         except (RuntimeError, AttributeError, TypeError, AssertionError) as error:
             # Such as a `.view` in channels_last on a path that the data chose. These are loud, so they need no check.
@@ -241,7 +247,7 @@ class Guard:
             **self.origin,
             **({"precision": None} if obstacle else {}),  # it computes in floats now, maybe with other weights
             "dtype": original.dtype,
-            "uncast": [old for old in olds if was_cast and original.is_uncast(*old)],
+            "uncast": [(self.paths[m], *rest) for m, *rest in olds if was_cast and original.is_uncast(m, *rest)],
             "restrided": bool(original.restrided),
             "state_dict": original.model.state_dict() if original.loaded else None,
         }
@@ -251,14 +257,19 @@ class Guard:
         return bool(is_wrong) or not self._open.isdisjoint(module.modules())
 
 
-def _in_present_mode(model: nn.Module, given: Inputs) -> Callable[..., Any]:
-    """A recording is made without gradients, but this model's code asks."""
+def _as_called(model: nn.Module, given: Inputs, minds_modes: bool) -> Callable[..., Any]:
+    """A recording is made without gradients, and on a copy of each tensor, but the model's code may ask about those."""
     gradients, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    wanted = [x.requires_grad for x in trees.tensors(given)]
 
     def call(*inputs: Any) -> Any:
-        for x in itertools.compress(trees.tensors(inputs), wanted):
-            x.requires_grad_()
+        firsts: dict[int, Tensor] = {}
+        pairs = zip(trees.tensors(given), trees.tensors(inputs), strict=True)
+        supply = iter(
+            [firsts.setdefault(id(x), y.requires_grad_() if minds_modes and x.requires_grad else y) for x, y in pairs]
+        )
+        inputs = trees.map_tensors(lambda _: next(supply), inputs)
+        if not minds_modes:
+            return invoke(model, *inputs)
         unsaved = torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients), unsaved:
             return invoke(model, *inputs)

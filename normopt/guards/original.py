@@ -23,6 +23,7 @@ from normopt.graph.modules import WEIGHT_HOOKS, cell_contents, is_ours
 from normopt.graph.reads import BOOKKEEPING, HOOKS
 from normopt.graph.watch import Watch
 from normopt.guards import edits
+from normopt.layers.layout import enter_layout, restore_layout
 from normopt.ops import seals
 
 _HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
@@ -126,9 +127,8 @@ class Original:
         vars(self).update(state, kinds={module: generated.build(*kind) for module, kind in state["kinds"].items()})
 
     def attachable(self) -> set[nn.Module]:
-        """The modules that may refer to this. torch cannot pickle an fx GraphModule that is part of a cycle."""
-        graphs = [m for m in self.model.modules() if isinstance(m, fx.GraphModule | torch.jit.ScriptModule)]
-        return set(self.model.modules()).difference(*(graph.modules() for graph in graphs))
+        modules = {*self.model.modules(), *self.paths}
+        return modules.difference(*(m.modules() for m in modules if isinstance(m, torch.jit.ScriptModule)))
 
     def finish(self) -> None:
         """Once the passes are done; and again if there are more, until `seal`."""
@@ -178,6 +178,8 @@ class Original:
                 if new is Absent and is_lost and is_free and module in attachable:
                     vars(module)[name] = old
                     self.exposed.setdefault(module, set()).add(name)
+        for x in (*self.model.parameters(), *self.model.buffers()):
+            seals.seal_if_large(x, private=True)
         self._start.clear()
         self._first_kinds.clear()
         self.take_snapshots()
@@ -192,8 +194,6 @@ class Original:
             olds = {name: old for (_, name), (old, _) in self.replaced.get(module, {}).items() if _is_float(old)}
             kept = {name: x for (_, name), x in slots(module).items() if name in olds}
             if tensors.keys() != olds.keys() or not all(edits.is_same(kept[name], olds[name].cpu()) for name in olds):
-                for x in filter(seals.is_large, tensors.values()):
-                    seals.seal(x, private=True) if seals.is_plain(x) else None
                 self.snapshots[module] = {name: seals.copy(x if x.is_cpu else x.cpu()) for name, x in tensors.items()}
 
     def held_back(self, module: nn.Module, watch: Watch) -> dict[str, Any]:
@@ -225,7 +225,7 @@ class Original:
         return _is_float(old) and (name in self.snapshots.get(module, ()) or name in self.exposed.get(module, ()))
 
     def plain(self, module: nn.Module) -> nn.Module:
-        """The original of one module, around the children that it has now."""
+        """The original of one module, around the children that it has now; unless those have none to stand for."""
         return _Assembly(self, hooks=True, deep=False).twin(module)
 
     @contextlib.contextmanager
@@ -292,6 +292,8 @@ class _Assembly:
         if isinstance(module, torch.jit.ScriptModule) or guard is not self._original.guard:  # which keeps it right
             return self.twins.setdefault(module, module)
         kind = self._original.kinds.get(module, type(module))
+        if isinstance(module, fx.GraphModule) and not self._deep:  # which is pickled by its graph
+            kind = type(type(module).__name__, (type(module),), {})
         if parametrize.is_parametrized(module) and kind is not type(module):
             kind = type(kind.__name__, (kind,), {name: getattr(type(module), name) for name in module.parametrizations})  # type: ignore[union-attr]
         twin = self.twins[module] = object.__new__(kind)
@@ -304,7 +306,10 @@ class _Assembly:
                 (state[table] if table else state)[name] = self._bound(x)
         for table in (*HOOKS, "_state_dict_hooks", "_load_state_dict_pre_hooks"):
             for key, hook in list(state[table].items()):
-                if is_ours(getattr(hook, "hook", hook)) or not (self._hooks or isinstance(hook, WEIGHT_HOOKS)):
+                is_added = (
+                    hook in (enter_layout, restore_layout) if table in HOOKS else is_ours(getattr(hook, "hook", hook))
+                )
+                if is_added or not (self._hooks or isinstance(hook, WEIGHT_HOOKS)):
                     del state[table][key]
                 elif table in HOOKS and self._deep and not isinstance(hook, WEIGHT_HOOKS):
                     state[table][key] = functools.partial(_for_module, hook, module)
@@ -355,7 +360,7 @@ class _Assembly:
 
     def _bound(self, x: Any) -> Any:
         """With the twins in place of the modules that it refers to."""
-        if not self._deep:
+        if not self._deep and not (self._original.loaded and isinstance(x, nn.Module)):
             return MethodType(getattr(type(x.module), x.method), x.module) if isinstance(x, Attachment) else x
         if isinstance(x, nn.Module):
             return self.twin(x)

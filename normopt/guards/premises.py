@@ -20,6 +20,7 @@ from normopt.ops import seals
 
 Place = tuple[Any, str]  # a module, or the id of a class's or a Python module's namespace; and a name in it
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{table}") for table in HOOKS]
+_MOST_RESTLESS = 32
 _looking = threading.RLock()
 
 
@@ -75,8 +76,8 @@ class Premise:
 
 def by_value(x: Tensor, watch: Watch) -> Hashable:
     watch.add_tensor(x)
-    known = seals.is_plain(x) or x.device.type == "xla"
-    return seals.contents(x if x.is_cpu else x.detach().cpu()) if known else (type(x), x.dim())
+    x = x.detach().cpu() if x.device.type == "xla" else x
+    return seals.contents(x) if seals.is_plain(x) else (type(x), x.dim())
 
 
 class State(NamedTuple):
@@ -88,31 +89,43 @@ class State(NamedTuple):
 class Premises:
     def __init__(self, premises: list[Premise], original: Original, obstacles: Obstacles, inner: set[nn.Module]):
         self._premises, self._original, self._obstacles, self._inner = premises, original, obstacles, inner
-        self._states: dict[Premise, State] = {}
-        self._state: State | None = None
+        self.forget()
         self.look()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_states": {}, "_state": None}
+        return vars(self) | {"_states": {}, "_last": None}
 
     def forget(self) -> None:
-        self._states, self._state = {}, None
+        self._states: dict[Premise, State] = {}
+        # With it, those that changed last time. They may on each call, and so are kept out of its watch.
+        self._last: tuple[State, list[Premise]] | None = None
 
     def look(self) -> State:
-        if (state := self._state) and state.watch.holds():
-            return state
+        last = self._last
+        is_steady = last and last[0].watch.holds()
+        if last and is_steady and all(self._states[premise].watch.holds() for premise in last[1]):
+            return last[0]
         with _looking, tracers.unobserved():
-            for premise in self._premises:
-                if premise not in self._states or not self._states[premise].watch.holds():
-                    self._states[premise] = self._examine(premise)
-            states = self._states.values()
-            watch = Watch(state.watch for state in states)
-            obstacles = [state.obstacle for state in states if state.obstacle]
+            suspects = last[1] if last and is_steady else self._premises
+            changed = [p for p in suspects if p not in self._states or not self._states[p].watch.holds()]
+            self._states |= {premise: self._examine(premise) for premise in changed}
+            if last and is_steady:
+                watch, restless = last[0].watch, last[1]
+            else:
+                restless = changed if len(changed) <= _MOST_RESTLESS else []
+                watch = Watch(state.watch for premise, state in self._states.items() if premise not in restless)
+            obstacles = [state.obstacle for state in self._states.values() if state.obstacle]
             if any(list(map(watch.add, _GLOBAL_HOOKS))) and self._inner:
                 obstacles.append(Obstacle("a hook for all modules would see the rewritten ones"))
             key = frozenset((premise.module, state.key) for premise, state in self._states.items() if state.key)
-            self._state = state = State(watch, key, max(obstacles, key=lambda found: found.fatal, default=None))
+            state = State(watch, key, max(obstacles, key=lambda found: found.fatal, default=None))
+            self._last = state, restless
         return state
+
+    def watch(self) -> Watch:
+        """Holds for as long as nothing changes at all."""
+        with _looking:
+            return Watch([self.look().watch, *(state.watch for state in self._states.values())])
 
     def _examine(self, premise: Premise) -> State:
         module, watch, at = premise.module, Watch(), self._obstacles.at
@@ -158,7 +171,8 @@ class Premises:
         original.loaded.discard(module)
         for name, old in (premise.constants | rewritten).items():
             x = next((table[name] for table in (module._parameters, module._buffers) if name in table), None)
-            x = vars(module).get(name) if x is None else x
+            was_in_table = any((table, name) in original.replaced.get(module, ()) for table in TABLES)
+            x = vars(module).get(name) if x is None and not was_in_table else x  # where `prune` puts what it computes
             if edits.is_same(x, old):
                 if x is not None and x.is_cpu and x.dtype == old.dtype and seals.is_large(x):  # to share its memory
                     (rewritten if name in rewritten else premise.constants)[name] = seals.copy(x)

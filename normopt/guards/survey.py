@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from normopt.graph import code, generated, reach
+from normopt.graph import code, generated, kinds, reach
 from normopt.graph.dataflow import Frame, Home, Trace
 from normopt.graph.modules import is_ours
 from normopt.graph.profiling import Ran
@@ -110,6 +110,9 @@ class Survey:
         ledger = self.ledger
         marked = {*ledger.passes, *(module for module, _ in ledger.lost)}
         suspects = {*ledger.inputs, *ledger.recoded}
+        for module, mentions in ((module, self._mentions(module)) for module in self._frames):
+            if mentions.near_writes & kinds.RESHAPES or mentions.called & kinds.STRIDED:  # a layout could show
+                suspects.add(module)
         for module in set().union(*map(self._ancestors, marked)):
             if ledger.is_at_risk(module, self._mentions(module)):
                 suspects.add(module)
@@ -177,7 +180,7 @@ class Survey:
 
 def opened(module: nn.Module, kind: type, ran: Ran) -> list[nn.Module]:
     """The inner modules that its code can do more with than call."""
-    own = [found for found, scope in ran.codes.items() if not str(scope.get("__name__")).startswith("torch.")]
+    own = ran.foreign()
     static = reach.from_methods(kind, "forward", *code.entry_methods(module))
     mentions = static | reach.Mentions(other=frozenset().union(*map(names_in, own)) - static.called)
     found = reach.within_reach(module, mentions).items() if own else ()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.layers.inference import ForInference
+from normopt.layers.layout import has_channels_last_strides
 from normopt.ops.activations import finish
 from normopt.ops.backend import run
 from normopt.ops.native.convolution import Convolver, Geometry
@@ -30,6 +31,19 @@ class PackedConv2d(EpilogueConv2d):
     def __init__(self, source: nn.Conv2d, same_pad: bool, act: str | None, convolver: Convolver | OneDnnConvolver):
         super().__init__(source, same_pad, act)
         self._convolver = convolver
+
+    @torch.jit.unused
+    def lay_out_weight(self, for_torch: bool) -> None:
+        """torch's convolution is faster on a channels_last weight, but its tools, such as `prune`, fail on one."""
+        weight = self._parameters.get("weight")
+        self._was_channels_last = vars(self).get("_was_channels_last") or has_channels_last_strides(self.weight)
+        if weight is not None and self._was_channels_last:
+            layout = torch.channels_last if for_torch else torch.contiguous_format
+            data = torch.empty_like(weight, memory_format=layout).copy_(weight.detach())
+            if for_torch:  # in a copy, which may share its parameters
+                self.weight = nn.Parameter(data, weight.requires_grad)
+            else:
+                weight.data = data
 
     def forward(self, x: Tensor, residual: Tensor | None = None, act: str | None = None) -> Tensor:
         if act is None:

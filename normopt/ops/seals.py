@@ -21,7 +21,8 @@ _torch: Any = torch
 storage_address = _torch._C._data_address  # `data_ptr` would break a seal
 is_sealed = getattr(_torch._C, "_is_cow_tensor", lambda x: False)
 
-_SMALL = 1 << 16  # bytes. Kernels take the address of such a vector on every call, and it is quick to read.
+# Bytes that are quicker to read than to seal. Kernels take the address of a vector on every call.
+_SMALL, _SMALL_VECTOR = 1 << 9, 1 << 16
 _MOST_FALSE_ALARMS = 64  # for an operator that breaks a seal in order to read, which two threads may not do at once
 _notes: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()  # by storage, while sealed
 _false_alarms: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
@@ -76,31 +77,41 @@ def seal(x: Tensor, private: bool = False) -> bool:
 
 
 def is_large(x: Tensor) -> bool:
-    return x.nbytes > _SMALL
+    return x.nbytes > (_SMALL_VECTOR if x.dim() < 2 else _SMALL)
+
+
+def seal_if_large(x: Tensor, private: bool = False) -> bool:
+    """Or if it is on a GPU, where nothing is quick to read."""
+    return is_plain(x) and (is_sealed(x) or ((is_large(x) or is_remote(x)) and seal(x, private)))
 
 
 def checksum(x: Tensor) -> int:
-    """Of the memory of a plain tensor on the CPU."""
+    """Of the memory of a plain tensor."""
     storage, part = x.untyped_storage(), (x.storage_offset() * x.itemsize, span(x))
     known = _notes.get(storage, {}).get(part)
     if known is not None and is_sealed(x):
         return int(known)
+    local = x if x.is_cpu else _flat(x).cpu()
     if kernels := backend.installed_kernels():
-        table = (ctypes.c_int64 * 2)(address(x), part[1])
+        table = (ctypes.c_int64 * 2)(address(local), part[1])
         found = int(kernels.digest((), ctypes.addressof(table), 1))
     else:
-        found = zlib.crc32((ctypes.c_char * part[1]).from_address(address(x)))
+        found = zlib.crc32((ctypes.c_char * part[1]).from_address(address(local)))
     if found == known:
         _false_alarms[storage] = _false_alarms.get(storage, 0) + 1
-    if is_sealed(x) or (is_large(x) and seal(x)):
+    if seal_if_large(x):
         _notes.setdefault(storage, {})[part] = found
     else:
         _notes.pop(storage, None)
     return found
 
 
+def _flat(x: Tensor) -> Tensor:
+    return x.detach().as_strided([span(x) // x.itemsize], [1])
+
+
 def contents(x: Tensor) -> Hashable:
-    """Equal for two plain tensors on the CPU only if their values are."""
+    """Equal for two plain tensors only if their values are."""
     return checksum(x), x.shape, x.stride(), x.dtype
 
 
@@ -110,11 +121,9 @@ def whereabouts(x: Tensor) -> Hashable:
 
 
 def stamp(x: Tensor) -> Hashable:
-    """Equal to an earlier one of the same tensor only if that is as it was. It never waits for a device."""
-    if is_plain(x) and not is_remote(x):
+    """Equal to an earlier one of the same tensor only if that is as it was."""
+    if is_plain(x):
         return whereabouts(x), checksum(x)
-    if is_plain(x) and seal(x):
-        return whereabouts(x), _notes.setdefault(x.untyped_storage(), {}).setdefault(None, object())
     if x.device.type == "xla" and torch._is_functional_tensor(x):
         return x.untyped_storage(), _torch._functionalize_mutation_counter(x), x._version
     return object()
@@ -125,8 +134,8 @@ def copy(x: Tensor, private: bool = False) -> Tensor:
     with torch.inference_mode(False), torch.no_grad():
         if not is_plain(x) or not x.numel():
             return x.detach().clone()
-        if not is_remote(x) and (is_sealed(x) or ((private or is_large(x)) and seal(x, private))):
+        if not is_remote(x) and (seal(x, private) if private else seal_if_large(x)):  # a GPU's memory must not move
             twin = _torch._lazy_clone(x)
             _notes[twin.untyped_storage()] = dict(_notes.get(x.untyped_storage(), {}))
             return twin  # type: ignore[no-any-return]
-        return x.as_strided([span(x) // x.itemsize], [1]).clone().as_strided(x.shape, x.stride())
+        return _flat(x).clone().as_strided(x.shape, x.stride())

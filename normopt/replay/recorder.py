@@ -229,7 +229,12 @@ class Recorder:
             written = arguments_of(Tensor, [args[n] if n < len(args) else keywords.get(key) for n, key in places])
             for x in written:
                 self._before_write(x, varies)
-        result = run(*args, **keywords)
+        try:
+            result = run(*args, **keywords)
+        except Exception:
+            if varies:
+                self._refuse("it catches an error that an operator raises")
+            raise
         results = arguments_of(Tensor, result)
         if not self._admit(results):
             return result

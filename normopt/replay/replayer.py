@@ -208,7 +208,8 @@ class Replayer:
         except Exception as error:  # the call itself has succeeded
             refuse(error)
             return output
-        signature.calls, signature.ready, signature.refusal = 0, (Watch([premises, recorder.watch]), plan), None
+        (watch := Watch([premises, recorder.watch])).holds()  # the first look takes longest
+        signature.calls, signature.ready, signature.refusal = 0, (watch, plan), None
         planned = sorted((kept for kept in list(self.signatures.values()) if kept.ready), key=lambda kept: kept.used)
         for oldest in planned[:-_MOST_PLANS]:
             oldest.give_up("other plans have taken its place")

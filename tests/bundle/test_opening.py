@@ -12,6 +12,7 @@ from toys import BN, assert_same, conv, images, net, randomise, sample
 
 import normopt
 from normopt.bundle.manifest import checksum
+from normopt.guards.entries import bare
 from normopt.layers.std_conv import SplitStdConv2d
 from normopt.passes import PASSES
 
@@ -87,9 +88,14 @@ def test_a_damaged_export_fails_on_its_numbers_even_with_a_matching_checksum(bun
     assert failure.startswith("model.onnx differs")
 
 
-def test_a_wrong_export_is_never_published(tmp_path):
+def test_a_wrong_export_is_never_published(tmp_path, monkeypatch):
+    def miscopied(model, **options):
+        twin = bare(model, **options)
+        twin.fc.weight.mul_(1.01)
+        return twin
+
     result = normopt.convert(sample("resnet"), (images(size=32),))
-    result.model.fc.weight.mul_(1.01)
+    monkeypatch.setattr("normopt.conversion.pipeline.bare", miscopied)
     with pytest.raises(normopt.CheckFailed, match=r"differs.*Nothing was published"):
         result.save(tmp_path / "b", ["torchscript"])
     assert not list(tmp_path.iterdir())

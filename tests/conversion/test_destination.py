@@ -29,29 +29,37 @@ def train():
     torch.save(nn.Sequential(nn.Conv2d(3, 4, 3)).state_dict(), "last.pth")
 
 
-def test_other_weights_get_another_folder_and_the_same_ones_their_own_again(cli, convert):
+def weights(folder):
+    return Path(folder, "source.safetensors").read_bytes()
+
+
+def test_other_weights_move_a_bundle_aside_and_the_same_ones_replace_it(cli, convert):
     train()
     assert convert("--checkpoint last.pth") == USUAL
-    first = Path(USUAL, "source.safetensors").read_bytes()
+    first = weights(USUAL)
     train()
-    assert convert("--checkpoint last.pth") == convert("--checkpoint last.pth --rtol 1e-3") == f"{USUAL}-2"
-    assert Path(USUAL, "source.safetensors").read_bytes() == first
+    assert convert("--checkpoint last.pth") == convert("--checkpoint last.pth --rtol 1e-3") == USUAL
+    assert weights(f"{USUAL}-2") == first != weights(USUAL)
     assert "2 of 2 passed" in cli("verify").stdout
-    assert convert("--checkpoint last.pth --force") == USUAL
-    assert Path(USUAL, "source.safetensors").read_bytes() != first
+    train()
+    assert convert("--checkpoint last.pth --force") == USUAL and len(list(Path("converted").iterdir())) == 2
 
 
-def test_other_code_or_other_options_get_another_folder(convert):
-    assert [convert(), convert("--dtype float16")] == [USUAL, f"{USUAL}-2"]
+def dtypes():
+    return [json.loads(path.read_text())["dtype"] for path in sorted(Path("converted").glob("*/manifest.json"))]
+
+
+def test_other_code_or_other_options_move_it_aside_too(convert):
+    assert {convert(), convert("--dtype float16")} == {USUAL}
     Path("net.py").write_text(NET.format("Sigmoid"))
-    assert convert() == f"{USUAL}-3"
+    assert convert() == USUAL and dtypes() == ["float32", "float32", "float16"]
 
 
-def test_a_folder_that_is_taken_during_the_work_is_left_alone(convert, monkeypatch):
+def test_a_folder_that_is_taken_during_the_work_is_not_replaced(convert, monkeypatch):
     convert("--dtype float16")
     answers, choose = [(Path("converted/free"), False), (Path(USUAL), False)], destination.own_folder
     monkeypatch.setattr(destination, "own_folder", lambda *given: answers.pop(0) if answers else choose(*given))
-    assert convert() == f"{USUAL}-2"
+    assert convert() == USUAL and dtypes() == ["float32", "float16"]
 
 
 @pytest.mark.parametrize("text", ["{", '{"format_version": 1, "libraries": {"normopt": ""}, "checksums": {}}', None])

@@ -20,6 +20,7 @@ from tqdm import TMonitor, tqdm
 
 import normopt
 from normopt.guards.entries import guards_in
+from normopt.ops import seals
 from normopt.replay.cuda import capture
 
 
@@ -151,10 +152,10 @@ EDITS = {
 def test_a_watched_tensor_is_not_read_until_something_has_written_to_it(gpu, monkeypatch, edit):
     module, x = warmed(original := chain(conv(), BN(8), Scaled())), example().to(DEVICE)
     module(x.contiguous(memory_format=torch.channels_last))  # a new signature, whose check must break no seal
-    assert [name for _, name in guards_in(module)[0]._watch._tensors] == ["gamma"]
+    assert guards_in(module)[0].original.exposed[module[2]] == {"gamma"}
     with monkeypatch.context() as patch:
         patch.setattr(torch, "equal", None)
-        patch.setattr(torch.Tensor, "numpy", None)
+        patch.setattr(seals, "backend", None)  # which has the kernel that reads one
         before = gpu.replays
         module(x)
         assert gpu.replays > before

@@ -1,5 +1,6 @@
 """The `cuda` target. Without a GPU, the CPU stands in for one, with Triton's interpreter. Times are made up."""
 
+import copy
 import pickle
 
 import pytest
@@ -66,7 +67,8 @@ def test_kernels_run_only_on_what_has_had_a_trial(gpu, monkeypatch):
     # A new shape, and a copy that may have travelled: a trial and then the call, for each layer.
     assert gpu.launches_of(module, example(5)) == (TRIAL + 1) * LAYERS
     assert gpu.launches_of(module, example(5)) == LAYERS
-    assert gpu.launches_of(pickle.loads(pickle.dumps(module)), example()) == (TRIAL + 1) * LAYERS
+    assert gpu.launches_of(copy.deepcopy(module), example()) == (TRIAL + 1) * LAYERS
+    assert gpu.launches_of(pickle.loads(pickle.dumps(module)), example()) == LAYERS  # whose load made the trials
 
     gpu.damage = 1.01
     with pytest.warns(UserWarning, match="its result is off by"):

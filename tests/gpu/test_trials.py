@@ -14,6 +14,7 @@ from torch import nn
 from toys import assert_same, chain, conv, images
 
 import normopt
+from normopt.guards.entries import bare
 from normopt.host import launches, timing
 from normopt.layers.triton import arm
 from normopt.ops import cudnn, reference, trials
@@ -36,7 +37,7 @@ def no_triton(gpu, monkeypatch):
 def armed(original, x, makers, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(device, "find", lambda inputs: None)
-        module = normopt.convert(original, (x,), "cuda").model.to(DEVICE)
+        module = bare(normopt.convert(original, (x,), "cuda").model).to(DEVICE)
     arm(module, DEVICE.type, makers)
     return module
 

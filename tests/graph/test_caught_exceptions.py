@@ -222,3 +222,11 @@ def test_a_block_that_a_handler_only_calls_keeps_its_folds():
     result = converted(model, "cpu")
     assert bn_left(result) == 0
     assert_same(model, result.model, images() * 200)
+
+
+@pytest.mark.parametrize("forward", FORWARDS)
+def test_a_plan_is_not_made_of_the_handlers_path(forward):
+    model = model_of(forward)
+    module = normopt.convert(model, (images(),), tune=False).model
+    for scale in (200, 200, 200, 200, 1):
+        assert_same(model, module, images() * scale)

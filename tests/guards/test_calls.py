@@ -280,3 +280,20 @@ def test_a_view_that_only_an_option_leads_to():
     model = net(lambda s, x, flat=False: s.conv(x).view(2, -1) if flat else s.conv(x), conv=conv())
     x = images()
     assert_agrees(model, normopt.convert(model, (x,)).model, lambda m: m(x, flat=True))
+
+
+def test_a_write_through_a_view_that_only_a_size_leads_to():
+    def forward(self, x):
+        y = self.a(x)
+        if x.shape[2] > 40:
+            y.flatten(1).clamp_(-1, 1)
+        return self.b(y)
+
+    model = net(forward, a=conv(), b=conv(8, 8))
+    assert_same(model, normopt.convert(model, (images(),), tune=False).model, images(size=50))
+
+
+def test_a_result_that_is_a_view_of_another_stays_one():
+    model = net(lambda s, x: ((y := s.body(x)), y[:, 1]), body=chain(conv(), conv(8, 8)))
+    whole, part = normopt.convert(model, (images(),), tune=False).model(images())
+    assert not whole.zero_().any() and not part.any()

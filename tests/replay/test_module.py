@@ -246,3 +246,25 @@ def test_release_memory_frees_the_arena_and_keeps_the_plan(pair):
     assert not planner.idle and plans(module)
     assert_same(model, module, images())
     assert planner.idle
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda w, n: w[[n], :], lambda w, n: w[torch.tensor([n])], lambda w, n: w[[[n, n]], [0]], lambda w, n: w[n][None]],
+)
+def test_an_index_that_is_computed_is_no_constant(pick):
+    model, module = with_head(lambda s, y: y * pick(s.table, y.mean((0, 2, 3)).argmax()).sum(), table=torch.randn(8, 3))
+    warmed(module, images() + 5)
+    assert_same(model, module, images() - 5)
+
+
+def test_torchs_fast_path_for_a_padded_batch():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1, mask_check=False)
+    model = net(
+        lambda s, x, pad: s.encoder(s.conv(x).flatten(2).mT, src_key_padding_mask=pad), conv=conv(), encoder=encoder
+    )
+    x, pad = images(size=4), torch.zeros(2, 16, dtype=torch.bool)
+    module = normopt.convert(model, (x, pad), tune=False).model
+    for length in (16, 16, 16, 16, 9):
+        pad[1, length:] = True
+        torch.testing.assert_close(module(x, pad), model(x, pad), rtol=1e-4, atol=1e-4)

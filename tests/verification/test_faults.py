@@ -12,6 +12,7 @@ from torch.fx.experimental.optimization import fuse
 from toys import BN, chain, conv, images, sample
 
 import normopt
+from normopt.guards.entries import bare
 
 
 class Rewired(nn.Module):
@@ -152,6 +153,6 @@ def test_a_fault_behind_a_zero_gain_is_caught(architecture, parameter):
 @pytest.mark.parametrize("target", ["onnx", "cpu"])
 def test_the_culprit_is_found_in_a_converted_model(name, path, target):
     model, x = sample(name), images(size=32)
-    candidate = normopt.convert(model, (x,), target).model
+    candidate = bare(normopt.convert(model, (x,), target).model)
     candidate.get_submodule(path).weight.mul_(1.01)
     assert normopt.verify(model, candidate, (x,)).culprit == path

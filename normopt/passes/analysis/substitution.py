@@ -24,10 +24,14 @@ class Substitution(Pass):
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         found = {recording.model.get_submodule(path): names for path, names in self._survey(plan).items()}
+        unfolds = [op for trace in recording.traces for op in trace.ops if op.name == "unfold"]
+        written = [op for op in unfolds if any(time > op.time for time in op.inputs[0].memory.writes)]
         for module, names in found.items():
             with plan.considering(module):
                 if any(child in found for child in module.modules() if child in recording.excluded):
                     raise Refused("excluded by --exclude, or around a module that is")
+                if "unfold" in self.substitutes and any(op.frame.within(module) for op in written):
+                    raise Refused("it writes to a tensor that `unfold` has a view of, and the substitute makes a copy")
                 plan.edits.swap(module, rerouted(recording, module, self.substitutes), equivalent=True)
                 plan.match(module, ", ".join(sorted(names)))
 

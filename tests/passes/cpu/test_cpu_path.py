@@ -80,8 +80,7 @@ def test_the_module_survives_what_people_do_with_modules(engine, name):
     with torch.inference_mode():
         assert_same(model, module, x)
         assert_same(model, copy.deepcopy(module), x)
-    with pytest.warns(UserWarning, match="train=True"):
-        assert_same(model, copy.deepcopy(module).train().eval(), x)
+    assert_same(model, copy.deepcopy(module).train().eval(), x)
     with torch.autocast("cpu"):
         assert module(x).dtype == model(x).dtype == torch.bfloat16
     torch.testing.assert_close(copy.deepcopy(module).double()(x.double()).float(), model(x), rtol=0, atol=1e-4)

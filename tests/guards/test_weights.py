@@ -1,0 +1,192 @@
+"""An edit of a weight has the effect that it has on the original, however it is made; or it is refused."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+from replay.planning import plans_of
+from torch import nn
+from torch.nn.utils import parameters_to_vector, parametrizations, prune, vector_to_parameters
+from toys import BN, assert_same, chain, conv, images, needs_kernels, net
+
+import normopt
+from normopt.graph import watch
+from normopt.guards.entries import guards_in
+from normopt.ops import seals
+
+pytestmark = needs_kernels
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+def warmed(model, **options):
+    module = normopt.convert(model, (images(),), tune=False, **options).model
+    for _ in range(3):
+        module(images())
+    assert plans_of(guards_in(module)[0].replayer)
+    return module
+
+
+def classifier(classes=4000):
+    return chain(conv(), BN(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, classes))
+
+
+def _swap(x):
+    torch.utils.swap_tensors(x, nn.Parameter(x * 2, requires_grad=False))
+
+
+EDITS = {
+    "data": lambda x: x.data[5].fill_(9),
+    "numpy": lambda x: x.detach().numpy().__setitem__((5, 1), 90),
+    "dlpack": lambda x: np.copyto(torch.from_dlpack(x.detach()).numpy()[5], 9),
+    "storage": lambda x: x.untyped_storage().__setitem__(163, 66),
+    "shared memory": lambda x: x.share_memory_().data[5].fill_(9),
+    "a view of itself": lambda x: setattr(x, "data", x.data[:1].expand_as(x)),
+    "swapped": _swap,
+}
+
+
+@pytest.mark.parametrize("classes", [10, 4000], ids=["compared", "sealed"])
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_that_torch_does_not_count(name, classes):
+    model = classifier(classes)
+    module = warmed(model)
+    for _ in range(2):  # of the plan's weight, and then of the layer's
+        EDITS[name](model[5].weight), EDITS[name](module[5].weight)
+        assert_same(model, module, images())
+        model[5].weight.data, module[5].weight.data = (model[5].weight.data * 0.5 for _ in range(2))
+        assert_same(model, module, images())
+
+
+@pytest.mark.parametrize("hold", [lambda x: x.numpy(), lambda x: torch.from_dlpack(x)], ids=["numpy", "dlpack"])
+def test_a_view_that_is_held_across_calls(hold):
+    model = classifier()
+    module = warmed(model)
+    views = [hold(each[5].weight.detach()) for each in (model, module)]
+    for row in range(3):
+        for _ in range(30):
+            module(images())
+        for view in views:
+            view[row] = 9
+        assert_same(model, module, images())
+
+
+def test_a_read_that_breaks_the_seals_costs_no_memory_and_no_pack():
+    model = chain(conv(3, 64), BN(64), nn.ReLU(), conv(64, 64), BN(64))
+    module = warmed(model)
+    pack = module[3]._convolver._pack
+    torch.save(module.state_dict(), io.BytesIO())
+    assert_same(model, module, images())
+    snapshot = guards_in(module)[0].original.snapshots[module[3]]["weight"]
+    assert module[3]._convolver._pack is pack and seals.address(snapshot) == seals.address(module[3].weight)
+
+
+def test_this_torch_lets_its_tensors_be_watched_at_a_glance():
+    assert watch._layout() is not None
+
+
+def test_without_seals_or_a_glance(monkeypatch):
+    monkeypatch.setattr(seals, "seal", lambda *_, **__: False)
+    monkeypatch.setattr(watch, "_layout", lambda: None)
+    model = classifier()
+    module = warmed(model)
+    model[5].weight.data[5] = module[5].weight.data[5] = 9
+    assert_same(model, module, images())
+
+
+FOLLOWED = {
+    "scaled": lambda m: m[0].weight.mul_(3),
+    "a filter zeroed": lambda m: m[0].weight.data[2].zero_(),
+    "masked": lambda m: m[0].weight.mul_(torch.arange(216).view(8, 3, 3, 3) % 2),
+    "a statistic": lambda m: m[1].running_mean.data[3].add_(1),
+    "a new statistic": lambda m: setattr(m[1], "running_var", torch.ones(8)),
+    "a new gain": lambda m: setattr(m[1], "weight", nn.Parameter(torch.ones(8))),
+    "a patch": lambda m: setattr(m[2], "forward", torch.tanh),
+    "weight norm": lambda m: parametrizations.weight_norm(m[5]).parametrizations.weight.original0.mul_(2),
+    "pruned": lambda m: prune.l1_unstructured(m[5], "weight", 0.5),
+}
+
+
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_a_change_to_a_rewritten_layer(name):
+    model = classifier(10)
+    module = warmed(model)
+    FOLLOWED[name](model), FOLLOWED[name](module)
+    for _ in range(4):
+        assert_same(model, module, images())
+
+
+REFUSED = {
+    "added to": lambda m, _: m[0].weight.add_(0.1),
+    "assigned": lambda m, _: m[0].weight.data[1].fill_(1),
+    "the original's": lambda m, original: m[0].weight.copy_(original[0].weight),
+    "one value": lambda m, _: m[0].bias.data[1:2].add_(1),
+    "pruned with a hook": lambda m, _: prune.l1_unstructured(m[0], "weight", 0.5),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_an_edit_that_means_something_else_for_a_folded_weight(name):
+    model = classifier(10)
+    module = warmed(model)
+    REFUSED[name](module, model)
+    with pytest.raises(normopt.CheckFailed, match=r"fold-bn has rewritten 0.*Edit or train the original"):
+        module(images())
+
+
+TOOLS = {
+    "prune": lambda m: prune.l1_unstructured(m[0], "weight", 0.5),
+    "prune for good": lambda m: prune.remove(prune.ln_structured(m[0], "weight", 0.5, 1, 0), "weight"),
+    "spectral norm": lambda m: torch.manual_seed(0) and parametrizations.spectral_norm(m[0]).eval(),
+    "vector": lambda m: vector_to_parameters(parameters_to_vector(m.parameters()) + 1, m.parameters()),
+}
+
+
+@pytest.mark.parametrize("name", TOOLS)
+def test_torchs_own_tools_on_a_packed_convolution(name):
+    model = chain(conv(), nn.ReLU(), conv(8, 8))
+    module = warmed(model)
+    TOOLS[name](model), TOOLS[name](module)
+    for _ in range(4):
+        assert_same(model, module, images())
+
+
+def test_an_edit_that_is_undone_is_fast_again(went_back):
+    model = classifier(10)
+    module = warmed(model)
+    state = copy.deepcopy(module.state_dict())
+    module[0].weight.add_(1)
+    module.load_state_dict(state)
+    assert_same(model, module, images())
+    assert not went_back()
+
+
+def test_a_weight_that_is_tied_to_a_folded_one():
+    model = net(lambda s, x: s.bn(s.a(x)) + s.b(x).tanh(), a=conv(), b=conv(), bn=BN(8))
+    model.b.weight = model.a.weight
+    module = warmed(model)
+    for each in (model, module):
+        each.b.weight.mul_(2)
+    assert_same(model, module, images())
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_a_weight_of_a_rounded_layer(precision):
+    model = chain(conv(), BN(8), nn.ReLU(), conv(8, 8))
+    module = warmed(model, precision=precision, calibration=[images(48)] if precision == "int8" else None)
+    for each in (model, module):
+        each[0].weight.add_(0.1)
+    assert_same(model, module, images())
+
+
+def test_verify_names_the_layer_that_was_edited():
+    model = classifier(10)
+    module = warmed(model)
+    module[0].weight.mul_(1.01)
+    assert normopt.verify(model, module, (images(),)).culprit == "0"

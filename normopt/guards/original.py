@@ -199,9 +199,11 @@ class Original:
     def held_back(self, module: nn.Module, watch: Watch) -> dict[str, Any]:
         """What the converted module does not read of the original's, and the user or the way back can still change."""
         found, replaced = {name: x for (_, name), x in slots(module).items()}, self.replaced.get(module, {})
-        held = {name: found.get(name, Absent) for name in self.exposed.get(module, ())}
+        held = {}
         for (table, name), (old, new) in replaced.items():
-            if isinstance(old, Tensor) and new is None:
+            if (isinstance(old, Tensor) and new is None) or (
+                table == "_modules" and name in self.exposed.get(module, ())
+            ):
                 held[name] = found.get(name, Absent)
             elif table == "_buffers" and name in self.snapshots.get(module, ()):  # as running statistics do in training
                 held[f"original {name}"] = old

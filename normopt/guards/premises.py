@@ -62,7 +62,13 @@ class Premise:
                 for name in sorted(own.keys() - BOOKKEEPING if reader.reflects and holder is module else new):
                     x = members.get(name, Attachment)
                     is_method = isinstance(x, FunctionType | property) and name not in own
-                    if not (is_method or x is Attachment or is_attached(holder, name, x) or edits.is_hollow(x)):
+                    if not (
+                        is_method
+                        or name in original.exposed.get(holder, ())
+                        or x is Attachment
+                        or is_attached(holder, name, x)
+                        or edits.is_hollow(x)
+                    ):
                         found[holder, name] = reader.read(x, name)
         for name, x in original.held_back(module, watch).items():
             if not edits.is_hollow(x):
@@ -172,7 +178,9 @@ class Premises:
         for name, old in (premise.constants | rewritten).items():
             x = next((table[name] for table in (module._parameters, module._buffers) if name in table), None)
             was_in_table = any((table, name) in original.replaced.get(module, ()) for table in TABLES)
-            x = vars(module).get(name) if x is None and not was_in_table else x  # where `prune` puts what it computes
+            x = (
+                vars(module).get(name) if x is None and not (was_in_table and name in rewritten) else x
+            )  # where `prune` puts what it computes
             if edits.is_same(x, old):
                 if x is not None and x.is_cpu and x.dtype == old.dtype and seals.is_large(x):  # to share its memory
                     (rewritten if name in rewritten else premise.constants)[name] = seals.copy(x)

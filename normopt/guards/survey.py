@@ -149,9 +149,10 @@ class Survey:
             premise.stores = any(v.stored for frame in self._frames.get(module, ()) for v in frame.values())
             if self.trains or (module in self._changed - self.bypassed and module not in original.snapshots):
                 premise.live = still_read(module, self.trains) - original.exposed.get(module, set())
-        for module, name in () if self.trains else self._baked_tensors(constants):
+        exposed = {(module, name) for module, names in original.exposed.items() for name in names}
+        for module, name in exposed if self.trains else exposed | self._baked_tensors(constants):
             x = next((x for (_, key), x in slots(module).items() if key == name and isinstance(x, Tensor)), None)
-            if x is not None and module in found and name not in original.exposed.get(module, ()):
+            if x is not None and module in found:
                 found[module].constants[name] = seals.copy(x if x.is_cpu else x.detach().cpu(), private=True)
                 original.baked.add((module, name))
         return list(found.values())

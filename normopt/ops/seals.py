@@ -138,4 +138,4 @@ def copy(x: Tensor, private: bool = False) -> Tensor:
             twin = _torch._lazy_clone(x)
             _notes[twin.untyped_storage()] = dict(_notes.get(x.untyped_storage(), {}))
             return twin  # type: ignore[no-any-return]
-        return _flat(x).clone().as_strided(x.shape, x.stride())
+        return _flat(x).clone().as_strided(x.shape, x.stride()).data  # no view, which could not be sealed

@@ -3,11 +3,13 @@
 import array
 import collections
 import contextvars
+import copy
 import enum
 import functools
 import os
 import sys
 import threading
+import time
 import types
 import weakref
 
@@ -16,7 +18,7 @@ import pytest
 import torch
 from replay.planning import plans_of
 from torch import nn
-from toys import BN, assert_same, conv, images, needs_kernels, net
+from toys import BN, assert_same, conv, images, matched, needs_kernels, net, reasons
 
 import normopt
 from normopt.guards.entries import guards_in
@@ -238,3 +240,35 @@ def test_signatures_that_never_come_again_are_forgotten():
         module(x, float(t))
     [guard] = guards_in(module)
     assert len(guard._met) <= 256 and len(guard._routes) < 40
+
+
+def test_code_that_reads_the_clock_keeps_its_layers_and_its_blocks_are_folded():
+    start = time.time()
+    block = net(lambda s, x: s.bn(s.conv(x)), conv=conv(8, 8), bn=BN(8))
+    model = net(
+        lambda s, x: s.block(s.bn(s.conv(x)) if time.time() >= start else s.conv(x)), conv=conv(), bn=BN(8), block=block
+    )
+    result = normopt.convert(model, (images(),), tune=False)
+    assert matched(result, "fold-bn") == ["block.bn"] and "calls time()" in reasons(result, "fold-bn")
+
+
+def test_a_forward_that_counts_its_calls_in_a_global_goes_on_counting():
+    calls = [0]
+
+    def forward(self, x):
+        calls[0] += 1
+        return self.conv(x) * 2
+
+    module = normopt.convert(net(forward, conv=conv()), (images(),), tune=False).model
+    calls[0] = 0
+    for _ in range(5):
+        module(images())
+    assert calls == [5]
+
+
+def test_a_large_weight_that_forward_writes_to_is_put_back_after_a_check():
+    model = net(
+        lambda s, x: s.conv(x) + s.table.data.add_(1)[0, 0], conv=conv(), table=nn.Parameter(torch.zeros(200, 200))
+    )
+    normopt.verify(copy.deepcopy(model), model, (images(),))
+    assert not model.table.any()

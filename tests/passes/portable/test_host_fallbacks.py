@@ -101,3 +101,15 @@ def test_every_format_holds_the_substitutes(tmp_path):
     result = normopt.convert(sample("fallbacks"), (images(size=32),), "onnx", "train-tpu", train=True)
     result.save(tmp_path, ["onnx", "pt2", "torchscript"])
     assert [file.dynamic_batch and file.verdict.passed for file in result.report.files] == [True] * 3
+
+
+def test_windows_that_are_written_to_stay_a_view():
+    def forward(self, x):
+        y = self.conv(x)
+        y.unfold(2, 3, 3)[..., 0].clamp_(-50, 50)
+        return y
+
+    model = net(forward, conv=conv())
+    result = converted(model, "tpu", audit=False)
+    assert "has a view of" in reasons(result, "host-fallbacks")
+    assert_same(model, result.model, images() * 300)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from normopt.errors import InputError
-from normopt.guards.original import Original, slots
+from normopt.guards.original import Original
+from normopt.guards.slots import slots
 from normopt.ops import seals
 from normopt.ops.native.guards import observer
 

@@ -16,7 +16,7 @@ from normopt.graph.modules import duplicate
 from normopt.guards import tracers
 from normopt.guards.checkpoints import is_checkpoint_hook
 from normopt.guards.guard import Guard, running
-from normopt.guards.original import Absent, Attachment
+from normopt.guards.slots import Absent, Attachment
 from normopt.layers.packed import PackedConv2d
 from normopt.ops import seals
 

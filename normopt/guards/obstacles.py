@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from normopt.graph.modules import seeded
 from normopt.guards.conditions import Ledger
-from normopt.guards.original import Attachment, Original
+from normopt.guards.original import Original
+from normopt.guards.slots import Attachment
 
 
 @dataclass(frozen=True)

@@ -2,68 +2,30 @@
 
 import collections
 import contextlib
-import copy
-import functools
-import itertools
 import weakref
-from collections.abc import Callable, Iterator
-from types import CellType, FunctionType, MethodType
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
-from normopt.errors import CheckFailed
 from normopt.graph import generated
 from normopt.graph.computed_weights import is_wrapped, unwrapped
 from normopt.graph.dataflow import Home, Refused
-from normopt.graph.modules import WEIGHT_HOOKS, cell_contents, is_ours
-from normopt.graph.reads import BOOKKEEPING, HOOKS
+from normopt.graph.modules import is_ours
+from normopt.graph.reads import HOOKS
 from normopt.graph.watch import Watch
 from normopt.guards import edits
-from normopt.layers.layout import enter_layout, restore_layout
+from normopt.guards.assembly import Assembly
+from normopt.guards.slots import Absent, Slot, first_float, same, slots
 from normopt.ops import seals
 
 _HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
-TENSORS = ("_parameters", "_buffers")
-Slot = tuple[str, str]  # one of nn.Module's tables, or "" for the attributes; and a name in it
-
-
-class Absent:
-    """The content of a slot that is not there. A class, so that it is still itself after pickling."""
-
-
-class Attachment:
-    """A guard's stand-in for a method of a module."""
-
-    module: nn.Module
-    method: str
-
-
-def is_attached(module: nn.Module, name: str, x: Any) -> bool:
-    return isinstance(x, Attachment) and x.module is module and x.method == name
-
-
-def slots(module: nn.Module) -> dict[Slot, Any]:
-    held = {("", name): x for name, x in vars(module).items() if name not in BOOKKEEPING}
-    return held | {(table, name): x for table in (*TENSORS, "_modules") for name, x in vars(module)[table].items()}
-
-
-def same(a: Any, b: Any) -> bool:
-    try:
-        return a is b or (type(a) is type(b) and not isinstance(a, Tensor) and bool(a == b))
-    except (RuntimeError, ValueError):  # it holds tensors or arrays
-        return False
 
 
 def _is_float(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
-
-
-def _first_float(model: nn.Module) -> Tensor | None:
-    return next((x for x in itertools.chain(model.parameters(), model.buffers()) if x.is_floating_point()), None)
 
 
 def _own_keys(module: nn.Module) -> set[str]:
@@ -80,7 +42,7 @@ class Original:
     guard: Any  # which knows what has been done to the converted model
 
     def __init__(self, model: nn.Module, source: nn.Module) -> None:
-        self.model, self.dtype = model, getattr(_first_float(model), "dtype", None)
+        self.model, self.dtype = model, getattr(first_float(model), "dtype", None)
         self.paths = {module: path for path, module in model.named_modules()}
         self.keys = {module: _own_keys(module) for module in model.modules()}  # in a state_dict
         self.kinds: dict[nn.Module, type[nn.Module]] = {}
@@ -171,9 +133,7 @@ class Original:
                     self.tied |= {live[id(shared)]} if is_live else set()
                     self.tied |= {(module, name)} if is_live or uses[id(old)] > 1 else set()
                     replaced[table, name] = (old := shared if is_live else copies[id(old)]), new
-                is_lost = (isinstance(old, Tensor) and id(old) not in live) or (
-                    table == "_modules" and old not in modules
-                )
+                is_lost = id(old) not in live if isinstance(old, Tensor) else table == "_modules" and old not in modules
                 is_free = all(key != name for _, key in slots(module))
                 if new is Absent and is_lost and is_free and module in attachable:
                     vars(module)[name] = old
@@ -201,9 +161,8 @@ class Original:
         found, replaced = {name: x for (_, name), x in slots(module).items()}, self.replaced.get(module, {})
         held = {}
         for (table, name), (old, new) in replaced.items():
-            if (isinstance(old, Tensor) and new is None) or (
-                table == "_modules" and name in self.exposed.get(module, ())
-            ):
+            is_child = table == "_modules" and name in self.exposed.get(module, ())
+            if is_child or (isinstance(old, Tensor) and new is None):
                 held[name] = found.get(name, Absent)
             elif table == "_buffers" and name in self.snapshots.get(module, ()):  # as running statistics do in training
                 held[f"original {name}"] = old
@@ -216,11 +175,11 @@ class Original:
         return None if (module, name) in self.tied else next(olds, None)
 
     def wants_gradients(self) -> bool:
-        return any(getattr(module._parameters.get(name), "requires_grad", False)
-                   for module, names in self.snapshots.items() for name in names)  # fmt: skip
+        weights = (module._parameters.get(name) for module, names in self.snapshots.items() for name in names)
+        return any(x is not None and x.requires_grad for x in weights)
 
     def was_cast(self) -> bool:
-        return getattr(_first_float(self.model), "dtype", None) != self.dtype
+        return getattr(first_float(self.model), "dtype", None) != self.dtype
 
     def is_uncast(self, module: nn.Module, table: str, name: str, old: Any) -> bool:
         """Whether this tensor of the original's is kept here alone, in the dtype that it was converted in."""
@@ -228,12 +187,12 @@ class Original:
 
     def plain(self, module: nn.Module) -> nn.Module:
         """The original of one module, around the children that it has now; unless those have none to stand for."""
-        return _Assembly(self, hooks=True, deep=False).twin(module)
+        return Assembly(self, hooks=True, deep=False).twin(module)
 
     @contextlib.contextmanager
     def assembled(self, root: nn.Module, hooks: bool = True, method: str = "") -> Iterator[dict[nn.Module, nn.Module]]:
         """The original of each module under `root`. What these store in themselves reaches the converted ones."""
-        assembly = _Assembly(self, hooks)
+        assembly = Assembly(self, hooks)
         vars(assembly.twin(root)).pop(method, None)  # a wrapper around the method that is called has already run
         start = {module: slots(twin) for module, twin in assembly.twins.items() if twin is not module}
         first_new_hook = RemovableHandle.next_id
@@ -277,126 +236,3 @@ class Original:
             replaced[table, name] = x, replaced[table, name][1]
             return
         (vars(module)[table] if table else vars(module))[name] = x
-
-
-class _Assembly:
-    def __init__(self, original: Original, hooks: bool, deep: bool = True) -> None:
-        self._original, self._hooks, self._deep = original, hooks, deep
-        self._gradients = deep and torch.is_grad_enabled() and original.wants_gradients() and not torch.jit.is_tracing()
-        self._open: set[FunctionType] = set()
-        self.twins: dict[nn.Module, nn.Module] = {}
-        self._like = _first_float(original.model)
-
-    def twin(self, module: nn.Module) -> nn.Module:
-        if module in self.twins:
-            return self.twins[module]
-        guard = getattr(vars(module).get("__prepare_scriptable__"), "guard", self._original.guard)
-        if isinstance(module, torch.jit.ScriptModule) or guard is not self._original.guard:  # which keeps it right
-            return self.twins.setdefault(module, module)
-        kind = self._original.kinds.get(module, type(module))
-        if isinstance(module, fx.GraphModule) and not self._deep:  # which is pickled by its graph
-            kind = type(type(module).__name__, (type(module),), {})
-        if parametrize.is_parametrized(module) and kind is not type(module):
-            kind = type(kind.__name__, (kind,), {name: getattr(type(module), name) for name in module.parametrizations})  # type: ignore[union-attr]
-        twin = self.twins[module] = object.__new__(kind)
-        state = vars(twin)
-        state.update({name: copy.copy(x) for name, x in vars(module).items() if name in BOOKKEEPING})
-        for table in (*TENSORS, "_modules"):
-            state[table] = {}
-        for (table, name), x in self._slots(module).items():
-            if x is not Absent and not is_attached(module, name, x):
-                (state[table] if table else state)[name] = self._bound(x)
-        for table in (*HOOKS, "_state_dict_hooks", "_load_state_dict_pre_hooks"):
-            for key, hook in list(state[table].items()):
-                is_added = (
-                    hook in (enter_layout, restore_layout) if table in HOOKS else is_ours(getattr(hook, "hook", hook))
-                )
-                if is_added or not (self._hooks or isinstance(hook, WEIGHT_HOOKS)):
-                    del state[table][key]
-                elif table in HOOKS and self._deep and not isinstance(hook, WEIGHT_HOOKS):
-                    state[table][key] = functools.partial(_for_module, hook, module)
-        state["_non_persistent_buffers_set"] -= self._original.keys.get(module, set())
-        return twin
-
-    def _slots(self, module: nn.Module) -> dict[Slot, Any]:
-        original = self._original
-        found, replaced = slots(module), original.replaced.get(module, {})
-        exposed, rewritten = original.exposed.get(module, ()), original.snapshots.get(module, ())
-        kept = {name for (_, name), (_, new) in replaced.items() if new is Tensor and name not in rewritten}
-        shown = {
-            slot[1]: found.pop(slot)
-            for slot in list(found)
-            if slot[1] in exposed or (slot[1] in kept and slot in replaced)
-        }
-        for slot, x in found.items():
-            if module in original.removed:  # so `.to()` has missed it
-                found[slot] = x = self._placed(x)
-            if (module, slot) in original.restrided and x is not None and self._deep:
-                found[slot] = x.clone(memory_format=torch.contiguous_format)
-        for slot, (old, given) in replaced.items():
-            if old is not Absent and (slot[1] in exposed or slot[1] in kept):  # the one that the user can reach
-                x = shown.get(slot[1], Absent)
-            elif given is Tensor or same(found.get(slot, Absent), given):  # or else the user has set it since
-                factor = original.factors.get(module, {}).get(slot[1]) if isinstance(old, Tensor) else None
-                x = old if factor is None else old * factor.to(old)
-            else:
-                continue
-            found[slot] = self._placed(x)
-            if slot[0] == "_parameters" and isinstance(x, Tensor) and not isinstance(found[slot], nn.Parameter):
-                found[slot] = self._parameter(found[slot])
-        return {slot: found[slot] for slot in (*replaced, *found)} if module in original.kinds else found
-
-    def _parameter(self, x: Tensor) -> Tensor:
-        if not self._deep:
-            return nn.Parameter(x, requires_grad=False)
-        if self._gradients and x.is_floating_point():  # so that a backward pass gets to a hook
-            x = x.detach().requires_grad_()
-            x.register_post_accumulate_grad_hook(_refuse_to_train)
-        return x
-
-    def _placed(self, x: Any) -> Any:
-        if not isinstance(x, Tensor) or self._like is None:
-            return x
-        was_cast = x.is_floating_point() and self._like.dtype != self._original.dtype
-        return x.to(self._like.device, self._like.dtype if was_cast else x.dtype)
-
-    def _bound(self, x: Any) -> Any:
-        """With the twins in place of the modules that it refers to."""
-        if not self._deep and not (self._original.loaded and isinstance(x, nn.Module)):
-            return MethodType(getattr(type(x.module), x.method), x.module) if isinstance(x, Attachment) else x
-        if isinstance(x, nn.Module):
-            return self.twin(x)
-        if type(x) in (list, tuple) and any(isinstance(item, nn.Module) for item in x):
-            return type(x)(map(self._bound, x))
-        if type(x) is dict and any(isinstance(item, nn.Module) for item in x.values()):
-            return {key: self._bound(item) for key, item in x.items()}
-        if isinstance(x, Attachment):
-            return MethodType(getattr(type(self.twin(x.module)), x.method), self.twin(x.module))
-        if isinstance(x, MethodType) and isinstance(x.__self__, nn.Module):
-            twin, is_own = self.twin(x.__self__), getattr(type(x.__self__), x.__name__, None) is x.__func__
-            return MethodType(getattr(type(twin), x.__name__, x.__func__) if is_own else self._bound(x.__func__), twin)
-        if type(x) is functools.partial:
-            return functools.partial(self._bound(x.func), *map(self._bound, x.args), **x.keywords)
-        if isinstance(x, FunctionType) and (x.__closure__ or x.__defaults__) and x not in self._open:
-            self._open.add(x)  # a function may close over itself
-            cells, defaults = tuple(map(self._cell, x.__closure__ or ())), tuple(map(self._bound, x.__defaults__ or ()))
-            self._open.remove(x)
-            function = FunctionType(x.__code__, x.__globals__, x.__name__, defaults, cells)
-            function.__kwdefaults__ = x.__kwdefaults__
-            return function
-        return x
-
-    def _cell(self, cell: CellType) -> CellType:
-        return cell if (bound := self._bound(x := cell_contents(cell))) is x else CellType(bound)
-
-
-def _refuse_to_train(_: Tensor) -> None:
-    raise CheckFailed(
-        "This call ran the original's layers, whose gradients do not reach the rewritten weights. To train, convert "
-        "with train=True (--train). For the gradients of activations, call requires_grad_() on the input alone."
-    )
-
-
-def _for_module(hook: Callable[..., Any], module: nn.Module, twin: nn.Module, *arguments: Any) -> Any:
-    """A hook may tell by the module which of its layers is running."""
-    return hook(module, *arguments)

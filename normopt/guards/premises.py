@@ -15,7 +15,8 @@ from normopt.graph.reads import BOOKKEEPING, HOOKS, TABLES, Reader, TooMuch, by_
 from normopt.graph.watch import Watch
 from normopt.guards import edits, tracers
 from normopt.guards.obstacles import Obstacle, Obstacles
-from normopt.guards.original import Attachment, Original, is_attached
+from normopt.guards.original import Original
+from normopt.guards.slots import Attachment, is_attached
 from normopt.ops import seals
 
 Place = tuple[Any, str]  # a module, or the id of a class's or a Python module's namespace; and a name in it

@@ -13,8 +13,9 @@ from normopt.graph.modules import is_ours
 from normopt.graph.profiling import Ran
 from normopt.graph.reads import BOOKKEEPING, HOOKS, names_in
 from normopt.guards.conditions import Ledger
-from normopt.guards.original import Original, slots
+from normopt.guards.original import Original
 from normopt.guards.premises import Premise
+from normopt.guards.slots import slots
 from normopt.ops import seals
 
 

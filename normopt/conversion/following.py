@@ -38,7 +38,7 @@ def condition(model: nn.Module) -> object:
 
 def as_it_is_now(model: nn.Module, loaded: LoadedModel, options: Options) -> tuple[LoadedModel, Options]:
     """The original with all that has been done to the converted `model`, and the options to convert that with."""
-    original, dtype = duplicate(model), float_dtype(model)
+    original, dtype = duplicate(model), options.dtype if options.narrows() else float_dtype(model)
     for guard in guards_in(original):
         guard.require_original("A bundle holds the original's weights, and is converted again when it is loaded")
         guard.original.restore()

@@ -3,6 +3,8 @@
 Stored pickles name `Pickled`, and hold records of every version up to `_VERSION`.
 """
 
+import dataclasses
+import glob
 from collections.abc import Callable
 from typing import Any
 
@@ -66,8 +68,13 @@ class Pickled(nn.Module):
         self.__dict__, self.__class__ = vars(blank), type(blank)
         if state is not None:
             self.__setstate__(state)
-        if not guards_in(self):  # as in a shallow copy, whose layers each have their guard
+        # Not a shallow copy, whose layers each have their guard; nor where a part of it is still being unpickled.
+        if _is_whole(self) and not guards_in(self):
             _convert_again(self, record)
+
+
+def _is_whole(module: nn.Module) -> bool:
+    return "_modules" in vars(module) and all(map(_is_whole, module.children()))
 
 
 def _convert_again(model: nn.Module, record: dict[str, Any]) -> None:
@@ -107,6 +114,8 @@ def _rewrite(model: nn.Module, record: dict[str, Any]) -> None:
     place: Callable[[Tensor], Tensor] = lambda x: x.to(device)  # noqa: E731
     example = trees.fresh(trees.map_tensors(place, join(*record["example"])), float_dtype(model))
     recipe, source = Recipe.from_table(record["recipe"], "stored", "the pickled recipe"), duplicate(model).eval()
+    added = record["added"]  # by the user, maybe to be trained
+    recipe = dataclasses.replace(recipe, exclude=(*recipe.exclude, *map(glob.escape, added)))
     rewritten = rewrite(source, example, recipe, dtype, into=model)
     report = Report("", "", record["target"], record["recipe"], dtype_name(dtype), record["train"], [])
     target = Options(target=record["target"], audit=False).make_target()
@@ -116,7 +125,10 @@ def _rewrite(model: nn.Module, record: dict[str, Any]) -> None:
         raise CheckFailed(" ".join(report.failures()))
     narrow = None
     if precision := record["precision"]:
-        narrow = Narrow(precision["name"], {path: _numbers(stored) for path, stored in precision["layers"].items()})
+        narrow = Narrow(
+            precision["name"],
+            {path: _numbers(stored) for path, stored in precision["layers"].items() if path not in added},
+        )
         rewritten.amend(narrow)
     add_guards(rewritten, report, checks.candidate, narrow)
     if record["state_dict"] is not None:

@@ -77,7 +77,7 @@ class Result:
         if following.condition(self.model) != self._condition:
             require_available(destination, force)
             changed = following.as_it_is_now(self.model, conversion.loaded, conversion.options)
-            conversion = convert_loaded(*changed, conversion.data)._conversion
+            conversion = convert_loaded(*changed, conversion.data and conversion.data.unanswered())._conversion
         options = dataclasses.replace(conversion.options, formats=formats, inputs=inputs, tpu=tpu, **given)
         # A copy, since other threads may be calling the model.
         model = bare(conversion.rewritten.model, scripted=bool(conversion.rewritten.value_branch))

@@ -116,7 +116,7 @@ def rewrite(
     def add_guards(reopener: Any, origin: dict[str, Any]) -> None:
         if changed:
             survey = Survey(way_back, ledger, first.traces, recording.traces, trains)
-            guard = Guard(survey, first.traces, recording.traces, workload.evolving)
+            guard = Guard(survey, first.traces, recording.traces, workload)
             entries = survey.entries(), survey.other_methods()
             with torch.inference_mode(False):
                 for layer in (layer for layer in model.modules() if isinstance(layer, PackedConv2d)):

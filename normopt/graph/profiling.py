@@ -23,6 +23,7 @@ _PURE = {
 _IMPURE = {"print", "input", "open", "breakpoint"}
 _ONLY_EFFECTS = {"print", "write", "flush", "acquire", "release", "__enter__", "__exit__"}
 _KEEP_TO_THEMSELVES = ("torch", "normopt", "logging", "warnings", "importlib")
+CHANGES = "changes"  # how the reason starts for code with an effect
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
 
 
@@ -134,5 +135,5 @@ def beyond_guards(ran: dict[nn.Module, Ran], run: Callable[[], Any]) -> dict[nn.
     for module in before.keys() - found.keys():
         after = read(module).shared
         if changed := [name for (space, name), x in before[module].items() if after.get((space, name)) != x]:
-            found[module] = f"changes `{changed[0]}` as it runs"
+            found[module] = f"{CHANGES} `{changed[0]}` as it runs"
     return found

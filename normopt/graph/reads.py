@@ -109,7 +109,8 @@ class Reader:
         self.watch, self.tensor, self._own, self._follows_calls = watch, tensor, own, follows_calls
         self.names: set[str] = set()
         self.shared: dict[tuple[int, str], Description] = {}
-        self.classes: set[int] = set()  # the ids of those namespaces that are a class's
+        self.classes: set[int] = set()  # the ids of the namespaces that are a class's
+        self.growing: set[int] = set()  # and of all those in which a new name is a new setting
         self.modules: list[nn.Module] = []
         self._opaque: dict[str, type] = {}  # by the name under which each is kept
         self._codes: set[CodeType] = set()
@@ -144,6 +145,8 @@ class Reader:
         self.reflects |= reflects
         for space, is_users in list(self._spaces.values()) if more or reflects else ():
             self._take_named(space, is_users, more)
+        if "environ" in more:
+            self.read(os.environ)
         for code, scope in new.items():
             used, imported = _loads(code)
             self._take(scope, used | (names_in(code) if used & {"globals", "eval"} else set()))
@@ -164,10 +167,13 @@ class Reader:
         every = space.items() if is_users and self.reflects else ()
         settings = [name for name, x in every if name[:2] != "__" and not (callable(x) or isinstance(x, ModuleType))]
         self._take(space, [*names, *settings])
+        for name in names if is_users and id(space) not in self.classes else ():  # it may be set later
+            self.watch.add((space, name))
 
     def _add_space(self, space: Mapping[str, Any], is_users: bool) -> None:
         if id(space) not in self._spaces:
             self._spaces[id(space)] = space, is_users
+            self.growing |= {id(space)} if is_users or space is os.environ or id(space) in self.classes else set()
             self._take_named(space, is_users, list(self.names))
 
     def read(self, x: Any, name: Any = "") -> Description:
@@ -209,7 +215,7 @@ class Reader:
                 self._take(members, ran if self._follows_calls else methods)
             return x
         if issubclass(kind, ModuleType):
-            self._add_space(vars(x), _is_users(vars(x).get("__file__")) and not is_trusted(vars(x)))
+            self._add_space(vars(x), _is_users(vars(x).get("__file__", "")) and not is_trusted(vars(x)))
             return x.__name__
         if x is os.environ:
             self.watch.add(vars(x)["_data"])
@@ -286,6 +292,7 @@ class Reader:
         members = {name: self.watch.add((cell, "cell_contents"))[0] for name, cell in cells if name != "__class__"}
         defaults = self.watch.add((function, "__defaults__"))[0], function.__kwdefaults__
         self.watch.add(vars(function))
+        self.watch.add((function, "__code__"))  # which a notebook's autoreload replaces
         return self._members(members | vars(function), None), self._all(defaults, function.__name__)
 
     def _module(self, module: nn.Module) -> Description:

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from normopt.errors import CheckFailed
 from normopt.graph.modules import WEIGHT_HOOKS, cell_contents, is_ours
-from normopt.graph.reads import BOOKKEEPING, HOOKS
+from normopt.graph.reads import BOOKKEEPING, HOOKS, names_in
 from normopt.guards.slots import TENSORS, Absent, Attachment, Slot, first_float, is_attached, same, slots
 from normopt.layers.layout import enter_layout, restore_layout
 
@@ -28,7 +28,6 @@ class Assembly:
         self._gradients = deep and torch.is_grad_enabled() and original.wants_gradients() and not torch.jit.is_tracing()
         self._open: set[FunctionType] = set()
         self.twins: dict[nn.Module, nn.Module] = {}
-        self._like = first_float(original.model)
 
     def twin(self, module: nn.Module) -> nn.Module:
         if module in self.twins:
@@ -41,6 +40,8 @@ class Assembly:
             kind = type(type(module).__name__, (type(module),), {})
         if parametrize.is_parametrized(module) and kind is not type(module):
             kind = type(kind.__name__, (kind,), {name: getattr(type(module), name) for name in module.parametrizations})  # type: ignore[union-attr]
+        elif module in self._original.reclassed:
+            kind = type(module)
         twin = self.twins[module] = object.__new__(kind)
         state = vars(twin)
         state.update({name: copy.copy(x) for name, x in vars(module).items() if name in BOOKKEEPING})
@@ -56,7 +57,9 @@ class Assembly:
                 )
                 if is_added or not (self._hooks or isinstance(hook, WEIGHT_HOOKS)):
                     del state[table][key]
-                elif table in HOOKS and self._deep and not isinstance(hook, WEIGHT_HOOKS):
+                elif (
+                    table in HOOKS and self._deep and not (isinstance(hook, WEIGHT_HOOKS) or reaches_into(hook, module))
+                ):
                     state[table][key] = functools.partial(_for_module, hook, module)
         state["_non_persistent_buffers_set"] -= self._original.keys.get(module, set())
         return twin
@@ -73,7 +76,7 @@ class Assembly:
         }
         for slot, x in found.items():
             if module in original.removed:  # so `.to()` has missed it
-                found[slot] = x = self._placed(x)
+                found[slot] = x = self._placed(x, module)
             if (module, slot) in original.restrided and x is not None and self._deep:
                 found[slot] = x.clone(memory_format=torch.contiguous_format)
         for slot, (old, given) in replaced.items():
@@ -84,7 +87,7 @@ class Assembly:
                 x = old if factor is None else old * factor.to(old)
             else:
                 continue
-            found[slot] = self._placed(x)
+            found[slot] = self._placed(x, module)
             if slot[0] == "_parameters" and isinstance(x, Tensor) and not isinstance(found[slot], nn.Parameter):
                 found[slot] = self._parameter(found[slot])
         return {slot: found[slot] for slot in (*replaced, *found)} if module in original.kinds else found
@@ -97,11 +100,24 @@ class Assembly:
             x.register_post_accumulate_grad_hook(_refuse_to_train)
         return x
 
-    def _placed(self, x: Any) -> Any:
-        if not isinstance(x, Tensor) or self._like is None:
+    def _placed(self, x: Any, module: nn.Module) -> Any:
+        """As `.to()` has placed the tensors of that module; or of the nearest around it that has any."""
+        if not isinstance(x, Tensor):
             return x
-        was_cast = x.is_floating_point() and self._like.dtype != self._original.dtype
-        return x.to(self._like.device, self._like.dtype if was_cast else x.dtype)
+        original, path = self._original, self._original.paths.get(module, "")
+        like = None if module in original.removed else first_float(module)
+        while like is None and module is not original.model:
+            path = path.rpartition(".")[0]
+            module = self._by_path[path]
+            like = None if module in original.removed else first_float(module)
+        if like is None:
+            return x
+        was_cast = x.is_floating_point() and like.dtype != (original.dtypes.get(module) or original.dtype)
+        return x.to(like.device, like.dtype if was_cast else x.dtype)
+
+    @functools.cached_property
+    def _by_path(self) -> dict[str, nn.Module]:
+        return {path: module for module, path in self._original.paths.items()}
 
     def _bound(self, x: Any) -> Any:
         """With the twins in place of the modules that it refers to."""
@@ -131,6 +147,17 @@ class Assembly:
 
     def _cell(self, cell: CellType) -> CellType:
         return cell if (bound := self._bound(x := cell_contents(cell))) is x else CellType(bound)
+
+
+def reaches_into(hook: Any, module: nn.Module) -> bool:
+    """Whether the hook's code names a layer or a tensor within the module."""
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    code = getattr(hook, "__code__", None) or getattr(type(hook).__call__, "__code__", None)
+    held = (
+        name for layer in module.modules() for (_, name), x in slots(layer).items() if isinstance(x, Tensor | nn.Module)
+    )
+    return code is not None and not names_in(code).isdisjoint(held)
 
 
 def _refuse_to_train(_: Tensor) -> None:

@@ -28,6 +28,8 @@ def _equal(a: Any, b: Tensor) -> bool:
 class Checkpoints:
     """The hooks on `state_dict` and `load_state_dict`."""
 
+    _is_screening = False
+
     def __init__(self, original: Original) -> None:
         self._original = original
         self._screened: set[nn.Module] = set()  # those whose share of a load an outer module has let through
@@ -40,8 +42,22 @@ class Checkpoints:
                 module._register_load_state_dict_pre_hook(self._screen, with_module=True)
 
     def _mark(self, module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
-        names = () if observer() else self._original.snapshots.get(module, ())
+        """Once the original's layers have other weights than were converted, only their `state_dict` tells it all."""
+        original = self._original
+        if observer():
+            metadata[_MARK] = {}
+            return
+        obstacle = original.guard.look().obstacle
+        if original.stale and not (self._is_screening or original.loaded or (obstacle and obstacle.fatal)):
+            for key in [key for key in state if key.startswith(prefix)]:
+                del state[key]
+            with original.assembled(module) as twins:
+                state.update(twins[module].state_dict(prefix=prefix))
+            return
+        names = original.snapshots.get(module, ())
         metadata[_MARK] = {name: mark for name in names if (mark := _fingerprint(state.get(prefix + name)))}
+        for x in state.values() if module is original.model else ():
+            seals.lend(x) if isinstance(x, Tensor) else None
 
     def _screen(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
         """Runs before anything is copied. torch hands it a copy of the dict, which it may change."""
@@ -49,10 +65,12 @@ class Checkpoints:
         if module in self._screened:
             self._screened.discard(module)
             return self._accept(module, given, metadata)
-        was_edited = (
-            bool((obstacle := self._original.guard.look().obstacle) and obstacle.fatal) or self._original.loaded
-        )
-        own = module.state_dict()
+        obstacle = self._original.guard.look().obstacle
+        was_edited, self._is_screening = bool(obstacle and obstacle.fatal) or self._original.loaded, True
+        try:
+            own = module.state_dict()
+        finally:
+            self._is_screening = False
         with self._original.assembled(module) as twins:
             old = twins[module].state_dict()
         differing = {key for key in own | old if key not in own or key not in old or not _is(own[key], old[key])}
@@ -76,6 +94,8 @@ class Checkpoints:
                 for name, x in ((name, state.get(f"{path}.{name}".lstrip("."))) for _, name in slots(layer)):
                     if (layer, name) in self._original.baked and isinstance(x, Tensor):
                         self._original.accepted[layer, name] = x.detach().to("cpu", copy=True)
+        if is_converted and not (foreign and known):
+            self._original.guard.premises().put_back(module)
         self._screened = set(module.modules()) - {module}
         self._accept(module, {key: state[prefix + key] for key in own if prefix + key in state}, metadata)
 

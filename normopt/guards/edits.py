@@ -1,11 +1,17 @@
 """Work out what has been done to a tensor that a rewrite took the values of, or gave others."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from normopt.ops import seals
+
+_HALVES = torch.float16, torch.bfloat16
+_CASTS: list[Any] = [(), _HALVES[:1], _HALVES[1:], _HALVES, _HALVES[::-1]]
 
 
 def is_hollow(x: object) -> bool:
@@ -25,8 +31,8 @@ def is_same(x: object, old: Tensor | None) -> bool:
     if x.is_cpu and seals.contents(x) == seals.contents(old):
         return True
     new = x.detach().cpu()
-    casts = (old.dtype, torch.float16, torch.bfloat16) if old.is_floating_point() else (old.dtype,)
-    return any(torch.equal(new, old.to(dtype).to(new.dtype)) for dtype in casts)
+    casts = _CASTS if old.is_floating_point() else [()]
+    return any(torch.equal(new, functools.reduce(Tensor.to, dtypes, old).to(new.dtype)) for dtypes in casts)
 
 
 def factor(x: object, folded: Tensor, original: object) -> Tensor | None:

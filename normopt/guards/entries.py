@@ -40,6 +40,15 @@ class Entry(Attachment):
         self.__name__, self.token = self.method, str(id(self))  # Dynamo would make a number symbolic
         _entries[self.token] = self
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As a method is pickled; but a released pickle, which holds its guard, is pickled again as it came."""
+        return super().__reduce_ex__(protocol) if self.guard.reopener is None else (getattr, (self.module, self.method))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Entry":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self), memo))
+        return twin
+
     @property
     def __wrapped__(self) -> Any:
         """The method without the guard. `inspect` and the like look here."""
@@ -87,8 +96,8 @@ def _route_is_clear(entry: Entry, names: tuple[str, ...], values: tuple[Any, ...
     keywords = dict(zip(names, values[split:], strict=True))
     with tracers.unobserved():
         route = guard.route(entry.module, entry.method, values[:split], keywords, False)
-    state = guard.look()[1:]
-    tracers.compile_again_unless(lambda: guard.look()[1:] == state)
+    state, alive = hash(guard.look()[1:]), weakref.ref(guard)  # Dynamo's cache outlives the model
+    tracers.compile_again_unless(lambda: (found := alive()) is not None and hash(found.look()[1:]) == state)
     return route.obstacle is None
 
 

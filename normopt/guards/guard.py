@@ -5,22 +5,25 @@ import contextlib
 import copy
 import functools
 import importlib
+import random
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from normopt import trees
 from normopt.errors import CheckFailed, is_out_of_memory, summary
+from normopt.graph import reach
 from normopt.graph.calls import Inputs, invoke, join, split
-from normopt.graph.dataflow import Home, Trace
+from normopt.graph.dataflow import Frame, Trace
 from normopt.graph.interceptor import Interceptor
-from normopt.graph.profiling import Ran
+from normopt.graph.profiling import CHANGES, Ran
 from normopt.graph.reads import TooMuch, names_in
+from normopt.graph.recording import Workload
 from normopt.graph.state import on_lazy_copies
-from normopt.graph.watch import Watch
 from normopt.guards import signature, tracers
 from normopt.guards.conditions import Fact, Facts
 from normopt.guards.obstacles import Obstacle, Obstacles
@@ -56,14 +59,16 @@ class Guard:
     origin: Mapping[str, Any] = {}
     _premises: Premises | None = None
     _minds_modes = False
+    _unguardable: Mapping[nn.Module, str] = {}
 
-    def __init__(self, survey: Survey, before: list[Trace], after: list[Trace], evolving: frozenset[Home]) -> None:
+    def __init__(self, survey: Survey, before: list[Trace], after: list[Trace], workload: Workload) -> None:
         self.original, self._ledger, self._trains, self._evolving = (
             survey.original,
             survey.ledger,
             survey.trains,
-            evolving,
+            workload.evolving,
         )
+        self._unguardable = workload.unguardable
         self.original.guard, self.paths = self, dict(self.original.paths)
         self._facts = [Facts(trace, self._ledger, lambda module: module, self.paths.get) for trace in before]
         self._known: set[Fact] = {fact for found in self._facts for fact in found.found}
@@ -104,15 +109,14 @@ class Guard:
             key, shapes = self._signature(self.original.model, method, args, keywords, self.look().key)
         self._keep(key, shapes, trace, lambda module: module, None)
 
-    def look(self) -> State:
+    def premises(self) -> Premises:
         if self._premises is None:
             with tracers.unobserved():
                 self._premises = importlib.import_module("normopt.guards.released").premises(self._released)
-        return self._premises.look()
+        return self._premises
 
-    def _watch_all(self) -> Watch:
-        assert self._premises
-        return self._premises.watch()
+    def look(self) -> State:
+        return self.premises().look()
 
     def _signature(
         self, module: nn.Module, method: str, args: Inputs, keywords: dict[str, Any], state: Hashable
@@ -157,6 +161,8 @@ class Guard:
             return Route(Obstacle("it is traced in a form that has not been checked; call it that way once first"))
         if any(map(_is_callback, (*args, *keywords.values()))):
             return Route(Obstacle("it is given a function, which a check would call a second time"))
+        if how := next((how for how in self._unguardable.values() if how.startswith(CHANGES)), None):
+            return Route(Obstacle(f"its code {how}, which a check would do a second time"))
         if self._misses > _PATIENCE and (key, shapes) not in self._met and not self.original.loaded:
             self._met = {*self._met, (key, shapes)} if len(self._met) < _MOST_MET else {(key, shapes)}
             return Route(Obstacle("its shapes, options or attributes are new on every call"))
@@ -167,7 +173,10 @@ class Guard:
         for hooks in (False, True):  # a hook should not see the call twice, unless the model needs it
             with self.original.assembled(module, hooks, split(inputs)[2]) as twins, on_lazy_copies(twins[module]):
                 twin, generators = twins[module], [torch.default_generator, *torch.cuda.default_generators]
-                states = [generator.get_state() for generator in generators]
+                states, others = (
+                    [generator.get_state() for generator in generators],
+                    (random.getstate(), np.random.get_state()),
+                )
                 try:
                     trace = Interceptor(twin, {(twins.get(m, m), name) for m, name in self._evolving}).run(
                         _as_called(twin, inputs, self._minds_modes), trees.map_leaves(_spare, inputs)
@@ -178,6 +187,9 @@ class Guard:
             if trace.draws:  # not otherwise, as other threads may have drawn meanwhile
                 for generator, state in zip(generators, states, strict=True):
                     generator.set_state(state)
+            if any(map(_may_draw, trace.frames)):
+                random.setstate(others[0])
+                np.random.set_state(others[1])
             modules = {twin: module for module, twin in twins.items()}
             live: Callable[..., Any] = lambda twin: modules.get(twin, twin)  # noqa: E731, B023
             facts = Facts(trace, self._ledger, live, self.paths.get).found
@@ -201,7 +213,7 @@ class Guard:
             fast = functools.partial(_laid_out, route.contiguous, fast)
         try:
             if self.replayer and found:
-                return self.replayer.run(found, fast, self._watch_all)
+                return self.replayer.run(found, fast, self.premises().watch)
             return fast(*args, **keywords)
         except (RuntimeError, AttributeError, TypeError, AssertionError) as error:
             # Such as a `.view` in channels_last on a path that the data chose. These are loud, so they need no check.
@@ -246,6 +258,7 @@ class Guard:
         return {
             **self.origin,
             **({"precision": None} if obstacle else {}),  # it computes in floats now, maybe with other weights
+            "added": [path for path, module in original.model.named_modules() if module not in original.converted],
             "dtype": original.dtype,
             "uncast": [(self.paths[m], *rest) for m, *rest in olds if was_cast and original.is_uncast(m, *rest)],
             "restrided": bool(original.restrided),
@@ -275,6 +288,11 @@ def _as_called(model: nn.Module, given: Inputs, minds_modes: bool) -> Callable[.
             return invoke(model, *inputs)
 
     return call
+
+
+def _may_draw(frame: Frame) -> bool:
+    """From Python's or NumPy's generator."""
+    return "random" in reach.from_methods(type(frame.module), "forward").names
 
 
 def _is_callback(x: Any) -> bool:

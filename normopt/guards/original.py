@@ -49,6 +49,7 @@ class Original:
         self.replaced: dict[nn.Module, dict[Slot, tuple[Any, Any]]] = {}  # as it was, and as the rewrite left it
         self.restrided: set[tuple[nn.Module, Slot]] = set()
         self._begin()
+        self.dtypes.update({module: getattr(first_float(module), "dtype", None) for module in self.paths})
         self._start: dict[nn.Module, tuple[dict[Slot, Any], dict[Slot, Any]]] = {}
         for module, twin in zip(model.modules(), source.modules(), strict=True):
             if not isinstance(module, torch.jit.ScriptModule):
@@ -63,6 +64,10 @@ class Original:
         self.baked: set[Home] = set()  # the other tensors whose values a rewrite has taken
         self.factors: dict[nn.Module, dict[str, Tensor]] = {}  # by which the user has multiplied rewritten ones
         self.accepted: dict[Home, Tensor] = {}  # from another conversion's state_dict
+        self.statistics: dict[nn.Module, dict[Slot, Tensor]] = {}  # the original's of rewritten buffers, at first
+        self.stale: set[nn.Module] = set()  # the modules whose `state_dict` would not tell what they compute
+        self.reclassed: set[nn.Module] = set()  # the modules that the user has given another class
+        self.dtypes: dict[nn.Module, Any] = {}  # of each module's first floats, before any cast
         self.loaded: set[nn.Module] = set()  # the modules that have those now, and so have no original
 
     def _note(self, module: nn.Module, twin: nn.Module) -> None:
@@ -146,6 +151,7 @@ class Original:
 
     def take_snapshots(self) -> None:
         """Not of a layer that has the original's values under the original's names, as those are edited alike."""
+        self.converted = {*self.model.modules(), *self.paths}  # unlike the layers that the user adds
         self.removed = self.paths.keys() - set(self.model.modules())
         found: dict[nn.Module, dict[str, Tensor]] = {}
         for module, slot in self.rewritten_tensors():
@@ -155,6 +161,10 @@ class Original:
             kept = {name: x for (_, name), x in slots(module).items() if name in olds}
             if tensors.keys() != olds.keys() or not all(edits.is_same(kept[name], olds[name].cpu()) for name in olds):
                 self.snapshots[module] = {name: seals.copy(x if x.is_cpu else x.cpu()) for name, x in tensors.items()}
+                buffers = {slot: old for slot, (old, new) in self.replaced.get(module, {}).items() if new is Tensor}
+                self.statistics[module] = {
+                    s: x.clone() for s, x in buffers.items() if s[0] == "_buffers" and _is_float(x)
+                }
 
     def held_back(self, module: nn.Module, watch: Watch) -> dict[str, Any]:
         """What the converted module does not read of the original's, and the user or the way back can still change."""
@@ -173,6 +183,13 @@ class Original:
         """The original's tensor of this name, unless an edit of it would reach another layer too."""
         olds = (old for (_, key), (old, _) in self.replaced.get(module, {}).items() if key == name and _is_float(old))
         return None if (module, name) in self.tied else next(olds, None)
+
+    def scaled_throughout(self) -> Home | None:
+        """A loop over `parameters()` scales every folded one, and misses those that the folds have taken."""
+        folded = [(m, name) for m, names in self.snapshots.items() for name in names if name in m._parameters]
+        is_all = len(folded) > 1 and all(name in self.factors.get(module, ()) for module, name in folded)
+        lost = (slot for module, names in self.exposed.items() for slot in self.replaced[module] if slot[1] in names)
+        return folded[0] if is_all and any(table == "_parameters" for table, _ in lost) else None
 
     def wants_gradients(self) -> bool:
         weights = (module._parameters.get(name) for module, names in self.snapshots.items() for name in names)
@@ -205,7 +222,8 @@ class Original:
                     vars(module)[table].update({key: hook for key, hook in added if key >= first_new_hook})
                 for (table, name), x in slots(assembly.twins[module]).items():
                     trained = table == "_buffers" and module.training and (table, name) in self.replaced.get(module, ())
-                    if (x is not old.get((table, name), Absent) or trained) and table != "_modules":
+                    is_twin = table == "_modules" and ((table, name) in old or x in assembly.twins.values())
+                    if (x is not old.get((table, name), Absent) or trained) and not is_twin:
                         self._store(module, table, name, x)
 
     def call(self, module: nn.Module, method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from normopt.graph.profiling import Ran
 from normopt.graph.reads import BOOKKEEPING, HOOKS, TABLES, Reader, TooMuch, by_shape, class_members
 from normopt.graph.watch import Watch
 from normopt.guards import edits, tracers
+from normopt.guards.assembly import reaches_into
 from normopt.guards.obstacles import Obstacle, Obstacles
 from normopt.guards.original import Original
 from normopt.guards.slots import Attachment, is_attached
@@ -41,11 +42,11 @@ class Premise:
     constants: dict[str, Tensor] = field(default_factory=dict)  # its tensors that are baked, as they were
 
     def __post_init__(self) -> None:
-        self.children, self.hooks, self.now_kind = dict(self.module._modules), self.hook_keys(), type(self.module)
+        self.children, self.hooks, self.now_kind = dict(self.module._modules), set(self.user_hooks()), type(self.module)
         self.settings: dict[Place, Hashable] | None = None
 
-    def hook_keys(self) -> set[int]:
-        return {key for table in HOOKS for key, hook in vars(self.module)[table].items() if not is_ours(hook)}
+    def user_hooks(self) -> dict[int, Any]:
+        return {key: hook for table in HOOKS for key, hook in vars(self.module)[table].items() if not is_ours(hook)}
 
     def read(self, watch: Watch, original: Original) -> dict[Place, Hashable]:
         if self.ran is None:
@@ -76,9 +77,9 @@ class Premise:
                 found[module, name] = by_value(x, watch) if isinstance(x, Tensor) else x
         if module is original.model:  # its guard has been reached all the same
             found.pop((module, "forward"), None)
-        # A Python module gains names as others are imported, and code that ran cannot have read those.
+        # A library's Python module gains names as others are imported, and code that ran cannot have read those.
         known = reader.shared if self.settings is None else self.settings
-        return found | {key: x for key, x in reader.shared.items() if key in known or key[0] in reader.classes}
+        return found | {key: x for key, x in reader.shared.items() if key in known or key[0] in reader.growing}
 
 
 def by_value(x: Tensor, watch: Watch) -> Hashable:
@@ -122,12 +123,24 @@ class Premises:
                 restless = changed if len(changed) <= _MOST_RESTLESS else []
                 watch = Watch(state.watch for premise, state in self._states.items() if premise not in restless)
             obstacles = [state.obstacle for state in self._states.values() if state.obstacle]
+            if scaled := self._original.scaled_throughout():
+                obstacles.append(self._obstacles.edit(*scaled))
             if any(list(map(watch.add, _GLOBAL_HOOKS))) and self._inner:
                 obstacles.append(Obstacle("a hook for all modules would see the rewritten ones"))
             key = frozenset((premise.module, state.key) for premise, state in self._states.items() if state.key)
             state = State(watch, key, max(obstacles, key=lambda found: found.fatal, default=None))
             self._last = state, restless
         return state
+
+    def put_back(self, root: nn.Module) -> None:
+        """What a converted `state_dict` does not hold goes back to how it was converted, when one is loaded."""
+        inside, original = {root, *root.modules(), *self._original.removed}, self._original
+        for premise in (premise for premise in self._premises if premise.module in inside):
+            for name in premise.constants.keys() & original.exposed.get(premise.module, ()):
+                if not edits.is_same(vars(premise.module).get(name), premise.constants[name]):
+                    vars(premise.module)[name] = seals.copy(premise.constants[name])
+            for slot, old in original.statistics.get(premise.module, {}).items():
+                original.replaced[premise.module][slot] = old.clone(), Tensor
 
     def watch(self) -> Watch:
         """Holds for as long as nothing changes at all."""
@@ -136,8 +149,7 @@ class Premises:
 
     def _examine(self, premise: Premise) -> State:
         module, watch, at = premise.module, Watch(), self._obstacles.at
-        tables = (*TABLES, *HOOKS) if premise.inner else TABLES
-        for watched in (module, vars(module), *(vars(module)[table] for table in tables)):
+        for watched in (module, vars(module), *(vars(module)[table] for table in (*TABLES, *HOOKS))):
             watch.add(watched)
         obstacles = [*self._tensors(premise, watch), *self._children(premise)]
         try:
@@ -153,15 +165,26 @@ class Premises:
             if not is_hollow and ((premise.bakes and not is_live) or (premise.inner and name == "forward")):
                 what = "eval mode" if name == "training" else f"the `{name}` that it had then"
                 obstacles.append(at(module, f" for {what}"))
-        if premise.inner and premise.hook_keys() - premise.hooks:
+        added = [hook for key, hook in premise.user_hooks().items() if key not in premise.hooks]
+        if added and (premise.inner or any(self._could_break(hook, module) for hook in added)):
             obstacles.append(at(module, ", which has been given a hook since"))
-        if premise.inner and type(module) is not premise.now_kind:
+        reclassed = type(module) is not premise.now_kind
+        (self._original.reclassed.add if reclassed else self._original.reclassed.discard)(module)
+        if reclassed and (premise.inner or premise.bakes):
             obstacles.append(at(module, ", which has been given another class since"))
         children = () if module._modules == premise.children else tuple(module._modules.items())
         reordered = () if list(module._modules) == list(premise.children) else tuple(module._modules)
         key: Any = (frozenset(changed.items()), children, reordered, type(module))
-        is_new = any(key[:3]) or type(module) is not premise.now_kind
+        is_new = any(key[:3]) or reclassed
         return State(watch, key if is_new else None, max(obstacles, key=lambda found: found.fatal, default=None))
+
+    def _could_break(self, hook: Any, module: nn.Module) -> bool:
+        """It runs within the guarded call, where a rewritten layer is not right on its own."""
+        return (
+            module is not self._original.model
+            and reaches_into(hook, module)
+            and not self._inner.isdisjoint(module.modules())
+        )
 
     def _children(self, premise: Premise) -> list[Obstacle]:
         now = premise.module._modules
@@ -183,7 +206,7 @@ class Premises:
                 vars(module).get(name) if x is None and not (was_in_table and name in rewritten) else x
             )  # where `prune` puts what it computes
             if edits.is_same(x, old):
-                if x is not None and x.is_cpu and x.dtype == old.dtype and seals.is_large(x):  # to share its memory
+                if x is not None and x.dtype == old.dtype and seals.is_large(x) and seals.can_share(x):
                     (rewritten if name in rewritten else premise.constants)[name] = seals.copy(x)
             elif edits.is_hollow(x):
                 continue
@@ -201,4 +224,5 @@ class Premises:
                 by_version = seals.is_remote(x) and name in rewritten and not x.is_inference()
                 watch.add_tensor(x, values=not by_version)
                 watch.add_probe(lambda x=x: x._version) if by_version else None  # type: ignore[misc]
+        (original.stale.add if found else original.stale.discard)(module)
         return found

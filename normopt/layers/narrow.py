@@ -84,6 +84,12 @@ class NarrowLayer(ForInference):
         weight = self.narrow_weight.to(self.bias.dtype)
         return weight if self.weight_scale is None else weight * _along_outputs(self.weight_scale, weight)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and name in vars(self):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         rounds = ", rounds its output" if self.output_scale is not None or self.rounds_output else ""
         return f"{self.precision} {list(self.narrow_weight.shape)}, act={self.act}{rounds}"

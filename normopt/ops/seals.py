@@ -26,6 +26,7 @@ _SMALL, _SMALL_VECTOR = 1 << 9, 1 << 16
 _MOST_FALSE_ALARMS = 64  # for an operator that breaks a seal in order to read, which two threads may not do at once
 _notes: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()  # by storage, while sealed
 _false_alarms: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_lent: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Tensor]]]" = weakref.WeakKeyDictionary()
 events = collections.Counter[str]()  # counts the seals that are set, so that a new one cannot hide a write
 
 
@@ -64,8 +65,14 @@ def seal(x: Tensor, private: bool = False) -> bool:
     _notes.pop(storage, None)
     if private:
         sealable = storage.resizable()  # not once NumPy has seen it
-    else:  # the two users of a storage are the tensor, and `storage`
-        sealable = _torch.Tensor._use_count(x) == 1 and _torch._C._storage_Use_Count(storage._cdata) <= 2
+    else:  # the users that are known: the tensor, `storage`, and the views that have been lent for reading
+        views = (
+            [view for ref in _lent.get(storage, ()) if (view := ref()) is not None and view is not x]
+            if storage.resizable()
+            else []
+        )
+        is_alone = all(_torch.Tensor._use_count(user) == 1 for user in (x, *views))
+        sealable = is_alone and _torch._C._storage_Use_Count(storage._cdata) <= 2 + len(views)
     if not sealable or _false_alarms.get(storage, 0) >= _MOST_FALSE_ALARMS:
         return False
     try:
@@ -74,6 +81,18 @@ def seal(x: Tensor, private: bool = False) -> bool:
         return False
     events["seals"] += 1
     return bool(is_sealed(x))
+
+
+def lend(view: Tensor) -> None:
+    """This view, such as one in a `state_dict`, does not have the address, and so need not prevent a new seal."""
+    if is_plain(view) and not isinstance(view, nn.Parameter):
+        alive = [ref for ref in _lent.get(view.untyped_storage(), ()) if ref() is not None and ref() is not view]
+        _lent[view.untyped_storage()] = [*alive, weakref.ref(view)]
+
+
+def can_share(x: Tensor) -> bool:
+    """torch crashes when it has to copy memory that it did not allocate, as is that of a loaded tensor."""
+    return is_plain(x) and not is_remote(x) and x.untyped_storage().resizable()  # a GPU's memory must not move
 
 
 def is_large(x: Tensor) -> bool:
@@ -134,7 +153,7 @@ def copy(x: Tensor, private: bool = False) -> Tensor:
     with torch.inference_mode(False), torch.no_grad():
         if not is_plain(x) or not x.numel():
             return x.detach().clone()
-        if not is_remote(x) and (seal(x, private) if private else seal_if_large(x)):  # a GPU's memory must not move
+        if can_share(x) and (seal(x, private) if private else seal_if_large(x)):
             twin = _torch._lazy_clone(x)
             _notes[twin.untyped_storage()] = dict(_notes.get(x.untyped_storage(), {}))
             return twin  # type: ignore[no-any-return]

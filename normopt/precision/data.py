@@ -72,6 +72,12 @@ class Data:
         sample = Sample.draw(UserInputs(given, loaded.example, None, "--precision"), _MOST_JUDGED)
         return cls(sample, sample, f"{len(sample)} made-up inputs", [MADE_UP.format(precision=precision)], real=False)
 
+    def unanswered(self) -> "Data":
+        """The same inputs for another model."""
+        judged = dataclasses.replace(self.judged, _answers={})
+        calibration = judged if self.calibration is self.judged else dataclasses.replace(self.calibration, _answers={})
+        return dataclasses.replace(self, calibration=calibration, judged=judged)
+
     def judging_on(self, loaded: LoadedModel, precision: str, inputs: Source) -> "Data":
         sample, notices = _drawn(loaded, inputs, "--inputs", _MOST_JUDGED)
         unseen = sample.without(self.calibration.digests()) if precision == "int8" else sample

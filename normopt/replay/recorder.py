@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from operator import attrgetter
@@ -118,7 +117,6 @@ class Recorder:
                 self._reader.add_frame(frame)
             if event == "call" and (names := variable_read(frame)):
                 self._reader.add_codes({}, names)
-                self._reader.read(os.environ)
         except (TooMuch, RecursionError):
             return self._refuse(_TOO_MUCH)
         except Exception as error:

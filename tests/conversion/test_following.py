@@ -73,3 +73,12 @@ def test_other_threads_get_right_results_meanwhile(tmp_path):
     while saving.is_alive():
         torch.testing.assert_close(result.model(x, raw=1), model(x, raw=1))
     assert (tmp_path / "out/manifest.json").exists()
+
+
+def test_a_lower_precision_is_judged_again_against_the_changed_model(tmp_path):
+    result = normopt.convert(
+        model := build(), (images(),), tune=False, precision="int8", calibration=iter([images(48)])
+    )
+    model[3] = result.model[3] = conv(8, 4)
+    loaded, x = normopt.load(result.save(tmp_path / "out", []), build), images()
+    torch.testing.assert_close(loaded(x), model(x), rtol=0, atol=0.1)

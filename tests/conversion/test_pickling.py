@@ -84,3 +84,21 @@ def test_it_stays_the_original_if_it_cannot_be_converted_again(monkeypatch, capl
     twin = pickle.loads(stored)
     assert type(twin.bn) is BN and "converting it again fails" in caplog.text
     assert_same(model, twin, images())
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_layers_that_were_put_in_since_stay_as_they_are(precision):
+    options = {"precision": precision, "calibration": [images(48)]} if precision else {}
+    module = normopt.convert(chain(conv(), BN(8), nn.ReLU(), conv(8, 8)), (images(),), tune=False, **options).model
+    module[3] = chain(conv(8, 8), BN(8)) if precision is None else conv(8, 8)
+    twin, x = again(module), images()
+    torch.testing.assert_close(twin(x), module(x), rtol=0, atol=0.05)
+    assert repr(twin[3]) == repr(module[3]) and all(weight.requires_grad for weight in twin[3].parameters())
+
+
+def test_a_method_and_a_part_that_refers_to_its_model():
+    model, x = nn.Sequential(randomise(Net())).eval(), images()
+    module = normopt.convert(model, (x,), tune=False).model
+    assert_same(model, again(module.forward), x)
+    vars(module[0])["owner"] = module
+    assert_same(model[0], again(module[0]), x)

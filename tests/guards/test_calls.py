@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 import types
 
 import pytest
@@ -297,3 +298,19 @@ def test_a_result_that_is_a_view_of_another_stays_one():
     model = net(lambda s, x: ((y := s.body(x)), y[:, 1]), body=chain(conv(), conv(8, 8)))
     whole, part = normopt.convert(model, (images(),), tune=False).model(images())
     assert not whole.zero_().any() and not part.any()
+
+
+def test_the_check_draws_none_of_pythons_random_numbers():
+    model = net(lambda s, x, noisy=0: s.bn(s.conv(x)) + (random.random() if noisy else 0), conv=conv(), bn=BN(8))
+    x = images()
+    assert_agrees(model, converted(model).model, lambda m: random.seed(0) or m(x, 1))
+
+
+def test_a_layer_that_a_call_makes_is_kept():
+    def forward(self, x, raw=0):
+        if raw and not hasattr(self, "extra"):
+            self.extra = conv(8, 8)
+        return self.extra(self.conv(x)) if raw else self.bn(self.conv(x))
+
+    module, x = converted(net(forward, conv=conv(), bn=BN(8))).model, images()
+    assert torch.equal(module(x, 1), module(x, 1))

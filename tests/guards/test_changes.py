@@ -284,3 +284,52 @@ def test_the_originals_weights_that_are_put_into_a_state_dict():
     module.load_state_dict(state)
     with pytest.raises(normopt.CheckFailed, match=r"its `(bias|weight)` is not the original's"):
         module(images())
+
+
+class Skipping(Block):
+    def forward(self, x):
+        y = self.conv(x)
+        return self.bn(y) + y
+
+
+LATER = {
+    "a hook that calls a layer": lambda b: b.register_forward_hook(lambda block, given, y: y + block.conv(given[0])),
+    "a hook that reads a weight": lambda b: b.conv.register_forward_hook(lambda layer, _, y: y * layer.weight.sum()),
+    "a hook that sets an option": lambda b: b.register_forward_pre_hook(lambda block, _: setattr(block.bn, "eps", 0.5)),
+    "another class": lambda b: setattr(b, "__class__", Skipping),
+}
+
+
+@pytest.mark.parametrize("name", LATER)
+@torch.no_grad()
+def test_code_that_is_added_to_a_block(name):
+    model, x = chain(Block()), images()
+    module = converted(model, "cpu").model
+    LATER[name](model[0]), LATER[name](module[0])
+    torch.testing.assert_close(module(x), model(x))
+
+
+def test_a_forward_that_is_reloaded(monkeypatch):
+    model = chain(Block())
+    module = converted(model, "cpu").model
+    monkeypatch.setattr(Block.forward, "__code__", Skipping.forward.__code__)
+    assert_same(model, module, images())
+
+
+def test_new_statistics_are_in_the_state_dict_and_an_earlier_one_takes_them_back(went_back):
+    model, x = chain(conv(), BN(8), nn.ReLU()), images() * 3 + 1
+    module, untrained = converted(model, "cpu").model, copy.deepcopy(model)
+    before = copy.deepcopy(module.state_dict())
+    module.train()(x), model.train()(x)
+    torch.testing.assert_close(module.eval().state_dict(), model.state_dict())
+    module.load_state_dict(before)
+    went_back()
+    assert_same(untrained, module, x)
+    assert not went_back()
+
+
+def test_casts_of_a_part_and_one_after_another():
+    model, x = chain(Block(), Block()), images()
+    module = converted(model, "cpu").model
+    torch.testing.assert_close(module[1].double().bn(x.double()), model[1].double().bn(x.double()))
+    torch.testing.assert_close(module.half().bfloat16().float()(x), model.float()(x), rtol=0, atol=0.1)

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -111,3 +113,12 @@ def test_replicas_are_refused_where_a_call_could_need_a_guard():
     model = net(lambda s, x, raw=0: s.conv(x) if raw else s.bn(s.conv(x)), conv=conv(), bn=BN(8))
     with pytest.raises(normopt.CheckFailed, match="DataParallel's replicas have no guards"):
         converted(model).model._replicate_for_data_parallel()
+
+
+def test_a_compiled_module_is_freed():
+    module = copy.deepcopy(converted(chain(conv(), BN(8))).model)
+    torch.compile(module, backend="eager")(images())
+    weight = weakref.ref(module[0].weight)
+    del module
+    gc.collect()
+    assert weight() is None

@@ -272,3 +272,20 @@ def test_a_large_weight_that_forward_writes_to_is_put_back_after_a_check():
     )
     normopt.verify(copy.deepcopy(model), model, (images(),))
     assert not model.table.any()
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("place", ["environment", "python module"])
+@torch.no_grad()
+def test_a_setting_that_was_not_there_at_first(place, use, monkeypatch):
+    settings = _namespace("settings")
+    reads = {
+        "environment": lambda: float(os.getenv("SOME_GAIN", "2")),
+        "python module": lambda: getattr(settings, "gain", 2.0),
+    }
+    model = net(USES[use](reads[place]), conv=conv(), bn=BN(8))
+    module = normopt.convert(model, (images(),), tune=False).model
+    for _ in range(4):
+        module(images())
+    monkeypatch.setenv("SOME_GAIN", "3") if place == "environment" else setattr(settings, "gain", 3.0)
+    assert_same(model, module, images())

@@ -1,6 +1,7 @@
 """An edit of a weight has the effect that it has on the original, however it is made; or it is refused."""
 
 import copy
+import gc
 import io
 
 import numpy as np
@@ -190,3 +191,42 @@ def test_verify_names_the_layer_that_was_edited():
     module = warmed(model)
     module[0].weight.mul_(1.01)
     assert normopt.verify(model, module, (images(),)).culprit == "0"
+
+
+def test_scaling_all_parameters_is_refused_as_it_misses_the_norms():
+    module = warmed(classifier(10))
+    for x in module.parameters():
+        x.mul_(0.5)
+    with pytest.raises(normopt.CheckFailed, match="Edit or train the original"):
+        module(images())
+
+
+def test_weights_in_memory_that_torch_has_not_allocated():
+    """A write to one that had a lazy copy would crash the process."""
+    model = chain(conv(3, 64), BN(64), nn.ReLU(), conv(64, 64))
+    module = warmed(model)
+    torch.save(module.state_dict(), file := io.BytesIO())
+    module.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=True)
+    for _ in range(30):
+        module(images())
+    for each in (model, module):
+        each[0].weight.mul_(2), each[3].weight.add_(1)
+    assert_same(model, module, images())
+
+
+def test_a_state_dict_that_is_kept_after_it_was_saved_prevents_no_seal():
+    model = classifier()
+    module = warmed(model)
+    gc.collect()  # of the conversion's own views
+    torch.save(state := module.state_dict(), io.BytesIO())
+    module(images())
+    assert seals.is_sealed(module[5].weight)
+    state["5.weight"].data[5] = model[5].weight.data[5] = 9
+    assert_same(model, module, images())
+
+
+def test_a_new_weight_for_a_rounded_layer():
+    model = chain(conv(), nn.ReLU(), conv(8, 8))
+    module = warmed(model, precision="bf16")
+    model[2].weight = module[2].weight = nn.Parameter(torch.randn(8, 8, 3, 3))
+    assert_same(model, module, images())

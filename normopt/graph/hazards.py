@@ -46,7 +46,9 @@ class Hazards:
         self.frozen.setdefault(frame.module, cause)
         values = list(frame.held)
         for module, opened in reach.within_reach(frame.module, frame.at_stake).items():
-            weights_read = opened and frame.at_stake.other & {*module._parameters, *module._buffers}
+            weights_read = opened and frame.at_stake.other & {
+                name for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+            }
             (self.frozen if weights_read else self.pinned).setdefault(module, cause)
             values += [value for call in self._calls.get(module, ()) for value in call.inputs + call.outputs]
         shows_layout = frame.at_stake.called & kinds.STRIDED or frame.at_stake.near_writes & kinds.RESHAPES

@@ -314,3 +314,11 @@ def test_a_layer_that_a_call_makes_is_kept():
 
     module, x = converted(net(forward, conv=conv(), bn=BN(8))).model, images()
     assert torch.equal(module(x, 1), module(x, 1))
+
+
+def test_a_module_that_is_converted_again_stays_fast(went_back):
+    model = chain(conv(), BN(8), nn.ReLU(), conv(8, 8))
+    module = converted(converted(model, "cpu").model, "cpu").model
+    went_back()
+    assert_same(model, module, images())
+    assert not went_back()

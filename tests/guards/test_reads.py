@@ -215,7 +215,6 @@ def test_a_childs_attribute_that_its_parent_has_folded():
     ("first", "second"),
     [(False, 0), (1, 1.0), (0.0, -0.0), (Mode.LOW, Mode.HIGH), (np.zeros(99), np.arange(99.0)),
      (torch.relu, torch.tanh), ([[[[[[1]]]]]], [[[[[[2]]]]]]), ({1: 0}, {True: 0})],
-    ids=repr,
 )  # fmt: skip
 def test_two_arguments_that_only_look_alike(first, second):
     model = net(lambda s, x, option: s.bn(s.conv(x)) if repr(option) == text else s.conv(x), conv=conv(), bn=BN(8))

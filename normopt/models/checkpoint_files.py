@@ -12,11 +12,15 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from normopt import trees
 from normopt.errors import InputError, summary
-from normopt.models import pickles
+from normopt.models import pickles, programs
 from normopt.models.pickles import Opaque
 
 _IN_A_FOLDER = ("*.safetensors.index.json", "*.index.json", "*.safetensors", "pytorch_model.bin")
+_CONSTANTS = "constants.pkl"
+USUAL_NAMES = tuple(name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json"))
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass
@@ -26,14 +30,32 @@ class Checkpoint:
     path: Path
     tensors: dict[str, Tensor] = field(default_factory=dict)
     unread: dict[str, str] = field(default_factory=dict)  # the classes of pickled objects that hold tensors
-    other_keys: set[str] = field(default_factory=set)
+    others: dict[str, Any] = field(default_factory=dict)  # all that is no tensor, containers and modules included
+    constants: int = 0  # the tensors that are part of a TorchScript file's code
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+    def modules(self) -> dict[str, Opaque]:
+        return {key: value for key, value in self.others.items() if pickles.is_module(value)}
+
+
+def weights_in(folder: Path) -> list[Path]:
+    """The checkpoints that go by the usual names, without an adapter's."""
+    matches = ([file for file in sorted(folder.glob(name)) if file.name not in ADAPTER_FILES] for name in _IN_A_FOLDER)
+    return next(filter(None, matches), [])
+
+
+def adapter_in(folder: Path) -> Path | None:
+    return next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
 
 
 def files_of(path: Path) -> list[Path]:
     """The files that hold the tensors: the one that is named, or the shards of an index. A folder may hold either."""
     if path.is_dir():
-        found = next(filter(None, (sorted(path.glob(pattern)) for pattern in _IN_A_FOLDER)), [])
-        if len(found) != 1:
+        found = weights_in(path) or list(filter(None, [adapter_in(path)]))
+        if len(found) != 1 or (adapter_in(path) and found[0].name not in (*USUAL_NAMES, *ADAPTER_FILES)):
             raise InputError(f"{path} is a folder without one clear checkpoint. Name the file, or the shards' index.")
         path = found[0]
     head = _head(path)
@@ -62,8 +84,12 @@ def read(path: Path) -> Checkpoint:
             elif isinstance(value, Opaque) and _holds_tensors(value):
                 checkpoint.unread[key] = value.origin
             else:
-                checkpoint.other_keys.add(key)
+                checkpoint.others[key] = value
+        if getattr(checkpoint.others.get(""), "origin", "").startswith("__torch__."):
+            checkpoint.constants = sum(x.dim() > 0 for x in trees.tensors(pickles.load_torchscript(file, _CONSTANTS)))
     if not checkpoint.tensors:
+        if checkpoint.constants:
+            raise InputError(f"{path} is frozen TorchScript, whose weights have no names. Convert it as the MODEL.")
         require_no_unread(checkpoint)
         raise InputError(f"{path} holds no named tensors. Save it with torch.save(model.state_dict(), path).")
     return checkpoint
@@ -97,15 +123,18 @@ def _load(path: Path) -> Any:
         raise InputError(f"{path} is a web page, not a checkpoint. Download the file itself.")
     if not head:
         raise InputError(f"{path} is empty. Save or download the checkpoint again.")
+    if (program := None if _is_safetensors(head) else programs.kind_of(path)) == programs.PT2:
+        module = programs.load(path, programs.PT2)
+        return {name: x for name, x in module.state_dict().items() if "lifted_tensor_" not in name}
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            if program:
+                return pickles.load_torchscript(path)
             # safetensors cannot open a path that is not UTF-8.
             return safetensors.torch.load(file.read()) if _is_safetensors(head) else pickles.load(file)
     except InputError as error:
         raise InputError(f"{path} is refused: {error}.") from None
     except Exception as error:
-        if "TorchScript" in str(error):
-            raise InputError(f"{path} is a TorchScript program. Pass the state_dict that it was made from.") from error
         cause = "not a readable pickle" if isinstance(error, pickle.UnpicklingError) else summary(error)[:100]
         raise InputError(
             f"{path} is truncated, damaged or not a checkpoint ({cause}). Save or download it again."
@@ -113,14 +142,18 @@ def _load(path: Path) -> Any:
 
 
 def _holds_tensors(value: Opaque) -> bool:
-    """A module's own may lie too deep to be found."""
-    found = (key.endswith("_modules") or isinstance(x, Tensor) for key, x in _flatten(value.state, ""))
-    return not value and any(found)
+    """Of an object whose tensors are not read."""
+    found = (pickles.is_module(x) or isinstance(x, Tensor) for _, x in _flatten(value.state, ""))
+    return not value and pickles.members(value) is None and any(found)
 
 
-def _flatten(tree: Any, key: str, parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def _flatten(tree: Any, key: str, parents: tuple[int, ...] = (), room: int = 8) -> Iterator[tuple[str, Any]]:
+    """A module gives the keys of its state_dict. `room` is how deep other containers may still nest."""
     yield key, tree
-    # A pickle may contain itself.
-    if isinstance(tree, Mapping | list | tuple) and len(parents) < 8 and id(tree) not in parents:
-        for name, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _flatten(child, f"{key}.{name}" if key else str(name), (*parents, id(tree)))
+    if id(tree) in parents or len(parents) > 64:  # a pickle may contain itself
+        return
+    children = pickles.members(tree) if isinstance(tree, Opaque) else None
+    if children is None and room and isinstance(tree, Mapping | list | tuple):
+        children, room = dict(tree.items() if isinstance(tree, Mapping) else enumerate(tree)), room - 1
+    for name, child in (children or {}).items():
+        yield from _flatten(child, f"{key}.{name}" if key else str(name), (*parents, id(tree)), room)

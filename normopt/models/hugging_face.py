@@ -9,7 +9,7 @@ import copy
 import importlib.util
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,8 +19,15 @@ from torch import Tensor, nn
 
 from normopt.errors import BackendMissing, InputError, summary, unknown
 from normopt.host.extras import install_command
+from normopt.models import adapters, checkpoint_files, unused
 
 PREFIX = "transformers:"
+WITHOUT = "normopt_without"  # in a stored source: the parts of the class that have no weights, and are left out
+# The classes that peft's task types stand for.
+_TASKS = {
+    "SEQ_CLS": "SEQUENCE_CLASSIFICATION", "TOKEN_CLS": "TOKEN_CLASSIFICATION", "QUESTION_ANS": "QUESTION_ANSWERING",
+    "CAUSAL_LM": "CAUSAL_LM", "SEQ_2_SEQ_LM": "SEQ_TO_SEQ_CAUSAL_LM",
+}  # fmt: skip
 # Keys that name code to fetch, or the place where the model came from.
 _DROPPED = ("auto_map", "custom_pipelines", "kernel_config", "fusion_config", "_name_or_path", "name_or_path", "__")
 _TIMM_NAMES, _TIMM_ARGUMENTS = ("backbone", "architecture"), ("model_args", "backbone_kwargs")
@@ -51,7 +58,7 @@ def location(name: str) -> str:
     given = name.removeprefix(PREFIX)
     path = Path(given).expanduser()
     if path.is_dir():
-        if not (path / "config.json").is_file():
+        if not any((path / name).is_file() for name in ("config.json", adapters.CONFIG)):
             raise InputError(f"{path} has no config.json. Name a folder that save_pretrained wrote.")
         return str(path)
     if path.is_file():
@@ -59,6 +66,55 @@ def location(name: str) -> str:
     if given.startswith((".", "~")) or path.is_absolute() or len(path.parts) > 2:
         raise InputError(f"There is no folder {path}.")
     return given
+
+
+def _file_of(place: str, name: str) -> Path | None:
+    if os.path.isdir(place):
+        return Path(place, name) if Path(place, name).is_file() else None
+    try:
+        return Path(library().utils.cached_file(place, name))
+    except (OSError, ValueError):  # if the repository is at fault, reading its config says so
+        return None
+
+
+def adapter_of(name: str) -> Path | None:
+    """The file of the peft adapter that `transformers:NAME` holds, with its config beside it."""
+    place = location(name)
+    if not (_file_of(place, adapters.CONFIG) or (os.path.isdir(place) and checkpoint_files.adapter_in(Path(place)))):
+        return None
+    if file := next(filter(None, (_file_of(place, name) for name in checkpoint_files.ADAPTER_FILES)), None):
+        return file
+    raise InputError(
+        f"{place} has an {adapters.CONFIG}, but no adapter_model.safetensors. Put the adapter's weights there; "
+        "or, if they are merged into the model, remove its config."
+    )
+
+
+def base_of(name: str) -> str:
+    """The folder or the repository with the weights that an adapter is for; or that of any other model."""
+    place, adapter = location(name), adapter_of(name)
+    whole = checkpoint_files.weights_in(Path(place)) if os.path.isdir(place) else True
+    if adapter is None or (whole and _file_of(place, "config.json")):
+        return place
+    base = (adapters.config_in(adapter.parent) or {}).get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise InputError(
+            f"The adapter in {place} does not name its base. Name that as MODEL, with --checkpoint {place}"
+        )
+    near = (folder / base for folder in (Path(), Path(place), Path(place).parent))
+    try:
+        found = location(next((str(path) for path in near if path.is_dir()), base))
+        if adapter_of(found) is None:
+            return found
+        cause = "It has an adapter of its own."
+    except InputError as error:
+        cause = str(error)
+    raise InputError(f"The adapter in {place} is for {base}. {cause} Name its base as MODEL, with --checkpoint {place}")
+
+
+def home_of(name: str, file: str) -> str:
+    """Where to read a config from. An adapter may have been saved with its own, or else takes its base's."""
+    return location(name) if adapter_of(name) is None or _file_of(location(name), file) else base_of(name)
 
 
 def _screened(table: Any) -> Any:
@@ -97,7 +153,8 @@ def _config(table: dict[str, Any]) -> Any:
     if (kind := table.get("model_type")) not in library().CONFIG_MAPPING:
         way = _OWN_CODE if "auto_map" in table else "Upgrade transformers, or build it in a file.py:factory."
         raise InputError(f"transformers {library().__version__} has no model type '{kind}'. {way}")
-    return library().CONFIG_MAPPING[kind].from_dict(copy.deepcopy(_screened(table)))
+    settings = {key: value for key, value in _screened(table).items() if key != WITHOUT}
+    return library().CONFIG_MAPPING[kind].from_dict(copy.deepcopy(settings))
 
 
 def _model_class(name: str) -> Any:
@@ -112,9 +169,9 @@ def stored(config: Any) -> dict[str, Any]:
     return json.loads(json.dumps(_screened(config.to_dict())))
 
 
-def resolve(name: str, overrides: dict[str, Any]) -> tuple[str, dict[str, Any], list[str]]:
-    """The class and the whole config of `transformers:NAME`, and notices."""
-    transformers, place = library(), location(name)
+def resolve(name: str, overrides: dict[str, Any], adapter: Path | None = None) -> tuple[str, dict[str, Any], list[str]]:
+    """The class and the whole config of `transformers:NAME`, and notices. An `adapter` folder may name the class."""
+    transformers, place = library(), home_of(name, "config.json")
     try:
         table, _ = transformers.PreTrainedConfig.get_config_dict(place)
         config = _config(table)
@@ -134,10 +191,21 @@ def resolve(name: str, overrides: dict[str, Any]) -> tuple[str, dict[str, Any], 
             raise unknown("model argument", key, valid, f"The config of {name}")
         if key not in _screened(overrides):
             raise InputError(f"The model argument {key}={overrides[key]} is not allowed. Take eager or sdpa.")
+    if adapter and (trained := _class_for(adapters.config_in(adapter) or {}, config)):
+        arguments["architectures"] = [trained]
     arguments = with_overrides(arguments, overrides)
     classes = arguments.get("architectures") or [transformers.MODEL_MAPPING[type(config)].__name__]
     notices = [f"{name} comes with code of its own, which was not run: transformers' own class is used."]
     return classes if isinstance(classes, str) else classes[0], arguments, notices * ("auto_map" in table)
+
+
+def _class_for(adapter: dict[str, Any], config: Any) -> str | None:
+    """The class that an adapter was trained in, which may have another head than its base."""
+    if task := _TASKS.get(adapter.get("task_type") or ""):
+        kind = getattr(library(), f"MODEL_FOR_{task}_MAPPING").get(type(config), None)
+    else:
+        kind = getattr(library(), str((adapter.get("auto_mapping") or {}).get("base_model_class")), None)
+    return kind.__name__ if getattr(kind, "config_class", None) is type(config) else None
 
 
 def with_overrides(arguments: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -155,26 +223,38 @@ def with_overrides(arguments: dict[str, Any], overrides: dict[str, Any]) -> dict
 def build(class_name: str, arguments: dict[str, Any]) -> nn.Module:
     """`class_name` may also be `transformers:NAME`, but never when it comes from a manifest."""
     if class_name.startswith(PREFIX):
-        class_name, arguments, _ = resolve(class_name, {} if "model_type" in arguments else arguments)
+        without = {WITHOUT: arguments[WITHOUT]} if WITHOUT in arguments else {}
+        if "model_type" in arguments and adapter_of(class_name):  # which may have another head than its base
+            class_name = arguments["architectures"][0]
+        else:
+            class_name, arguments, _ = resolve(class_name, {} if "model_type" in arguments else arguments)
+        arguments = arguments | without
     kind = _model_class(class_name)
     with _without_hub():
-        return kind(_config(arguments)).float()
+        model = kind(_config(arguments)).float()
+    unused.remove(model, arguments.get(WITHOUT, ()))
+    return model
 
 
 def _from_pretrained(class_name: str, config: Any, place: str | None, **options: Any) -> tuple[nn.Module, Any]:
     kind = _model_class(class_name)
-    # Given a repository without safetensors, the library would otherwise ask the Hub to convert it.
-    with mock.patch.dict(os.environ, USE_HUB_KERNELS="0", DISABLE_SAFETENSORS_CONVERSION="1"):
+    with (
+        # Given a repository without safetensors, the library would otherwise ask the Hub to convert it.
+        mock.patch.dict(os.environ, USE_HUB_KERNELS="0", DISABLE_SAFETENSORS_CONVERSION="1"),
+        # It loads an adapter only where peft is installed, and then as layers that a bundle could not build again.
+        mock.patch("transformers.integrations.peft.is_peft_available", return_value=False),
+    ):
         return kind.from_pretrained(
             place, config=config, dtype=torch.float32, trust_remote_code=False, weights_only=True,
             output_loading_info=True, ignore_mismatched_sizes=True, **options,
         )  # fmt: skip
 
 
-def published(name: str, class_name: str, arguments: dict[str, Any]) -> tuple[nn.Module, list[str]]:
-    """The model with the weights of its folder or repository, and notices. No weight is left random."""
+def published(name: str, class_name: str, arguments: dict[str, Any]) -> tuple[nn.Module, list[str], list[str]]:
+    """The model with the weights of its folder or repository; the keys that they leave random; the spare ones."""
+    place = base_of(name)
     try:
-        model, found = _from_pretrained(class_name, _config(arguments), location(name))
+        model, found = _from_pretrained(class_name, _config(arguments), place)
     except Exception as error:
         _model_class(class_name)
         raise InputError(
@@ -185,17 +265,27 @@ def published(name: str, class_name: str, arguments: dict[str, Any]) -> tuple[nn
         sorted(key for key in keys if not key.endswith("num_batches_tracked"))
         for keys in ([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])], found["unexpected_keys"])
     )
-    if lacking:
-        raise InputError(
-            f"The weights of {name} leave {len(lacking)} tensors of {class_name} random, such as {lacking[0]}. "
-            "Pass --checkpoint FILE or --random-weights, or another class with --model-arg architectures=CLASS."
-        )
-    return model, [f"{class_name} does not use {len(spare)} tensors of {name}, such as {spare[0]}."] if spare else []
+    return model, lacking, spare
+
+
+def renaming(model: Any) -> Callable[[str], str]:
+    """Gives the model's key for an earlier version's. A key whose tensor the library would also reshape is kept."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    own, changes = model.state_dict(), get_model_conversion_mapping(model)
+    names, reshapes = ([x for x in changes if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter))
+
+    def rename(key: str) -> str:
+        new, reshaped = rename_source_key(key, names, reshapes, model.base_model_prefix, own)
+        return key if key in own or reshaped else new
+
+    return rename
 
 
 def renamed(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     """Tensors under the model's keys. `save_pretrained` writes those of earlier versions, which the library maps."""
-    if model.state_dict().keys() <= state.keys():
+    if model.state_dict().keys() <= state.keys() or state.keys() <= model.state_dict().keys():
         return state
     twin, found = _from_pretrained(type(model).__name__, model.config, None, state_dict=dict(state))
     mapped = {key: tensor for key, tensor in twin.state_dict().items() if key not in found["missing_keys"]}

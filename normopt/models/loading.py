@@ -11,17 +11,16 @@ from torch import nn
 
 from normopt.errors import InputError, summary
 from normopt.graph.calls import Inputs, split
-from normopt.graph.modules import duplicate
-from normopt.models import hugging_face, sources, torchvision_models
+from normopt.models import exported, hugging_face, sources, torchvision_models
 from normopt.models import preprocessing as configs
 from normopt.models.checkpoints import refresh_caches
 from normopt.models.examples import check_keywords, example_inputs, parameters_of
 from normopt.models.folders import printable
 from normopt.models.images import Preprocessing
 from normopt.models.input_shapes import InputShape, Shape
-from normopt.models.restoring import restore
 from normopt.models.seeding import seed_weights
 from normopt.models.sources import Source
+from normopt.models.weights import with_weights
 
 _DEFAULT_SIZE = (3, 224, 224)
 
@@ -52,33 +51,21 @@ def load_model(
     """Build the model that `spec` names, as the command line does."""
     if checkpoint and random_weights:
         raise InputError("--checkpoint and --random-weights exclude each other. Pass one of them.")
-    if not checkpoint and (checkpoint_key or not ema):
+    if not checkpoint and (checkpoint_key or not ema) and sources.parse(spec).kind != "file":
         raise InputError("--checkpoint-key and --no-ema choose among a checkpoint's weights. Add --checkpoint FILE.")
-    named = source = sources.parse(spec).with_arguments(arguments or {})
-    notices: list[str] = []
-    if source.kind == "transformers":
-        class_name, config, notices = hugging_face.resolve(source.name, source.arguments)
-        source = Source(source.kind, class_name, config)
-    published = not checkpoint and not random_weights and _has_published_weights(source)
-    if checkpoint:
-        model, source, remarks = restore(source, Path(checkpoint).expanduser(), checkpoint_key, ema, named.arguments)
-    elif published and source.kind == "transformers":
-        model, remarks = hugging_face.published(named.name, source.name, source.arguments)
-    else:
-        model, remarks = sources.build(source, published), []
-    notices += remarks
-    if published:
-        _require_published_head(source, model)
-    place = hugging_face.location(named.name) if source.kind == "transformers" else None
+    named = sources.parse(spec).with_arguments(arguments or {})
+    path = Path(checkpoint).expanduser() if checkpoint else None
+    found = with_weights(named, path, checkpoint_key, ema, random_weights)
+    model, source, place, notices = found.model, found.source, found.place, found.notices
     preprocessing, remarks = _preprocessing(model, source, place)
-    shapes = input_shapes or [_default_shape(model, preprocessing, method)]
+    preprocessing = found.preprocessing or preprocessing
+    shapes = input_shapes or found.shapes or [_default_shape(model, preprocessing, method)]
     notices += remarks + check_keywords(model, shapes, method)
     notices += [] if input_shapes else configs.other_test_settings(model, preprocessing)
     example = example_inputs(model, shapes, method, usual=not input_shapes)
 
-    weights = "published" if published else "the factory's"
-    weights = f"checkpoint {printable(Path(checkpoint).name)}" if checkpoint else weights
-    if random_weights or not (checkpoint or published or source.kind == "code"):
+    source, weights = found.completed(example), found.weights
+    if weights is None:
         seed_weights(model, example)
         refresh_caches(model)
         weights = "seeded, not trained"
@@ -86,15 +73,18 @@ def load_model(
             notices.append(
                 f"{spec} has no published weights, so it has seeded random ones. Pass --checkpoint FILE for yours."
             )
-    loaded = LoadedModel(model, example, printable(spec), _offline(source, model), weights, preprocessing, notices)
-    return _completed(loaded, retrained=bool(checkpoint))
+    name = Path(spec).name if named.kind == "file" else named.name if named.kind == "transformers" else spec
+    loaded = LoadedModel(model, example, printable(name), _offline(source, model), weights, preprocessing, notices)
+    loaded = _completed(loaded, retrained=weights.startswith("checkpoint"))
+    loaded.labels = found.labels or loaded.labels
+    return loaded
 
 
 def adopt(model: nn.Module, example: Inputs) -> LoadedModel:
     """A model that was passed in from Python. Nothing is downloaded for it."""
     parameters_of(model, split(example)[2])
     name = getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__)
-    twin = duplicate(model)
+    twin = exported.with_layers(model)
     twin.eval()
     preprocessing, notices = _preprocessing(model, None, None)
     return _completed(LoadedModel(twin, example, name, None, "the caller's", preprocessing, notices), retrained=False)
@@ -128,23 +118,6 @@ def _default_shape(model: nn.Module, preprocessing: Preprocessing | None, method
         )
     size = preprocessing.input_size if preprocessing else configs.configured_size(model)
     return InputShape((2, *size), None if names[0] == "pixel_values" else "pixel_values")
-
-
-def _has_published_weights(source: Source) -> bool:
-    if source.kind == "timm" and ":" not in source.name:
-        config = timm.models.get_pretrained_cfg(source.name)
-        return bool(config and config.has_weights)
-    return source.kind in ("timm", "torchvision", "transformers")
-
-
-def _require_published_head(source: Source, model: nn.Module) -> None:
-    """Asked for another class count, timm keeps the published body under a random head."""
-    classes = getattr(model, "pretrained_cfg", {}).get("num_classes")
-    if source.kind == "timm" and source.arguments.get("num_classes", 0) not in (0, classes):
-        raise InputError(
-            f"The published weights of {source.name} have {classes} classes, so the new head would be random. "
-            "Pass --checkpoint FILE or --random-weights."
-        )
 
 
 def _offline(source: Source, model: nn.Module) -> Source:

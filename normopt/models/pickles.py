@@ -4,24 +4,35 @@ Only tensors and plain containers are rebuilt. Every other class or function bec
 """
 
 import collections
+import contextlib
 import pickle
 import re
 import types
+import zipfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch import Tensor, nn
 
 from normopt.errors import InputError
+
+
+def _parameter(tensor: Tensor, requires_grad: bool, *_: Any) -> Tensor:
+    return nn.Parameter(tensor, bool(requires_grad))
+
 
 _REBUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
     "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
     "torch._utils._rebuild_tensor_v3": torch._utils._rebuild_tensor_v3,
-    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, arguments, state: rebuild(*arguments),
     "torch.Size": tuple,
+    **{f"{module}.set": set for module in ("builtins", "__builtin__")},
+    **{f"torch.jit._pickle.{name}": lambda value, *_: value for name in ("build_tensorlist", "restore_type_tag")},
 }
 # These would not run either. But no training script saves them, and the user should know what the file is.
 _HOSTILE = re.compile(r"(posix|nt|os|_?io|builtins|__builtin__)\.(system|popen|open|eval|exec\w*)|subprocess\.\w+")
@@ -32,11 +43,12 @@ class Opaque(dict):
 
     origin = ""  # the name in the file
     dtype = torch.uint8  # torch asks this of an UntypedStorage
+    arguments: tuple[Any, ...] = ()  # of the call that would have made it
     state: Any = None
     __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        self.arguments = args
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -45,6 +57,25 @@ class Opaque(dict):
         return type(self)()
 
     append = extend = add = __call__
+
+
+def is_module(value: Any) -> bool:
+    """Whether it stands for an `nn.Module`, whose attributes are then its `state`."""
+    tables = ("_modules", "_parameters", "_buffers")
+    return (
+        isinstance(value, Opaque)
+        and isinstance(value.state, dict)
+        and all(isinstance(value.state.get(name), dict) for name in tables)
+    )
+
+
+def members(value: Opaque) -> dict[str, Any] | None:
+    """What goes into the state_dict of a pickled or scripted module. None for any other object."""
+    if is_module(value):
+        transient = value.state.get("_non_persistent_buffers_set", ())
+        buffers = {name: x for name, x in value.state["_buffers"].items() if name not in transient}
+        return {**value.state["_parameters"], **buffers, **value.state["_modules"]}
+    return value.state if value.origin.startswith("__torch__.") and isinstance(value.state, dict) else None
 
 
 class _Unpickler(pickle.Unpickler):
@@ -62,12 +93,39 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(file: IO[bytes]) -> Any:
-    try:
-        return torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        # By now torch has refused TorchScript and tar archives, which it would open in other ways than by unpickling.
-        file.seek(0)
+    with contextlib.suppress(pickle.UnpicklingError):
+        tree = torch.load(file, map_location="cpu", weights_only=True)
+        # Another library may have told torch to trust its classes.
+        if not any(isinstance(x, nn.Module) for x in (tree.values() if isinstance(tree, dict) else [tree])):
+            return tree
+    # By now torch has refused TorchScript and tar archives, which it would open in other ways than by unpickling.
+    file.seek(0)
     inert = types.SimpleNamespace(
         __name__=__name__, Unpickler=_Unpickler, load=lambda file, **options: _Unpickler(file, **options).load()
     )
     return torch.load(file, map_location="cpu", weights_only=False, pickle_module=inert, encoding="latin1")
+
+
+def load_torchscript(path: Path, record: str = "data.pkl") -> Any:
+    """The module in a TorchScript archive, or its `constants.pkl`. Its code is not even parsed."""
+    with zipfile.ZipFile(path) as archive:
+        root = archive.namelist()[0].partition("/")[0]
+
+        class Unpickler(_Unpickler):
+            def persistent_load(self, saved: Any) -> Any:
+                _, kind, key, *_ = saved
+                data = bytearray(archive.read(f"{root}/{record.removesuffix('.pkl')}/{key}"))
+                storage = (torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0)).untyped_storage()
+                dtype = torch.serialization.StorageType(kind.origin.removeprefix("torch.")).dtype
+                return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+        with archive.open(f"{root}/{record}") as file:
+            return Unpickler(file).load()
+
+
+def is_plain(value: Any, *kinds: type, depth: int = 8) -> bool:
+    """Whether it is only numbers, strings and these kinds, in tuples, lists and dicts."""
+    if type(value) in (tuple, list, dict, collections.OrderedDict):
+        parts = (*value, *value.values()) if isinstance(value, dict) else value
+        return depth > 0 and all(is_plain(part, *kinds, depth=depth - 1) for part in parts)
+    return value is None or isinstance(value, (int, float, str, *kinds))

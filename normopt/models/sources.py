@@ -19,10 +19,11 @@ from normopt import trees
 from normopt.errors import InputError, NormoptError, choose, summary, unknown
 from normopt.graph.calls import Inputs, split
 from normopt.graph.modules import duplicate, seeded
-from normopt.models import hugging_face, torchvision_models
+from normopt.models import adapters, blueprints, hugging_face, model_files, torchvision_models
 from normopt.sample_models import SAMPLES
 
-KINDS = ("timm", "torchvision", "transformers", "sample", "code")
+KINDS = ("timm", "torchvision", "transformers", "sample", "layers", "code")
+_FILES = (".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".torchscript", ".onnx")
 # The libraries' names for methods that only compute. Others save, upload or download, as `from_pretrained` does.
 _COMPUTES = re.compile(r"_?(forward|encode|decode|embed|extract|predict)\w*|get_\w*(features|embeddings|layers)")
 
@@ -31,7 +32,7 @@ _COMPUTES = re.compile(r"_?(forward|encode|decode|embed|extract|predict)\w*|get_
 class Source:
     """All that is needed to build an architecture again. Only a `code` source runs anything of the user's."""
 
-    kind: str  # one of KINDS
+    kind: str  # one of KINDS; or "file", which no manifest may name
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
     withheld: list[str] = field(default_factory=list)  # arguments that a bundle leaves out, as they hold paths
@@ -52,15 +53,16 @@ def parse(spec: str) -> Source:
         return Source("sample", choose("sample model", rest, SAMPLES))
     if prefix in ("hf-hub", "hf_hub", "local-dir"):
         return Source("timm", f"{prefix}:{rest}")
+    if not spec.endswith(".py") and os.path.isfile(os.path.expanduser(spec)):
+        return Source("file", spec)
+    if os.path.isfile(Path(os.path.expanduser(spec), adapters.CONFIG)):
+        return Source("transformers", f"{hugging_face.PREFIX}{spec}")
     if prefix and prefix != "timm":
         return Source("code", spec)
     if spec.endswith(".py"):
         raise InputError(f"Name the function that builds the model, as in {spec}:build_model.")
-    if Path(spec).is_file():
-        raise InputError(
-            f"{spec} is a file, not an architecture. Try: normopt convert resnet50 --checkpoint {spec}\n"
-            "For a whole pickled model, such as a YOLO, load it in a function, and name that as file.py:factory."
-        )
+    if spec.endswith(_FILES):
+        raise InputError(f"There is no file {spec}.")
     name = (rest or spec).strip().lower()
     if "/" in name or (Path(spec, "config.json").is_file() and not timm.is_model(name)):
         raise _without_prefix((rest or spec).strip())
@@ -140,11 +142,15 @@ def _constructor(source: Source, published: bool) -> Callable[..., Any]:
         return lambda **arguments: hugging_face.build(source.name, arguments)
     if source.kind == "sample":
         return SAMPLES[choose("sample model", source.name, SAMPLES)]
-    factory = _import_factory(source.name)
+    if source.kind == "layers":
+        return blueprints.build
+    if source.kind == "file":
+        return lambda: model_files.read(Path(source.name).expanduser()).model
+    factory = import_factory(source.name)
     return (lambda: duplicate(factory)) if isinstance(factory, nn.Module) else factory
 
 
-def _import_factory(spec: str) -> Any:
+def import_factory(spec: str) -> Any:
     location, _, attribute = spec.rpartition(":")
     try:
         module = _import_file(Path(location).expanduser()) if location.endswith(".py") else _import_module(location)

@@ -1,0 +1,143 @@
+"""Decide where a model's weights come from: a library, a factory, a checkpoint, an adapter, or the MODEL's own file."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import timm
+from torch import nn
+
+from normopt.errors import InputError
+from normopt.models import adapters, checkpoint_files, checkpoints, hugging_face, model_files, sources
+from normopt.models.checkpoint_files import Checkpoint
+from normopt.models.folders import printable
+from normopt.models.restoring import Restored, restore, restore_adapter
+from normopt.models.sources import Source
+
+_CLASS_COUNTS = ("num_classes", "num_labels")
+
+
+def with_weights(named: Source, path: Path | None, key: str | None, ema: bool, random: bool) -> Restored:
+    """The model that the user named, in eval mode. `path`, `key` and `ema` choose a checkpoint's weights."""
+    source, notices, adapter, given = named, [], None, named.arguments
+    if named.kind == "file":
+        found = _from_file(named, None if path else key, ema or bool(path))
+        if path and found.source.kind == "layers":
+            again = restore(named, checkpoint_files.read(path), key, ema, given)
+            return replace(found, model=again.model, weights=again.weights, notices=again.notices)
+        if path or (random and found.source.kind != "layers"):
+            raise InputError(f"{named.name} holds its own weights. Leave out --checkpoint and --random-weights.")
+        return replace(found, weights=None) if random else found
+    checkpoint = checkpoint_files.read(path) if path else None
+    if named.kind == "transformers":
+        adapter = hugging_face.adapter_of(named.name)
+        folder = checkpoint.folder if checkpoint else adapter and adapter.parent
+        class_name, config, notices = hugging_face.resolve(named.name, given, folder)
+        source = Source(named.kind, class_name, config)
+        if adapter and not checkpoint and not random:
+            checkpoint, adapter = checkpoint_files.read(adapter), None
+    if checkpoint is None:
+        found = Restored(sources.build(source), source, None) if random else _base(named, source)
+    elif adapter and adapter.parent.resolve() != checkpoint.folder.resolve():
+        raise InputError(
+            f"{named.name} holds an adapter, and it is not clear whether that belongs on top of {checkpoint.path}. "
+            "Name the base model as MODEL, and put the adapter's two files in one folder with its base's weights."
+        )
+    elif _is_adapter(checkpoint):
+        found = restore_adapter(_base_for_adapter(named, source, checkpoint), checkpoint, given)
+    else:
+        found = _with_adapter_beside(restore(source, checkpoint, key, ema, given), checkpoint, given)
+    found.notices[:0] = notices
+    if named.kind == "transformers":
+        found.place = hugging_face.home_of(named.name, "preprocessor_config.json")
+    return found
+
+
+def _from_file(named: Source, key: str | None, ema: bool) -> Restored:
+    if named.arguments:
+        raise InputError(f"{named.name} holds a model that is already built. Leave out --model-arg.")
+    file = model_files.read(path := Path(named.name).expanduser(), key, ema)
+    kind = type(file.model).__name__
+    source = Source("layers", kind, {"layers": file.layers}) if file.layers else Source("code", named.name)
+    return Restored(
+        file.model, source, f"checkpoint {printable(path.name)}", file.notices,
+        preprocessing=file.preprocessing, shapes=file.shapes, labels=file.labels,
+    )  # fmt: skip
+
+
+def _is_adapter(checkpoint: Checkpoint) -> bool:
+    """Whether it is an adapter alone, without the weights that it adapts."""
+    named = checkpoint_files.files_of(checkpoint.path)[0].name in checkpoint_files.ADAPTER_FILES
+    return named or adapters.lacks_base(checkpoint.tensors)
+
+
+def _base(named: Source, source: Source) -> Restored:
+    """With the published weights, or the factory's."""
+    if source.kind != "transformers":
+        published = _has_published_weights(source)
+        model = sources.build(source, published)
+        if published:
+            _require_published_head(source, model)
+        return Restored(model, source, "published" if published else "the factory's" if source.kind == "code" else None)
+    model, lacking, spare = hugging_face.published(named.name, source.name, source.arguments)
+    place = hugging_face.base_of(named.name)
+    if in_parts := [key for key in spare if adapters.ANY_PART.search(key) or key.endswith("_orig")]:
+        if not os.path.isdir(place):
+            raise InputError(
+                f"{named.name} holds an adapter or pruned weights ({checkpoints.some(in_parts)}). "
+                "Download the repository, and name its folder."
+            )
+        return restore(source, checkpoint_files.read(Path(place)), None, True, named.arguments)
+    notices = [f"{source.name} does not use {len(spare)} tensors of {named.name}, such as {key}." for key in spare[:1]]
+    if hugging_face.adapter_of(named.name) is None and os.path.isdir(place):
+        notices += [
+            f"The adapter in its subfolder {file.parent.name} is not applied. To merge it, pass that as --checkpoint."
+            for file in sorted(Path(place).glob(f"*/{adapters.CONFIG}"))[:1]
+        ]
+    return Restored(model, source, "published", notices, lacking=lacking, origin=named.name)
+
+
+def _base_for_adapter(named: Source, source: Source, adapter: Checkpoint) -> Restored:
+    counts = {name: n for name, n in source.arguments.items() if name in _CLASS_COUNTS and source.kind != "code"}
+    if source.kind == "transformers":
+        counts = {}  # the library leaves a head of another size random, and says so
+    base = _base(named, replace(source, arguments={k: x for k, x in source.arguments.items() if k not in counts}))
+    if base.weights is None:
+        raise InputError(
+            f"{adapter.path} is an adapter, and {named.name} has no published weights to merge it into. Put its base's "
+            "checkpoint in the adapter's folder, as model.safetensors or pytorch_model.bin, and pass that folder."
+        )
+    notices = [notice for notice in base.notices if "is not applied" not in notice]
+    return replace(base, source=base.source.with_arguments(counts), notices=notices)
+
+
+def _with_adapter_beside(base: Restored, checkpoint: Checkpoint, given: Mapping[str, Any]) -> Restored:
+    """transformers applies an adapter to the model in its folder. Any other file there may have it merged already."""
+    file = checkpoint_files.adapter_in(checkpoint.folder)
+    if file is None or adapters.layers_in(checkpoint.tensors):
+        return base
+    if not checkpoint.path.is_dir() and checkpoint.path.name not in checkpoint_files.USUAL_NAMES:
+        raise InputError(
+            f"There is an adapter beside {checkpoint.path}, which may or may not have it merged. If it has not, rename "
+            "it model.safetensors or pytorch_model.bin. To convert it without the adapter, move it to another folder."
+        )
+    return restore_adapter(base, checkpoint_files.read(file), given)
+
+
+def _has_published_weights(source: Source) -> bool:
+    if source.kind == "timm" and ":" not in source.name:
+        config = timm.models.get_pretrained_cfg(source.name)
+        return bool(config and config.has_weights)
+    return source.kind in ("timm", "torchvision", "transformers")
+
+
+def _require_published_head(source: Source, model: nn.Module) -> None:
+    """Asked for another class count, timm keeps the published body under a random head."""
+    classes = getattr(model, "pretrained_cfg", {}).get("num_classes")
+    if source.kind == "timm" and source.arguments.get("num_classes", 0) not in (0, classes):
+        raise InputError(
+            f"The published weights of {source.name} have {classes} classes, so the new head would be random. "
+            "Pass --checkpoint FILE or --random-weights."
+        )

@@ -1,8 +1,10 @@
 """Write a graph in the opset that was asked for, with the lowest IR version that serves.
 
 torch's exporter starts at opset 18. Asked for 17, it keeps 18 without an error wherever onnx's converter lacks a step.
+It also writes what only later opsets define, which onnx's checker and ONNX Runtime let pass, and other runtimes do not.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -23,19 +25,66 @@ def set_opset(model: Any, opset: int) -> None:
     import onnx
     from onnxscript import ir, version_converter
 
+    for node in list(ir.traversal.RecursiveGraphIterator(model.graph)):
+        if not node.domain and _fault(node, max(opset, LOWEST_EXPORTED)):
+            _EARLIER_FORMS.get(node.op_type, lambda _: False)(node)
     if model.opset_imports[""] < opset:
         version_converter.convert_version(model, opset, fallback=True)
     elif model.opset_imports[""] == LOWEST_EXPORTED > opset:
         for node in list(ir.traversal.RecursiveGraphIterator(model.graph)):
+            _require_defined(node, LOWEST_EXPORTED)
             changed = not node.domain and onnx.defs.get_schema(node.op_type, LOWEST_EXPORTED).since_version > opset
             if changed and not _TO_17.get(node.op_type, lambda _: False)(node):
                 raise ExportError(f"its {node.op_type} needs opset {LOWEST_EXPORTED}; pass --opset {LOWEST_EXPORTED}")
             node.version = None
         model.opset_imports[""] = opset
-        ir.passes.common.RemoveUnusedNodesPass()(model)
     if model.opset_imports[""] != opset:
         raise ExportError(f"the exporter cannot write opset {opset}; pass --opset {model.opset_imports['']}")
+    ir.passes.common.RemoveUnusedNodesPass()(model)
+    for graph in (model.graph, *model.functions.values()):
+        for node in ir.traversal.RecursiveGraphIterator(graph):
+            _require_defined(node, opset)
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+
+
+def _require_defined(node: Any, opset: int) -> None:
+    import onnx
+
+    if not node.domain and (fault := _fault(node, opset)):
+        for later in range(opset + 1, onnx.defs.onnx_opset_version() + 1):
+            if not _fault(node, later):
+                raise ExportError(f"its {fault} needs opset {later}; pass --opset {later}")
+
+
+def _fault(node: Any, opset: int) -> str | None:
+    """What this opset does not define of a node."""
+    import onnx
+    from onnxscript import ir
+
+    if not onnx.defs.has(node.op_type, opset):
+        return node.op_type
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    newest = onnx.defs.get_schema(node.op_type)
+    for name, attribute in node.attributes.items():
+        if name not in schema.attributes:
+            return f"{node.op_type} with '{name}'"
+        # A schema lists an attribute's values only in its prose.
+        if attribute.type == ir.AttributeType.STRING and name in newest.attributes:
+            word = re.compile(rf"\b{re.escape(attribute.value)}\b")
+            if word.search(newest.attributes[name].description) and not word.search(
+                schema.attributes[name].description
+            ):
+                return f"{node.op_type} with the {name} '{attribute.value}'"
+    if any(x is not None for x in node.inputs[schema.max_input :]):
+        return f"{node.op_type} with {len(node.inputs)} inputs"
+    for x, formal in zip(node.inputs, schema.inputs, strict=False):
+        if x is not None and isinstance(x.type, ir.TensorType):
+            if f"tensor({x.dtype.name.lower()})" not in formal.types:
+                return f"{node.op_type} on {x.dtype.name.lower()}"
+            rank, until = _ONLY_RANK.get(node.op_type, (0, 0))
+            if opset < until and x.shape is not None and len(x.shape) != rank:
+                return f"{node.op_type} on {len(x.shape)} axes"
+    return None
 
 
 def _drop_defaults(node: Any, **defaults: Any) -> bool:
@@ -96,10 +145,40 @@ def _mish(node: Any) -> bool:
     return _replace(node, lambda tape: [tape.op("Mul", [x, tape.op("Tanh", [tape.op("Softplus", [x])])])])
 
 
+def _wrap(node: Any) -> bool:
+    """Circular padding, as the two ends of each axis around the whole."""
+    from onnxscript import ir
+
+    pads = ir.convenience.get_const_tensor(node.inputs[1])
+    if node.attributes.get_string("mode") != "wrap" or pads is None or any(node.inputs[3:]) or pads.numpy().min() < 0:
+        return False
+
+    def build(tape: Any) -> Any:
+        def part(x: Any, *bounds: int) -> Any:
+            return tape.op("Slice", [x, *(tape.op("Constant", [], {"value_ints": [n]}) for n in bounds)])
+
+        x = tape.op("Identity", node.inputs[:1]) if not pads.numpy().any() else node.inputs[0]
+        for axis, (before, after) in enumerate(pads.numpy().reshape(2, -1).T.tolist()):
+            head = [part(x, -before, 2**63 - 1, axis)] if before else []
+            tail = [part(x, 0, after, axis)] if after else []
+            x = tape.op("Concat", [*head, x, *tail], {"axis": axis}) if head or tail else x
+        return [x]
+
+    return _replace(node, build)
+
+
+def _undilated(node: Any) -> bool:
+    return set(node.attributes.get_ints("dilations", [0])) == {1} and bool(node.attributes.pop("dilations"))
+
+
 def _scatter(node: Any) -> bool:
     return node.attributes.get_string("reduction", "none") not in ("max", "min")
 
 
+# The ranks that a schema states only in its prose: the one that an operator takes, and the opset that lifts that.
+_ONLY_RANK = {"GridSample": (4, 20)}
+# Each rewrites a node that the opset does not define into ones that it does, or returns False.
+_EARLIER_FORMS: dict[str, Callable[[Any], bool]] = {"Pad": _wrap, "AveragePool": _undilated}
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 # Each makes a node mean the same in opset 17, or returns False.
 _TO_17: dict[str, Callable[[Any], bool]] = {

@@ -17,6 +17,7 @@ from normopt.formats.base import Written
 from normopt.formats.conditions import Conditions, Witnesses, witnesses
 from normopt.formats.places import is_model_code
 from normopt.formats.subject import Runner, Subject
+from normopt.formats.unscripting import unscripted
 from normopt.graph.modules import duplicate
 from normopt.graph.state import unchanged
 from normopt.host.progress import log
@@ -45,6 +46,7 @@ def _export(subject: Subject, inputs: tuple[Tensor, ...], sizes: Sizes) -> Captu
         if own:
             shapes[x] = dict.fromkeys(own, torch.export.Dim.AUTO)
     module, conditions = duplicate(subject.module, share_tensors=True), Conditions()  # it may keep what it sees
+    module = unscripted(module)
     if sizes:
         module.register_forward_pre_hook(lambda _, given: conditions.watch(given, names), prepend=True)
     _forget_assignments(module)

@@ -5,11 +5,12 @@ from pathlib import Path
 from types import FrameType
 
 _MACHINERY = ("torch", "normopt", "onnx", "onnxscript", "onnx_ir", "sympy", "contextlib", "functools")
+_MODELS = ("normopt.sample_models", "normopt.formats.unscripting")  # the second runs a scripted model's code
 
 
 def is_model_code(frame: FrameType) -> bool:
     name = frame.f_globals.get("__name__", "torch")
-    return name.partition(".")[0] not in _MACHINERY or name.startswith("normopt.sample_models")
+    return name.partition(".")[0] not in _MACHINERY or name.startswith(_MODELS)
 
 
 def place(frames: Iterable[tuple[FrameType, int]]) -> str | None:

@@ -48,6 +48,14 @@ def _respell_rounding(program: ExportedProgram) -> None:
             node.target, node.args = operator.floordiv, (raised, divisor)
             if not quotient.users:
                 graph.erase_node(quotient)
+    for node in graph.nodes:  # torch 2.9 cannot save a shift either
+        if node.target in (operator.lshift, operator.rshift):
+            size, bits = node.args
+            if isinstance(bits, int):
+                node.target, node.args = (
+                    operator.mul if node.target is operator.lshift else operator.floordiv,
+                    (size, 2**bits),
+                )
     program.graph_module.recompile()
 
 

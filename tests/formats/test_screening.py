@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import normopt
 from normopt import CheckFailed
 from normopt.formats import FORMATS
 
@@ -93,3 +94,37 @@ def test_stablehlo_with_a_pickled_array(tmp_path):
     np.save(tmp_path / "data/weight.npy", np.array([Trap()]))
     with pytest.raises(CheckFailed, match="weight"):
         FORMATS["stablehlo"].load(tmp_path)
+
+
+class Harmless(nn.Module):
+    """With names that are also those of operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = nn.ModuleDict({"depth (m)": nn.Linear(2, 2)})
+
+    def save(self, x):
+        return x + x.new_ones(x.shape[0] << 1).sum()
+
+    def forward(self, x):
+        for layer in self.ops.values():
+            x = layer(x)
+        return {"it's ops.save(x)": self.save(x)}
+
+
+class SavesInABranch(Harmless):
+    def forward(self, x):
+        if x.dim() > 1:
+            torch.save(x, "ran")
+        return x
+
+
+def test_a_name_alone_is_not_suspect(tmp_path):
+    model, x = Harmless().eval(), torch.ones(3, 2)
+    torch.jit.script(model).save(tmp_path / "model.pt")
+    torch.testing.assert_close(FORMATS["torchscript"].load(tmp_path / "model.pt")(x), model(x))
+    normopt.convert(model, (x[:2],), "onnx").save(tmp_path / "out", formats=["pt2"], dynamic=["batch"])
+    torch.testing.assert_close(FORMATS["pt2"].load(tmp_path / "out/model.pt2")(x), model(x))
+    torch.jit.script(SavesInABranch()).save(tmp_path / "model.pt")
+    with pytest.raises(CheckFailed, match="aten::save"):
+        FORMATS["torchscript"].load(tmp_path / "model.pt")

@@ -62,6 +62,9 @@ def _convert(module: Any, subject: Subject, axes: tuple[str, ...], opset: int) -
     }
     file: Any = io.BytesIO()
     with torch.no_grad(), unchanged(module):
+        scripted = [isinstance(part, torch.jit.ScriptModule) for part in module.modules()]
+        if any(scripted) and not scripted[0]:  # the exporter's own tracer refuses scripted parts
+            module = torch.jit.trace(module, trees.fresh(subject.example), strict=False, check_trace=False)
         torch.onnx.export(
             module, trees.fresh(subject.example), file, input_names=names, dynamic_axes=open_axes, dynamo=False,
             opset_version=min(opset, _HIGHEST_OPSET),

@@ -30,7 +30,7 @@ test-models: install
 
 # Other libraries' models and the peers, in an environment of their own. Their telemetry is left out.
 LIBRARIES := ultralytics opencv-python-headless segmentation-models-pytorch diffusers open_clip_torch monai \
-	openvino nncf matplotlib
+	peft openvino nncf matplotlib
 libraries:
 	test -x build/libraries/bin/pip || $(PYTHON) -m venv build/libraries
 	build/libraries/bin/pip install --quiet '.[test]' $(LIBRARIES)
@@ -38,7 +38,7 @@ libraries:
 
 # Also follows the guides on their real models.
 test-libraries: libraries
-	build/libraries/bin/pytest acceptance/test_libraries.py
+	build/libraries/bin/pytest acceptance/test_libraries.py acceptance/test_saved_models.py
 	NORMOPT_THOROUGH=1 build/libraries/bin/pytest tests/guides
 
 lint: install

@@ -37,7 +37,7 @@ def _own_code(loaded: LoadedModel) -> list[str]:
     """The checksums of the files that hold the user's factory and layers."""
     if loaded.source is None or loaded.source.kind != "code":
         return []
-    factory = loaded.source.name.rpartition(":")[0]
+    factory = loaded.source.name.rpartition(":")[0] or loaded.source.name  # a compiled program is its own code
     modules = {factory, *(type(layer).__module__ for layer in loaded.module.modules())}
     files = {Path(getattr(sys.modules.get(name), "__file__", None) or factory).expanduser() for name in modules}
     return sorted({checksum(file) for file in files if file.is_file() and "site-packages" not in file.parts})

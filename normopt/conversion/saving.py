@@ -171,7 +171,7 @@ def _raise_if_disk_error(error: BaseException | None) -> None:
 def _rebuildable_source(conversion: Conversion, report: Report) -> Source:
     """A library architecture that is seen to reproduce the original with its weights; or else the user's own code."""
     loaded = conversion.loaded
-    if loaded.source is not None and loaded.source.kind == "code":
+    if loaded.source is not None and loaded.source.kind in ("code", "layers"):  # the model was built from its layers
         return public_source(loaded.source)
     probe = conversion.candidate.probes.get("batch", conversion.candidate.probes["example"])
     with step("Checking that the source rebuilds", report.seconds):

@@ -97,9 +97,12 @@ def _noting_sources(entry: Entry, outcome: Outcome) -> Iterator[None]:
         entry.calibration,
         place if prefix in ("local-dir", "transformers") and Path(place).is_dir() else None,
     ]
+    if sources.parse(entry.model).kind in ("file", "transformers") and Path(entry.model).exists():
+        paths.append(entry.model)
     known = set(sys.modules)
     yield
     paths += map(str, checkpoint_files.files_of(Path(entry.checkpoint))) if entry.checkpoint else ()
+    paths += map(str, Path(entry.checkpoint).parent.glob("adapter_*")) if entry.checkpoint else ()
     if sources.parse(entry.model).kind == "code":
         paths += [getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if name not in known]
     outcome.sources = {path: path_digest(Path(path)) for path in paths if isinstance(path, str) and path}

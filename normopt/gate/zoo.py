@@ -1,5 +1,6 @@
 """Read a zoo, and expand its names, globs and targets into entries. What can be refused is refused here."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -152,6 +153,10 @@ def _matches(glob: Glob) -> list[str]:
 
 def _located(model: str, folder: Path) -> str:
     """The model with its file or folder made absolute."""
+    if not model.endswith(".py") and os.path.exists(path := folder / os.path.expanduser(model)):
+        with contextlib.suppress(InputError):  # a folder may only happen to have an architecture's name
+            if sources.parse(str(path)).kind in ("file", "transformers"):
+                return str(path)
     source = sources.parse(model)
     file, _, factory = model.rpartition(":")
     prefix, _, place = source.name.partition(":")

@@ -18,6 +18,8 @@ from normopt.models import pickles, programs
 from normopt.models.pickles import Opaque
 
 _IN_A_FOLDER = ("*.safetensors.index.json", "*.index.json", "*.safetensors", "pytorch_model.bin")
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+_TRAINERS = re.compile(r"optimizer|scheduler|scaler|rng_state|training_args")  # what transformers saves beside a model
 _CONSTANTS = "constants.pkl"
 USUAL_NAMES = tuple(name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json"))
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -51,11 +53,22 @@ def adapter_in(folder: Path) -> Path | None:
     return next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
 
 
+def beside_an_adapter(file: Path) -> InputError:
+    return InputError(
+        f"There is an adapter beside {file}, which may or may not have it merged. If that is its base, rename it "
+        "model.safetensors or pytorch_model.bin. To convert either one alone, move the other away."
+    )
+
+
 def files_of(path: Path) -> list[Path]:
     """The files that hold the tensors: the one that is named, or the shards of an index. A folder may hold either."""
     if path.is_dir():
         found = weights_in(path) or list(filter(None, [adapter_in(path)]))
-        if len(found) != 1 or (adapter_in(path) and found[0].name not in (*USUAL_NAMES, *ADAPTER_FILES)):
+        if adapter_in(path) and not any(file.name in USUAL_NAMES for file in found):
+            for file in sorted(path.iterdir()):
+                if file.suffix in _SUFFIXES and file.name not in ADAPTER_FILES and not _TRAINERS.match(file.name):
+                    raise beside_an_adapter(file)
+        if len(found) != 1:
             raise InputError(f"{path} is a folder without one clear checkpoint. Name the file, or the shards' index.")
         path = found[0]
     head = _head(path)

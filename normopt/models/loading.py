@@ -58,7 +58,6 @@ def load_model(
     found = with_weights(named, path, checkpoint_key, ema, random_weights)
     model, source, place, notices = found.model, found.source, found.place, found.notices
     preprocessing, remarks = _preprocessing(model, source, place)
-    preprocessing = found.preprocessing or preprocessing
     shapes = input_shapes or found.shapes or [_default_shape(model, preprocessing, method)]
     notices += remarks + check_keywords(model, shapes, method)
     notices += [] if input_shapes else configs.other_test_settings(model, preprocessing)
@@ -75,9 +74,7 @@ def load_model(
             )
     name = Path(spec).name if named.kind == "file" else named.name if named.kind == "transformers" else spec
     loaded = LoadedModel(model, example, printable(name), _offline(source, model), weights, preprocessing, notices)
-    loaded = _completed(loaded, retrained=weights.startswith("checkpoint"))
-    loaded.labels = found.labels or loaded.labels
-    return loaded
+    return _completed(loaded, retrained=weights.startswith("checkpoint"))
 
 
 def adopt(model: nn.Module, example: Inputs) -> LoadedModel:

@@ -10,7 +10,6 @@ from torch import nn
 
 from normopt.errors import InputError
 from normopt.models import blueprints, checkpoint_files, checkpoints, exported, programs, yolo
-from normopt.models.images import Preprocessing
 from normopt.models.input_shapes import InputShape, Shape
 
 
@@ -19,13 +18,12 @@ class ModelFile:
     model: nn.Module
     layers: blueprints.Blueprint | None = None  # a program has none: it is code
     notices: list[str] = field(default_factory=list)
-    preprocessing: Preprocessing | None = None
     shapes: Sequence[Shape] = ()
-    labels: list[str] | None = None
 
 
 def read(path: Path, key: str | None = None, ema: bool = True) -> ModelFile:
     """The model in eval mode. `key` and `ema` choose among the models in a pickle."""
+    checkpoint_files.files_of(path)  # which says so if it cannot be read
     if kind := programs.kind_of(path):
         program = programs.load(path, kind)
         if kind == programs.PT2:
@@ -40,12 +38,13 @@ def read(path: Path, key: str | None = None, ema: bool = True) -> ModelFile:
             f"{path} holds weights, but no architecture. Name that, as in: normopt convert resnet50 --checkpoint {path}"
         )
     prefix, notices = checkpoints.choose(roots, key, ema, checkpoint)
-    root, preprocessing, labels = modules[prefix[:-1]], None, None
+    root, shapes = modules[prefix[:-1]], []
     if checkpoint.others.get("modelopt") is not None:
         raise InputError(f"{path} was trained with fake quantisation, which is not in its layers. Pass a float model.")
     if yolo.is_model(root):
-        preprocessing, labels = yolo.preprocessing(root, checkpoint.others.get("train_args")), yolo.labels(root)
-        yolo.prepare(root, [module for name, module in modules.items() if name.startswith(prefix)])
+        shapes = [yolo.input_shape(root, checkpoint.others.get("train_args"))]
+        notices += yolo.own_scaling(root)
+        yolo.prepare(root, [module for name, module in modules.items() if name.startswith(prefix)], shapes[0])
     try:
         layers, tensors = blueprints.describe(root)
     except blueprints.Unbuildable as error:
@@ -58,7 +57,7 @@ def read(path: Path, key: str | None = None, ema: bool = True) -> ModelFile:
     checkpoints.require_numbers(model.state_dict(), path)
     outside = [name for name in checkpoint.tensors if not name.startswith(tuple(roots))]
     notices += checkpoints.passed_over(outside, prefix, path)
-    return ModelFile(model, layers, notices, preprocessing, labels=labels)
+    return ModelFile(model, layers, notices, shapes)
 
 
 def _parents(name: str) -> list[str]:

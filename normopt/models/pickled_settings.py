@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from normopt import trees
 from normopt.errors import InputError
 from normopt.graph.calls import Inputs
-from normopt.graph.modules import duplicate
+from normopt.graph.modules import duplicate, user_hooks
 from normopt.models import checkpoints, pickles, reparametrized
 from normopt.models.checkpoint_files import Checkpoint
 from normopt.models.unused import outputs_of
@@ -23,11 +23,16 @@ def _role(name: str) -> str:
     return "Identity" if "Drop" in name else "BatchNorm" if name.startswith(("BatchNorm", "SyncBatchNorm")) else name
 
 
+def _dotted(path: str) -> str:
+    return checkpoints.plain(f"{path}.").lstrip(".")
+
+
 def compare(model: nn.Module, checkpoint: Checkpoint, prefix: str) -> Settings:
     """Give the model the pickled one's other tensors, and return the settings in which the two differ."""
-    keyed = ((f"{checkpoints.plain(key)}.".lstrip("."), module) for key, module in checkpoint.modules().items())
+    # A wrapper's plain path is that of what it wraps, which comes later and takes its place.
+    keyed = ((_dotted(key), module) for key, module in checkpoint.modules().items())
     stored = {key.removeprefix(prefix)[:-1]: module for key, module in keyed if key.startswith(prefix)}
-    own = {checkpoints.plain(path): (path, layer) for path, layer in model.named_modules(remove_duplicate=False)}
+    own = {_dotted(path)[:-1]: (path, layer) for path, layer in model.named_modules(remove_duplicate=False)}
     for path in sorted(stored.keys() ^ own.keys()) if stored else ():
         parent = path.rpartition(".")[0]
         kind = stored[path].origin.rpartition(".")[2] if path in stored else type(own[path][1]).__name__
@@ -41,6 +46,11 @@ def compare(model: nn.Module, checkpoint: Checkpoint, prefix: str) -> Settings:
         standard = origin.startswith("torch.nn.") or type(layer).__module__.startswith("torch.nn.")
         if _role(kind) != _role(mine) and standard and not (layer._modules and state["_modules"]):
             raise InputError(f"In {checkpoint.path}, {path or 'the model'} is a {kind}, and not a {mine}. {_WAY}")
+        hooks = [hook for table in ("_forward_hooks", "_forward_pre_hooks") for hook in state.get(table, {}).values()]
+        if sum(not getattr(hook, "origin", "").startswith("torch.nn.utils.") for hook in hooks) > len(
+            user_hooks(layer)
+        ):
+            raise InputError(f"In {checkpoint.path}, {path or 'the model'} has a hook that the model lacks. {_WAY}")
         computed = reparametrized.find([*state["_parameters"], *state["_buffers"]])
         transient = {k: x for k, x in state["_buffers"].items() if k in state.get("_non_persistent_buffers_set", ())}
         for name, value in (state | transient).items():

@@ -24,7 +24,6 @@ from normopt.models import (
 )
 from normopt.models.checkpoint_files import Checkpoint
 from normopt.models.folders import printable
-from normopt.models.images import Preprocessing
 from normopt.models.input_shapes import Shape
 from normopt.models.pickled_settings import Settings
 from normopt.models.sources import Source
@@ -44,10 +43,7 @@ class Restored:
     lacking: list[str] = field(default_factory=list)  # the keys that it has no weights for
     settings: Settings = field(default_factory=dict)  # those of a pickled model that this one does not share
     place: str | None = None  # of a transformers model's processor
-    # What the MODEL's own file records:
-    preprocessing: Preprocessing | None = None
-    shapes: Sequence[Shape] = ()
-    labels: list[str] | None = None
+    shapes: Sequence[Shape] = ()  # of the inputs, where the MODEL's own file records them
 
     def completed(self, example: Inputs) -> Source:
         """Settle what only a call can show. Returns the source that builds the model as it then is."""
@@ -160,7 +156,7 @@ def _inferred(
 
 def _sizes(source: Source, model: Any, state: dict[str, Tensor]) -> dict[str, int | None]:
     """The class count and input channels of the checkpoint, where they are not the model's."""
-    if source.kind in ("code", "file"):
+    if source.kind in ("code", "file", "layers"):
         return {}
     own, stored = checkpoints.head_sizes(state, model) or (1, 0)
     if source.kind == "transformers":  # a detector has one output more, for no object

@@ -25,10 +25,15 @@ def with_weights(named: Source, path: Path | None, key: str | None, ema: bool, r
     if named.kind == "file":
         found = _from_file(named, None if path else key, ema or bool(path))
         if path and found.source.kind == "layers":
-            again = restore(named, checkpoint_files.read(path), key, ema, given)
-            return replace(found, model=again.model, weights=again.weights, notices=again.notices)
+            checkpoint = checkpoint_files.read(path)
+            if _is_adapter(checkpoint):
+                return restore_adapter(found, checkpoint, given)
+            again = _with_adapter_beside(restore(named, checkpoint, key, ema, given), checkpoint, given)
+            return replace(again, source=found.source, shapes=found.shapes)
         if path or (random and found.source.kind != "layers"):
             raise InputError(f"{named.name} holds its own weights. Leave out --checkpoint and --random-weights.")
+        if (beside := checkpoint_files.adapter_in(Path(named.name).expanduser().parent)) and not random:
+            found.notices.append(f"The {beside.name} beside it is not applied. To merge it, pass it as --checkpoint.")
         return replace(found, weights=None) if random else found
     checkpoint = checkpoint_files.read(path) if path else None
     if named.kind == "transformers":
@@ -38,12 +43,15 @@ def with_weights(named: Source, path: Path | None, key: str | None, ema: bool, r
         source = Source(named.kind, class_name, config)
         if adapter and not checkpoint and not random:
             checkpoint, adapter = checkpoint_files.read(adapter), None
+        # A checkpoint with an adapter of its own, or one beside it, takes the place of the model's.
+        if checkpoint and (adapters.layers_in(checkpoint.tensors) or checkpoint_files.adapter_in(checkpoint.folder)):
+            adapter = None
     if checkpoint is None:
         found = Restored(sources.build(source), source, None) if random else _base(named, source)
-    elif adapter and adapter.parent.resolve() != checkpoint.folder.resolve():
+    elif adapter:
         raise InputError(
             f"{named.name} holds an adapter, and it is not clear whether that belongs on top of {checkpoint.path}. "
-            "Name the base model as MODEL, and put the adapter's two files in one folder with its base's weights."
+            "Name the base model as MODEL. To have the adapter too, put its two files beside the checkpoint."
         )
     elif _is_adapter(checkpoint):
         found = restore_adapter(_base_for_adapter(named, source, checkpoint), checkpoint, given)
@@ -61,10 +69,7 @@ def _from_file(named: Source, key: str | None, ema: bool) -> Restored:
     file = model_files.read(path := Path(named.name).expanduser(), key, ema)
     kind = type(file.model).__name__
     source = Source("layers", kind, {"layers": file.layers}) if file.layers else Source("code", named.name)
-    return Restored(
-        file.model, source, f"checkpoint {printable(path.name)}", file.notices,
-        preprocessing=file.preprocessing, shapes=file.shapes, labels=file.labels,
-    )  # fmt: skip
+    return Restored(file.model, source, f"checkpoint {printable(path.name)}", file.notices, shapes=file.shapes)
 
 
 def _is_adapter(checkpoint: Checkpoint) -> bool:
@@ -90,7 +95,7 @@ def _base(named: Source, source: Source) -> Restored:
                 "Download the repository, and name its folder."
             )
         return restore(source, checkpoint_files.read(Path(place)), None, True, named.arguments)
-    notices = [f"{source.name} does not use {len(spare)} tensors of {named.name}, such as {key}." for key in spare[:1]]
+    notices = [f"{source.name} does not use {len(spare)} of the stored tensors, such as {key}." for key in spare[:1]]
     if hugging_face.adapter_of(named.name) is None and os.path.isdir(place):
         notices += [
             f"The adapter in its subfolder {file.parent.name} is not applied. To merge it, pass that as --checkpoint."
@@ -119,10 +124,7 @@ def _with_adapter_beside(base: Restored, checkpoint: Checkpoint, given: Mapping[
     if file is None or adapters.layers_in(checkpoint.tensors):
         return base
     if not checkpoint.path.is_dir() and checkpoint.path.name not in checkpoint_files.USUAL_NAMES:
-        raise InputError(
-            f"There is an adapter beside {checkpoint.path}, which may or may not have it merged. If it has not, rename "
-            "it model.safetensors or pytorch_model.bin. To convert it without the adapter, move it to another folder."
-        )
+        raise checkpoint_files.beside_an_adapter(checkpoint.path)
     return restore_adapter(base, checkpoint_files.read(file), given)
 
 

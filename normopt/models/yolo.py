@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from normopt.models import pickles
-from normopt.models.images import Preprocessing
 from normopt.models.pickles import Opaque
 
-# How it was trained, with the user's paths; and the anchors for the last shape that it saw.
-_DROPPED = ("args", "pt_path", "yaml", "yaml_file", "criterion", "transforms", "class_weights")
-_CACHED = ("anchors", "strides", "shape", "shapes", "valid_mask")
+_TRAINING = ("pt_path", "yaml", "yaml_file", "criterion", "transforms", "class_weights")  # some hold the user's paths
+_CACHED = ("anchors", "strides", "shape", "shapes", "valid_mask")  # for the last shape that a head saw
 _HEADS = "ultralytics.nn.modules.head."
 
 
@@ -16,31 +13,33 @@ def is_model(module: Opaque) -> bool:
     return module.origin.startswith("ultralytics.nn.tasks.")
 
 
-def prepare(model: Opaque, modules: list[Opaque]) -> None:
+def input_shape(model: Opaque, trained_with: Any) -> tuple[int, ...]:
+    """A batch at the size that it was trained at."""
+    size = trained_with.get("imgsz") if isinstance(trained_with, dict) else None
+    size = size or (224 if model.origin.endswith("ClassificationModel") else 640)
+    config = model.state.get("yaml") or {}
+    return (
+        2,
+        config.get("channels", config.get("ch", 3)),
+        *((size, size) if isinstance(size, int) else (size[0], size[-1])),
+    )
+
+
+def own_scaling(model: Opaque) -> list[str]:
+    """A notice, for a classifier that does not take RGB from 0 to 1."""
+    steps = (getattr(model.state.get("transforms"), "state", None) or {}).get("transforms", ())
+    for step in (step for step in steps if step.origin.endswith(".Normalize")):
+        mean, std = (",".join(f"{float(x):g}" for x in step.state[name]) for name in ("mean", "std"))
+        if (mean, std) != ("0,0,0", "1,1,1"):
+            return [f"This classifier normalises its photos. For those, pass --mean {mean} --std {std}."]
+    return []
+
+
+def prepare(model: Opaque, modules: list[Opaque], shape: tuple[int, ...]) -> None:
     """As the library's own export does: each head returns its predictions alone, and computes its anchors anew."""
-    for name in _DROPPED:
-        model.state.pop(name, None)
+    model.state = {name: x for name, x in model.state.items() if name not in _TRAINING}
+    model.state["args"] = {"imgsz": list(shape[2:])}
     model.state["_modules"].pop("criterion", None)
     for head in (module for module in modules if module.origin.startswith(_HEADS)):
         head.state = {name: x for name, x in head.state.items() if name not in _CACHED}
         head.state |= {"export": True, "dynamic": True}
-
-
-def labels(model: Opaque) -> list[str] | None:
-    names = model.state.get("names")
-    if not names or not pickles.is_plain(names) or not isinstance(names, dict | list):
-        return None
-    return [str(names[index]) for index in (sorted(names) if isinstance(names, dict) else range(len(names)))]
-
-
-def preprocessing(model: Opaque, trained_with: Any) -> Preprocessing:
-    """RGB from 0 to 1, at the size that it was trained at. A classifier crops, and the others pad."""
-    classifies = model.origin.endswith("ClassificationModel")
-    size = trained_with.get("imgsz") if isinstance(trained_with, dict) else None
-    size = size or (224 if classifies else 640)
-    height, width = (size, size) if isinstance(size, int) else (size[0], size[-1])
-    config = model.state.get("yaml") or {}
-    channels = config.get("channels", config.get("ch", 3))
-    return Preprocessing(
-        (channels, height, width), (0.0,), (1.0,), "bilinear", 1.0, "center" if classifies else "border"
-    )

@@ -11,11 +11,11 @@ import pytest
 import safetensors.torch
 import torch
 import torchvision
-from normopt.sample_models import SAMPLES
 
 import normopt
 from normopt import InputError
 from normopt.models.loading import load_model
+from normopt.sample_models import SAMPLES
 
 NAME = "sample:tiny_resnet"
 
@@ -127,7 +127,7 @@ def test_a_torchvision_stem_that_was_replaced(tmp_path):
         (lambda s: {"model": s, "ema": {k: v for k, v in s.items() if "running" not in k}}, "missing.*--no-ema"),
         (lambda s: {"encoder.weight": torch.ones(1)}, "another architecture"),
         (lambda s: {"epoch": 3}, "no named tensors"),
-        (lambda s: SAMPLES["tiny_resnet"](), "pickled timm.*state_dict"),
+        (lambda s: argparse.Namespace(weights=s), "pickled argparse.*state_dict"),
         (lambda s: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
         (lambda s: b"", "empty"),
         (lambda s: b"just some text", "not a checkpoint"),
@@ -225,16 +225,11 @@ def test_a_function_that_a_checkpoint_names_is_not_called(tmp_path, state):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_torchscript_program_is_not_opened(tmp_path):
-    torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "a.pt")
-    with pytest.raises(InputError, match="TorchScript program"):
-        load_model(NAME, checkpoint=tmp_path / "a.pt")
-
-
-def test_a_pickled_copy_of_the_model_is_not_passed_over_in_silence(tmp_path, state):
-    loaded = load(tmp_path, {"model": state, "ema": SAMPLES["tiny_resnet"]()})
+def test_no_tensor_is_passed_over_in_silence(tmp_path, state):
+    beside = {"ema": argparse.Namespace(copy=state), "temperature": torch.tensor(2.0), "best_acc": torch.tensor(0.7)}
+    loaded = load(tmp_path, {"state_dict": state, "optimizer": OPTIMIZER, **beside})
     assert_holds(loaded, state)
-    assert "'ema' (timm." in loaded.notices[0]
+    assert "'ema' (argparse." in loaded.notices[0] and loaded.notices[1].endswith("not used: temperature.")
 
 
 @pytest.mark.parametrize(("suffix", "save"), [("safetensors", safetensors.torch.save_file), ("bin", torch.save)])

@@ -214,3 +214,25 @@ def test_a_zoos_folders_start_at_the_zoo(resnet, tmp_path):
     (tmp_path / "zoo.toml").write_text('[[model]]\nname = ["transformers:mine", "transformers:microsoft/resnet-50"]')
     models = [entry.model for entry in read_zoo(tmp_path / "zoo.toml").entries]
     assert models == [f"transformers:{tmp_path / 'mine'}", "transformers:microsoft/resnet-50"]
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_a_part_with_no_weights_is_left_out_if_the_call_does_without_it(tmp_path, checkpoint):
+    model = transformers.ViTModel(transformers.ViTConfig(**VIT), add_pooling_layer=False)
+    _, folder = saved(tmp_path / "vit", model)
+    loaded = load_model(f"transformers:{folder}", checkpoint=folder if checkpoint else None)
+    x = images(size=32)
+    torch.testing.assert_close(dict(loaded.module(x)), dict(model(x)))
+    assert "so is the output pooler_output" in loaded.notices[-1]
+    assert sources.build(loaded.source).pooler is None
+
+
+@pytest.mark.parametrize("lost", ["layernorm.", "layernorm.bias"])
+def test_a_part_with_no_weights_is_refused_if_an_output_depends_on_it(tmp_path, lost):
+    _, folder = saved(tmp_path / "vit", transformers.ViTModel(transformers.ViTConfig(**VIT)))
+    state = safetensors.torch.load_file(folder / "model.safetensors")
+    safetensors.torch.save_file(
+        {k: x for k, x in state.items() if not k.startswith(lost)}, folder / "model.safetensors"
+    )
+    with pytest.raises(InputError, match=r"random, such as layernorm\.bias"):
+        load_model(f"transformers:{folder}")

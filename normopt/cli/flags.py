@@ -24,8 +24,8 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A timm name, hf-hub:ORG/NAME, torchvision:NAME, transformers:NAME, sample:NAME, file.py:factory or "
-        "package.module:factory.",
+        help="A timm name, hf-hub:ORG/NAME, torchvision:NAME, transformers:NAME, sample:NAME, file.py:factory, "
+        "package.module:factory, a LoRA adapter's folder, or a whole model's file such as best.pt.",
     ),
 ]
 Target = Annotated[str, Option("--target", "-t", metavar="|".join(TARGETS), help="Where the model will run.")]

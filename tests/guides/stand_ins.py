@@ -5,8 +5,6 @@ With NORMOPT_THOROUGH set, as by `make test-libraries`, the models are the real 
 
 import os
 import shutil
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -54,15 +52,6 @@ def checkpoint_to_onnx(folder, monkeypatch):
     torch.save({"epoch": 9, "state_dict": state, "state_dict_ema": state, "optimizer": {}}, "last.pth")
 
 
-class _Detector(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.model = nn.Sequential(nn.Conv2d(3, 84, 32, 32), nn.BatchNorm2d(84), nn.Flatten(2))
-
-    def forward(self, x):
-        return self.model(x)
-
-
 def hugging_face_and_yolo(folder, monkeypatch):
     transformers = pytest.importorskip("transformers")
     if REAL:
@@ -73,8 +62,7 @@ def hugging_face_and_yolo(folder, monkeypatch):
         torch.save({"model": seeded(model), "train_args": {"task": "detect"}}, "best.pt")
         return
     Image.new("RGB", (64, 48), "navy").save("officer.jpg")
-    library = SimpleNamespace(YOLO=lambda path: SimpleNamespace(model=seeded(_Detector())))
-    monkeypatch.setitem(sys.modules, "ultralytics", library)
+    torch.save({"model": seeded(nn.Sequential(nn.Conv2d(3, 84, 32, 32), nn.BatchNorm2d(84), nn.Flatten(2)))}, "best.pt")
     labels = dict.fromkeys(range(3), "military uniform")
     config = transformers.ResNetConfig(embedding_size=64, hidden_sizes=[128], depths=[1], id2label=labels)
     seeded(transformers.ResNetForImageClassification(config)).save_pretrained("microsoft/resnet-50")

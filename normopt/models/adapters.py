@@ -18,7 +18,7 @@ CONFIG = "adapter_config.json"
 MERGE_IT = "Merge it with peft's merge_and_unload(), and convert what that saves."
 # A part of an adapter of any kind, in any library's spelling.
 ANY_PART = re.compile(
-    r"(^|[._])(lora|ia3|hada|lokr|oft|boft|vera|vblora|hra|fourierft|randlora|miss|bone)[._]|modules_to_save", re.I
+    r"(^|[._])lora[._]|(^|\.)((ia3|hada|lokr|b?oft|vera|vblora|hra|fourierft|randlora)_|modules_to_save\.)", re.I
 )
 # Not loralib's bare `lora_A`: those layers merge themselves in eval mode, and a checkpoint does not say if they have.
 _PART = re.compile(
@@ -54,8 +54,8 @@ def layers_in(names: Collection[str]) -> list[str]:
 
 def lacks_base(names: Collection[str]) -> bool:
     """Whether these keys have an adapter without the weights that it adapts."""
-    owners = {name.replace(".base_layer", "").rpartition(".")[0].rpartition(".")[2] for name in names}
-    return any(layer.rpartition(".")[2] not in owners for layer in layers_in(names))
+    owners = {part for name in names if not _PART.fullmatch(name) for part in name.split(".")}
+    return any(layer.removesuffix(".base_layer").rpartition(".")[2] not in owners for layer in layers_in(names))
 
 
 def split(state: Mapping[str, Tensor], own: Collection[str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

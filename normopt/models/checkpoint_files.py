@@ -14,6 +14,7 @@ from torch import Tensor
 
 from normopt import trees
 from normopt.errors import InputError, summary
+from normopt.graph.modules import stored_tensors
 from normopt.models import pickles, programs
 from normopt.models.pickles import Opaque
 
@@ -138,7 +139,9 @@ def _load(path: Path) -> Any:
         raise InputError(f"{path} is empty. Save or download the checkpoint again.")
     if (program := None if _is_safetensors(head) else programs.kind_of(path)) == programs.PT2:
         module = programs.load(path, programs.PT2)
-        return {name: x for name, x in module.state_dict().items() if "lifted_tensor_" not in name}
+        paths = {layer: f"{name}." if name else "" for name, layer in module.named_modules()}
+        held = {paths[layer] + name: x for (layer, name), x in stored_tensors(module).items()}
+        return {name: x for name, x in held.items() if "lifted_tensor_" not in name}  # which are literals in the code
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             if program:

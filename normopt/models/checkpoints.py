@@ -13,8 +13,10 @@ from normopt.errors import InputError, unknown
 from normopt.models import adapters, reparametrized
 from normopt.models.checkpoint_files import Checkpoint, require_no_unread
 
-_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "base_layer"}
-_PEFT_WRAPPERS = re.compile(r"(?<![^.])(base_model\.model|original_module)\.")
+_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_PEFT_WRAPPERS = re.compile(
+    r"(?<![^.])(base_model\.model|original_module)\.|(?<=\.)base_layer\.(?=weight$|bias$|in_proj|out_proj|$)"
+)
 _EMA = re.compile(r"(?<![a-z])ema(?![a-z])|EMA|Ema(?![a-z])|averaged")
 _TRAINING_STATE = re.compile(
     r"optim|sched|scaler|rng|ModelCheckpoint|EarlyStopping|(^|\.)(opt\d*(_\w+)?|loops|best_\w+)(\.|$)"

@@ -194,9 +194,13 @@ def resolve(name: str, overrides: dict[str, Any], adapter: Path | None = None) -
     if adapter and (trained := _class_for(adapters.config_in(adapter) or {}, config)):
         arguments["architectures"] = [trained]
     arguments = with_overrides(arguments, overrides)
-    classes = arguments.get("architectures") or [transformers.MODEL_MAPPING[type(config)].__name__]
     notices = [f"{name} comes with code of its own, which was not run: transformers' own class is used."]
-    return classes if isinstance(classes, str) else classes[0], arguments, notices * ("auto_map" in table)
+    return _named_class(arguments, config), arguments, notices * ("auto_map" in table)
+
+
+def _named_class(arguments: dict[str, Any], config: Any) -> str:
+    classes = arguments.get("architectures") or [library().MODEL_MAPPING[type(config)].__name__]
+    return classes if isinstance(classes, str) else classes[0]
 
 
 def _class_for(adapter: dict[str, Any], config: Any) -> str | None:
@@ -225,7 +229,7 @@ def build(class_name: str, arguments: dict[str, Any]) -> nn.Module:
     if class_name.startswith(PREFIX):
         without = {WITHOUT: arguments[WITHOUT]} if WITHOUT in arguments else {}
         if "model_type" in arguments and adapter_of(class_name):  # which may have another head than its base
-            class_name = arguments["architectures"][0]
+            class_name = _named_class(arguments, _config(arguments))
         else:
             class_name, arguments, _ = resolve(class_name, {} if "model_type" in arguments else arguments)
         arguments = arguments | without

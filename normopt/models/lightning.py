@@ -1,6 +1,7 @@
 """A Lightning checkpoint records the arguments that its module was built with. Lightning is not needed."""
 
 import inspect
+import re
 from typing import Any
 
 from normopt.errors import InputError
@@ -8,6 +9,8 @@ from normopt.models import sources
 from normopt.models.checkpoint_files import Checkpoint
 from normopt.models.pickles import Opaque, is_plain
 from normopt.models.sources import Source
+
+_FOR_TRAINING = re.compile(r"optim|sched|loss|criterion|metric|pathlib")  # in an object's name, or in its class's
 
 
 def with_hyperparameters(source: Source, checkpoint: Checkpoint) -> tuple[Source, list[str]]:
@@ -29,6 +32,10 @@ def with_hyperparameters(source: Source, checkpoint: Checkpoint) -> tuple[Source
         if not wanted or name in source.arguments or (str(name).startswith("_") and not own):
             continue
         if not is_plain(value):
+            if (not own or own.default is not own.empty) and _FOR_TRAINING.search(
+                f"{name} {getattr(value, 'origin', '')}"
+            ):
+                continue
             raise InputError(
                 f"{source.name} was trained with an object as its argument '{name}', and loading that could run code. "
                 "Name a function that builds the module with it, or pass a plain value with --model-arg."

@@ -1,6 +1,7 @@
 """A pickled model holds more than its state_dict: its layers' classes and settings. The model that takes its weights
 must agree with those, or it would be another function."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -54,12 +55,15 @@ def compare(model: nn.Module, checkpoint: Checkpoint, prefix: str) -> Settings:
         computed = reparametrized.find([*state["_parameters"], *state["_buffers"]])
         transient = {k: x for k, x in state["_buffers"].items() if k in state.get("_non_persistent_buffers_set", ())}
         for name, value in (state | transient).items():
-            held = getattr(layer, name, None) if name in vars(layer) or name in layer._buffers else settings
+            held = getattr(layer, name, None) if name in vars(layer) or name in layer._buffers else ...
+            function = getattr(value, "origin", "").rpartition(".")[2] if isinstance(value, type) else ""
+            if function and inspect.isroutine(held) and function != held.__name__:
+                raise InputError(f"In {checkpoint.path}, {path}.{name} is {function}, and not {held.__name__}. {_WAY}")
             if name in _FIELDS or name in computed or not pickles.is_plain(value, Tensor):
                 continue
             if isinstance(value, Tensor) and isinstance(held, Tensor) and checkpoints.take(held, value):
                 continue
-            if name not in layer._modules and (trees.tensors((value, held)) or value != held):
+            if name not in layer._modules and not (pickles.is_plain((value, held)) and value == held):
                 settings[path, name] = value
     return settings
 

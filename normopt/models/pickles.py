@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +24,14 @@ def _parameter(tensor: Tensor, requires_grad: bool, *_: Any) -> Tensor:
     return nn.Parameter(tensor, bool(requires_grad))
 
 
+def _number(dtype: Any, data: Any) -> Any:
+    """A NumPy scalar as Python's. Its type and its bytes come as stand-ins."""
+    code, raw = dtype.arguments[0], data.arguments[0] if isinstance(data, Opaque) else data
+    if not re.fullmatch(r"[biuf]\d", code):
+        return dtype
+    return np.frombuffer(raw.encode("latin1") if isinstance(raw, str) else raw, code).item()
+
+
 _REBUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
     "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
@@ -31,6 +40,7 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, arguments, state: rebuild(*arguments),
     "torch.Size": tuple,
+    **{f"numpy.{core}.multiarray.scalar": _number for core in ("core", "_core")},
     **{f"{module}.set": set for module in ("builtins", "__builtin__")},
     **{f"torch.jit._pickle.{name}": lambda value, *_: value for name in ("build_tensorlist", "restore_type_tag")},
 }
@@ -75,7 +85,9 @@ def members(value: Opaque) -> dict[str, Any] | None:
         transient = value.state.get("_non_persistent_buffers_set", ())
         buffers = {name: x for name, x in value.state["_buffers"].items() if name not in transient}
         return {**value.state["_parameters"], **buffers, **value.state["_modules"]}
-    return value.state if value.origin.startswith("__torch__.") and isinstance(value.state, dict) else None
+    if value.origin.startswith("__torch__.") and isinstance(value.state, dict):
+        return {name: x for name, x in value.state.items() if name != "_flat_weights"}  # an RNN lists its own twice
+    return None
 
 
 class _Unpickler(pickle.Unpickler):

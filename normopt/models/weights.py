@@ -26,7 +26,7 @@ def with_weights(named: Source, path: Path | None, key: str | None, ema: bool, r
         found = _from_file(named, None if path else key, ema or bool(path))
         if path and found.source.kind == "layers":
             checkpoint = checkpoint_files.read(path)
-            if _is_adapter(checkpoint):
+            if _is_adapter(checkpoint, named):
                 return restore_adapter(found, checkpoint, given)
             again = _with_adapter_beside(restore(named, checkpoint, key, ema, given), checkpoint, given)
             return replace(again, source=found.source, shapes=found.shapes)
@@ -53,7 +53,7 @@ def with_weights(named: Source, path: Path | None, key: str | None, ema: bool, r
             f"{named.name} holds an adapter, and it is not clear whether that belongs on top of {checkpoint.path}. "
             "Name the base model as MODEL. To have the adapter too, put its two files beside the checkpoint."
         )
-    elif _is_adapter(checkpoint):
+    elif _is_adapter(checkpoint, source):
         found = restore_adapter(_base_for_adapter(named, source, checkpoint), checkpoint, given)
     else:
         found = _with_adapter_beside(restore(source, checkpoint, key, ema, given), checkpoint, given)
@@ -72,10 +72,12 @@ def _from_file(named: Source, key: str | None, ema: bool) -> Restored:
     return Restored(file.model, source, f"checkpoint {printable(path.name)}", file.notices, shapes=file.shapes)
 
 
-def _is_adapter(checkpoint: Checkpoint) -> bool:
+def _is_adapter(checkpoint: Checkpoint, source: Source) -> bool:
     """Whether it is an adapter alone, without the weights that it adapts."""
-    named = checkpoint_files.files_of(checkpoint.path)[0].name in checkpoint_files.ADAPTER_FILES
-    return named or adapters.lacks_base(checkpoint.tensors)
+    if checkpoint_files.files_of(checkpoint.path)[0].name in checkpoint_files.ADAPTER_FILES:
+        return True
+    # The user's own model may have layers of such names.
+    return adapters.lacks_base(checkpoint.tensors) and not adapters.layers_in(sources.construct(source).state_dict())
 
 
 def _base(named: Source, source: Source) -> Restored:

@@ -1,12 +1,13 @@
 """What an Ultralytics checkpoint needs beyond its layers. This does not import the library."""
 
+import re
 from typing import Any
 
 from normopt.models.pickles import Opaque
 
 _TRAINING = ("pt_path", "yaml", "yaml_file", "criterion", "transforms", "class_weights")  # some hold the user's paths
 _CACHED = ("anchors", "strides", "shape", "shapes", "valid_mask")  # for the last shape that a head saw
-_HEADS = "ultralytics.nn.modules.head."
+_HEADS = re.compile(r"ultralytics\.nn\.modules\.(head\.\w+|Detect|Segment|Pose|Classify)")  # the bare names are 8.0's
 
 
 def is_model(module: Opaque) -> bool:
@@ -39,7 +40,8 @@ def prepare(model: Opaque, modules: list[Opaque], shape: tuple[int, ...]) -> Non
     """As the library's own export does: each head returns its predictions alone, and computes its anchors anew."""
     model.state = {name: x for name, x in model.state.items() if name not in _TRAINING}
     model.state["args"] = {"imgsz": list(shape[2:])}
-    model.state["_modules"].pop("criterion", None)
-    for head in (module for module in modules if module.origin.startswith(_HEADS)):
+    for name in ("criterion", "clip_model"):  # the second has already made a YOLO-World's class embeddings
+        model.state["_modules"].pop(name, None)
+    for head in (module for module in modules if _HEADS.fullmatch(module.origin)):
         head.state = {name: x for name, x in head.state.items() if name not in _CACHED}
         head.state |= {"export": True, "dynamic": True}

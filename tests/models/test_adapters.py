@@ -170,6 +170,15 @@ def test_other_adapters_are_not_dropped(tmp_path, extra, message):
         load("last.pt")
 
 
+def test_a_models_own_lora_layers_are_loaded_as_they_are(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from torch import nn\ndef build():\n"
+        "    return nn.ModuleDict({'side': nn.ModuleDict({'lora_A': nn.Linear(2, 1), 'lora_B': nn.Linear(1, 2)})})"
+    )
+    torch.save(state := runpy.run_path("own.py")["build"]().state_dict(), "own.pt")
+    torch.testing.assert_close(load("own.pt", "own.py:build").module.state_dict(), state)
+
+
 def test_an_adapter_needs_a_trained_base(tmp_path):
     folder = write(tmp_path / "lora", adapt(load(model="sample:tiny_resnet").module, {"fc": (2, 3)}))
     with pytest.raises(InputError, match="no published weights"):

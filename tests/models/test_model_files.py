@@ -6,6 +6,7 @@ import runpy
 import sys
 import types
 
+import numpy as np
 import onnxruntime
 import pytest
 import timm
@@ -48,7 +49,8 @@ def net(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(NET)
     monkeypatch.setitem(sys.modules, "theirs", module := types.ModuleType("theirs"))
-    module.Net = runpy.run_path("net.py", run_name="theirs")["Net"]
+    module.__file__ = str(tmp_path / "net.py")
+    module.Net = runpy.run_path(module.__file__, run_name="theirs")["Net"]
     seed_weights(model := module.Net().eval(), (X,))
     return model
 
@@ -122,9 +124,9 @@ def save_program(model, form):
 
 @pytest.mark.parametrize("form", ["traced", "scripted", "pt2"])
 def test_a_program_as_a_checkpoint(net, form):
-    with open("net.py", "a") as file:
-        file.write("def body():\n    return Net().body\n")
-    assert_same(load(save_program(net.body, form), "net.py:body").module, net.body)
+    net.shift = torch.rand(1)
+    net.mean = net.mean if form == "traced" else torch.rand(3, 1, 1)  # a trace keeps no name for it
+    assert_same(load(save_program(net, form)).module, net)
 
 
 def test_a_traces_constants_are_not_dropped_in_silence(net):
@@ -210,11 +212,27 @@ def test_an_attribute_that_was_not_read_cannot_be_used():
         blueprints.build([layer])(X)
 
 
+def test_a_pickled_layers_function_and_large_attribute(tmp_path, cli):
+    def layer(activation):
+        return nn.Sequential(nn.Flatten(2), nn.TransformerEncoderLayer(64, 2, 8, activation=activation)).eval()
+
+    torch.save(model := layer("gelu"), "a.pt")
+    torch.save(layer("relu"), "b.pt")
+    assert_same(load(model="a.pt").module, model)
+    with pytest.raises(InputError, match="activation is relu, and not gelu"):
+        load("b.pt", "a.pt")
+    del (conv := nn.Conv2d(3, 4, 3)).weight
+    conv.weight = torch.randn(4, 3, 3, 3)  # so it is not in the state_dict
+    torch.save(conv, "c.pt")
+    cli("convert c.pt --input-shape 2,3,8,8 --no-tune --format torchscript -o out")
+    assert_same(normopt.load("out"), conv)
+
+
 def test_a_lightning_checkpoint_builds_its_module_and_gives_its_average(net):
     model = type(net)(gain=3.0, width=5).eval()
     raw = {name: x + 1 for name, x in model.state_dict().items()}
     stored = {"state_dict": model.state_dict(), "current_model_state": raw, "hparams_name": "kwargs"}
-    torch.save(stored | {"hyper_parameters": {"gain": 3.0, "width": 5, "rate": 0.1}}, "last.ckpt")
+    torch.save(stored | {"hyper_parameters": {"gain": np.float32(3), "width": np.int64(5), "rate": 0.1}}, "last.ckpt")
     loaded = load("last.ckpt")
     assert_same(loaded.module, model)
     assert loaded.source.arguments == {"gain": 3.0, "width": 5}

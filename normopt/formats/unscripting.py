@@ -132,7 +132,7 @@ def _as_tensors(tree: Any) -> Any:
 
 def _call(node: _Node, arguments: list[Any]) -> Any:
     space, _, name = node.kind.partition("::")
-    first = arguments[0] if arguments else None
+    first: Any = arguments[0] if arguments else None
     if node.kind in _ALWAYS:
         return _ALWAYS[node.kind](*arguments)
     if node.kind == "prim::NumToTensor":

@@ -168,8 +168,8 @@ def _flatten(tree: Any, key: str, parents: tuple[int, ...] = (), room: int = 8) 
     yield key, tree
     if id(tree) in parents or len(parents) > 64:  # a pickle may contain itself
         return
-    children = pickles.members(tree) if isinstance(tree, Opaque) else None
+    children: Any = pickles.members(tree) if isinstance(tree, Opaque) else None
     if children is None and room and isinstance(tree, Mapping | list | tuple):
-        children, room = dict(tree.items() if isinstance(tree, Mapping) else enumerate(tree)), room - 1
+        children, room = tree if isinstance(tree, Mapping) else dict(enumerate(tree)), room - 1
     for name, child in (children or {}).items():
         yield from _flatten(child, f"{key}.{name}" if key else str(name), (*parents, id(tree)), room)

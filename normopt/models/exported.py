@@ -20,6 +20,10 @@ def _convolution(kind: Any) -> Callable[..., nn.Module]:
     return make
 
 
+def _linear(weight: Tensor, bias: Tensor | None) -> nn.Module | None:
+    return nn.Linear(weight.shape[1], len(weight), bias is not None) if weight.dim() == 2 else None
+
+
 def _batch_norm(rank: int, running_mean: Tensor | None, training: bool, eps: float, **tensors: Any) -> nn.Module | None:
     if training or running_mean is None or (tensors["weight"] is None) != (tensors["bias"] is None):
         return None
@@ -27,11 +31,11 @@ def _batch_norm(rank: int, running_mean: Tensor | None, training: bool, eps: flo
     return kind(len(running_mean), eps, affine=tensors["weight"] is not None)
 
 
-_LAYERS: dict[Any, Callable[..., nn.Module | None]] = {
+_LAYERS: dict[Any, Any] = {
     **{op: _convolution(nn.Conv1d) for op in (_aten.conv1d.default, _aten.conv1d.padding)},
     **{op: _convolution(nn.Conv2d) for op in (_aten.conv2d.default, _aten.conv2d.padding)},
     **{op: _convolution(nn.Conv3d) for op in (_aten.conv3d.default, _aten.conv3d.padding)},
-    _aten.linear.default: lambda weight, bias: nn.Linear(weight.shape[1], len(weight), bias is not None),
+    _aten.linear.default: _linear,
     _aten.batch_norm.default: _batch_norm,
 }
 

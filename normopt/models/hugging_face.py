@@ -96,7 +96,8 @@ def base_of(name: str) -> str:
     whole = checkpoint_files.weights_in(Path(place)) if os.path.isdir(place) else True
     if adapter is None or (whole and _file_of(place, "config.json")):
         return place
-    base = (adapters.config_in(adapter.parent) or {}).get("base_model_name_or_path")
+    config = adapters.config_in(adapter.parent) or {}
+    base, revision = config.get("base_model_name_or_path"), config.get("revision") or "main"
     if not base or not isinstance(base, str):
         raise InputError(
             f"The adapter in {place} does not name its base. Name that as MODEL, with --checkpoint {place}"
@@ -104,9 +105,12 @@ def base_of(name: str) -> str:
     near = (folder / base for folder in (Path(), Path(place), Path(place).parent))
     try:
         found = location(next((str(path) for path in near if path.is_dir()), base))
-        if adapter_of(found) is None:
+        if revision != "main" and not os.path.isdir(found):
+            cause = f"Download its revision {revision}."
+        elif adapter_of(found):
+            cause = "It has an adapter of its own."
+        else:
             return found
-        cause = "It has an adapter of its own."
     except InputError as error:
         cause = str(error)
     raise InputError(f"The adapter in {place} is for {base}. {cause} Name its base as MODEL, with --checkpoint {place}")
@@ -278,7 +282,8 @@ def renaming(model: Any) -> Callable[[str], str]:
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
     own, changes = model.state_dict(), get_model_conversion_mapping(model)
-    names, reshapes = ([x for x in changes if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter))
+    names = [change for change in changes if isinstance(change, WeightRenaming)]
+    reshapes = [change for change in changes if isinstance(change, WeightConverter)]
 
     def rename(key: str) -> str:
         new, reshaped = rename_source_key(key, names, reshapes, model.base_model_prefix, own)

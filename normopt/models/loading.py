@@ -74,7 +74,7 @@ def load_model(
             )
     name = Path(spec).name if named.kind == "file" else named.name if named.kind == "transformers" else spec
     loaded = LoadedModel(model, example, printable(name), _offline(source, model), weights, preprocessing, notices)
-    return _completed(loaded, retrained=weights.startswith("checkpoint"))
+    return _completed(loaded, retrained=bool(checkpoint) or found.adapted or named.kind == "file")
 
 
 def adopt(model: nn.Module, example: Inputs) -> LoadedModel:

@@ -1,7 +1,7 @@
 """Build the model that a checkpoint was trained as, and load it."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,6 @@ from normopt.graph.calls import Inputs
 from normopt.graph.modules import duplicate
 from normopt.models import (
     adapters,
-    checkpoint_files,
     checkpoints,
     hugging_face,
     lightning,
@@ -42,6 +41,7 @@ class Restored:
     origin: str = ""  # the checkpoint or the repository, for messages
     lacking: list[str] = field(default_factory=list)  # the keys that it has no weights for
     settings: Settings = field(default_factory=dict)  # those of a pickled model that this one does not share
+    adapted: bool = False  # whether an adapter is merged into it
     place: str | None = None  # of a transformers model's processor
     shapes: Sequence[Shape] = ()  # of the inputs, where the MODEL's own file records them
 
@@ -51,7 +51,7 @@ class Restored:
         if not self.lacking:
             return self.source
         if (found := unused.leave_out(self.model, self.lacking, example)) is None:
-            if self.weights != "published":
+            if not str(self.weights).startswith("published"):
                 raise checkpoints.misfit({"missing": self.lacking}, self.origin)
             raise InputError(
                 f"The weights of {self.origin} leave {len(self.lacking)} tensors of {self.source.name} random, such as "
@@ -96,45 +96,47 @@ def restore(source: Source, checkpoint: Checkpoint, key: str | None, ema: bool, 
     notices += _merge(model, checkpoint, factors, with_base=True) if factors else []
     settings = pickled_settings.compare(model, checkpoint, prefix)
     weights, lacking = f"checkpoint {printable(path.name)}", checkpoints.lacking(model, state)
-    return Restored(model, source, weights, notices + _enter_eval_mode(model), str(path), lacking, settings)
+    return Restored(
+        model, source, weights, notices + _enter_eval_mode(model), str(path), lacking, settings, bool(factors)
+    )
 
 
 def restore_adapter(base: Restored, adapter: Checkpoint, given: Mapping[str, Any]) -> Restored:
     """The base with the adapter merged, and with the layers that were trained whole in the place of its own."""
     model, source, path = base.model, base.source, adapter.path
-    adapters.require_lora(adapters.config_in(adapter.folder) or {}, path)
+    config = adapters.config_in(adapter.folder) or {}
+    adapters.require_lora(config, path)
+    if base.adapted or any(map(adapters.ANY_PART.search, model.state_dict())):
+        raise InputError(f"{source.name} has an adapter already. To merge {path}, name its base alone.")
     tensors = {checkpoints.plain(name): x for name, x in adapter.tensors.items()}
     start = checkpoints.adapter_prefix(tensors, dict(model.named_modules(remove_duplicate=False))) or ""
-    rename = hugging_face.renaming(model) if hugging_face.is_model(model) else str
-    tensors = {name.removeprefix(start): x for name, x in tensors.items() if name.startswith(start)}
-    if any(map(adapters.ANY_PART.search, model.state_dict())):
-        raise InputError(
-            f"{source.name} has an adapter's layers already. To merge {path}, have it return the base alone."
-        )
-    trained, factors = adapters.split(tensors, ())
+    notices = checkpoints.passed_over([name for name in tensors if not name.startswith(start)], start, path)
+    trained, factors = adapters.split({n.removeprefix(start): x for n, x in tensors.items() if n.startswith(start)}, ())
+    rename = _renaming(model)
     trained = {rename(name): x for name, x in trained.items()}
-    state = {name: x for name, x in model.state_dict().items() if name not in base.lacking} | trained
-    inferred, notices = _inferred(source, model, trained, given)
-    if inferred or any(name in given for name in ("num_classes", "num_labels")):
+    own = model.state_dict(keep_vars=True)
+    state = {name: x.detach() for name, x in own.items() if name not in base.lacking} | trained
+    for name, x in trained.items():
+        for twin in (other for other in own if own[other] is own.get(name) and other != name):
+            if not config.get("ensure_weight_tying") and not torch.equal(state[twin].to(x.dtype), x):
+                raise InputError(f"The adapter in {path} unties {name} from {twin}. {adapters.MERGE_IT}")
+            state[twin] = x
+    inferred, counted = _inferred(source, model, trained, given)
+    if inferred or "num_classes" in given:  # the base was built with the published head
         known = torchvision_models.arguments_of(model) if source.kind == "torchvision" else {}
         source = replace(source, arguments=hugging_face.with_overrides(source.arguments, known | inferred))
         model = sources.build(source)
-    own = model.state_dict(keep_vars=True)
-    for name in trained.keys() & own.keys():
-        if twins := [other for other, x in own.items() if x is own[name] and other not in trained]:
-            state = {key: x for key, x in state.items() if key not in twins}
-            if not (adapters.config_in(adapter.folder) or {}).get("ensure_weight_tying") and not torch.equal(
-                own[name], trained[name].to(own[name].dtype)
-            ):
-                raise InputError(f"The adapter in {path} unties {name} from {twins[0]}. {adapters.MERGE_IT}")
-    notices += checkpoints.load_into(model, state, path, partly=source.kind == "transformers")
+    notices += counted + checkpoints.load_into(model, state, path, partly=source.kind == "transformers")
     notices += _merge(model, adapter, factors, with_base=False)
     checkpoints.refresh_caches(model)
-    name = printable(path.name if path.name not in checkpoint_files.ADAPTER_FILES else "adapter")
     return replace(
-        base, model=model, source=source, weights=f"checkpoint {name}, merged into {base.weights}",
-        notices=base.notices + notices, lacking=checkpoints.lacking(model, state),
+        base, model=model, source=source, weights=f"{base.weights}, with a LoRA adapter", adapted=True,
+        notices=base.notices + notices, origin=base.origin or str(path), lacking=checkpoints.lacking(model, state),
     )  # fmt: skip
+
+
+def _renaming(model: nn.Module) -> Callable[[str], str]:
+    return hugging_face.renaming(model) if hugging_face.is_model(model) else str
 
 
 def _merge(model: nn.Module, checkpoint: Checkpoint, factors: Mapping[str, Tensor], with_base: bool) -> list[str]:
@@ -142,8 +144,7 @@ def _merge(model: nn.Module, checkpoint: Checkpoint, factors: Mapping[str, Tenso
     adapters.require_lora(config, checkpoint.path)
     if any(module.state.get("merged_adapters") for module in checkpoint.modules().values()):
         return ["The pickled model's adapter is merged into its weights already."]
-    rename = hugging_face.renaming(model) if hugging_face.is_model(model) else str
-    count = adapters.Adapter(checkpoint.path, config, factors, with_base).merge_into(model, rename)
+    count = adapters.Adapter(checkpoint.path, config, factors, with_base).merge_into(model, _renaming(model))
     return [f"The LoRA adapter is merged into {count} layer{'s' * (count != 1)}."]
 
 

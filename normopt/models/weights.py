@@ -16,60 +16,68 @@ from normopt.models.folders import printable
 from normopt.models.restoring import Restored, restore, restore_adapter
 from normopt.models.sources import Source
 
+_NOT_APPLIED = "is not applied. To merge it, pass that as --checkpoint."
 _CLASS_COUNTS = ("num_classes", "num_labels")
 
 
 def with_weights(named: Source, path: Path | None, key: str | None, ema: bool, random: bool) -> Restored:
     """The model that the user named, in eval mode. `path`, `key` and `ema` choose a checkpoint's weights."""
-    source, notices, adapter, given = named, [], None, named.arguments
     if named.kind == "file":
-        found = _from_file(named, None if path else key, ema or bool(path))
-        if path and found.source.kind == "layers":
-            checkpoint = checkpoint_files.read(path)
-            if _is_adapter(checkpoint, named):
-                return restore_adapter(found, checkpoint, given)
-            again = _with_adapter_beside(restore(named, checkpoint, key, ema, given), checkpoint, given)
-            return replace(again, source=found.source, shapes=found.shapes)
-        if path or (random and found.source.kind != "layers"):
-            raise InputError(f"{named.name} holds its own weights. Leave out --checkpoint and --random-weights.")
-        if (beside := checkpoint_files.adapter_in(Path(named.name).expanduser().parent)) and not random:
-            found.notices.append(f"The {beside.name} beside it is not applied. To merge it, pass it as --checkpoint.")
-        return replace(found, weights=None) if random else found
-    checkpoint = checkpoint_files.read(path) if path else None
+        return _from_file(named, path, key, ema, random)
+    source, notices, given = named, list[str](), named.arguments
+    own = None if random else _own_adapter(named)
+    checkpoint = checkpoint_files.read(file) if (file := path or own) else None
     if named.kind == "transformers":
-        adapter = hugging_face.adapter_of(named.name)
-        folder = checkpoint.folder if checkpoint else adapter and adapter.parent
-        class_name, config, notices = hugging_face.resolve(named.name, given, folder)
+        class_name, config, notices = hugging_face.resolve(named.name, given, checkpoint.folder if checkpoint else None)
         source = Source(named.kind, class_name, config)
-        if adapter and not checkpoint and not random:
-            checkpoint, adapter = checkpoint_files.read(adapter), None
-        # A checkpoint with an adapter of its own, or one beside it, takes the place of the model's.
-        if checkpoint and (adapters.layers_in(checkpoint.tensors) or checkpoint_files.adapter_in(checkpoint.folder)):
-            adapter = None
     if checkpoint is None:
         found = Restored(sources.build(source), source, None) if random else _base(named, source)
-    elif adapter:
-        raise InputError(
-            f"{named.name} holds an adapter, and it is not clear whether that belongs on top of {checkpoint.path}. "
-            "Name the base model as MODEL. To have the adapter too, put its two files beside the checkpoint."
-        )
     elif _is_adapter(checkpoint, source):
         found = restore_adapter(_base_for_adapter(named, source, checkpoint), checkpoint, given)
     else:
         found = _with_adapter_beside(restore(source, checkpoint, key, ema, given), checkpoint, given)
+        if own and not found.adapted:
+            raise InputError(
+                f"{named.name} holds an adapter, and it is not clear whether that belongs on top of {path}. "
+                "Name the base model as MODEL. To have the adapter too, put its two files beside the checkpoint."
+            )
+    if own and checkpoint and own.parent.resolve() != checkpoint.folder.resolve():
+        notices.append("The checkpoint's adapter takes the place of the model's own.")
     found.notices[:0] = notices
     if named.kind == "transformers":
         found.place = hugging_face.home_of(named.name, "preprocessor_config.json")
     return found
 
 
-def _from_file(named: Source, key: str | None, ema: bool) -> Restored:
+def _own_adapter(named: Source) -> Path | None:
+    """The one in the MODEL's folder or repository."""
+    if named.kind == "transformers":
+        return hugging_face.adapter_of(named.name)
+    prefix, _, place = named.name.partition(":")
+    return checkpoint_files.adapter_in(Path(place)) if (named.kind, prefix) == ("timm", "local-dir") else None
+
+
+def _from_file(named: Source, path: Path | None, key: str | None, ema: bool, random: bool) -> Restored:
     if named.arguments:
         raise InputError(f"{named.name} holds a model that is already built. Leave out --model-arg.")
-    file = model_files.read(path := Path(named.name).expanduser(), key, ema)
+    own = Path(named.name).expanduser()
+    file = model_files.read(own) if path else model_files.read(own, key, ema)
+    if not file.layers and (path or random):
+        raise InputError(
+            f"{named.name} is a program with its own weights. Leave out --checkpoint and --random-weights."
+        )
     kind = type(file.model).__name__
     source = Source("layers", kind, {"layers": file.layers}) if file.layers else Source("code", named.name)
-    return Restored(file.model, source, f"checkpoint {printable(path.name)}", file.notices, shapes=file.shapes)
+    weights = None if random else f"checkpoint {printable(own.name)}"
+    found = Restored(file.model, source, weights, file.notices, shapes=file.shapes)
+    if path is None:
+        if checkpoint_files.adapter_in(own.parent) and not random:
+            found.notices.append(f"The adapter file beside it {_NOT_APPLIED}")
+        return found
+    if _is_adapter(checkpoint := checkpoint_files.read(path), named):
+        return restore_adapter(found, checkpoint, {})
+    again = _with_adapter_beside(restore(named, checkpoint, key, ema, {}), checkpoint, {})
+    return replace(again, source=source, shapes=file.shapes)
 
 
 def _is_adapter(checkpoint: Checkpoint, source: Source) -> bool:
@@ -100,7 +108,7 @@ def _base(named: Source, source: Source) -> Restored:
     notices = [f"{source.name} does not use {len(spare)} of the stored tensors, such as {key}." for key in spare[:1]]
     if hugging_face.adapter_of(named.name) is None and os.path.isdir(place):
         notices += [
-            f"The adapter in its subfolder {file.parent.name} is not applied. To merge it, pass that as --checkpoint."
+            f"The adapter in its subfolder {file.parent.name} {_NOT_APPLIED}"
             for file in sorted(Path(place).glob(f"*/{adapters.CONFIG}"))[:1]
         ]
     return Restored(model, source, "published", notices, lacking=lacking, origin=named.name)
@@ -116,7 +124,10 @@ def _base_for_adapter(named: Source, source: Source, adapter: Checkpoint) -> Res
             f"{adapter.path} is an adapter, and {named.name} has no published weights to merge it into. Put its base's "
             "checkpoint in the adapter's folder, as model.safetensors or pytorch_model.bin, and pass that folder."
         )
-    notices = [notice for notice in base.notices if "is not applied" not in notice]
+    notices = [notice for notice in base.notices if _NOT_APPLIED not in notice]
+    wanted = Path((adapters.config_in(adapter.folder) or {}).get("base_model_name_or_path") or "").name
+    if wanted and named.kind == "transformers" and wanted != Path(hugging_face.base_of(named.name)).resolve().name:
+        notices.append(f"The adapter was trained on {wanted}. It is right only if this model has the same weights.")
     return replace(base, source=base.source.with_arguments(counts), notices=notices)
 
 

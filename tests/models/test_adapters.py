@@ -7,6 +7,7 @@ import runpy
 
 import pytest
 import safetensors.torch
+import timm
 import torch
 import torch.nn.functional as F
 from toys import images
@@ -16,6 +17,7 @@ from normopt import InputError
 from normopt.conversion.options import Options
 from normopt.conversion.pipeline import convert_loaded
 from normopt.models.loading import load_model
+from normopt.models.seeding import seed_weights
 
 NET = """
 import timm
@@ -53,13 +55,11 @@ def adapt(model, scales, dora=False):
             gain = magnitude / (weight.flatten(1) + scale * up.flatten(1) @ down.flatten(1)).norm(dim=1)
 
         def hook(layer, inputs, y, down=down, up=up, scale=scale, gain=gain):
+            bias = torch.zeros(len(up)) if layer.bias is None else layer.bias
             if down.dim() == 2:
-                return (y - layer.bias + scale * F.linear(F.linear(*inputs, down), up)) * gain + layer.bias
-            side, bias = (
-                F.conv2d(F.conv2d(*inputs, down, None, layer.stride, layer.padding), up),
-                layer.bias[:, None, None],
-            )
-            return (y - bias + scale * side) * gain[:, None, None] + bias
+                return (y - bias + scale * F.linear(F.linear(*inputs, down), up)) * gain + bias
+            side = F.conv2d(F.conv2d(*inputs, down, None, layer.stride, layer.padding), up)
+            return (y - bias[:, None, None] + scale * side) * gain[:, None, None] + bias[:, None, None]
 
         layer.register_forward_hook(hook)
     return tensors
@@ -183,6 +183,14 @@ def test_an_adapter_needs_a_trained_base(tmp_path):
     folder = write(tmp_path / "lora", adapt(load(model="sample:tiny_resnet").module, {"fc": (2, 3)}))
     with pytest.raises(InputError, match="no published weights"):
         load(folder, "sample:tiny_resnet")
+
+
+def test_an_adapter_with_a_new_head_in_a_timm_folder(tmp_path):
+    seed_weights(model := timm.create_model("test_resnet").eval(), (X,))
+    timm.models._hub.save_for_hf(model, tmp_path / "base", safe_serialization=True)
+    model.reset_classifier(3)
+    write(tmp_path / "base", adapt(model, {"layer1.0.conv1": (2, 3)}) | model.fc.state_dict(prefix="fc."))
+    assert_same(load(None, "local-dir:base"), model)
 
 
 def test_a_hugging_face_model_and_its_adapter(tmp_path):

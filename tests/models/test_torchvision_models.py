@@ -3,7 +3,7 @@ import torch
 import torchvision
 from torchvision.ops import FrozenBatchNorm2d
 
-from normopt.models import sources, torchvision_models
+from normopt.models import checkpoint_files, sources, torchvision_models
 from normopt.models.loading import load_model
 from normopt.models.restoring import restore
 
@@ -11,8 +11,8 @@ from normopt.models.restoring import restore
 def restored(tmp_path, name, model, **given):
     torch.save(model.state_dict(), tmp_path / "tuned.pt")
     source = sources.parse(f"torchvision:{name}").with_arguments(given)
-    built, source, notices = restore(source, tmp_path / "tuned.pt", None, True, given)
-    return built, source, " ".join(notices)
+    found = restore(source, checkpoint_files.read(tmp_path / "tuned.pt"), None, True, given)
+    return found.model, found.source, " ".join(found.notices)
 
 
 def test_a_weights_version_brings_its_weights_and_its_preprocessing(monkeypatch):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from normopt.formats import capturing, devices
+from normopt.formats import capturing, devices, shifts
 from normopt.formats.base import Format, Port, Signature, Written
 from normopt.formats.screening import screen_pt2
 from normopt.formats.subject import Runner, Subject
@@ -30,6 +30,7 @@ def most_general(subject: Subject) -> tuple[ExportedProgram, Written]:
 def save(program: ExportedProgram, path: Path, metadata: dict[str, str] | None = None) -> None:
     """Through memory: torch's writer aborts the process if the disk fills up under it."""
     buffer = io.BytesIO()
+    shifts.respell_shifts(program.graph_module)
     torch.export.save(program, buffer, extra_files=metadata)
     path.write_bytes(buffer.getbuffer())
 
@@ -48,14 +49,6 @@ def _respell_rounding(program: ExportedProgram) -> None:
             node.target, node.args = operator.floordiv, (raised, divisor)
             if not quotient.users:
                 graph.erase_node(quotient)
-    for node in graph.nodes:  # torch 2.9 cannot save a shift either
-        if node.target in (operator.lshift, operator.rshift):
-            size, bits = node.args
-            if isinstance(bits, int):
-                node.target, node.args = (
-                    operator.mul if node.target is operator.lshift else operator.floordiv,
-                    (size, 2**bits),
-                )
     program.graph_module.recompile()
 
 

@@ -44,6 +44,9 @@ def set_opset(model: Any, opset: int) -> None:
     for graph in (model.graph, *model.functions.values()):
         for node in ir.traversal.RecursiveGraphIterator(graph):
             _require_defined(node, opset)
+            if node.op_type == "ConstantOfShape" and (value := node.attributes.get_tensor("value")) is not None:
+                # The schema wants one axis, and some of the exporter's functions write a scalar.
+                node.attributes.add(ir.AttrTensor("value", ir.tensor(value.numpy().reshape(1), value.dtype)))
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
 
 

@@ -47,3 +47,11 @@ def test_circular_padding_becomes_slices(opset):
 def test_what_came_later_is_refused_with_the_opset_that_has_it(body, inputs, fault, needed, opset):
     with pytest.raises(ExportError, match=f"{fault}.* needs opset {needed}; pass --opset {needed}"):
         set_opset(graph(body, inputs), opset)
+
+
+def test_a_scalar_fill_gets_the_axis_that_its_schema_asks_for():
+    model = graph("y = ConstantOfShape<value = float {2}>(s)", "int64[1] s")
+    set_opset(model, 23)
+    assert list(model.graph[0].attributes.get_tensor("value").shape) == [1]
+    [y] = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString()).run(None, {"s": np.array([3])})
+    assert y.tolist() == [2, 2, 2]

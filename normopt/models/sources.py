@@ -61,7 +61,7 @@ def parse(spec: str) -> Source:
         return Source("code", spec)
     if spec.endswith(".py"):
         raise InputError(f"Name the function that builds the model, as in {spec}:build_model.")
-    if spec.endswith(_FILES):
+    if spec.endswith(_FILES) and not timm.is_model((rest or spec).partition(".")[0]):  # timm has the tag `.pt`
         raise InputError(f"There is no file {spec}.")
     name = (rest or spec).strip().lower()
     if "/" in name or (Path(spec, "config.json").is_file() and not timm.is_model(name)):

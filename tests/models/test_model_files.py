@@ -176,6 +176,7 @@ def test_other_files_are_called_what_they_are(net, tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             load(**options)
+    assert sources.parse("beit3_base_patch16_224.pt").kind == "timm"
 
 
 def test_a_pickled_library_model_needs_no_name_and_its_bundle_stands_alone(cli, tmp_path):

@@ -1,7 +1,8 @@
 """Compare outputs with the original's, against a tolerance."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,14 +13,13 @@ from normopt import trees
 from normopt.errors import InputError
 from normopt.graph.calls import invoke
 from normopt.verification.detections import align, detection_groups, unpartnered
-from normopt.verification.scales import scales
+from normopt.verification.scales import ROUNDING_FACTOR, scales
 from normopt.verification.verdict import Difference
 
 DEFAULT_RTOL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-# A correct rewrite rounds about as much as the original, at other places.
-ROUNDING_FACTOR = 4
 # Beyond this, a check could no longer tell a right result from a wrong one.
 LOOSEST_DEFAULT = 0.25
+_FEW = 1 << 16
 NOT_A_TENSOR = "python"  # the dtype of a float or an array among the outputs, which exports leave out
 
 
@@ -71,6 +71,8 @@ class Expected:
     call: Callable[..., Any] = invoke  # takes (model, *inputs)
     contrived: bool = False  # whether the inputs were searched for, as the model refuses noise
     copied: tuple[int, ...] = ()  # the positions of the tensors for which it takes nothing but about the example's
+    # The original in `dtype`, several times over with its weights rounded in other ways. It is slow.
+    rerounded: Callable[[], list[dict[str, Tensor]]] | None = None
 
 
 class InOrder(list[Tensor]):
@@ -156,7 +158,14 @@ def _judged(name: str, actual: Tensor, wanted: Tensor, expected: Expected, toler
         problem = "is infinite in the original itself; check its weights and the inputs"
     if problem:
         return Difference(name, math.inf, tolerance.allowed(expected.dtype, scale_of(wanted), rounding), problem)
-    found = difference(name, actual, wanted, rounding, expected.dtype, tolerance, expected.rounded.get(name))
+    judged = functools.partial(difference, name, actual, wanted, rounding, expected.dtype, tolerance)
+    found = judged(rounded := expected.rounded.get(name))
+    # A few small values show too little of the original's rounding. If the verdict hangs on that, more runs show it.
+    is_close = found.passed and rounded is not None and _could_fail(actual, wanted, found.tolerance)
+    if is_close and expected.rerounded and not judged(rounded, suspicious=True).passed:
+        runs = [run[name] for run in expected.rerounded() if name in run and run[name].shape == wanted.shape]
+        if runs and not (closer := judged(rounded, runs)).passed:
+            found = closer
     if found.passed:
         return found
     if expected.overflows:
@@ -171,6 +180,11 @@ def _judged(name: str, actual: Tensor, wanted: Tensor, expected: Expected, toler
     return replace(found, problem=problem)
 
 
+def _could_fail(actual: Tensor, wanted: Tensor, allowed: float) -> bool:
+    """Whether the output has few values, of which one is off by more than this fraction of itself."""
+    return wanted.numel() <= _FEW and bool((gaps(actual, wanted) > allowed * wanted.abs()).any())
+
+
 def difference(
     name: str,
     actual: Tensor,
@@ -179,6 +193,8 @@ def difference(
     dtype: torch.dtype,
     tolerance: Tolerance,
     rounded: Tensor | None = None,
+    rerounded: Sequence[Tensor] = (),
+    suspicious: bool = False,
 ) -> Difference:
     """Of two tensors of one shape, at the element that is furthest beyond what its scale allows."""
     whole = 1.0 if _is_exact(wanted) else scale_of(wanted)
@@ -191,7 +207,10 @@ def difference(
     own: Tensor | float = rounding * whole
     if rounded is not None and (largest := scale_of(shown := gaps(rounded, wanted))):
         own = shown * max(1.0, own / largest)  # a file may be held to a coarser precision than that run's
-    scale = scales(_widen(wanted), errors, own, dtype, Tolerance().allowed(dtype, whole, rounding))
+    if rerounded and isinstance(own, Tensor):  # the worst of many runs is about twice a single one's
+        own = own.maximum(torch.stack([gaps(run, wanted) for run in rerounded]).amax(0).nan_to_num(0, whole) / 2)
+    usual = Tolerance().allowed(dtype, whole, rounding)
+    scale = scales(_widen(wanted), errors, own, dtype, usual, 1 + len(rerounded), suspicious)
     worst = ((errors - (tolerance.atol or 0.0)) / scale).argmax()
     gap, size = float(errors.flatten()[worst]), float(scale.flatten()[worst])
     if size >= whole:

@@ -1,5 +1,6 @@
 """The original model as a judge: in float64 for the truth, and in the working dtype for its own rounding."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 from normopt import trees
 from normopt.errors import InputError, summary
 from normopt.graph.calls import Inputs, invoke
-from normopt.graph.modules import cast, duplicate, float_dtype
+from normopt.graph.modules import cast, duplicate, float_dtype, stored_tensors
 from normopt.verification.captures import capturing, watchable
 from normopt.verification.compare import (
     LOOSEST_DEFAULT,
@@ -26,6 +27,8 @@ from normopt.verification.distribution import sample_runs
 from normopt.verification.float64 import in_float64
 from normopt.verification.imprecision import describe_loss, finding_overflow
 from normopt.verification.running import Call, Run, observe, run, run_once
+
+_REROUNDINGS = 8
 
 
 class Reference:
@@ -112,7 +115,23 @@ class Reference:
             cause,
             overflows,
             call,
+            rerounded=None if ran.drew or not lined_up else functools.cache(lambda: self._rerounded(inputs, call)),
         )
+
+    def _rerounded(self, inputs: Inputs, call: Call) -> list[dict[str, torch.Tensor]]:
+        """The outputs with each weight nudged by less than its last bit before it is rounded, as a rewrite does."""
+        if not isinstance(self.original, nn.Module):
+            return []
+        twin, generator, runs = duplicate(self.rounded), torch.Generator().manual_seed(0), []
+        exact = stored_tensors(self.original).values()
+        pairs = [(x, y) for x, y in zip(exact, stored_tensors(twin).values(), strict=True) if y.is_floating_point()]
+        for _ in range(_REROUNDINGS if pairs else 0):
+            with torch.no_grad(), contextlib.suppress(RuntimeError, ValueError, AssertionError):
+                for x, y in pairs:
+                    nudge = (torch.rand(x.shape, generator=generator) - 0.5) * torch.finfo(y.dtype).eps
+                    y.copy_(x.cpu().double() * (1 + nudge.double()))
+                runs.append(named_numbers(run(twin, inputs, self.dtype, call)))
+        return runs
 
     def _explain(self, inputs: Inputs, call: Call, error: float) -> tuple[bool, str | None]:
         """Whether the original overflows, and the cause of its large error. Runs that repeat an answer are spared."""

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+# A correct rewrite rounds about as much as the original, at other places.
+ROUNDING_FACTOR = 4
 _MUCH_SMALLER = 8  # a part that is not this many times smaller than the whole is judged on the whole's scale
 _OUTLYING = 64  # times the lower quartile
 _SAMPLES = 64  # of each slice
@@ -19,37 +21,51 @@ _ODDS = 1e4  # against mistaking a part that is small, and well rounded, by chan
 _NOTHING = 2e-6
 
 
-def scales(wanted: Tensor, gaps: Tensor, own: Tensor | float, dtype: torch.dtype, allowed: float) -> Tensor:
+def scales(
+    wanted: Tensor,
+    gaps: Tensor,
+    own: Tensor | float,
+    dtype: torch.dtype,
+    allowed: float,
+    runs: int = 1,
+    suspicious: bool = False,
+) -> Tensor:
     """A scale for each element of `wanted`, such that a right result is within the fraction `allowed` of it.
 
     `gaps` are the candidate's errors and `own` the original's, or only the largest of those if no more is known.
+    `own` is the worst of so many `runs`. If `suspicious`, a wide step down in size is never put down to chance.
     """
     size, gaps = wanted.abs().nan_to_num(0, 0, 0), gaps.nan_to_num(0, 0, 0)
     own = own.nan_to_num(0, 0, 0) if isinstance(own, Tensor) else own
     whole = float(size.max())
     if not whole or not size.dim():
         return torch.full_like(size, whole or 1.0)
-    parts = _Parts(dtype, allowed, whole)
+    parts = _Parts(dtype, allowed, whole, wanted.real < 0, runs, suspicious)
     found = parts.scales(size, gaps, own)
     if (outliers := _outliers(size)).any() and int(((size > 0) & ~outliers).sum()) >= 8:
         rest = own.masked_fill(outliers, 0) if isinstance(own, Tensor) else own
-        bulk = parts.scales(size.masked_fill(outliers, 0), gaps.masked_fill(outliers, 0), rest)
+        # Beside a constant, the rest is as good as a whole output. Other large values may leak their rounding into it.
+        is_sentinel = isinstance(own, Tensor) and int(outliers.sum()) > 1 and size[outliers].min() == whole
+        bulk = parts.scales(size.masked_fill(outliers, 0), gaps.masked_fill(outliers, 0), rest, bool(is_sentinel))
         found = torch.where(outliers, found, found.minimum(bulk))
-    found = found.clamp(min=parts.nothing / allowed)
     return torch.where(found < whole / _MUCH_SMALLER, found, whole).expand_as(size)
 
 
 class _Parts:
-    def __init__(self, dtype: torch.dtype, allowed: float, whole: float) -> None:
-        self.eps, self.whole = torch.finfo(dtype).eps, whole
+    def __init__(
+        self, dtype: torch.dtype, allowed: float, whole: float, negative: Tensor, runs: int, suspicious: bool
+    ) -> None:
+        self.eps, self.whole, self.allowed = torch.finfo(dtype).eps, whole, allowed
+        self.negative, self.runs, self.suspicious = negative, runs, suspicious
         self.nothing = min(_NOTHING, allowed / 50) * min(whole, 1.0)
         # How much worse than the original a right result may round. A float32 convolution may be Winograd's.
         self.leeway = (8 if dtype.itemsize <= 2 else 32) / allowed
 
-    def scales(self, size: Tensor, gaps: Tensor, own: Tensor | float) -> Tensor:
+    def scales(self, size: Tensor, gaps: Tensor, own: Tensor | float, as_whole: bool = False) -> Tensor:
         largest = float(size.max())
         rounding = float(own.max()) if isinstance(own, Tensor) else own
-        found = size.new_tensor(min(max(largest, self.leeway * rounding), self.whole))
+        leeway = ROUNDING_FACTOR / self.allowed if as_whole else self.leeway
+        found = size.new_tensor(min(max(largest, leeway * rounding, self.nothing / self.allowed), self.whole))
         # No small part rounds much worse than the large ones do.
         coarsest = max(rounding, self.eps * largest, float(gaps[size >= largest / _MUCH_SMALLER].max()))
         for axis, shape in _axes(size):
@@ -58,8 +74,14 @@ class _Parts:
                 reach = tops.clamp(min=self.leeway * coarsest)
                 if isinstance(own, Tensor) and rounding:
                     reach = reach.minimum(self._by_own_rounding(_slices(size, axis), _slices(own, axis), tops))
-                found = found.minimum(reach.view(shape))
+                found = found.minimum(reach.maximum(self._least(size, axis, tops)).view(shape))
         return found
+
+    def _least(self, size: Tensor, axis: int, tops: Tensor) -> Tensor:
+        """The scale below which a slice may be an approximation's tail. A tail has one sign."""
+        sizable, negative = _slices(size, axis) > tops[:, None] / _MUCH_SMALLER, _slices(self.negative, axis)
+        swings = (sizable & negative).any(1) & (sizable & ~negative).any(1) & (sizable.sum(1) >= _SAMPLES // 2)
+        return torch.where(swings, 1 / 4, 1.0).to(tops) * (self.nothing / self.allowed)
 
     def _by_own_rounding(self, size: Tensor, own: Tensor, tops: Tensor) -> Tensor:
         """The least scale that each slice's rounding permits. The fewer values show it, the less it is trusted."""
@@ -70,11 +92,12 @@ class _Parts:
         # Values that are equal, or nearly so, round alike.
         levels = (sizes / tops[:, None]).nan_to_num(0)
         witnesses = _distinct((levels * 64).round().masked_fill(levels < 1 / 16, 0))[1].sum(1).clamp(min=1)
-        doubt = _ODDS ** (1 / witnesses.double())
+        doubt = _ODDS ** (1 / (self.runs * witnesses.double()))
         alone = tops.maximum(self.leeway * doubt * noise)
         # Chance leaves no wide step between the slices' sizes, so one is evidence for all the slices below it.
         ranked, order = tops.sort(descending=True)
         step = (torch.cat([ranked[:1], ranked[:-1]]) / ranked).nan_to_num(1, 1)
+        step = step.masked_fill(step >= _MUCH_SMALLER, math.inf) if self.suspicious else step
         below = noise[order].flip(0).cummax(0).values.flip(0)
         together = ranked.maximum(self.leeway * (doubt[order] / step).clamp(min=1) * below).cummin(0).values
         lost = (tops <= self.nothing) | (own.amax(1) > tops / 2)  # in rounding, so they may have cancelled exactly

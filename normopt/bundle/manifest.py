@@ -42,6 +42,8 @@ class Manifest:
     precision: dict[str, Any] | None = None
     state: dict[str, Any] | None = None  # of the original, besides its weights and buffers
     fingerprint: str | None = None  # of the conversion, if it was made by the command line
+    keep_outputs: list[str] | None = None
+    labels: list[str] | None = None
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", "utf-8")
@@ -67,7 +69,7 @@ class Manifest:
                 )
             names = [field.name for field in dataclasses.fields(cls) if field.default is dataclasses.MISSING]
             names += ["precision"] * (version > 1)
-            names += table.keys() & {"state", "fingerprint"}
+            names += table.keys() & {"state", "fingerprint", "keep_outputs", "labels"}
             manifest = cls(**{name: table[name] for name in names})
             for what, most in (("checksums", _MOST_FILES), ("probes", _MOST_PROBES)):
                 if (count := len(table[what])) > most:

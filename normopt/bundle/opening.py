@@ -17,8 +17,7 @@ from normopt.formats import FORMATS
 from normopt.formats.base import Written
 from normopt.graph.calls import split
 from normopt.graph.modules import cast, duplicate, snapshot
-from normopt.models import sources
-from normopt.models.images import Preprocessing
+from normopt.models import labels, outputs, sources, transforms
 from normopt.models.sources import Source
 from normopt.verification.compare import DEFAULT_RTOL, Tolerance, dtype_name
 from normopt.verification.judge import differences
@@ -44,7 +43,9 @@ class Bundle:
             self.recipe = dict(manifest.recipe)
             self.probes = tensors.load_probes(manifest.probes, self.folder, self.dtype)
             self.example = self.probes["example"].inputs
-            self.preprocessing = Preprocessing(**manifest.preprocessing) if manifest.preprocessing else None
+            self.preprocessing = transforms.from_table(manifest.preprocessing) if manifest.preprocessing else None
+            self.labels = labels.as_names(manifest.labels)
+            self._kept = list(map(str, manifest.keep_outputs or ()))
             self.exports = {name: Written.from_table(entry) for name, entry in manifest.exports.items()}
             self.rounding = (
                 Rounding.load(manifest.precision or {}, self.folder) if manifest.format_version > 1 else None
@@ -98,6 +99,7 @@ class Bundle:
                 own[name].copy_(buffer)
             else:
                 rest[name] = buffer
+        outputs.keep(module, self.example, self._kept)
         # Only if need be: a cache that the model has made for itself goes with a key, which is not stored.
         if rest and not self._gives_stored_outputs(module):
             for name, value in rest.items():

@@ -48,6 +48,14 @@ InputShapes = Annotated[
     ),
 ]
 Method = Annotated[str | None, _option("--method", "NAME", _MODEL, "Convert this method in place of forward.")]
+KeepOutputs = Annotated[
+    list[str] | None, _option("--keep-output", "NAME", _MODEL, "Return only this output, such as logits. Repeatable.")
+]
+Mean = Annotated[str | None, _option("--mean", "R,G,B", _MODEL, "Subtracted from photos, for pixels from 0 to 1.")]
+Std = Annotated[str | None, _option("--std", "R,G,B", _MODEL, "What photos are then divided by.")]
+Labels = Annotated[
+    Path | None, _option("--labels", "FILE", _MODEL, "Class names in the order of the outputs: one a line, or JSON.")
+]
 Recipe = Annotated[
     str | None, _option("--recipe", "NAME|FILE", _REWRITE, "The passes to run, instead of the target's.")
 ]

@@ -15,6 +15,7 @@ def inspect(
     model_args: flags.ModelArgs = None,
     input_shapes: flags.InputShapes = None,
     method: flags.Method = None,
+    keep_outputs: flags.KeepOutputs = None,
     recipe: flags.Recipe = None,
     skip: flags.Skip = None,
     exclude: flags.Exclude = None,

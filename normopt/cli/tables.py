@@ -125,7 +125,7 @@ def _hand_over(console: Console, report: "Report") -> None:
         console.print(Text(file.path, "bold"), soft_wrap=True)
         for name, fact in handover.facts(file):
             console.print(Text.assemble((f"  {name:9}", "cyan"), fact), soft_wrap=True)
-        for line in (handover.usage(file, f"{report.bundle}/{file.path}") or "").splitlines():
+        for line in (handover.usage(file, f"{report.bundle}/{file.path}", report.photos) or "").splitlines():
             console.print(Text(f"    {line}"), soft_wrap=True)
 
 

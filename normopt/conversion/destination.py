@@ -25,6 +25,7 @@ _INCIDENTAL |= {"inputs", "rtol", "atol", "tune", "audit", "strict", "tpu"}
 def fingerprint(loaded: LoadedModel, options: Options) -> str:
     """Equal for two conversions of the same code and weights into the same files."""
     settings = {key: value for key, value in vars(options).items() if key not in _INCIDENTAL and value}
+    settings |= {"labels": loaded.labels} if options.labels else {}  # and not the name of their file
     recipe = recipe_for(options).to_table()
     described = [loaded.source, _own_code(loaded), settings, recipe["passes"], recipe["exclude"]]
     digest = hashlib.sha256(json.dumps(described, default=repr).encode())

@@ -12,12 +12,14 @@ import torch
 from torch import nn
 
 from normopt import trees
+from normopt.conversion import own_files
 from normopt.conversion.exports import described, on_second_runtime, user_inputs
 from normopt.conversion.options import Options, PathLike
 from normopt.conversion.pipeline import load_named
 from normopt.errors import InputError
 from normopt.formats.axes import Axes, Sizes, describe
 from normopt.formats.foreign import SUFFIXES, ForeignFile
+from normopt.formats.pixels import OnPixels
 from normopt.graph.calls import Inputs
 from normopt.graph.modules import cast, duplicate, float_dtype
 from normopt.graph.shapes import accepts, batch_size
@@ -52,7 +54,8 @@ def verify(
     """
     if not isinstance(candidate, str | os.PathLike):
         return judge.verify(reference, candidate, inputs, rtol=rtol, atol=atol, sites=sites)
-    check = _Check(ForeignFile(Path(candidate).expanduser()), reference, judge.as_inputs(inputs), Tolerance(rtol, atol))
+    opened = ForeignFile(Path(candidate).expanduser())
+    check = _Check(opened, *own_files.from_python(opened, reference, judge.as_inputs(inputs)), Tolerance(rtol, atol))
     file = check.run(locate=sites)
     assert file.verdict is not None
     if file.verdict and (second := file.second_verdict) is not None and not second:
@@ -71,7 +74,7 @@ def verify_file(path: Path, model: str, options: Options) -> Report:
         if shape and all(isinstance(size, int) for size in shape):
             options = dataclasses.replace(options, input_shapes=[shape])
     with step(f"Loading {model}"):
-        loaded = load_named(model, options)
+        loaded = own_files.as_the_file_is(file, load_named(model, own_files.with_shape(file, options)))
     if not options.input_shapes and (fixed := file.sizes(loaded.module, loaded.example)):
         loaded.example = Axes(loaded.example).resized(loaded.example, fixed)
     check = _Check(file, loaded.module, loaded.example, Tolerance(options.rtol, options.atol))
@@ -164,7 +167,8 @@ class _Check:
                 rounding = min(math.sqrt(usual / 100 * max(verdict.error, usual)), usual / 2)
                 try:
                     tensors = read(self.file.path, *self.file.arguments(self.model, probe.inputs))
-                    return parting_module(self.model, probe.inputs, tensors, rounding)
+                    found = parting_module(self.model, probe.inputs, tensors, rounding)
+                    return found and found.removeprefix("model.") if isinstance(self.model, OnPixels) else found
                 except Exception:
                     log.debug("The inner tensors could not be compared", exc_info=True)
         return None

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,10 @@ class Options:
     calibration: PathLike | Iterable[Any] | None = None
     min_agreement: float | None = None
     min_snr: float | None = None
+    keep_outputs: Sequence[str] = ()
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    labels: PathLike | Sequence[str] | None = None
     share_example: bool = False  # only for Python: the command line makes its example up
 
     def __post_init__(self) -> None:
@@ -77,8 +81,13 @@ class Options:
             dynamic=_axes(self.dynamic),
             input_names=_names("--input-name", self.input_names),
             output_names=_names("--output-name", self.output_names),
+            keep_outputs=tuple(dict.fromkeys(_names("--keep-output", _as_texts(self.keep_outputs)))),
+            mean=_numbers("--mean", self.mean),
+            std=_numbers("--std", self.std),
+            labels=_as_listed(self.labels),
         )
         require_at_most(len(self.input_shapes), MOST_INPUTS, "shapes", "--input-shape", "Give one for each input.")
+        _require_unit_scale(self.mean or (), self.std or ())
         if self.opset is not None and not (type(self.opset) is int and self.opset >= LOWEST_OPSET):
             raise InputError(f"--opset must be a whole number from {LOWEST_OPSET} up, not {self.opset!r}.")
         if self.min_agreement is not None and not _is_between(self.min_agreement, 0, 1):
@@ -113,6 +122,40 @@ def _names(flag: str, given: Iterable[str]) -> tuple[str, ...]:
     if not all(isinstance(name, str) and name.strip() and name.isprintable() for name in names):
         raise InputError(f"{flag} must be text that is not empty, not {list(names)}.")
     return names
+
+
+def _as_texts(names: Any) -> list[str]:
+    """An output of a tuple may be named by its index."""
+    listed: Any = [names] if isinstance(names, str | int) else names or ()
+    return [str(name) if type(name) is int else name for name in listed]
+
+
+def _as_listed(labels: Any) -> Any:
+    is_listed = isinstance(labels, Iterable) and not isinstance(labels, str | Mapping)
+    return tuple(labels) if is_listed else labels
+
+
+def _numbers(flag: str, given: Any) -> tuple[float, ...] | None:
+    if given is None:
+        return None
+    values = given.replace(",", " ").split() if isinstance(given, str) else given
+    values = values.reshape(-1).tolist() if hasattr(values, "reshape") else values
+    try:
+        numbers = tuple(map(float, values if isinstance(values, Iterable) else [values]))
+    except (TypeError, ValueError):
+        numbers = (math.nan,)
+    if not all(map(math.isfinite, numbers)) or not numbers:
+        raise InputError(f"{flag} must be a number for each channel, as in 0.5,0.5,0.5, not {given!r}.")
+    return numbers
+
+
+def _require_unit_scale(mean: Sequence[float], std: Sequence[float]) -> None:
+    if any(x <= 0 for x in std):
+        raise InputError(f"--std divides the pixels, so it must be above 0, not {','.join(map(str, std))}.")
+    if any(x > 1 for x in mean) or any(x > 16 for x in std):
+        pairs = (("--mean", mean), ("--std", std))
+        scaled = " ".join(f"{flag} {','.join(f'{x / 255:.7g}' for x in values)}" for flag, values in pairs if values)
+        raise InputError(f"--mean and --std are for pixels from 0 to 1. If yours are for 0 to 255, pass {scaled}.")
 
 
 def _several(names: Iterable[str]) -> tuple[str, ...]:

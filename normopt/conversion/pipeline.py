@@ -10,7 +10,7 @@ from torch import nn
 
 from normopt import trees
 from normopt.bundle.publish import require_available
-from normopt.conversion import following, pickling, tuning
+from normopt.conversion import choices, following, pickling, tuning
 from normopt.conversion.blame import blame
 from normopt.conversion.checks import Checks
 from normopt.conversion.exports import resolve_formats, user_inputs
@@ -60,6 +60,9 @@ class Result:
         output_names: Sequence[str] | None = None,
         embed_preprocessing: bool | None = None,
         share_example: bool | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        labels: PathLike | Sequence[str] | None = None,
     ) -> Path:
         """Export, check each file on its runtime, and publish a bundle. `report` then covers the files too.
 
@@ -67,6 +70,7 @@ class Result:
         `tpu`, such as "v5e", has the TPU compiler build the program, and puts its estimates in the report.
         `dynamic` names the axes that the files must leave open, of "batch", "height" and "width". `opset` and the
         names are for ONNX. With `embed_preprocessing`, the files take uint8 images as N x H x W x C.
+        `mean`, `std` and `labels` replace those that `convert` was given.
 
         If `model` has been trained, edited or cast since, it is converted and checked again as it is now.
         """
@@ -79,11 +83,18 @@ class Result:
             changed = following.as_it_is_now(self.model, conversion.loaded, conversion.options)
             conversion = convert_loaded(*changed, conversion.data)._conversion
         options = dataclasses.replace(conversion.options, formats=formats, inputs=inputs, tpu=tpu, **given)
+        late = dataclasses.replace(options, mean=mean, std=std, labels=labels)
+        if conversion.data and (late.mean or late.std):
+            raise InputError(
+                "The precision was fitted to photos as they were normalised. Pass mean and std to convert."
+            )
+        loaded = choices.for_files(choices.described(conversion.loaded, late), options)
+        report = dataclasses.replace(conversion.report, notices=list(conversion.report.notices))
+        report.notices += [notice for notice in loaded.notices if notice not in report.notices]
         # A copy, since other threads may be calling the model.
         model = bare(conversion.rewritten.model, scripted=bool(conversion.rewritten.value_branch))
-        self.report = write_bundle(
-            dataclasses.replace(conversion.with_model(model), options=options), destination, force
-        )
+        conversion = dataclasses.replace(conversion.with_model(model), loaded=loaded, options=options, report=report)
+        self.report = write_bundle(conversion, destination, force)
         return destination
 
 
@@ -108,6 +119,10 @@ def convert(
     calibration: PathLike | Iterable[Any] | None = None,
     min_agreement: float | None = None,
     min_snr: float | None = None,
+    keep_outputs: Sequence[str] = (),
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    labels: PathLike | Sequence[str] | None = None,
 ) -> Result:
     """Rewrite a copy of `model` for a target, and check it. Raises CheckFailed if it is not the same function.
 
@@ -120,17 +135,20 @@ def convert(
     `precision` is "int8", "bf16" or "fp16", for as many convolutions and linear layers as keep the result within
     `min_agreement` and `min_snr`. int8 needs `calibration`: a path, or an iterable of tensors or argument tuples.
     For the tpu target it is "bf16", and applies to the jax program that `save` writes.
+
+    With `keep_outputs`, the result returns only the outputs of these names. `mean` and `std` say how photos are
+    normalised, for pixels from 0 to 1. `labels` are the class names in the order of the outputs, or a file of them.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     options = Options(
         target=target, recipe=recipe, train=train, dtype=dtype, skip=skip, exclude=exclude, rtol=rtol, atol=atol,
         tune=tune, audit=audit, strict=strict, precision=precision, min_agreement=min_agreement, min_snr=min_snr,
-        calibration=calibration,
+        calibration=calibration, keep_outputs=keep_outputs, mean=mean, std=std, labels=labels,
     )  # fmt: skip
     args = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
     example = trees.fresh(as_inputs(join(tuple(args), kwargs, method) if isinstance(args, tuple | list) else args))
-    loaded = adopt(model, example)
+    loaded = choices.applied(adopt(model, example), options)
     if any(getattr(module, "training", False) for module in model.modules()) and not train:
         loaded.notices.append(
             "The model, or a part of it, is in training mode. It was converted as it behaves in eval mode."
@@ -157,6 +175,7 @@ def load_named(model: str, options: Options) -> LoadedModel:
         method=options.method,
     )
     require_precision(options.input_shapes, options.dtype or float_dtype(loaded.module))
+    loaded = choices.applied(loaded, options)
     user_inputs(loaded, options)
     request_of(loaded, options)
     return loaded

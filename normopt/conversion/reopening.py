@@ -19,8 +19,8 @@ from normopt.errors import BackendMissing, CheckFailed
 from normopt.formats import FORMATS
 from normopt.host.progress import detail, log, step
 from normopt.models.data import UserInputs
+from normopt.models.labels import labels_of
 from normopt.models.loading import LoadedModel
-from normopt.models.preprocessing import labels_of
 from normopt.precision.data import tally_for
 from normopt.precision.sample import answer
 from normopt.precision.sites import Narrow, find_sites
@@ -102,7 +102,7 @@ class Reopened(Bundle):
         report, budget, original = self.report, self.rounding.budget, candidate.reference.rounded
         with step("Checking your inputs", report.seconds):
             candidates, size, _ = running_together(candidate, self.folder, report, self.exports)
-            labels = labels_of(original, self.source, retrained=self.manifest.weights != "published")
+            labels = self.labels or labels_of(original, self.source, retrained=self.manifest.weights != "published")
             tallies = {name: tally_for(name, data, budget, labels) for name in candidates}
             for number, (names, inputs) in enumerate(data.batches(size, fill=True)):
                 detail(f"Checking your inputs: {number * size} done")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from normopt.graph.calls import Inputs
 from normopt.graph.shapes import accepts
 from normopt.models.loading import LoadedModel
 from normopt.models.memory import require_affordable_like
+from normopt.models.outputs import kept_by
 from normopt.targets.base import Candidate
 from normopt.verification.compare import Expected
 from normopt.verification.probes import make_probe
@@ -34,11 +36,13 @@ def request_of(loaded: LoadedModel, options: Options) -> Request:
         batch = max(_BATCHES) if "batch" in options.dynamic else 2
         require_affordable_like(loaded.module, loaded.example, batch, train=options.train)
     pixels = Pixels.of(loaded.preprocessing, loaded.example) if options.embed_preprocessing else None
-    metadata = {
+    metadata: dict[str, Any] = {
         "source": {"model": public_name(loaded), "weights": loaded.weights, "converted_by": "normopt"},
         "preprocessing": loaded.preprocessing and dataclasses.asdict(loaded.preprocessing) | {"embedded": bool(pixels)},
         "labels": loaded.labels,
     }
+    if kept := kept_by(loaded.module):
+        metadata["source"]["outputs"] = kept
     texts = {key: json.dumps(value) for key, value in metadata.items() if value}
     names = tuple(options.input_names), tuple(options.output_names)
     return Request(tuple(options.dynamic), options.opset, *names, pixels, texts, options.precision)

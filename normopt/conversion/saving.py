@@ -28,10 +28,11 @@ from normopt.formats.base import Written
 from normopt.formats.subject import Request, Subject
 from normopt.graph.modules import cast, seeded
 from normopt.host.progress import log, quiet, step
-from normopt.models import sources
+from normopt.models import outputs, sources
 from normopt.models.loading import LoadedModel
 from normopt.models.sources import Source
 from normopt.precision.data import Data
+from normopt.report.handover import photos_of
 from normopt.report.page import render
 from normopt.report.records import FileReport, Report
 from normopt.targets.base import Candidate
@@ -76,6 +77,7 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
     names, notices = resolve_formats(options)
     names = list(dict.fromkeys(names + target.added_formats(names)))
     report.notices += notices
+    report.photos = photos_of(conversion.loaded, options.embed_preprocessing)
     request = dataclasses.replace(request_of(conversion.loaded, options), any_device=elsewhere or target.any_device)
     required = required or bool(request.dynamic or request.pixels)
     # The files are made and checked with the arguments as they were given: another size may read one that these do not.
@@ -179,9 +181,10 @@ def _rebuildable_source(conversion: Conversion, report: Report) -> Source:
             try:
                 json.dumps(source.arguments)
                 twin = tensors.load_weights(sources.build(source), loaded.module.state_dict())
+                allowed = sources.may_call(twin, probe.inputs, chosen=False)
+                outputs.keep(twin, probe.inputs, outputs.kept_by(loaded.module) if allowed else ())
             except (NormoptError, TypeError):
                 continue
-            allowed = sources.may_call(twin, probe.inputs, chosen=False)
             if allowed and Verdict.of(differences(cast(twin, probe.dtype), [probe], Tolerance())):
                 return source
     if loaded.source is not None:
@@ -220,5 +223,7 @@ def _write_records(
         libraries=manifest.library_versions(),
         checksums=manifest.checksums(folder),
         precision=precision,
+        keep_outputs=list(outputs.kept_by(conversion.loaded.module)),
+        labels=conversion.loaded.labels,
         fingerprint=fingerprint(conversion.loaded, conversion.options) if conversion.loaded.source else None,
     ).write(folder)

@@ -35,7 +35,7 @@ class Written:
     @classmethod
     def from_table(cls, table: dict[str, Any]) -> "Written":
         pixels = table.get("pixels")
-        pixels = pixels and Pixels(*(tuple(map(float, pixels[key])) for key in ("mean", "std")))
+        pixels = pixels and Pixels.from_table(pixels)
         error = float(table["bf16_error"]) if "bf16_error" in table else None
         return cls(table["dynamic_batch"], table["any_resolution"], table.get("open_side"), None, pixels, error)
 

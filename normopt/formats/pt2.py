@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from normopt.formats import capturing, devices
 from normopt.formats.base import Format, Port, Signature, Written
+from normopt.formats.dead_code import drop_dead_code
 from normopt.formats.screening import screen_pt2
 from normopt.formats.subject import Runner, Subject
 from normopt.verification.compare import dtype_name
@@ -30,6 +31,7 @@ def most_general(subject: Subject) -> tuple[ExportedProgram, Written]:
 def save(program: ExportedProgram, path: Path, metadata: dict[str, str] | None = None) -> None:
     """Through memory: torch's writer aborts the process if the disk fills up under it."""
     buffer = io.BytesIO()
+    drop_dead_code(program.graph_module)
     torch.export.save(program, buffer, extra_files=metadata)
     path.write_bytes(buffer.getbuffer())
 

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from normopt import trees
 from normopt.formats import capturing, devices
 from normopt.formats.base import Format, Written
+from normopt.formats.dead_code import drop_dead_calls
 from normopt.formats.decisions import Decisions, survey
 from normopt.formats.screening import screen_torchscript
 from normopt.formats.subject import Runner, Subject
 from normopt.graph.modules import duplicate
 from normopt.graph.state import unchanged
+from normopt.models import outputs
 
 
 def _require_shape(x: Tensor, shape: list[int]) -> Tensor:
@@ -52,6 +54,15 @@ class _Guarded(nn.Module):
             return self.model(*inputs)
 
 
+class _Selecting(nn.Module):
+    def __init__(self, model: nn.Module, names: tuple[str, ...]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return outputs.select(self.model(*inputs), self.names)
+
+
 def _trace(module: nn.Module, example: tuple[Tensor, ...]) -> tuple[Any, bool]:
     """The trace, and whether torch warned that it turned something into a constant."""
     with torch.no_grad(), unchanged(module), warnings.catch_warnings(record=True) as caught:
@@ -61,7 +72,11 @@ def _trace(module: nn.Module, example: tuple[Tensor, ...]) -> tuple[Any, bool]:
 
 
 def compile_source(subject: Subject) -> Any:
-    return torch.jit.script(subject.without_layout())
+    module = subject.without_layout()
+    if not (names := outputs.kept_by(module)):
+        return torch.jit.script(module)
+    # The compiler reads the source of the model's own `forward`, which returns every output.
+    return _trace(_Selecting(torch.jit.script(module), names), subject.example)[0]
 
 
 def export(subject: Subject, path: Path) -> Written:
@@ -85,6 +100,8 @@ def export(subject: Subject, path: Path) -> Written:
             program, written = _guarded(subject, module, decisions)
         if subject.request.any_device:
             devices.free_trace(program)
+    if any(map(outputs.kept_by, module.modules())):
+        drop_dead_calls(program.graph)
     _save(program, path, subject.request.metadata)
     return written
 

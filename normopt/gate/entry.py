@@ -35,6 +35,10 @@ class Entry(Options):
             "--opset": [self.opset] if self.opset else [],
             "--input-name": self.input_names,
             "--output-name": self.output_names,
+            "--keep-output": self.keep_outputs,
+            "--mean": [",".join(map(str, self.mean))] if self.mean else [],
+            "--std": [",".join(map(str, self.std))] if self.std else [],
+            "--labels": [self.labels] if isinstance(self.labels, str) else [],  # a list has no flag
             "--model-arg": [f"{key}={value!r}" for key, value in self.model_args.items()],
             "--input-shape": [InputShape.of(shape) for shape in self.input_shapes],
         }

@@ -95,6 +95,7 @@ def _noting_sources(entry: Entry, outcome: Outcome) -> Iterator[None]:
         entry.checkpoint,
         entry.inputs,
         entry.calibration,
+        entry.labels,
         place if prefix in ("local-dir", "transformers") and Path(place).is_dir() else None,
     ]
     known = set(sys.modules)

@@ -16,7 +16,7 @@ from normopt.targets import TARGETS
 from normopt.toml_files import typed, with_keys
 
 _ALIASES = {"names": "name", "target": "targets", "format": "formats", "input_shape": "input_shapes"}
-_ALIASES |= {"input_name": "input_names", "output_name": "output_names"}
+_ALIASES |= {"input_name": "input_names", "output_name": "output_names", "keep_output": "keep_outputs"}
 
 
 def read_settings(table: Mapping[str, Any], folder: Path, where: str) -> dict[str, Any]:
@@ -61,6 +61,17 @@ class _Reader:
         if type(value) not in (int, float) or not 0 <= value < math.inf or (value == 0 and not zero):
             raise self.wrong(key, "a number that is not negative" if zero else "a number above 0")
         return float(value)
+
+    def numbers(self, key: str) -> Any:
+        """`Options` reads them, also from text."""
+        return tuple(value) if isinstance(value := self.table[key], list) else value
+
+    def labels(self, key: str) -> str | tuple[str, ...]:
+        if not isinstance(names := self.table[key], list):
+            return self.path(key)
+        if not names or not all(isinstance(name, str) and name.strip() for name in names):
+            raise self.wrong(key, "a file, or a list of names that are not empty")
+        return tuple(names)
 
     def axes(self, key: str) -> tuple[str, ...]:
         words = (word for text in self.texts(key) for word in text.replace(",", " ").split())
@@ -108,6 +119,9 @@ _KEYS: dict[str, Callable[[_Reader, str], Any]] = {
     "dtype": lambda reader, key: DTYPES[choose("dtype", reader.text(key), DTYPES, reader.where)],
     "expected_failure": lambda reader, key: reader.text(key, "the reason why it fails, in words"),
     **dict.fromkeys(("input_names", "output_names"), _Reader.texts),
+    "keep_outputs": _Reader.texts,
+    **dict.fromkeys(("mean", "std"), _Reader.numbers),
+    "labels": _Reader.labels,
     "dynamic": _Reader.axes,
     "precision": lambda reader, key: PRECISIONS[choose("precision", reader.text(key), PRECISIONS, reader.where)],
     "opset": _Reader.opset,

@@ -17,13 +17,13 @@ from normopt.graph.calls import Inputs, map_arguments, split
 from normopt.graph.shapes import batch_size, is_batched, with_batch
 from normopt.host.privacy import Confidential
 from normopt.models.arrays import SUFFIXES, Array, held, open_arrays
-from normopt.models.folders import files_in, printable
-from normopt.models.images import ImageReader, Preprocessing, image_size
+from normopt.models.folders import IMAGE_SUFFIXES, files_in, printable
+from normopt.models.images import ImageReader, Preprocessing, image_size, padded
 
 Item = tuple[str, dict[int, Tensor]]  # its name, and what it gives for some of the batched arguments
 Source = str | os.PathLike[str] | Iterable[Any]
 
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp")
+_MASK = "pixel_mask"  # transformers' name for the argument that is 1 on the photo and 0 on its padding
 _SKIPPED = "Skipped {count} file(s) that are not readable images{names}"
 _STRETCHED = (
     "{count} image(s) are on no known scale, and were stretched from black to white{names}. "
@@ -53,6 +53,7 @@ class UserInputs:
         self._names = [name for name, x in named if is_batched(x, batch_size(example))]
         self._batched = [x for _, x in named if is_batched(x, batch_size(example))]
         self._preprocessing = preprocessing
+        self._reader: ImageReader | None = None
         self._remarks: dict[str, tuple[int, list[str]]] = {}  # how many files each is about, and the first few
         self._images, self._normalised = 0, False
         self._fed: list[str] = []
@@ -66,10 +67,25 @@ class UserInputs:
 
     def batches(self, size: int, fill: bool, items: Iterator[Item] | None = None) -> Iterator[tuple[list[str], Inputs]]:
         """The names of each batch's items, and the model's arguments. `fill` repeats items to complete the last."""
-        items = items or self.items()
-        while chunk := list(itertools.islice(items, size)):
-            inputs = self._stacked([given for _, given in chunk])
-            yield [name for name, _ in chunk], with_batch(inputs, size) if fill else inputs
+        items, pads = items or self.items(), _MASK in self._names
+        # Photos of their own sizes share a batch only if the model can be told where the padding is.
+        for _, alike in itertools.groupby(items, lambda item: pads or [x.shape for x in item[1].values()]):
+            while chunk := list(itertools.islice(alike, size)):
+                inputs = self._stacked(self._padded([given for _, given in chunk]))
+                yield [name for name, _ in chunk], with_batch(inputs, size) if fill else inputs
+
+    def _padded(self, items: list[dict[int, Tensor]]) -> list[dict[int, Tensor]]:
+        """To the largest height and width among them, as the library pads a batch."""
+        if _MASK not in self._names or (mask := self._names.index(_MASK)) not in items[0]:
+            return items
+        size = [max(sides) for sides in zip(*(given[mask].shape[-2:] for given in items), strict=True)]
+
+        def pad(x: Tensor, own: torch.Size) -> Tensor:
+            if x.shape[-2:] == own:
+                return padded(x, size)
+            return padded(x.movedim(2, 0), size).movedim(0, 2) if x.dim() == 3 and x.shape[:2] == own else x
+
+        return [{n: pad(x, given[mask].shape[-2:]) for n, x in given.items()} for given in items]
 
     def _stacked(self, items: list[dict[int, Tensor]]) -> Inputs:
         columns = (
@@ -80,9 +96,9 @@ class UserInputs:
         return map_arguments(lambda x: next(columns).to(x.device) if is_batched(x, batch) else x, self._example)
 
     def _stand_in(self, position: int) -> Tensor:
-        """An item of an argument that the files do not give. A picture fills its frame, so no pixel is masked."""
+        """An item of an argument that the files do not give. An array fills its frame, so no pixel is masked."""
         name, item = self._names[position], self._batched[position][0].cpu()
-        if name == "pixel_mask":
+        if name == _MASK:
             return torch.ones_like(item)
         self._unfed += [name] * (name not in self._unfed)
         return item
@@ -106,7 +122,7 @@ class UserInputs:
                 "An .npz with one array for each input gives them all."
             )
         if self._images and self._preprocessing is None and self._normalised:
-            notices.append("The model has no preprocessing config, so the images got ImageNet's.")
+            notices.append("The model has no preprocessing config, so the images got ImageNet's. See --mean and --std.")
         return notices
 
     def _remark(self, remark: str, name: str) -> None:
@@ -125,7 +141,7 @@ class UserInputs:
         if self._given is not None:
             yield from self._given_items()
             return
-        if not any(file.suffix.lower() in _IMAGE_SUFFIXES for file in self._files()):
+        if not any(file.suffix.lower() in IMAGE_SUFFIXES for file in self._files()):
             arrays = [file for file in self._files() if file.suffix.lower() in SUFFIXES]
             if arrays:
                 yield from itertools.chain.from_iterable(map(self._array_items, arrays))
@@ -147,7 +163,7 @@ class UserInputs:
 
     def _some_files(self, most: int | None) -> Iterable[Path]:
         def images() -> Iterator[Path]:
-            return (file for file in self._files() if file.suffix.lower() in _IMAGE_SUFFIXES)
+            return (file for file in self._files() if file.suffix.lower() in IMAGE_SUFFIXES)
 
         self.passed_over = max(0, sum(1 for _ in images()) - most) if most else 0
         if not (most and self.passed_over):
@@ -156,13 +172,16 @@ class UserInputs:
 
     def _image_items(self, most: int | None) -> Iterator[Item]:
         slots = [n for n, x in enumerate(self._batched) if image_size(x) and "mask" not in self._names[n]] or [0]
-        if len(slots) > 1:
+        if len(slots) > (self._preprocessing.frames if self._preprocessing else 1):
             raise InputError(
                 "The model has several inputs, which images cannot fill. Pass an .npz with one array each."
             )
         like = self._batched[slots[0]]
         self._normalised = like.is_floating_point()
-        reader = ImageReader(self._preprocessing or Preprocessing(tuple(like.shape[1:])), like)
+        record = self._preprocessing or Preprocessing(tuple(like.shape[1:]))
+        reader = self._reader = self._reader or ImageReader(record, like, self._files)
+        masks = [n for n, x in enumerate(self._batched) if self._names[n] == _MASK and x.shape[1:] == _area(like)]
+        earlier: Tensor | None = None
         for file in self._some_files(most):
             name = self._name(file)
             if not os.path.isfile(file) or (picture := reader.read(file)) is None:
@@ -171,7 +190,9 @@ class UserInputs:
             if picture.flat or picture.stretched:
                 self._remark(_FLAT if picture.flat else _STRETCHED, name)
             self._images += 1
-            yield name, {slots[0]: picture.pixels}
+            frames = dict.fromkeys(slots, picture.pixels if earlier is None else earlier)  # optical flow takes two
+            earlier = picture.pixels
+            yield name, frames | {slots[-1]: earlier} | {n: picture.mask.to(self._batched[n].dtype) for n in masks}
         if not self._images:
             raise InputError(
                 f"{self.flag}: found no readable image, and no {', '.join(SUFFIXES)} file, at {self.path}."
@@ -204,7 +225,7 @@ class UserInputs:
             name = next((n for n in free if n in fitting and shape in (arrays[n].shape[1:], arrays[n].shape)), None)
             if name is not None:
                 chosen[position] = name
-            elif keyword != "pixel_mask" or keyword in arrays:
+            elif keyword != _MASK or keyword in arrays:
                 held = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items()) or "nothing"
                 raise InputError(
                     f"{path} holds {held}, but the model takes items of shape {list(shape)}. "
@@ -212,6 +233,10 @@ class UserInputs:
                 )
         self._fed = list(chosen.values()) if len(chosen) > 1 else []
         return {position: arrays[name] for position, name in chosen.items()}
+
+
+def _area(images: Tensor) -> tuple[int, ...]:
+    return (image_size(images) or ())[1:]
 
 
 def _checked(x: Tensor, like: Tensor, name: str) -> Tensor:

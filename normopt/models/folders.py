@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp")
+
 
 def printable(name: str | os.PathLike[str]) -> str:
     """A file name as text that any report can hold, whatever its bytes are."""

@@ -19,6 +19,7 @@ from normopt.models.examples import check_keywords, example_inputs, parameters_o
 from normopt.models.folders import printable
 from normopt.models.images import Preprocessing
 from normopt.models.input_shapes import InputShape, Shape
+from normopt.models.labels import labels_of
 from normopt.models.restoring import restore
 from normopt.models.seeding import seed_weights
 from normopt.models.sources import Source
@@ -103,7 +104,7 @@ def adopt(model: nn.Module, example: Inputs) -> LoadedModel:
 def _completed(loaded: LoadedModel, retrained: bool) -> LoadedModel:
     loaded.preprocessing = configs.at_example_size(loaded.preprocessing, loaded.module, loaded.example)
     if split(loaded.example)[2] == "forward":
-        loaded.labels = configs.labels_of(loaded.module, loaded.source, retrained)
+        loaded.labels = labels_of(loaded.module, loaded.source, retrained)
     return loaded
 
 

@@ -51,8 +51,8 @@ def _pass(report: PassReport) -> str:
     return f"<details><summary>{title}</summary>{_table(('module', 'what happened'), rows)}</details>" if rows else ""
 
 
-def _file(file: FileReport) -> str:
-    lines = handover.usage(file, file.path)
+def _file(file: FileReport, report: Report) -> str:
+    lines = handover.usage(file, file.path, report.photos)
     table = _table((escape(file.path), file.accepts()), handover.facts(file))
     return table + (f"<pre>{escape(lines)}</pre>" if lines else "")
 
@@ -130,7 +130,7 @@ def render(report: Report) -> str:
         ),
         '<p class="note">Errors are fractions of each output\'s largest magnitude, against a float64 run.</p>',
         _section("On your inputs", _table(("what", "inputs", "top-1 agreement", "worst error"), agreement)),
-        _section("The files", "".join(_file(file) for file in report.files if file.verdict)),
+        _section("The files", "".join(_file(file, report) for file in report.files if file.verdict)),
         _section("With bfloat16 products", _rounding(report.rounding) if report.rounding else ""),
         _section("XLA audit", _audit(report.audit) if report.audit else ""),
         _section("Compiled for a TPU, not run on one", _estimates(report.compilation) if report.compilation else ""),

@@ -94,6 +94,17 @@ class Speed:
         return "; ".join([f"{self.speedup:.2f}x the original ({times}, {batch}{where})", *self.changes])
 
 
+@dataclass(frozen=True)
+class Photos:
+    """How photos reach the files."""
+
+    preprocessing: dict[str, Any]  # as in the manifest
+    assumed: bool  # it is ImageNet's, as the model has no config
+    embedded: bool
+    images: list[int]  # their positions among a file's inputs
+    mask: int | None  # that of the input that says where the padding is
+
+
 class Check(NamedTuple):
     name: str
     runtime: str
@@ -127,6 +138,7 @@ class Report:
     rounding: Rounding | None = None  # None unless files were written for the tpu target in float32
     shortfall: Shortfall | None = None  # None unless little or nothing was optimised
     precision: Precision | None = None  # None unless the module has narrow layers; `inputs` then has the accuracy
+    photos: Photos | None = None  # None unless a bundle was written, of a model that takes photos
 
     @property
     def changed(self) -> bool:

@@ -109,14 +109,16 @@ def test_photos_are_preprocessed_as_the_models_own_processor_does(resnet, tmp_pa
     PHOTO.save(tmp_path / "a.png")
     loaded = load_model(f"transformers:{tmp_path / 'model'}")
     [(_, (x,))] = UserInputs(tmp_path / "a.png", loaded.example, loaded.preprocessing).batches(1, False)
-    torch.testing.assert_close(x, processor(PHOTO, return_tensors="pt")["pixel_values"], rtol=0, atol=0.04)
+    torch.testing.assert_close(x, processor(PHOTO, return_tensors="pt")["pixel_values"], rtol=0, atol=0)
     assert loaded.labels == LABELS and not loaded.notices
 
 
-def test_a_processor_that_flips_the_channels_is_named(resnet, tmp_path):
-    shutil.copytree(resnet[1], tmp_path / "model")
-    transformers.MobileViTImageProcessor(size=36, crop_size=32).save_pretrained(tmp_path / "model")
-    assert "BGR" in load_model(f"transformers:{tmp_path / 'model'}").notices[0]
+@pytest.mark.parametrize("kind", ["ForImageClassification", "Model"])
+def test_only_a_head_has_labels(kind):
+    """SigLIP's `base_model` is the model itself, also under a head."""
+    config = transformers.SiglipConfig(vision_config=VIT, text_config=VIT, id2label=dict(enumerate(LABELS)))
+    model = getattr(transformers, f"Siglip{kind}")(config)
+    assert adopt(model, (images(size=32),)).labels == (None if kind == "Model" else LABELS)
 
 
 def test_a_config_alone_serves_seeded_weights_and_checkpoints(tmp_path):

@@ -1,0 +1,70 @@
+"""Apply what the options say of a model itself: the outputs that it keeps, its photos' scale, and its class names."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from normopt import trees
+from normopt.conversion.options import Options
+from normopt.errors import InputError
+from normopt.graph.calls import split
+from normopt.guards.entries import guards_in
+from normopt.models import labels, outputs
+from normopt.models.loading import LoadedModel
+from normopt.models.preprocessing import with_statistics
+
+_FROM_FOLDERS = "The class names are those of your {count} folders, in sorted order. For others, pass --labels FILE."
+
+
+def applied(loaded: LoadedModel, options: Options) -> LoadedModel:
+    """This changes the module, which is a private copy of the model."""
+    if options.keep_outputs and tuple(options.keep_outputs) != outputs.kept_by(loaded.module):
+        for guard in guards_in(loaded.module):
+            guard.require_original("--keep-output starts from the original")
+            guard.original.restore()
+        outputs.keep(loaded.module, loaded.example, options.keep_outputs)
+    if options.labels is None and options.checkpoint and split(loaded.example)[2] == "forward":
+        stored = labels.in_checkpoint(Path(options.checkpoint).expanduser())
+        if stored and (fit := labels.fitting(stored, _shapes(loaded))):  # then a config's are another model's
+            loaded.labels = fit[0] if len(fit) == 1 else None
+    return described(loaded, options)
+
+
+def described(loaded: LoadedModel, options: Options) -> LoadedModel:
+    """With the user's mean, std and class names, or else the names of their class folders."""
+    loaded = dataclasses.replace(loaded, notices=list(loaded.notices))
+    if options.mean or options.std:
+        mean, std = options.mean or (), options.std or ()
+        loaded.preprocessing = with_statistics(loaded.preprocessing, loaded.example, mean, std)
+    if options.labels is not None:
+        loaded.labels, counts = labels.given(options.labels), labels.class_counts(_shapes(loaded))
+        if counts and len(loaded.labels) not in counts:
+            shapes = " and ".join(str(list(shape)) for shape in _shapes(loaded))
+            raise InputError(
+                f"--labels gives {len(loaded.labels)} names, but the model returns {shapes}. "
+                "Give one name for each class, in the order of the outputs."
+            )
+    elif loaded.labels is None and split(loaded.example)[2] == "forward":
+        _name_by_folders(loaded, options)
+    return loaded
+
+
+def for_files(loaded: LoadedModel, options: Options) -> LoadedModel:
+    """Files that take any height and width get photos at the size that the model's library gives them."""
+    if loaded.preprocessing is None or not {"height", "width"} <= set(options.dynamic):
+        return loaded
+    return dataclasses.replace(loaded, preprocessing=loaded.preprocessing.at_any_size())
+
+
+def _name_by_folders(loaded: LoadedModel, options: Options) -> None:
+    paths = [path for path in (options.inputs, options.calibration) if isinstance(path, str | os.PathLike)]
+    folders = [names for path in paths if (names := labels.in_folders(Path(path).expanduser()))]
+    if folders and all(names == folders[0] for names in folders):
+        shapes = _shapes(loaded)
+        if len(shapes[0] if shapes else ()) == 2 and shapes[0][1] == len(folders[0]):
+            loaded.labels = folders[0]
+            loaded.notices.append(_FROM_FOLDERS.format(count=len(folders[0])))
+
+
+def _shapes(loaded: LoadedModel) -> labels.Shapes:
+    return [y.shape for y in trees.tensors(outputs.answer(loaded.module, loaded.example)) if y.is_floating_point()]

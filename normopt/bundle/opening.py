@@ -99,7 +99,7 @@ class Bundle:
                 own[name].copy_(buffer)
             else:
                 rest[name] = buffer
-        outputs.keep(module, self.example, self._kept)
+        outputs.restrict(module, split(self.example)[2], self._kept)
         # Only if need be: a cache that the model has made for itself goes with a key, which is not stored.
         if rest and not self._gives_stored_outputs(module):
             for name, value in rest.items():

@@ -26,6 +26,7 @@ from normopt.errors import CheckFailed, ExportError, InputError, NormoptError
 from normopt.formats import FORMATS
 from normopt.formats.base import Written
 from normopt.formats.subject import Request, Subject
+from normopt.graph.calls import split
 from normopt.graph.modules import cast, seeded
 from normopt.host.progress import log, quiet, step
 from normopt.models import outputs, sources
@@ -181,10 +182,10 @@ def _rebuildable_source(conversion: Conversion, report: Report) -> Source:
             try:
                 json.dumps(source.arguments)
                 twin = tensors.load_weights(sources.build(source), loaded.module.state_dict())
-                allowed = sources.may_call(twin, probe.inputs, chosen=False)
-                outputs.keep(twin, probe.inputs, outputs.kept_by(loaded.module) if allowed else ())
             except (NormoptError, TypeError):
                 continue
+            outputs.restrict(twin, split(probe.inputs)[2], outputs.kept_by(loaded.module))
+            allowed = sources.may_call(twin, probe.inputs, chosen=False)
             if allowed and Verdict.of(differences(cast(twin, probe.dtype), [probe], Tolerance())):
                 return source
     if loaded.source is not None:

@@ -67,16 +67,22 @@ class UserInputs:
 
     def batches(self, size: int, fill: bool, items: Iterator[Item] | None = None) -> Iterator[tuple[list[str], Inputs]]:
         """The names of each batch's items, and the model's arguments. `fill` repeats items to complete the last."""
-        items, pads = items or self.items(), _MASK in self._names
-        # Photos of their own sizes share a batch only if the model can be told where the padding is.
-        for _, alike in itertools.groupby(items, lambda item: pads or [x.shape for x in item[1].values()]):
+
+        def kind(item: Item) -> Any:
+            """Photos of their own sizes share a batch only if the model can be told where the padding is."""
+            return self._mask_in(item[1]) is not None or [x.shape for x in item[1].values()]
+
+        for _, alike in itertools.groupby(items or self.items(), kind):
             while chunk := list(itertools.islice(alike, size)):
                 inputs = self._stacked(self._padded([given for _, given in chunk]))
                 yield [name for name, _ in chunk], with_batch(inputs, size) if fill else inputs
 
+    def _mask_in(self, given: dict[int, Tensor]) -> int | None:
+        return next((n for n, x in given.items() if self._names[n] == _MASK and x.dim() == 2), None)
+
     def _padded(self, items: list[dict[int, Tensor]]) -> list[dict[int, Tensor]]:
         """To the largest height and width among them, as the library pads a batch."""
-        if _MASK not in self._names or (mask := self._names.index(_MASK)) not in items[0]:
+        if (mask := self._mask_in(items[0])) is None:
             return items
         size = [max(sides) for sides in zip(*(given[mask].shape[-2:] for given in items), strict=True)]
 

@@ -162,7 +162,8 @@ def in_folders(root: Path) -> list[str] | None:
 
 def fitting(choices: Iterable[list[str]], shapes: Shapes) -> list[list[str]]:
     """The different lists that have a name for each class. A detector has more outputs: no object, or the box."""
-    counts = class_counts(shapes) or {size - more for shape in shapes for size in shape[1:] for more in (0, 1, 4)}
+    raw = shapes if all(len(shape) > 1 for shape in shapes) else ()  # a list of detections has no axis of classes
+    counts = class_counts(shapes) or {size - more for shape in raw for size in shape[1:] for more in (0, 1, 4)}
     return [list(names) for names in dict.fromkeys(map(tuple, choices)) if len(names) in counts]
 
 

@@ -48,7 +48,7 @@ def keep(model: nn.Module, example: Inputs, names: Sequence[str]) -> None:
     if kept_by(model):
         raise InputError(f"The model already returns only {', '.join(kept_by(model))}. Convert its original.")
     method, whole = split(example)[2], answer(model, example)
-    holder = model._modules.get(method) or model
+    holder = model._modules.get(method, model)
     if isinstance(holder, torch.jit.ScriptModule | torch.fx.GraphModule):
         raise InputError(
             "--keep-output cannot change a scripted or traced model. Return it from a file.py:factory, within a "
@@ -59,15 +59,22 @@ def keep(model: nn.Module, example: Inputs, names: Sequence[str]) -> None:
             known = [path for path, leaf in trees.leaves(whole) if isinstance(leaf, Tensor)]
             raise unknown("output", name, known, "--keep-output")
     wanted = trees.outline(select(whole, names))
-    model.__class__ = generated.derive(type(model), _members, method, names, holder is model)
-    if holder is not model:
-        holder.__class__ = generated.derive(type(holder), _members, "forward", names, True)
+    restrict(model, method, names)
     calls_itself = method in _callers(generated.lineage(type(model))[0], method, itself=True)
     if calls_itself or trees.outline(answer(model, example)) != wanted:
         raise InputError(
             f"--keep-output cannot change what {type(model).__name__}.{method} returns, as it calls itself, has been "
             "patched or has a hook. Wrap the model in a module that returns the outputs that you need."
         )
+
+
+def restrict(model: nn.Module, method: str, names: Sequence[str]) -> None:
+    """As `keep`, for names that are known to fit. The model is not run."""
+    if names and tuple(names) != kept_by(model):
+        holder = model._modules.get(method, model)
+        model.__class__ = generated.derive(type(model), _members, method, tuple(names), holder is model)
+        if holder is not None and holder is not model:
+            holder.__class__ = generated.derive(type(holder), _members, "forward", tuple(names), True)
 
 
 def select(output: Any, names: tuple[str, ...]) -> Any:

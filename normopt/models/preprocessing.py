@@ -118,7 +118,7 @@ def with_statistics(
 ) -> Preprocessing:
     """With the user's mean and std. A model that has no config gets ImageNet's resizing and crop."""
     floats = tuple(x for x in trees.tensors(example) if x.is_floating_point())
-    if (size := _image_size(floats, own.input_size[0] if own else max(len(mean), len(std)))) is None:
+    if (size := _image_size(floats, own.input_size[0] if own else max(len(mean), len(std), 3))) is None:
         raise InputError(
             "--mean and --std normalise photos, and no input of the model is a batch of floating-point images. "
             "Leave them out."

@@ -11,7 +11,7 @@ from torch import nn
 from normopt import trees
 from normopt.errors import InputError, summary
 from normopt.graph.calls import Inputs, invoke
-from normopt.graph.modules import cast, duplicate, float_dtype, stored_tensors
+from normopt.graph.modules import cast, duplicate, float_dtype
 from normopt.verification.captures import capturing, watchable
 from normopt.verification.compare import (
     LOOSEST_DEFAULT,
@@ -123,8 +123,9 @@ class Reference:
         if not isinstance(self.original, nn.Module):
             return []
         twin, generator, runs = duplicate(self.rounded), torch.Generator().manual_seed(0), []
-        exact = stored_tensors(self.original).values()
-        pairs = [(x, y) for x, y in zip(exact, stored_tensors(twin).values(), strict=True) if y.is_floating_point()]
+        exact = dict((*self.original.named_parameters(), *self.original.named_buffers()))
+        own = (*twin.named_parameters(), *twin.named_buffers())
+        pairs = [(exact[name], y) for name, y in own if name in exact and y.is_floating_point()]
         for _ in range(_REROUNDINGS if pairs else 0):
             with torch.no_grad(), contextlib.suppress(RuntimeError, ValueError, AssertionError):
                 for x, y in pairs:

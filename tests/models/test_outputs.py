@@ -147,6 +147,14 @@ def test_a_file_that_is_compiled_from_the_source(tmp_path):
     torch.testing.assert_close(torch.jit.load(tmp_path / "out/model.torchscript.pt")(x * 255), x * 2)
 
 
+@pytest.mark.parametrize("options", [{"precision": "int8", "min_snr": 10}, {"train": True}], ids=["int8", "train"])
+def test_with_other_options(tmp_path, options):
+    data = {"calibration": [images(8)]} if "precision" in options else {}
+    result = normopt.convert(TwoHeads(), (images(),), keep_outputs=["logits"], **options, **data)
+    folder = result.save(tmp_path / "out", ["onnx"])
+    assert list(normopt.load(folder, TwoHeads)(images())) == ["logits"]
+
+
 def test_a_child_as_the_method():
     model, x = nn.ModuleDict({"encoder": TwoHeads()}).eval(), images()
     module = normopt.convert(model, (x,), "onnx", method="encoder", keep_outputs=["maps.0"]).model

@@ -3,12 +3,16 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import normopt
 from normopt import trees
 from normopt.graph.calls import invoke, join
+from normopt.models.data import UserInputs
+from normopt.models.loading import adopt
 
 LIBRARY = runpy.run_path(str(Path(__file__).with_name("library_models.py")))
 
@@ -43,3 +47,15 @@ def test_a_hugging_face_model_takes_labels_and_saves_as_its_original(tmp_path, c
         assert "the original's layers" not in caplog.text
         module.save_pretrained(tmp_path)
         assert torch.equal(type(model).from_pretrained(tmp_path)(x).logits, model(x).logits)
+
+
+@pytest.mark.parametrize("any_size", [False, True])
+def test_photos_reach_a_yolo_as_its_predictor_prepares_them(tmp_path, any_size):
+    yolo = pytest.importorskip("ultralytics").YOLO("yolo11n.yaml")
+    photo = np.random.default_rng(0).integers(0, 256, (75, 200, 3), dtype=np.uint8)
+    Image.fromarray(photo).save(tmp_path / "a.png")
+    loaded = adopt(yolo.model, (torch.zeros(1, 3, 128, 128),))
+    record = loaded.preprocessing.at_any_size() if any_size else loaded.preprocessing
+    [(_, (x,))] = UserInputs(tmp_path / "a.png", loaded.example, record).batches(1, False)
+    yolo.predict(photo, imgsz=128, rect=any_size, verbose=False)
+    assert torch.equal(x, yolo.predictor.preprocess([photo[..., ::-1].copy()]))

@@ -36,7 +36,7 @@ def test_every_library_that_is_imported_is_declared():
             if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 imported |= {name.partition(".")[0] for name in names}
-    distributions = {"PIL": "pillow", "distributed": "dask", "torch_xla": "torch-xla"}
+    distributions = {"PIL": "pillow", "distributed": "dask", "torch_xla": "torch-xla", "yaml": "pyyaml"}
     assert {distributions.get(name, name) for name in imported - sys.stdlib_module_names - {"normopt"}} <= declared
 
 

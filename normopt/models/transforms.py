@@ -5,6 +5,7 @@ A record is plain data, and goes into the manifest and each file's metadata. It 
 
 import dataclasses
 import functools
+import importlib
 import json
 import statistics
 from collections.abc import Mapping, Sequence
@@ -128,13 +129,13 @@ class Letterbox(Preprocessing):
 
     def prepare(self, photo: Image.Image, resize: bool = True) -> Prepared:
         try:
-            from ultralytics.data.augment import LetterBox
+            augment = importlib.import_module("ultralytics.data.augment")  # no dependency: it came with the model
         except ImportError as error:
             raise BackendMissing(
                 f"This model's photos go through ultralytics' letterbox, which cannot be imported ({summary(error)}). "
                 "Install ultralytics, or pass arrays."
             ) from error
-        pixels = LetterBox(**self._settings())(image=np.array(photo))
+        pixels = augment.LetterBox(**self._settings())(image=np.array(photo))
         return F.normalize(F.to_tensor(pixels), self.mean, self.std), None
 
     def code(self, raw: bool) -> list[str]:

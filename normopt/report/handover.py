@@ -61,6 +61,7 @@ def usage(file: FileReport, path: str, photos: Photos | None = None) -> str | No
     lines = _preparing(photos, shapes[first], "float" not in file.inputs[first].dtype) + run.splitlines()
     imports = [line for line in lines if line.startswith(("import ", "from "))]
     imports = ["import numpy as np"] * ("numpy as np" not in run) + imports
+    imports.sort(key=lambda line: (line.startswith("from"), line))
     return "\n".join([*imports, *(line for line in lines if line not in imports)])
 
 

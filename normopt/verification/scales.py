@@ -48,7 +48,7 @@ def scales(
         is_sentinel = isinstance(own, Tensor) and int(outliers.sum()) > 1 and size[outliers].min() == whole
         bulk = parts.scales(size.masked_fill(outliers, 0), gaps.masked_fill(outliers, 0), rest, bool(is_sentinel))
         found = torch.where(outliers, found, found.minimum(bulk))
-    return torch.where(found < whole / _MUCH_SMALLER, found, whole).expand_as(size)
+    return found.expand_as(size)
 
 
 class _Parts:
@@ -56,16 +56,18 @@ class _Parts:
         self, dtype: torch.dtype, allowed: float, whole: float, negative: Tensor, runs: int, suspicious: bool
     ) -> None:
         self.eps, self.whole, self.allowed = torch.finfo(dtype).eps, whole, allowed
+        self.is_half = dtype.itemsize <= 2
         self.negative, self.runs, self.suspicious = negative, runs, suspicious
         self.nothing = min(_NOTHING, allowed / 50) * min(whole, 1.0)
         # How much worse than the original a right result may round. A float32 convolution may be Winograd's.
-        self.leeway = (8 if dtype.itemsize <= 2 else 32) / allowed
+        self.leeway = (8 if self.is_half else 32) / allowed
 
     def scales(self, size: Tensor, gaps: Tensor, own: Tensor | float, as_whole: bool = False) -> Tensor:
         largest = float(size.max())
         rounding = float(own.max()) if isinstance(own, Tensor) else own
         leeway = ROUNDING_FACTOR / self.allowed if as_whole else self.leeway
         found = size.new_tensor(min(max(largest, leeway * rounding, self.nothing / self.allowed), self.whole))
+        found = self._or_whole(found, found.new_tensor(largest))
         # No small part rounds much worse than the large ones do.
         coarsest = max(rounding, self.eps * largest, float(gaps[size >= largest / _MUCH_SMALLER].max()))
         for axis, shape in _axes(size):
@@ -74,8 +76,13 @@ class _Parts:
                 reach = tops.clamp(min=self.leeway * coarsest)
                 if isinstance(own, Tensor) and rounding:
                     reach = reach.minimum(self._by_own_rounding(_slices(size, axis), _slices(own, axis), tops))
-                found = found.minimum(reach.maximum(self._least(size, axis, tops)).view(shape))
+                reach = reach.maximum(self._least(size, axis, tops))
+                found = found.minimum(self._or_whole(reach, tops).view(shape))
         return found
+
+    def _or_whole(self, scale: Tensor, size: Tensor) -> Tensor:
+        """In half precision, rounding often takes a small part's scale over the line, so there its size counts."""
+        return torch.where((size if self.is_half else scale) < self.whole / _MUCH_SMALLER, scale, self.whole)
 
     def _least(self, size: Tensor, axis: int, tops: Tensor) -> Tensor:
         """The scale below which a slice may be an approximation's tail. A tail has one sign."""

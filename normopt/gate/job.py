@@ -95,6 +95,7 @@ def _noting_sources(entry: Entry, outcome: Outcome) -> Iterator[None]:
         entry.checkpoint,
         entry.inputs,
         entry.calibration,
+        entry.labels,
         place if prefix in ("local-dir", "transformers") and Path(place).is_dir() else None,
     ]
     if sources.parse(entry.model).kind in ("file", "transformers") and Path(entry.model).exists():

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 DTYPES |= {name: name for name in DTYPES.values()}
 PRECISIONS = {"int8": "int8", "bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
-AXES = ("batch", "height", "width")
+AXES = ("batch", "depth", "height", "width")
 LOWEST_OPSET = 17
 MOST_INPUTS = 1000
 PathLike = str | os.PathLike[str]

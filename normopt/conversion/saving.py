@@ -156,6 +156,8 @@ def _export(
         if written.fixed_batch:
             size = subject.axes.sizes["batch"]
             report.notices.append(f"{format.path} takes only a batch of {size}: {written.fixed_batch}.")
+        if written.limits:
+            report.notices.append(f"{format.path} raises unless {'; '.join(written.limits)}.")
     if frozen and exports:
         values = ", ".join(f"{name} = {value}" for name, value in frozen.items())
         report.notices.append(f"The files hold as constants: {values}. To keep one an input, pass it as a tensor.")

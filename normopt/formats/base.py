@@ -1,6 +1,6 @@
 """What a format provides, and what it says of a file that it has written."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from normopt import trees
 from normopt.formats.numbers import Rounded
 from normopt.formats.pixels import Pixels
+from normopt.formats.sizes.expressions import Condition
 from normopt.formats.subject import Runner, Subject
 from normopt.graph.calls import Inputs
 from normopt.verification.compare import Expected
@@ -26,22 +27,30 @@ class Written:
     fixed_batch: str | None = None  # why the batch is fixed, if the model takes others
     pixels: Pixels | None = None  # the preprocessing that it does itself
     bf16_error: float | None = None  # if it multiplies in bfloat16: the original's own error when it does so too
+    open_depth: bool | None = None
+    limits: tuple[str, ...] | None = None  # its checks that refuse sizes which the model may take
 
     @classmethod
-    def along(cls, axes: Collection[str], fixed_batch: str | None = None) -> "Written":
-        sides = [name for name in axes if name != "batch"]
-        return cls("batch" in axes, len(sides) == 2, sides[0] if len(sides) == 1 else None, fixed_batch)
+    def along(
+        cls, axes: Collection[str], fixed_batch: str | None = None, conditions: Iterable[Condition] = ()
+    ) -> "Written":
+        sides = [name for name in axes if name in ("height", "width")]
+        written = cls("batch" in axes, len(sides) == 2, sides[0] if len(sides) == 1 else None, fixed_batch)
+        limits = tuple(condition.text() for condition in conditions if condition.narrows)
+        return replace(written, open_depth="depth" in axes or None, limits=limits or None)
 
     @classmethod
     def from_table(cls, table: dict[str, Any]) -> "Written":
         pixels = table.get("pixels")
         pixels = pixels and Pixels(*(tuple(map(float, pixels[key])) for key in ("mean", "std")))
         error = float(table["bf16_error"]) if "bf16_error" in table else None
-        return cls(table["dynamic_batch"], table["any_resolution"], table.get("open_side"), None, pixels, error)
+        written = cls(table["dynamic_batch"], table["any_resolution"], table.get("open_side"), None, pixels, error)
+        return replace(written, open_depth=table.get("open_depth"))
 
     def to_table(self) -> dict[str, Any]:
         """For the manifest."""
-        return {key: value for key, value in asdict(self).items() if value is not None and key != "fixed_batch"}
+        told = "fixed_batch", "limits"  # in the report
+        return {key: value for key, value in asdict(self).items() if value is not None and key not in told}
 
     def arguments(self, inputs: Inputs) -> tuple[Tensor, ...]:
         """What the file takes for these inputs of the model."""
@@ -55,7 +64,9 @@ class Written:
         return replace(probe, dtype=torch.bfloat16, rounding=rounding, rounded={})
 
     def open_axes(self) -> tuple[str, ...]:
+        sides: tuple[str, ...]
         sides = ("height", "width") if self.any_resolution else (self.open_side,) if self.open_side else ()
+        sides = ("depth", *sides) if self.open_depth else sides
         return ("batch", *sides) if self.dynamic_batch else sides
 
 

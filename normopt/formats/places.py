@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 _MACHINERY = ("torch", "normopt", "onnx", "onnxscript", "onnx_ir", "sympy", "contextlib", "functools")
 
@@ -10,6 +10,11 @@ _MACHINERY = ("torch", "normopt", "onnx", "onnxscript", "onnx_ir", "sympy", "con
 def is_model_code(frame: FrameType) -> bool:
     name = frame.f_globals.get("__name__", "torch")
     return name.partition(".")[0] not in _MACHINERY or name.startswith("normopt.sample_models")
+
+
+def position(frames: Iterable[tuple[FrameType, int]]) -> tuple[CodeType, int] | None:
+    """Like `place`, but to the instruction."""
+    return next(((frame.f_code, frame.f_lasti) for frame, _ in frames if is_model_code(frame)), None)
 
 
 def place(frames: Iterable[tuple[FrameType, int]]) -> str | None:

@@ -1,8 +1,7 @@
 """torch.export's archive. Its programs also feed the ONNX and StableHLO exporters."""
 
+import copy
 import io
-import math
-import operator
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,18 +12,13 @@ from torch.export import ExportedProgram
 from normopt.formats import capturing, devices
 from normopt.formats.base import Format, Port, Signature, Written
 from normopt.formats.screening import screen_pt2
+from normopt.formats.sizes.graphs import add_checks, respell_rounding
 from normopt.formats.subject import Runner, Subject
 from normopt.verification.compare import dtype_name
 
 
 def capture(subject: Subject, dynamic_batch: bool) -> ExportedProgram:
     return capturing.capture(subject, ("batch",) if dynamic_batch else ()).program
-
-
-def most_general(subject: Subject) -> tuple[ExportedProgram, Written]:
-    """With the axes that were asked for open, and the batch too if the model allows it."""
-    captured, written = capturing.most_general(subject, lambda captured: captured.program.module())
-    return captured.program, written
 
 
 def save(program: ExportedProgram, path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -34,33 +28,45 @@ def save(program: ExportedProgram, path: Path, metadata: dict[str, str] | None =
     path.write_bytes(buffer.getbuffer())
 
 
-def _respell_rounding(program: ExportedProgram) -> None:
-    """torch captures `math.ceil(size / stride)`, as in "same" padding, but cannot save it."""
-    graph = program.graph
-    for node in [node for node in graph.nodes if node.target in (math.ceil, math.floor)]:
-        quotient: Any = node.args[0]
-        size, divisor = quotient.args if quotient.target is operator.truediv else (None, None)
-        if isinstance(size, torch.fx.Node) and isinstance(size.meta["val"], torch.SymInt) and type(divisor) is int:
-            extra = divisor - 1 if node.target is math.ceil else 0
-            with graph.inserting_before(node):
-                raised = graph.call_function(operator.add, (size, extra))
-            raised.meta = {**node.meta, "val": size.meta["val"] + extra}
-            node.target, node.args = operator.floordiv, (raised, divisor)
-            if not quotient.users:
-                graph.erase_node(quotient)
-    program.graph_module.recompile()
+def _finished(subject: Subject, captured: capturing.Captured) -> ExportedProgram:
+    """A copy with its checks, which torch can save. The other formats go on from the capture."""
+    program, module = captured.program, copy.deepcopy(captured.program.graph_module)
+    for node, original in zip(module.graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name  # a copy renames `input`
+    _take_any_layout(module, program.graph_signature.user_inputs)
+    add_checks(module, subject.axes.only(captured.sizes), captured.conditions)
+    respell_rounding(module)
+    for part in (part for part in module.modules() if isinstance(part, torch.fx.GraphModule)):
+        for node in part.graph.nodes:
+            node.meta.pop("stack_trace", None)  # it holds paths
+    module.recompile()
+    program = program._update(module, copy.deepcopy(program.graph_signature))
+    if subject.request.any_device:
+        devices.free_program(program)
+    return program
+
+
+def _take_any_layout(module: torch.fx.GraphModule, inputs: Iterable[Any]) -> None:
+    """The graph's views were chosen for the example's strides. An input that the model writes to stays as it is."""
+    body = next(node for node in module.graph.nodes if node.op != "placeholder")
+    for x in (node for node in module.graph.find_nodes(op="placeholder") if node.name in inputs):
+        written = any(getattr(getattr(user.target, "_schema", None), "is_mutable", False) for user in x.users)
+        if x.meta["val"].dim() > 1 and not written and _has_views(module):
+            with module.graph.inserting_before(body):
+                packed = module.graph.call_function(torch.ops.aten.contiguous.default, (x,))
+            packed.meta = {**body.meta, "val": x.meta["val"]}
+            for user in [user for user in x.users if user is not packed and user.op != "output"]:
+                user.replace_input_with(x, packed)
+
+
+def _has_views(module: torch.fx.GraphModule) -> bool:
+    aten = torch.ops.aten
+    return any(node.target in (aten.view.default, aten.view_as.default, aten.as_strided.default) for node in module.graph.nodes)
 
 
 def export(subject: Subject, path: Path) -> Written:
-    program, written = most_general(subject)
-    _respell_rounding(program)
-    if subject.request.any_device and devices.free_program(program):
-        subject.captures.clear()  # the other formats have no use for that
-    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
-    traces = {node: node.meta.pop("stack_trace", None) for graph in graphs for node in graph.nodes}  # they hold paths
-    save(program, path, subject.request.metadata)
-    for node, trace in traces.items():  # the next format names lines by them
-        node.meta["stack_trace"] = trace
+    captured, written = capturing.most_general(subject, lambda captured: captured.program.module())
+    save(_finished(subject, captured), path, subject.request.metadata)
     return written
 
 

@@ -6,6 +6,7 @@ The steps are read off torch's own operator, by resizing an identity matrix, so 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,13 @@ _NAMES = (
     "upsample_trilinear3d", "upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa",
 )  # fmt: skip
 RESIZERS = {getattr(torch.ops.aten, name).vec for name in _NAMES}
+
+
+def nearest_agrees(old: int, new: int) -> bool:
+    """Whether torch, which multiplies by old / new, takes the pixels of a runtime that divides by new / old."""
+    places, a, b = np.arange(new, dtype=np.float32), np.float32(old), np.float32(new)
+    own = np.floor(places * (a / b))
+    return np.array_equal(own, np.floor(places / (b / a))) and np.array_equal(own, np.arange(new) * old // new)
 
 
 def steps(operator: Any, shape: Sequence[int], size: Any, *options: Any) -> Iterator[tuple[int, Tensor]]:

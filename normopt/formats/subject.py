@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.errors import ExportError, summary
-from normopt.formats.axes import Axes, Sizes
+from normopt.formats.axes import Axes, Sizes, free_batches
 from normopt.formats.pixels import OnPixels, Pixels
 from normopt.formats.places import is_model_code, place
 from normopt.graph.calls import Inputs, invoke, split
@@ -107,7 +107,8 @@ class Subject:
         self._arguments = model, example, self.output_names
         self._original = _adapted(original, example, self.output_names, flat=True)
         self.module = model if plain else _adapted(*self._arguments)
-        self.axes = Axes(example)
+        self.axes = Axes(example, free_batches(example, lambda x: self.answer(tuple(trees.tensors(x))) is not None))
+        self.arguments = example
         self.example = tuple(trees.tensors(example))
         self.other_batch = other_batch and tuple(trees.tensors(other_batch))
         self.other_resolution = other_resolution and tuple(trees.tensors(other_resolution))

@@ -1,9 +1,12 @@
 """TorchScript: traced, or compiled from source where the model branches on tensor values."""
 
+import contextlib
+import dataclasses
 import io
+import itertools
 import warnings
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,15 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.formats import capturing, devices
+from normopt.formats.axes import Sizes, describe
 from normopt.formats.base import Format, Written
-from normopt.formats.decisions import Decisions, survey
+from normopt.formats.decisions import Decisions, survey, traceable
 from normopt.formats.screening import screen_torchscript
+from normopt.formats.sizes.conversions import Scope, open_conversions
+from normopt.formats.sizes.expressions import INFIX, Condition, evaluator, interpreter
 from normopt.formats.subject import Runner, Subject
-from normopt.graph.modules import duplicate
 from normopt.graph.state import unchanged
+from normopt.host.progress import log
 
 
 def _require_shape(x: Tensor, shape: list[int]) -> Tensor:
@@ -35,20 +41,56 @@ def _require_same(found: Tensor, frozen: list[float], where: str) -> Tensor:
     return found
 
 
+_SPELLINGS = {
+    **{name: f"{{}} {sign} {{}}" for name, sign in INFIX.items()},
+    **{name: f"torch.{name}(float({{}}))" for name in ("floor", "ceil")},
+    "where": "{1} if {0} else {2}", "not": "not {}", "trunc": "int({})", "sqrt": "torch.sqrt({})",
+    "round": "int(round(float({})))", "min": "min({}, {})", "max": "max({}, {})", "abs": "abs({})", "float": "float({})",
+}  # fmt: skip
+_CHECKERS = itertools.count()  # TorchScript keeps one definition for each name of a class
+
+
+def _checker(axes: list[dict[int, str]], conditions: Sequence[Condition]) -> Any:
+    """A scripted module of the inputs that raises unless the conditions hold, and returns the first."""
+    lines, sizes = [], dict[str, str]()
+
+    def require(test: str, message: str) -> None:
+        lines.extend([f"if not ({test}):", f"    raise ValueError({message!r})"])
+
+    def step(name: str, *parts: str) -> str:
+        lines.append(f"v{len(lines)} = {_SPELLINGS[name].format(*parts)}")
+        return f"v{len(lines) - 1}"
+
+    for n, own in enumerate(axes):
+        for axis, name in own.items():
+            if sizes.setdefault(name, size := f"x{n}.size({axis})") != size:
+                require(f"{size} == {sizes[name]}", f"This file takes one {name} for all its inputs")
+    lower = interpreter(lambda x: sizes[x] if isinstance(x, str) else f"({x!r})", step)
+    for condition in conditions:
+        require(lower(condition.test), condition.message())
+    heading = f"def forward(self, {', '.join(f'x{n}' for n in range(len(axes)))}):"
+    checker = type(f"Sizes{next(_CHECKERS)}", (torch.jit.ScriptModule,), {"__module__": __name__})()
+    checker.define("\n    ".join([heading, *lines, "return x0\n"]))
+    return checker
+
+
 class _Guarded(nn.Module):
     """A trace runs on any shape, even where it has frozen a size. This refuses the inputs that it would get wrong."""
 
-    def __init__(self, model: nn.Module, shapes: list[list[int]], harmless: Collection[str | None]) -> None:
+    def __init__(
+        self, model: nn.Module, shapes: list[list[int]], scopes: Collection[Scope], check: Any, settled: Collection[Any]
+    ) -> None:
         super().__init__()
-        self.model = model
-        self.shapes = shapes
-        self.harmless = harmless
+        self.model = traceable(model)
+        self.shapes, self.check = shapes, check
         self.require = torch.jit.script(_require_shape)
-        self.require_same = torch.jit.script(_require_same)
+        self.watching = lambda: Decisions(torch.jit.script(_require_same), settled)
+        self.converting = lambda decisions: open_conversions(scopes, decisions.is_size)
 
     def forward(self, *inputs: Tensor) -> Any:
         inputs = tuple(self.require(x, shape) for x, shape in zip(inputs, self.shapes, strict=True))
-        with Decisions(lambda x, outcome, where: where in self.harmless or self.require_same(x, outcome, where)):
+        inputs = (self.check(*inputs), *inputs[1:]) if self.check is not None else inputs
+        with self.watching() as decisions, self.converting(decisions):
             return self.model(*inputs)
 
 
@@ -72,15 +114,15 @@ def export(subject: Subject, path: Path) -> Written:
             program = compile_source(subject)
         except Exception as error:
             raise decisions.unexportable(error) from error
-        written = Written(subject.other_batch is not None, subject.other_resolution is not None)
+        written = _everywhere(subject, subject.other_batch is not None, subject.other_resolution is not None)
     else:
         try:
-            program, warned = _trace(duplicate(module, share_tensors=True), subject.example)
+            program, warned = _trace(traceable(module), subject.example)
         except RuntimeError:  # a TorchScript dict or list holds one type only
             module = subject.flattened()
-            program, warned = _trace(duplicate(module, share_tensors=True), subject.example)
-        written = Written(True, True)
-        general = not (warned or decisions.places)
+            program, warned = _trace(traceable(module), subject.example)
+        written = _everywhere(subject, True, True)
+        general = not (warned or decisions.places or decisions.has_fractions)
         if not (general and all(subject.agrees(program, x) for x in (subject.other_batch, subject.other_resolution))):
             program, written = _guarded(subject, module, decisions)
         if subject.request.any_device:
@@ -89,35 +131,55 @@ def export(subject: Subject, path: Path) -> Written:
     return written
 
 
+def _everywhere(subject: Subject, batch: bool, resolution: bool) -> Written:
+    return Written(batch, resolution, open_depth=(resolution and "depth" in subject.axes.sizes) or None)
+
+
 def _guarded(subject: Subject, module: nn.Module, decisions: Decisions) -> tuple[Any, Written]:
-    """For the example's resolution, and any batch if that is right."""
-
-    def trace(sizes: dict[str, int], harmless: Collection[str | None] = ()) -> Any:
-        shapes = subject.axes.shapes(subject.example, sizes)
-        return _trace(_Guarded(duplicate(module, share_tensors=True), shapes, harmless), subject.example)[0]
-
-    if not subject.other_batch:
-        return trace({}), Written()
-    cause = "the trace holds the path for one batch size"
-    try:
-        program = trace({"batch": -1}, _harmless_places(subject) if decisions.places else ())
-        larger = subject.axes.resized(subject.example, {"batch": 2 * subject.axes.sizes["batch"] + 1})
-        if subject.agrees(program, subject.other_batch) and subject.agrees(program, larger):
-            return program, Written(dynamic_batch=True)
-    except capturing.NotOpen as error:
-        cause = str(error)
-    return trace({}), Written(fixed_batch=cause)
+    """Open along the axes that were asked for, and the batch if that is right."""
+    wanted, cause = subject.request.dynamic, None
+    if decisions.has_fractions and not decisions.places and subject.other_resolution:
+        with contextlib.suppress(capturing.NotOpen):
+            return _open_trace(subject, module, decisions, tuple(a for a in subject.axes.sizes if "_" not in a))
+    if subject.other_batch and "batch" not in wanted:
+        try:
+            return _open_trace(subject, module, decisions, ("batch", *wanted))
+        except capturing.NotOpen as error:
+            cause = error.cause
+    program, written = _open_trace(subject, module, decisions, wanted)
+    return program, dataclasses.replace(written, fixed_batch=cause)
 
 
-def _harmless_places(subject: Subject) -> set[str | None]:
-    """Where the model tests its batch to no effect. Raises NotOpen if another test has one."""
-    try:
-        captured, _ = capturing.opened(subject, ("batch",), lambda captured: captured.program.module())
-    except capturing.NotOpen:
-        raise
-    except Exception:
-        return set()  # torch.export cannot tell, so every check stays in the trace
-    return {condition.place for condition in captured.conditions.found if condition.decided}
+def _open_trace(
+    subject: Subject, module: nn.Module, decisions: Decisions, axes: tuple[str, ...]
+) -> tuple[Any, Written]:
+    """The model's tests on sizes are checked as in the other formats. Any other read must give what it gave here."""
+    captured = None
+    if axes and decisions.places:
+        try:
+            captured = capturing.capture(subject, axes)
+        except capturing.NotOpen:
+            raise
+        except Exception:
+            log.debug("torch.export cannot tell, so every read is checked", exc_info=True)
+    names, inputs = subject.axes.with_batches(axes), subject.example
+    shapes = subject.axes.shapes(inputs, dict.fromkeys(names, -1))
+    check, settled, conditions = None, set(), captured.conditions if captured else ()
+    if captured:
+        check = _checker(subject.axes.only(names), conditions)
+        settled = {decision.position for decision in captured.recorder.decisions}
+        inputs = subject.axes.resized(inputs, captured.sizes) if settled else inputs  # on the most general path
+    program = _trace(_Guarded(module, shapes, decisions.scopes.values() if axes else (), check, settled), inputs)[0]
+    points: list[Sizes] = [{name: subject.axes.sizes[name] for name in names}]
+    points += [{"batch": size} for size in (1, 2 * subject.axes.sizes["batch"] + 1)] if "batch" in axes else []
+    points += subject.axes.other_sizes(axes, subject.accepts) if set(axes) - {"batch"} else []
+    for point in points if axes else ():
+        at = evaluator({**subject.axes.sizes, **point})
+        taken = all(at(condition.test) for condition in conditions) and subject.accepts(point)
+        if taken and not subject.agrees(program, subject.axes.resized(subject.example, point)):
+            where = decisions.places[0] if decisions.places else "the model"
+            raise capturing.NotOpen(point, f"a trace freezes a size that {where} reads, and fails at {describe(point)}")
+    return program, Written.along(axes, conditions=conditions)
 
 
 def _save(program: Any, path: Path, metadata: dict[str, str]) -> None:

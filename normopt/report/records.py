@@ -64,8 +64,9 @@ class FileReport:
     precision: str | None = None  # of its products, if that is not its dtype
 
     def accepts(self) -> str:
-        sides = [axis for axis in self.open_axes if axis != "batch"]
+        sides = [axis for axis in self.open_axes if axis in ("height", "width")]
         resolution = "any resolution" if self.any_resolution else f"any {sides[0]}" if sides else "fixed resolution"
+        resolution += ", any depth" * ("depth" in self.open_axes)
         return f"{'any' if self.dynamic_batch else 'fixed'} batch, {resolution}" + (
             f"; {self.precision} products" if self.precision else ""
         )

@@ -15,8 +15,10 @@ from torch import Tensor
 
 from normopt.errors import ExportError
 from normopt.formats import capturing, pt2
+from normopt.formats.axes import SIDES
 from normopt.formats.base import Format, Written
 from normopt.formats.jax.capturing import describe, lacking
+from normopt.formats.jax.constraints import constraint
 from normopt.formats.jax.emulation import bfloat16_products
 from normopt.formats.jax.graph import Kind, Node, Program
 from normopt.formats.screening import refuse
@@ -72,20 +74,18 @@ def lower(subject: Subject, captured: capturing.Captured, path: Path, weights: b
     program, tensors = describe(captured.program, known(), subject.request.precision)
     shapes = subject.axes.shapes(subject.example, {axis: axis for axis in captured.sizes})
     inputs = [Kind(kind.dtype, tuple(shape)) for kind, shape in zip(program.inputs, shapes, strict=True)]
-    least = {axis: min(subject.axes.sizes[axis] // 2, _LEAST_SIDE) for axis in captured.sizes if axis != "batch"}
-    write(dataclasses.replace(program, inputs=inputs, least=least), tensors if weights else None, path)
+    checks = tuple(map(constraint, captured.conditions))
+    write(dataclasses.replace(program, inputs=inputs, constraints=checks), tensors if weights else None, path)
 
 
 def export(subject: Subject, path: Path) -> Written:
     def build(captured: capturing.Captured) -> Runner:
-        try:
-            lower(subject, captured, path)
-        except ExportError as error:  # with fewer open axes, it may yet be lowered
-            raise capturing.NotOpen(str(error)) from None
+        lower(subject, captured, path)
         return JAX.load(path)
 
     worker.start()
-    _, written = capturing.most_general(subject, build)
+    least = {axis: max(min(subject.axes.sizes.get(axis, 0) // 2, _LEAST_SIDE), 1) for axis in SIDES}
+    _, written = capturing.most_general(subject, build, least)
     return dataclasses.replace(written, bf16_error=_own_error(subject)) if subject.request.precision else written
 
 

@@ -1,6 +1,6 @@
 """A captured model as plain data, which passes from the process that has torch to the one that has jax."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -49,4 +49,4 @@ class Program:
     inputs: list[Kind]
     outputs: Any  # the model's containers, around positions in the graph's outputs
     precision: str | None = None  # of the products' operands; None for their own
-    least: dict[str, int] = field(default_factory=dict)  # of the open sizes that cannot be as small as 1
+    constraints: tuple[str, ...] = ()  # on the open sizes, which jax checks on each call

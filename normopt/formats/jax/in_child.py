@@ -39,7 +39,7 @@ def write(program: Program, folder: str) -> list[int] | str:
         outputs = evaluate(program.graph, program.precision, *map(weights.get, program.weights), *inputs)
         return jax.tree.map(outputs.__getitem__, program.outputs)
 
-    scope = jax.export.SymbolicScope([f"{axis} >= {size}" for axis, size in program.least.items()])
+    scope = jax.export.SymbolicScope(program.constraints)
 
     def specify(kind: Kind) -> Any:
         shape = jax.export.symbolic_shape(", ".join(map(str, kind.shape)), scope=scope)

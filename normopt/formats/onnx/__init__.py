@@ -15,6 +15,7 @@ from normopt.formats.onnx.interface import chosen_names, name_axes, name_ports, 
 from normopt.formats.onnx.opsets import DEFAULT_OPSET, LOWEST_EXPORTED, require_known, set_opset
 from normopt.formats.onnx.runtimes import OPENVINO, inner_tensors, load
 from normopt.formats.onnx.stand_ins import stand_ins
+from normopt.formats.sizes.formulas import whole_recurrences
 from normopt.formats.subject import Runner, Subject
 from normopt.host.progress import log
 
@@ -23,6 +24,7 @@ LARGEST_SINGLE_FILE = 2**31 - 2**26
 
 
 def export(subject: Subject, path: Path) -> Written:
+    from normopt.formats.onnx.arithmetic import add_checks, translations
     from normopt.formats.onnx.cleanup import clean_up
 
     if any(x.dtype == torch.bfloat16 for x in subject.example):
@@ -32,12 +34,14 @@ def export(subject: Subject, path: Path) -> Written:
     chosen_names(subject)
 
     def translate(captured: capturing.Captured) -> Runner:
-        with stand_ins(captured.program.graph_module):
+        with stand_ins(captured.program.graph_module), whole_recurrences():
             exported = torch.onnx.export(
-                captured.program, opset_version=max(opset, LOWEST_EXPORTED), dynamo=True, optimize=False, verbose=False
-            )
+                captured.program, opset_version=max(opset, LOWEST_EXPORTED), dynamo=True, optimize=False, verbose=False,
+                custom_translation_table=translations(),
+            )  # fmt: skip
         assert exported is not None
         clean_up(exported.model)
+        add_checks(exported.model, subject.axes.only(captured.sizes), captured.conditions)
         _finish(exported.model, subject, tuple(captured.sizes), opset, path)
         return load(path)
 
@@ -63,7 +67,7 @@ def _finish(model: Any, subject: Subject, axes: tuple[str, ...], opset: int, pat
     ir.passes.common.ClearMetadataAndDocStringPass()(model)  # it holds this machine's paths
     set_opset(model, opset)
     name_ports(model, *chosen_names(subject))
-    name_axes(model, [{n: name for n, name in names.items() if name in axes} for names in subject.axes.names])
+    name_axes(model, subject.axes.only(axes))
     model.metadata_props.update(subject.request.metadata)
     _save(model, path)
 

@@ -13,9 +13,8 @@ from normopt import trees
 from normopt.errors import ExportError
 from normopt.formats import torchscript
 from normopt.formats.base import Written
-from normopt.formats.decisions import survey
+from normopt.formats.decisions import survey, traceable
 from normopt.formats.subject import Runner, Subject
-from normopt.graph.modules import duplicate
 from normopt.graph.state import unchanged
 from normopt.host.progress import log
 
@@ -29,7 +28,7 @@ def export(subject: Subject, opset: int, write: Callable[[Any, tuple[str, ...]],
         if decisions.on_values:
             module = torchscript.compile_source(subject)
         else:
-            module = duplicate(subject.flattened(), share_tensors=True)
+            module = traceable(subject.flattened())
         wanted, cause = subject.request.dynamic, None
         frozen = not decisions.on_values and decisions.places  # a trace keeps the outcome of each test on a size
         if frozen and wanted:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normopt.formats.onnx import resizing
 from normopt.ops.activations import ACTIVATIONS
 
 _aten = torch.ops.aten
@@ -48,6 +49,8 @@ def _stand_in(node: Any) -> Callable[..., Any] | None:
         return _attention_in_4d
     if node.target in _POOLS and _is_beyond_the_exporter(node):
         return _POOLS[node.target]
+    if resize := resizing.stand_in(node):
+        return lambda *args: resize(*args)  # a graph's code calls its targets by their names
     return None
 
 

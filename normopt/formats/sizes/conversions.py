@@ -1,0 +1,59 @@
+"""`len(x)`, `int(size)` and `float(size)` that leave a size open.
+
+Python insists that these return plain numbers, so a tracer can only freeze them. While a model is captured, the
+modules whose code was seen to call them get versions of their own, as torch.fx does for `len`.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normopt.formats.sizes.symbols import SYMBOLIC
+
+Scope = dict[str, Any]  # a module's globals
+
+
+def _len(x: Any) -> Any:
+    return x.shape[0] if isinstance(x, Tensor) and x.dim() else len(x)
+
+
+def _type_like(kind: type, convert: Callable[[Any], Any], is_open: Callable[[Any], bool]) -> type:
+    class Like(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return convert(args[0]) if len(args) == 1 and is_open(args[0]) else kind(*args, **kwargs)
+
+        def __instancecheck__(cls, x: Any) -> bool:
+            return isinstance(x, kind)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is kind or other is cls
+
+        def __hash__(cls) -> int:
+            return hash(kind)
+
+    return Like(kind.__name__, (kind,), {})
+
+
+def _int(x: Any) -> Any:
+    return x.long() if isinstance(x, Tensor) else x if isinstance(x, torch.SymInt) else math.trunc(torch.sym_float(x))
+
+
+def _float(x: Any) -> Any:
+    return x.double() if isinstance(x, Tensor) else torch.sym_float(x)
+
+
+@contextlib.contextmanager
+def open_conversions(
+    scopes: Iterable[Scope], is_open: Callable[[Any], bool] = lambda x: isinstance(x, SYMBOLIC)
+) -> Iterator[None]:
+    own = {"len": _len, "int": _type_like(int, _int, is_open), "float": _type_like(float, _float, is_open)}
+    with contextlib.ExitStack() as stack:
+        for scope in scopes:
+            for name in own.keys() - scope.keys():
+                scope[name] = own[name]
+                stack.callback(scope.pop, name, None)
+        yield

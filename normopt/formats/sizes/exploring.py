@@ -1,0 +1,223 @@
+"""Follow a model down the other side of each test on a size, to learn where one program can stand for it.
+
+A size is let through only on a path that was captured and found to compute the same. So the search decides how many
+sizes a file takes, but never whether it is right at them.
+"""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from torch.export import ExportedProgram
+
+from normopt.errors import ExportError
+from normopt.formats.axes import Sizes, describe, is_batch
+from normopt.formats.sizes.expressions import Condition, Expression, axes_of, leaves, negation
+from normopt.formats.sizes.grid import Grid, Mask
+from normopt.formats.sizes.operators import operator_conditions
+from normopt.formats.sizes.paths import Paths
+from normopt.formats.sizes.programs import Steps
+from normopt.formats.sizes.recorder import Decision, Recorder
+from normopt.formats.subject import Subject
+from normopt.host.progress import log
+
+_MOST_CAPTURES = 40
+_MOST_SMALL_CAPTURES = 4
+_CHEAP_ELEMENTS = 2**18  # inputs this small are run even where the example is much smaller
+
+
+class NotOpen(ExportError):
+    """An axis cannot stay open."""
+
+    def __init__(self, axes: Iterable[str], why: str) -> None:
+        names = " and ".join(dict.fromkeys("batch" if is_batch(axis) else axis for axis in axes))
+        self.cause = f"the {names} cannot stay open: {why}"
+        super().__init__(f"{self.cause}; change that code, or leave the axis out of --dynamic and convert for each size")
+
+
+class Refused(Exception):
+    """The model, or its capture, raised after these decisions."""
+
+    def __init__(self, decisions: list[Decision]) -> None:
+        self.decisions = decisions
+
+
+@dataclass(frozen=True)
+class Captured:
+    program: ExportedProgram
+    sizes: Sizes  # of the open axes, as they were during the capture
+    recorder: Recorder
+    conditions: tuple[Condition, ...] = ()  # under which the program is the model
+
+
+def affordable(subject: Subject, grid: Grid, sizes: Sizes) -> Mask:
+    """The points that are small enough to run."""
+
+    def elements(point: Sizes | dict[str, np.ndarray]) -> np.ndarray:
+        return sum(map(math.prod, subject.axes.shapes(subject.example, point)))
+
+    return elements(grid.sizes) <= max(4 * elements({}), 2 * elements(sizes), _CHEAP_ELEMENTS)
+
+
+def explore(subject: Subject, first: Captured, export: Callable[[Sizes], Captured]) -> Captured:
+    """Raises NotOpen if the model computes something else at ordinary sizes."""
+    search = _Search(subject, first, export)
+    search.run()
+    return dataclasses.replace(search.base, conditions=tuple(search.conditions()))
+
+
+class _Search:
+    def __init__(self, subject: Subject, first: Captured, export: Callable[[Sizes], Captured]) -> None:
+        self.subject, self.export, self.base = subject, export, first
+        self.example = {axis: subject.axes.sizes[axis] for axis in first.sizes}
+        self.same = [first]
+        self.refused: list[list[Expression]] = []  # tests that together make the model raise
+        self.other: list[list[Expression]] = []  # or take a path that the file will refuse
+        self.seen = [first.sizes, self.example]
+        self.hints: set[int] = set()
+        self.widen(first.recorder.decisions)
+        self.operators = self.operator_conditions()
+
+    def widen(self, decisions: list[Decision]) -> None:
+        self.hints |= {leaf for decision in decisions for leaf in leaves(decision.question) if type(leaf) is int}
+        self.grid = Grid(self.seen[:2] + self.seen[2:][-2:], self.hints)
+
+    def paths(self) -> Paths:
+        return Paths([captured.recorder.decisions for captured in self.same])
+
+    def region(self, captured: Captured) -> Mask:
+        return self.grid.holds(decision.test for decision in captured.recorder.decisions)
+
+    def excluded(self, groups: list[list[Expression]]) -> Mask:
+        return np.any([~self.grid.everywhere, *map(self.grid.holds, groups)], axis=0)
+
+    def operator_conditions(self) -> list[Condition]:
+        return list(operator_conditions(self.base.recorder, self.grid, self.grid.everywhere))
+
+    def runs(self) -> Mask:
+        """Where the program's operators do what the capture assumed."""
+        return self.grid.holds(condition.test for condition in self.operators)
+
+    def unknown(self) -> Mask:
+        taken = self.grid.holds(condition.test for condition in self.paths().conditions())
+        return ~taken & ~self.excluded(self.refused + self.other)
+
+    def run(self) -> None:
+        small = 0
+        for _ in range(_MOST_CAPTURES):
+            if where := self.base.recorder.unreadable:
+                raise NotOpen(self.example, f"{where} decides by a function of the size that a file cannot check")
+            unknown = self.unknown()
+            if not (unknown & self.grid.ordinary).any():
+                unknown, small = unknown & self.runs(), small + 1
+            if not unknown.any() or small > _MOST_SMALL_CAPTURES:
+                return
+            # Where the program's operators raise, the model is likely to, which would show nothing of the path.
+            self.visit(self.witness(unknown & self.runs() if (unknown & self.runs()).any() else unknown))
+        if (unknown := self.unknown() & self.grid.ordinary).any():
+            broken = next(c for c in self.paths().conditions() if not self.grid(c.test)[unknown].all())
+            raise NotOpen(sorted(axes_of(broken.test)), f"{broken.place or 'the model'} has too many paths to follow")
+
+    def witness(self, unknown: Mask) -> Sizes:
+        """The nearest size that changes the fewest of the program's own decisions."""
+        unknown = unknown & self.grid.ordinary if (unknown & self.grid.ordinary).any() else unknown
+        tests = {decision.test for decision in self.base.recorder.decisions}
+        changes = np.sum([~self.grid.holds([test]) for test in tests], axis=0)
+        return self.grid.nearest(unknown & (changes == changes[unknown].min()))
+
+    def visit(self, point: Sizes) -> None:
+        paths, start = self.paths(), time.perf_counter()
+        self.seen.append(point)
+        try:
+            captured = self.export(point)
+        except Refused as refusal:
+            log.debug("No capture at %s", describe(point), exc_info=True)
+            captured, decisions = None, refusal.decisions
+        else:
+            decisions = captured.recorder.decisions
+        self.widen(decisions)
+        new = [decision for decision in decisions if not paths.has(decision)] or decisions
+        log.debug("%s, for %s: %.1f s", describe(point), new[0].place, time.perf_counter() - start)
+        tests = [decision.test for decision in new]
+        if captured is None and not self.model_runs(point):
+            self.refused.append(tests)
+        elif captured and not captured.recorder.unreadable and self.stands_for(self.base, captured):
+            self.same.append(captured)
+        elif captured and self.is_ordinary(point) and all(self.stands_for(captured, known) for known in self.same):
+            self.base = captured  # it also pads, say, and by nothing where the others do not
+            self.same.append(captured)
+            self.operators = self.operator_conditions()
+        elif self.is_ordinary(point) and not self.is_exception(point, tests):
+            culprit = next((d for d in new if self.base.recorder.decisions and d.place), new[0])
+            axes = [axis for axis in point if any(axis in axes_of(test) for test in tests)]
+            changed = [axis for axis in axes if point[axis] != self.base.sizes[axis]] or axes
+            sizes = describe({axis: point[axis] for axis in axes})
+            raise NotOpen(changed, f"{culprit.place or 'the model'} takes another path at {sizes}")
+        else:
+            self.other.append(tests)
+
+    def at(self, point: Sizes) -> Mask:
+        return np.all([self.grid.sizes[axis] == size for axis, size in point.items()], axis=0)
+
+    def is_ordinary(self, point: Sizes) -> bool:
+        return bool((self.at(point) & self.grid.ordinary).any()) or point == self.example
+
+    def is_exception(self, point: Sizes, tests: list[Expression]) -> bool:
+        """Whether the path is for one size alone, which is neither the example's nor a single image."""
+        region = self.grid.holds(tests)
+        lone = [axis for axis, sizes in self.grid.sizes.items() if (sizes[region] == point[axis]).all()]
+        return any(point[axis] not in (1, self.example[axis], self.example[axis] + 1) for axis in lone)
+
+    def model_runs(self, point: Sizes) -> bool:
+        """False too where it is too large to try."""
+        cheap = (self.at(point) & affordable(self.subject, self.grid, self.base.sizes)).any()
+        return bool(cheap) and self.subject.accepts(point)
+
+    def stands_for(self, general: Captured, special: Captured) -> bool:
+        """Whether `general` computes what `special` does, on the path of `special`."""
+        region = self.region(special) & (self.runs() | self.at(special.sizes))
+        if not region.any():
+            return False
+        if self.steps_match(general, special, Steps(self.grid, region)):
+            return True
+        # A table that is kept for one size, and computed for the others: a cache of anchors, or position embeddings.
+        cheap = affordable(self.subject, self.grid, self.base.sizes)
+        if not (region & cheap).any() or not self.steps_match(general, special, Steps(self.grid, region, tables=False)):
+            return False
+        if not all(len(np.unique(sizes[region])) < sizes.max() ** 0.5 for sizes in self.pinned(special)):
+            return False
+        runner, ends = general.program.module(), np.flatnonzero(region & cheap)[[0, -1]]
+        inputs = (self.subject.axes.resized(self.subject.example, self.grid.point(n)) for n in set(ends))
+        return all(self.subject.agrees(runner, x) for x in inputs)
+
+    def pinned(self, special: Captured) -> list[np.ndarray]:
+        """The sizes of the axes on which this path differs from the program's."""
+        known = {decision.test for decision in self.base.recorder.decisions}
+        tests = {decision.test for decision in special.recorder.decisions}
+        return [self.grid.sizes[axis] for axis in set().union(*map(axes_of, tests - known or tests))]
+
+    @staticmethod
+    def steps_match(a: Captured, b: Captured, steps: Steps) -> bool:
+        return steps.of(a.program, a.recorder.symbols) == steps.of(b.program, b.recorder.symbols)
+
+    def conditions(self) -> Iterable[Condition]:
+        grid, taken = self.grid, self.grid.everywhere
+        model_may_run = ~self.excluded(self.refused) & grid.holds(c.test for c in self.operators if not c.narrows)
+        found = []
+        for condition in dict.fromkeys([*self.paths().conditions(), *self.operators]):
+            broken = ~grid.holds([condition.test])
+            if condition.narrows and (lost := broken & taken & model_may_run & grid.ordinary).any():
+                point = grid.nearest(lost)
+                if not self.is_exception(point, [negation(condition.test)]) and self.model_runs(point):
+                    axes = sorted(axes_of(condition.test))
+                    sizes = describe({axis: point[axis] for axis in axes})
+                    raise NotOpen(axes, f"{condition.place or 'the model'} gives another shape at {sizes}")
+            found.append(dataclasses.replace(condition, narrows=bool((broken & taken & model_may_run).any())))
+            taken = taken & ~broken
+            for axis, sizes_taken in grid.sizes.items():
+                if axis in axes_of(condition.test) and len(np.unique(sizes_taken[taken])) <= 1:
+                    raise NotOpen([axis], f"{condition.place or 'the model'} makes it a constant")
+        return {condition.test: condition for condition in found}.values()

@@ -11,7 +11,7 @@ from normopt.conversion.options import Options
 from normopt.conversion.requests import GIVEN, SIZED
 from normopt.errors import BackendMissing, CheckFailed, ExportError, InputError, is_out_of_memory, summary
 from normopt.formats import FORMATS
-from normopt.formats.axes import Axes
+from normopt.formats.axes import Axes, describe
 from normopt.formats.base import Format, Port, Runtime, Signature, Written
 from normopt.formats.subject import Runner, input_names
 from normopt.graph.shapes import batch_size
@@ -157,7 +157,14 @@ def size_of(folder: Path, format: Format) -> int:
 def _judged(
     runner: Callable[..., Any], probes: list[Expected], tolerance: Tolerance, allowed: Mapping[str, float] | None
 ) -> Verdict:
-    return Verdict.of(differences(runner, probes, tolerance)) if allowed is None else drift(runner, probes, allowed)
+    if allowed is not None:
+        return drift(runner, probes, allowed)
+    verdict = Verdict.of(differences(runner, probes, tolerance))
+    if not verdict and Verdict.of(differences(runner, probes[:1], tolerance)):  # it depends on the size
+        for probe in probes[1:]:
+            if not (there := Verdict.of(differences(runner, [probe], tolerance))):
+                return dataclasses.replace(verdict, reason=f"at {describe(Axes(probe.inputs).sizes)}, {there.reason}")
+    return verdict
 
 
 def described(file: FileReport, signature: Signature) -> FileReport:

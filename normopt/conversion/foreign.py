@@ -15,13 +15,19 @@ from normopt import trees
 from normopt.conversion.exports import described, on_second_runtime, user_inputs
 from normopt.conversion.options import Options, PathLike
 from normopt.conversion.pipeline import load_named
-from normopt.errors import InputError
+from normopt.errors import InputError, summary
 from normopt.formats.axes import Axes, Sizes, describe
+from normopt.formats.capturing import one_path
 from normopt.formats.foreign import SUFFIXES, ForeignFile
+from normopt.formats.sizes.exploring import elements
+from normopt.formats.sizes.expressions import leaves
+from normopt.formats.sizes.grid import Grid
+from normopt.formats.sizes.suspects import suspects
+from normopt.formats.subject import Subject
 from normopt.graph.calls import Inputs
 from normopt.graph.modules import cast, duplicate, float_dtype
 from normopt.graph.shapes import accepts, batch_size
-from normopt.host.progress import log, step
+from normopt.host.progress import log, quiet, step
 from normopt.report.records import FileReport, Report
 from normopt.verification import judge
 from normopt.verification.compare import Expected, Tolerance, dtype_name
@@ -30,6 +36,14 @@ from normopt.verification.parting import parting_module
 from normopt.verification.probes import make_probe
 from normopt.verification.reference import Reference
 from normopt.verification.verdict import Verdict
+
+_MOST_SIZES = 48
+_MOST_KEPT = 6  # of the probes, for the second runtime
+_MOST_ELEMENTS = 2**23  # of the inputs at a suspect size: two frames of 720p fit
+
+
+def _listed(points: list[Sizes]) -> str:
+    return "; ".join(map(describe, points))
 
 
 def is_export(path: Path) -> bool:
@@ -112,21 +126,28 @@ class _Check:
         notices, probes, right = list(verdict.notices), [self.reference.expect(self.inputs)], set[str]()
         with contextlib.suppress(InputError):
             probes.insert(0, make_probe(self.reference, self.inputs, 0))
-        for sizes, probe in self.other_sizes() if verdict else ():
+        tried, refused, suspect = [], [], None
+        for sizes, module, probe in self.other_sizes(notices) if verdict else ():
             other = Verdict.of(judge.differences(self.function, [probe], tolerance))
             if other:
-                probes.append(probe)
+                probes += [probe] * (len(probes) < _MOST_KEPT)
+                tried.append(sizes)
                 right |= sizes.keys()
             elif not accepts(self.function, probe.inputs):
-                if file.signature:
-                    notices.append(f"{file.path.name} refuses {describe(sizes)}, which the model takes.")
+                refused.append(sizes)
             elif file.signature is None:  # it makes no promise about other sizes
                 notices.append(f"{file.path.name} accepts {describe(sizes)}, and is wrong there: {other.reason}.")
             else:
-                verdict, probes = dataclasses.replace(other, reason=f"at {describe(sizes)}, {other.reason}"), [probe]
+                # The file is right at the example's size, so no tolerance is to blame.
+                verdict = dataclasses.replace(other, reason=f"at {describe(sizes)}, {other.reason}", passing_rtol=None)
+                probes, suspect = [probe], module
                 break
+        if refused and file.signature:
+            notices.append(f"{file.path.name} refuses {_listed(refused)}, which the model takes.")
+        if tried and verdict:
+            notices.append(f"{file.path.name} was also tried, and is right, at {_listed(tried)}.")
         if locate and not verdict:
-            verdict = dataclasses.replace(verdict, culprit=self.culprit(probes))
+            verdict = dataclasses.replace(verdict, culprit=suspect or self.culprit(probes))
         report = FileReport(
             file.name, file.path.name, file.format.runtime, file.path.stat().st_size, "batch" in right,
             right >= {"height", "width"}, verdict, open_axes=sorted(right),
@@ -138,8 +159,8 @@ class _Check:
             )
         return dataclasses.replace(report, notices=notices + report.notices)
 
-    def other_sizes(self) -> Iterator[tuple[Sizes, Expected]]:
-        """Along each axis that the file does not fix."""
+    def other_sizes(self, notices: list[str]) -> Iterator[tuple[Sizes, str | None, Expected]]:
+        """Along each axis that the file does not fix: a few plain sizes, and the suspect ones with their modules."""
         axes = Axes(self.inputs)
         free = axes.sizes.keys() - (self.fixed or {})
 
@@ -151,8 +172,35 @@ class _Check:
             points += filter(taken, ({"batch": size} for size in (1, 3) if size != axes.sizes["batch"]))
         if free - {"batch"}:
             points += list(axes.other_sizes(free, taken))[:2]
-        for number, sizes in enumerate(points, 1):
-            yield sizes, make_probe(self.reference, axes.resized(self.inputs, sizes), number)
+        chosen: dict[str, tuple[Sizes, str | None]] = {describe(sizes): (sizes, None) for sizes in points}
+        try:
+            found = self.suspects(tuple(axis for axis in axes.sizes if axis in free))
+        except Exception as error:
+            log.debug("The model's arithmetic on sizes could not be read", exc_info=True)
+            notices.append(f"The model's arithmetic on sizes was not examined, as torch.export fails ({summary(error)}).")
+            found = []
+        for sizes, module in found:
+            sizes = {axis: size for axis, size in sizes.items() if size != axes.sizes[axis]}
+            if sizes and describe(sizes) not in chosen and len(chosen) < _MOST_SIZES and taken(sizes):
+                chosen[describe(sizes)] = sizes, module
+        for number, (sizes, module) in enumerate(chosen.values(), 1):
+            yield sizes, module, make_probe(self.reference, axes.resized(self.inputs, sizes), number)
+
+    def suspects(self, free: tuple[str, ...]) -> list[tuple[Sizes, str | None]]:
+        if not free or not isinstance(self.model, nn.Module):
+            return []
+        subject = Subject(self.model, self.inputs, None, None, None)
+        with quiet():
+            captured, _ = one_path(subject, free)
+        example = {axis: subject.axes.sizes[axis] for axis in free}
+        hints = {leaf for d in captured.recorder.decisions for leaf in leaves(d.question) if type(leaf) is int}
+        grid = Grid([example, captured.sizes], hints)
+        allowed = grid.ordinary & (elements(subject, grid.sizes) <= max(4 * elements(subject, {}), _MOST_ELEMENTS))
+        inside = "" if subject.module is self.model else "model"  # an adapter holds the model under that name
+        return [
+            (sizes, None if path is None else path.removeprefix(inside).removeprefix(".") or "(model)")
+            for sizes, path in suspects(captured, grid, allowed)
+        ]
 
     def culprit(self, probes: list[Expected]) -> str | None:
         if (read := self.file.format.inner_tensors) is None or not isinstance(self.model, nn.Module):

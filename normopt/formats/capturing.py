@@ -84,7 +84,7 @@ def capture(subject: Subject, axes: tuple[str, ...]) -> Captured:
     """With the conditions under which it is the model. Raises NotOpen if one of these axes cannot stay open."""
     if axes not in subject.captures:
         try:
-            subject.captures[axes] = _capture(subject, subject.axes.with_batches(axes))
+            subject.captures[axes] = _explored(subject, subject.axes.with_batches(axes))
         except NotOpen as error:
             if "batch_1" in subject.axes.sizes:  # the batch may yet stay open without the others
                 subject.axes = Axes(subject.arguments)
@@ -95,8 +95,16 @@ def capture(subject: Subject, axes: tuple[str, ...]) -> Captured:
     return found
 
 
-def _capture(subject: Subject, axes: tuple[str, ...]) -> Captured:
-    """Not at the example's sizes: a size of 1 would become a constant, and so would what a model has cached."""
+def _explored(subject: Subject, axes: tuple[str, ...]) -> Captured:
+    first, export = one_path(subject, axes)
+    return explore(subject, first, export) if axes else first
+
+
+def one_path(subject: Subject, axes: tuple[str, ...]) -> tuple[Captured, Callable[[Sizes], Captured]]:
+    """A first capture, and a function that captures the path for any other sizes.
+
+    Not at the example's sizes: a size of 1 would become a constant, and so would what a model has cached.
+    """
     sizes = {name: subject.axes.sizes[name] + is_batch(name) for name in axes}
     if not all(map(is_batch, axes)):
         sizes |= next(subject.axes.other_sizes(axes, subject.accepts), {})
@@ -111,7 +119,7 @@ def _capture(subject: Subject, axes: tuple[str, ...]) -> Captured:
             first = export(example)
         except Refused as again:
             raise again.__cause__ or again from None
-    return explore(subject, first, export) if axes else first
+    return first, export
 
 
 def most_general(

@@ -18,11 +18,11 @@ _NAMES = (
 RESIZERS = {getattr(torch.ops.aten, name).vec for name in _NAMES}
 
 
-def nearest_agrees(old: int, new: int) -> bool:
+def nearest_agrees(old: int, new: int, centred: bool = False) -> bool:
     """Whether torch, which multiplies by old / new, takes the pixels of a runtime that divides by new / old."""
-    places, a, b = np.arange(new, dtype=np.float32), np.float32(old), np.float32(new)
-    own = np.floor(places * (a / b))
-    return np.array_equal(own, np.floor(places / (b / a))) and np.array_equal(own, np.arange(new) * old // new)
+    places, a, b = np.arange(new, dtype=np.float32) + np.float32(centred / 2), np.float32(old), np.float32(new)
+    own, exact = np.floor(places * (a / b)), (2 * np.arange(new) + centred) * old // (2 * new)
+    return np.array_equal(own, np.floor(places / (b / a))) and np.array_equal(own, exact)
 
 
 def steps(operator: Any, shape: Sequence[int], size: Any, *options: Any) -> Iterator[tuple[int, Tensor]]:

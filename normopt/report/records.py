@@ -14,6 +14,7 @@ from normopt.report.tpu import Audit, Compilation, Rounding
 from normopt.verification.dataset import Agreement
 from normopt.verification.verdict import Verdict
 
+_MOST_ADVISED_RTOL = 0.05  # beyond that, an error is a fault and not rounding
 CALL_NAMES = {
     "batch_norm": "BatchNorm",
     "computed_weight": "weights computed per call",
@@ -172,7 +173,7 @@ def _explain(name: str, verdict: Verdict) -> str:
     if verdict.culprit_pass:
         narrower = f" or --exclude '{verdict.culprit}'" if verdict.culprit else ""
         text += f" The pass {verdict.culprit_pass} causes it: avoid that with --skip {verdict.culprit_pass}{narrower}."
-    if verdict.passing_rtol is not None:
+    if verdict.passing_rtol is not None and verdict.passing_rtol <= _MOST_ADVISED_RTOL:
         text += f" It would pass with --rtol {verdict.passing_rtol:.1e}."
     return text
 

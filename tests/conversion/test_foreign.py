@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from toys import BN, conv, images, net, sample
 
 import normopt
@@ -107,3 +108,33 @@ def test_openvinos_telemetry_is_never_imported(tmp_path):
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('imported')")
     code = "from normopt.formats.onnx.runtimes import _openvino; _openvino().Core()"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def shrunk_mask(self, x):
+    return F.interpolate(x, [(size + 31) // 32 for size in x.shape[2:]])
+
+
+def scaled(self, x):
+    return F.interpolate(x, scale_factor=0.7, mode="bilinear")
+
+
+def rare_branch(self, x):
+    return x * (2 if x.shape[3] == 300 else 1)
+
+
+def with_open_sides(model, path):
+    return exported(model, path, images(1, 64), input_names=["x"], dynamic_axes={"x": {2: "h", 3: "w"}})
+
+
+@pytest.mark.parametrize("forward", [shrunk_mask, scaled, rare_branch])
+def test_a_file_that_is_wrong_at_a_few_sizes_fails_at_one_of_them(tmp_path, forward):
+    model = net(lambda s, x: s.neck(s.conv(x)), conv=conv(3, 2), neck=net(forward))
+    verdict = normopt.verify(model, with_open_sides(model, tmp_path / "other.onnx"), (images(1, 64),))
+    assert not verdict and verdict.reason.startswith(("at height", "at width"))
+    assert verdict.culprit == "neck" and verdict.passing_rtol is None
+
+
+def test_the_sizes_that_were_tried_are_named(tmp_path):
+    model = net(lambda s, x: F.interpolate(s.conv(x), x.shape[2:], mode="bilinear"), conv=conv(stride=2))
+    verdict = normopt.verify(model, with_open_sides(model, tmp_path / "other.onnx"), (images(1, 64),))
+    assert verdict and "is right, at height 96, width 128; " in verdict.notices[-1]

@@ -112,11 +112,11 @@ def test_each_file_is_right_or_raises(seed, tmp_path):
     subject, files = Subject(model, (x,), (x[:1],), None, None, request), {}
     for name in ("onnx", "pt2", "torchscript"):
         try:
-            FORMATS[name].export(subject, tmp_path / name)
+            FORMATS[name].export(subject, tmp_path / FORMATS[name].path)
         except ExportError as error:
             assert "takes another path" in str(error)
         else:
-            files[name] = FORMATS[name].load(tmp_path / name)
+            files[name] = FORMATS[name].load(tmp_path / FORMATS[name].path)
     taken, answered = 0, dict.fromkeys(files, 0)
     for shape in shapes(seed) if files else ():
         x = torch.randn(shape)

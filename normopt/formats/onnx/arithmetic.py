@@ -13,6 +13,7 @@ import onnxscript
 import torch
 from onnxscript import ir
 
+from normopt.errors import ExportError
 from normopt.formats.sizes.expressions import Condition, interpreter
 
 _INT, _DOUBLE, _BOOL = ir.DataType.INT64, ir.DataType.DOUBLE, ir.DataType.BOOL
@@ -85,12 +86,17 @@ def translations() -> dict[Any, Callable[..., Any]]:
     def binary(name: str) -> Callable[..., Any]:
         return lambda a, b: lowered(name, a, b)
 
+    def rounded(a: Any, digits: int | None = None) -> Any:
+        if digits is not None:
+            raise ExportError("ONNX cannot round a size to decimal places as Python does; round it to an integer")
+        return lowered("round", a)
+
     names = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "ne", *_COMPARING)
     return {
         **{getattr(operator, name): binary(name) for name in names},
         **{getattr(math, name): unary(name) for name in ("floor", "ceil", "trunc")},
         operator.neg: lambda a: lowered("mul", a, -1),
-        round: unary("round"),
+        round: rounded,
         torch.sym_int: unary("trunc"),
         torch.sym_float: unary("float"),
         torch._sym_sqrt: unary("sqrt"),  # type: ignore[attr-defined]

@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from normopt.formats.resizing import RESIZERS, nearest_agrees
 
 _CUBIC = -0.75
+_SMALL_IMAGE = 128  # the height plus the width, up to which torch has another kernel
 
 
 def stand_in(node: Any) -> Callable[..., Tensor] | None:
@@ -57,10 +57,20 @@ def _step(old: Any, new: Any, factor: Any) -> Tensor:
     return _number(old) / _number(new) if factor is None else _number(1 / factor)
 
 
+def _changing(x: Tensor, sizes: Any, factors: Any) -> list[tuple[int, Any, Any]]:
+    """Each axis with its new size and its factor."""
+    axes = zip(range(2, x.dim()), _new_sizes(x, sizes, factors), factors or [None] * len(sizes), strict=True)
+    return [(axis, new, factor) for axis, new, factor in axes if factor != 1]
+
+
 def _nearest(offset: float, x: Tensor, sizes: Any, factors: Any) -> Tensor:
-    for axis, new in reversed(list(enumerate(_new_sizes(x, sizes, factors), 2))):
-        old, places = x.shape[axis], torch.arange(new).float()
-        rows = ((places + offset) * _step(old, new, factors and factors[axis - 2])).long()
+    small = _number(sum(_new_sizes(x, sizes, factors))) <= _SMALL_IMAGE
+    for axis, new, factor in reversed(_changing(x, sizes, factors)):
+        old = x.shape[axis]
+        step = _step(old, new, factor)
+        for times in (1, 2) if factor and not offset and x.dim() == 4 else ():  # torch then disregards the factor
+            step = torch.where((_number(new) == _number(old * times)) & small, 1 / times, step)
+        rows = ((torch.arange(new).float() + offset) * step).long()
         x = x.index_select(axis, torch.minimum(rows, _number(old - 1, torch.int64)))
     return x
 
@@ -71,37 +81,34 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return torch.where(distance < 1, near, torch.where(distance < 2, far, 0))
 
 
-def _mixed(x: Tensor, axis: int, rows: list[Tensor], weights: list[Tensor]) -> Tensor:
-    last, shape = _number(x.shape[axis] - 1, torch.int64), (-1, *[1] * (x.dim() - 1 - axis))
-    taps = (x.index_select(axis, torch.minimum(row.long().clamp(min=0), last)) for row in rows)
-    return functools.reduce(torch.add, (tap * w.to(x.dtype).view(shape) for tap, w in zip(taps, weights, strict=True)))
+def _mixed(x: Tensor, axis: int, rows: Tensor, weights: Tensor) -> Tensor:
+    """`rows` and `weights` are (tap, new pixel)."""
+    inside = torch.minimum(rows.long().clamp(min=0), _number(x.shape[axis] - 1, torch.int64))
+    taps = x.index_select(axis, inside.flatten()).unflatten(axis, rows.shape)
+    return (taps * weights.to(x.dtype)[(..., *[None] * (x.dim() - 1 - axis))]).sum(axis)
 
 
 def _weighted(cubic: bool, x: Tensor, sizes: None, _aligned: bool, factors: list[float]) -> Tensor:
-    for axis, new in enumerate(_new_sizes(x, sizes, factors), 2):
+    for axis, new, factor in _changing(x, sizes, factors):
         old, places = x.shape[axis], torch.arange(new).float()
         # In 64 bits and then rounded, as torch's fused multiply-add has it.
-        source = ((places.double() + 0.5) * _step(old, new, factors[axis - 2]).double() - 0.5).float()
+        source = ((places.double() + 0.5) * _step(old, new, factor).double() - 0.5).float()
         if not cubic:  # torch copies an axis that keeps its length
             source = torch.where(_number(old) == _number(new), places, source.clamp(min=0))
-        rows = [source.floor() + tap for tap in (range(-1, 3) if cubic else range(2))]
-        distances = [(source - row).abs() for row in rows]
-        x = _mixed(x, axis, rows, [_cubic(d, _CUBIC) if cubic else 1 - d for d in distances])
+        rows = source.floor() + (torch.arange(-1, 3) if cubic else torch.arange(2)).float()[:, None]
+        distance = (source - rows).abs()
+        x = _mixed(x, axis, rows, _cubic(distance, _CUBIC) if cubic else 1 - distance)
     return x
 
 
 def _antialiased(cubic: bool, x: Tensor, sizes: None, _aligned: bool, factors: list[float]) -> Tensor:
-    for axis, new in enumerate(_new_sizes(x, sizes, factors), 2):
-        old, places, factor = x.shape[axis], torch.arange(new).float(), factors[axis - 2]
-        centres, width = (places + 0.5) * _step(old, new, factor), max(float(np.float32(1 / factor)), 1.0)
-        kept, reach = _number(old) == _number(new), math.ceil(width * (2 if cubic else 1))
-        centres = torch.where(kept, places + 0.5, centres)
-        rows = [centres.floor() + tap for tap in range(-reach, reach + 1)]
-        weights = []
-        for row in rows:
-            distance = (row + 0.5 - centres).abs() / torch.where(kept, 1.0, _number(width))
-            weight = _cubic(distance, -0.5) if cubic else (1 - distance).clamp(min=0)
-            weights.append(torch.where((row >= 0) & (row < _number(old)), weight, 0))
-        total = functools.reduce(torch.add, weights)
-        x = _mixed(x, axis, rows, [weight / total for weight in weights])
+    for axis, new, factor in _changing(x, sizes, factors):
+        old = x.shape[axis]
+        step = torch.where(_number(old) == _number(new), 1.0, _step(old, new, factor))
+        centres, reach = (torch.arange(new).float() + 0.5) * step, math.ceil(max(1 / factor, 1) * (2 if cubic else 1))
+        rows = centres.floor() + torch.arange(-reach, reach + 1).float()[:, None]
+        distance = (rows + 0.5 - centres).abs() / step.clamp(min=1)
+        weights = _cubic(distance, -0.5) if cubic else (1 - distance).clamp(min=0)
+        weights = torch.where((rows >= 0) & (rows < _number(old)), weights, 0)
+        x = _mixed(x, axis, rows, weights / weights.sum(0))
     return x

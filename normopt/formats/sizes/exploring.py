@@ -7,8 +7,9 @@ sizes a file takes, but never whether it is right at them.
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch.export import ExportedProgram
@@ -42,6 +43,7 @@ class Refused(Exception):
     """The model, or its capture, raised after these decisions."""
 
     def __init__(self, decisions: list[Decision]) -> None:
+        super().__init__()
         self.decisions = decisions
 
 
@@ -53,13 +55,14 @@ class Captured:
     conditions: tuple[Condition, ...] = ()  # under which the program is the model
 
 
+def elements(subject: Subject, sizes: Mapping[str, Any]) -> Any:
+    """Of the inputs together."""
+    return sum(map(math.prod, subject.axes.shapes(subject.example, sizes)))
+
+
 def affordable(subject: Subject, grid: Grid, sizes: Sizes) -> Mask:
     """The points that are small enough to run."""
-
-    def elements(point: Sizes | dict[str, np.ndarray]) -> np.ndarray:
-        return sum(map(math.prod, subject.axes.shapes(subject.example, point)))
-
-    return elements(grid.sizes) <= max(4 * elements({}), 2 * elements(sizes), _CHEAP_ELEMENTS)
+    return elements(subject, grid.sizes) <= max(4 * elements(subject, {}), 2 * elements(subject, sizes), _CHEAP_ELEMENTS)
 
 
 def explore(subject: Subject, first: Captured, export: Callable[[Sizes], Captured]) -> Captured:
@@ -67,6 +70,12 @@ def explore(subject: Subject, first: Captured, export: Callable[[Sizes], Capture
     search = _Search(subject, first, export)
     search.run()
     return dataclasses.replace(search.base, conditions=tuple(search.conditions()))
+
+
+def _is_equality(question: Expression, grid: Grid) -> bool:
+    """Or else seldom true, as `padding <= 0` is."""
+    name = getattr(question, "operator", None)
+    return name == "eq" or (name != "ne" and grid.holds([question]).mean() < 0.5)
 
 
 class _Search:
@@ -146,18 +155,44 @@ class _Search:
             self.refused.append(tests)
         elif captured and not captured.recorder.unreadable and self.stands_for(self.base, captured):
             self.same.append(captured)
-        elif captured and self.is_ordinary(point) and all(self.stands_for(captured, known) for known in self.same):
-            self.base = captured  # it also pads, say, and by nothing where the others do not
-            self.same.append(captured)
+        elif captured and self.is_ordinary(point) and (general := self.generalised(captured)):
+            self.base = general
+            self.same += [captured, general]
             self.operators = self.operator_conditions()
         elif self.is_ordinary(point) and not self.is_exception(point, tests):
-            culprit = next((d for d in new if self.base.recorder.decisions and d.place), new[0])
+            culprit = next((d for d in new if d.place), new[0])
             axes = [axis for axis in point if any(axis in axes_of(test) for test in tests)]
             changed = [axis for axis in axes if point[axis] != self.base.sizes[axis]] or axes
             sizes = describe({axis: point[axis] for axis in axes})
             raise NotOpen(changed, f"{culprit.place or 'the model'} takes another path at {sizes}")
         else:
             self.other.append(tests)
+
+    def generalised(self, captured: Captured) -> Captured | None:
+        """A program that stands for this one and all before: it pads, say, and by nothing where the others do not."""
+
+        def stands_for_all(general: Captured) -> bool:
+            others = (other for other in (captured, *self.same) if other is not general)
+            return not general.recorder.unreadable and all(self.stands_for(general, other) for other in others)
+
+        if stands_for_all(captured):
+            return captured
+        # Code skips a step where two sizes happen to be equal, so look where the fewest are.
+        decisions = [decision for known in (captured, *self.same) for decision in known.recorder.decisions]
+        questions = {d.question for d in decisions if isinstance(d.answer, bool)}
+        usable = self.grid.ordinary & ~self.excluded(self.refused + self.other)
+        usable &= affordable(self.subject, self.grid, self.base.sizes)
+        rare = [self.grid.holds([q]) == _is_equality(q, self.grid) for q in questions]
+        coincidences = np.sum([~self.grid.everywhere, *rare], axis=0)
+        if not usable.any() or (point := self.grid.nearest(usable & (coincidences == coincidences[usable].min()))) in self.seen:
+            return None
+        self.seen.append(point)
+        try:
+            general = self.export(point)
+        except Refused:
+            return None
+        self.widen(general.recorder.decisions)
+        return general if stands_for_all(general) else None
 
     def at(self, point: Sizes) -> Mask:
         return np.all([self.grid.sizes[axis] == size for axis, size in point.items()], axis=0)
@@ -178,7 +213,9 @@ class _Search:
 
     def stands_for(self, general: Captured, special: Captured) -> bool:
         """Whether `general` computes what `special` does, on the path of `special`."""
-        region = self.region(special) & (self.runs() | self.at(special.sizes))
+        region = self.region(special)
+        if general is self.base:
+            region = region & (self.runs() | self.at(special.sizes))
         if not region.any():
             return False
         if self.steps_match(general, special, Steps(self.grid, region)):

@@ -1,6 +1,9 @@
 """Shapes of results that hold at every size, where torch's own hold only near the example's."""
 
 import contextlib
+import itertools
+import math
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -33,10 +36,9 @@ def sliced(
     size = x.shape[dim]
 
     def least(a: Any, b: Any) -> Any:
-        return torch.sym_min(a, b) if varies(a <= b) and varies(a >= b) else b if _mostly_above(a, b) else a
-
-    def _mostly_above(a: Any, b: Any) -> Any:
-        return a >= b if varies(a <= b) else not a <= b
+        if not varies(a <= b):
+            return a if a <= b else b
+        return torch.sym_min(a, b) if varies(a >= b) else b if a >= b else a
 
     def position(index: Any) -> Any:
         return -least(-index - size, 0) if index < 0 else least(index, size)
@@ -48,6 +50,32 @@ def sliced(
     offset = x.storage_offset() + first * strides[dim]
     strides[dim] *= step
     return x.as_strided(shape, strides, offset)
+
+
+def viewed(holds: Callable[[Any], bool], x: Tensor, shape: list[Any]) -> Tensor | None:
+    """For a contiguous tensor. torch matches the axes up one by one, which takes long on sizes that are formulas."""
+    step = 1
+    for size, stride in zip(x.shape[::-1], x.stride()[::-1], strict=True):
+        if not (holds(size == 1) or holds(stride == step)):
+            return None
+        step = step * size
+    old, new = list(x.shape), []
+    for size in shape:  # what both sides have cancels out
+        twin = next((n for n, other in enumerate(old) if _formula(other) == _formula(size)), None)
+        new.append(size) if twin is None else old.pop(twin)
+    missing = [n for n, size in enumerate(shape) if isinstance(size, int) and size == -1]
+    if len(missing) > 1 or any(holds(size <= 0) for n, size in enumerate(shape) if n not in missing):
+        return None
+    total, known = math.prod(old), math.prod(size for size in new if not (isinstance(size, int) and size == -1))
+    if not (total % known == 0 if missing else total == known) or not all(n > 0 for n in shape if _formula(n) != -1):
+        return None
+    shape = [total // known if n in missing else size for n, size in enumerate(shape)]
+    strides = list(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1]
+    return x.as_strided(shape, strides[: len(shape)], x.storage_offset())
+
+
+def _formula(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
 def recurrent(x: Tensor, state: Any, _weights: Any, _biases: bool, _layers: int, *options: Any) -> tuple[Tensor, ...]:
@@ -62,8 +90,8 @@ def whole_recurrences() -> Iterator[None]:
     """torch finds the shape of an LSTM's result by running its steps, which fixes their number."""
     keys = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
     with contextlib.ExitStack() as stack:
-        for operator in RECURRENT:
-            stack.callback(operator._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(operator.py_kernels, dict.fromkeys(keys, recurrent)))
-            operator._dispatch_cache.clear()
+        for target in RECURRENT:
+            stack.callback(target._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(target.py_kernels, dict.fromkeys(keys, recurrent)))
+            target._dispatch_cache.clear()
         yield

@@ -34,6 +34,8 @@ class _Writer:
 
     def step(self, name: str, *args: Any) -> fx.Node:
         step, x = self.step, args[0]
+        if name in ("and", "or"):  # with a formula here, torch's loader warns that it cannot reason with it
+            return self.call(_TARGETS[name], *args, value=True)
         if name in _TARGETS:
             return self.call(_TARGETS[name], *args)
         if name == "abs":
@@ -52,9 +54,9 @@ class _Writer:
 
 def respell_rounding(module: fx.GraphModule) -> None:
     """torch captures `math.ceil(size / stride)`, as in "same" padding, but cannot save it."""
-    for node in [node for node in module.graph.nodes if node.target in _UNSAVED]:
+    for node in [node for node in module.graph.nodes if node.target in _UNSAVED and not any(node.args[1:])]:
         with module.graph.inserting_before(node):
-            spelt = _Writer(node).step(_UNSAVED[node.target], *node.args)
+            spelt = _Writer(node).step(_UNSAVED[node.target], node.args[0])
         spelt.meta["val"] = node.meta["val"]
         node.replace_all_uses_with(spelt)
         module.graph.erase_node(node)

@@ -42,7 +42,7 @@ class Grid:
         self._evaluate = evaluator(self.sizes)
         self.everywhere = np.ones(len(self.points), bool)
         # A file may refuse the others, where the model's layers run out of pixels, as the price of an open axis.
-        self.ordinary = (self.points >= np.where(sides, np.minimum(origin, _SMALL), 1)).all(1)
+        self.ordinary = (self.points >= np.where(sides, np.minimum(origin, np.maximum(origin // 4, _SMALL) + 1), 1)).all(1)
 
     def __call__(self, expression: Expression) -> np.ndarray:
         return np.broadcast_to(self._evaluate(expression), len(self.points))

@@ -5,6 +5,7 @@ Here it learns nothing. So every question is seen, and a capture can be made for
 """
 
 import contextlib
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -113,6 +114,9 @@ class Recorder:
         for x, own in zip(inputs, self._names, strict=True):
             for axis, name in own.items():
                 torch._check(x.shape[axis] == first.setdefault(name, x.shape[axis]))
+        for x, own in zip(inputs, self._names, strict=True):
+            for axis, name in own.items():
+                x.shape[axis].node._hint = self.sizes[name]
         self.symbols.names = {size.node.expr: name for name, size in first.items()}
         self._in_forward = True
         if not first:
@@ -123,20 +127,28 @@ class Recorder:
         mode = inputs[0].fake_mode
         mode.cache_enabled, infer = False, mode.dispatch  # a remembered result would ask nothing
 
+        own_formulas: dict[Any, Callable[..., Any]] = {
+            torch.ops.aten.slice.Tensor: functools.partial(formulas.sliced, self._varies),
+            torch.ops.aten.view.default: functools.partial(formulas.viewed, self._holds),
+            **dict.fromkeys(formulas.RECURRENT, formulas.recurrent),
+        }
+
         def dispatch(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             self._inferring += 1
             try:
-                if operator is torch.ops.aten.slice.Tensor and not kwargs:
+                if operator in own_formulas and not kwargs:
                     with contextlib.suppress(NotOfSizes), mode:
-                        return formulas.sliced(self._varies, *args)
-                if operator in formulas.RECURRENT:
-                    with mode:
-                        return formulas.recurrent(*args)
+                        if (result := own_formulas[operator](*args)) is not None:
+                            return result
                 return infer(operator, types, args, kwargs or {})
             finally:
                 self._inferring -= 1
 
         mode.dispatch = dispatch
+
+    def _holds(self, test: Any) -> bool:
+        """At this capture's sizes, and with no note of it."""
+        return bool(self._evaluate(self.symbols.of(test)))
 
     def _varies(self, test: Any) -> bool:
         assert self._grid

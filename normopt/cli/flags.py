@@ -76,7 +76,8 @@ Tpu = Annotated[
 ]
 _FILES = "The files"
 Dynamic = Annotated[
-    list[str] | None, _option("--dynamic", "batch,height,width", _FILES, "The axes that the files must leave open; also depth.")
+    list[str] | None,
+    _option("--dynamic", "batch,height,width", _FILES, "The axes that the files must leave open; also depth."),
 ]
 Opset = Annotated[int | None, _option("--opset", "N", _FILES, "For ONNX: 17 or more. Default: 20.")]
 InputNames = Annotated[list[str] | None, _option("--input-name", "NAME", _FILES, "For ONNX: once for each input.")]

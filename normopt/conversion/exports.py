@@ -13,6 +13,7 @@ from normopt.errors import BackendMissing, CheckFailed, ExportError, InputError,
 from normopt.formats import FORMATS
 from normopt.formats.axes import Axes, describe
 from normopt.formats.base import Format, Port, Runtime, Signature, Written
+from normopt.formats.sizes.expressions import evaluator
 from normopt.formats.subject import Runner, input_names
 from normopt.graph.shapes import batch_size
 from normopt.graph.state import unchanged
@@ -143,10 +144,25 @@ def check_export(
     return file
 
 
+def noting_refusals(written: Written, axes: Axes, probes: dict[str, Expected]) -> Written:
+    """A probe may have one of the sizes that the file is known to refuse."""
+
+    def is_refused(probe: Expected) -> bool:
+        shapes = zip(written.arguments(probe.inputs), axes.names, strict=True)
+        at = evaluator({name: x.shape[axis] for x, own in shapes for axis, name in own.items()})
+        return not all(at(condition.test) for condition in written.limits)
+
+    return dataclasses.replace(written, refused=tuple(kind for kind, p in probes.items() if is_refused(p)) or None)
+
+
 def probes_taken(written: Written, probes: dict[str, Expected]) -> list[Expected]:
     taken = {"example": True, GIVEN: True, "batch": written.dynamic_batch, **dict.fromkeys(SIZED, True)}
     taken["resolution"] = written.any_resolution and SIZED[0] not in probes
-    return [written.held_to(probe) for kind, probe in probes.items() if taken.get(kind)]
+    return [
+        written.held_to(probe)
+        for kind, probe in probes.items()
+        if taken.get(kind) and kind not in (written.refused or ())
+    ]
 
 
 def size_of(folder: Path, format: Format) -> int:

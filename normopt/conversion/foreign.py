@@ -177,7 +177,9 @@ class _Check:
             found = self.suspects(tuple(axis for axis in axes.sizes if axis in free))
         except Exception as error:
             log.debug("The model's arithmetic on sizes could not be read", exc_info=True)
-            notices.append(f"The model's arithmetic on sizes was not examined, as torch.export fails ({summary(error)}).")
+            notices.append(
+                f"The model's arithmetic on sizes was not examined, as torch.export fails ({summary(error)})."
+            )
             found = []
         for sizes, module in found:
             sizes = {axis: size for axis, size in sizes.items() if size != axes.sizes[axis]}

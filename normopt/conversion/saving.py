@@ -16,7 +16,14 @@ from normopt.bundle import manifest, tensors
 from normopt.bundle.publish import staged
 from normopt.conversion import moving
 from normopt.conversion.destination import fingerprint
-from normopt.conversion.exports import check_export, check_user_inputs, require_state, resolve_formats, user_inputs
+from normopt.conversion.exports import (
+    check_export,
+    check_user_inputs,
+    noting_refusals,
+    require_state,
+    resolve_formats,
+    user_inputs,
+)
 from normopt.conversion.narrowing import Narrowing
 from normopt.conversion.options import Options
 from normopt.conversion.requests import file_probes, frozen_arguments, given_probe, request_of
@@ -134,6 +141,7 @@ def _export(
         try:
             with step(f"Exporting {format.path}", report.seconds), quiet():
                 written = dataclasses.replace(format.export(subject, path), pixels=request.pixels)
+            written = noting_refusals(written, subject.axes, probes)
             if closed := [axis for axis in request.dynamic if axis not in written.open_axes()]:
                 raise ExportError(f"the {closed[0]} cannot stay open in this format, for this model")
             if later:
@@ -157,7 +165,7 @@ def _export(
             size = subject.axes.sizes["batch"]
             report.notices.append(f"{format.path} takes only a batch of {size}: {written.fixed_batch}.")
         if written.limits:
-            report.notices.append(f"{format.path} raises unless {'; '.join(written.limits)}.")
+            report.notices.append(f"{format.path} raises unless {'; '.join(c.text() for c in written.limits)}.")
     if frozen and exports:
         values = ", ".join(f"{name} = {value}" for name, value in frozen.items())
         report.notices.append(f"The files hold as constants: {values}. To keep one an input, pass it as a tensor.")

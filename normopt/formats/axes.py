@@ -80,7 +80,11 @@ class Axes:
             [((height + 6) | 1, (width + 13) | 1), (height + 64, width + 32), (3 * height, 2 * width)],
             [((height * 3 // 4) | 1, width // 2 * 2 - 2), (height - 32, width + 32), (height, 2 * width)],
         )
-        depths = [depth + 8, 2 * depth, 2 * depth, depth], [(depth + 2) | 1, depth + 16, depth], [depth - 1, 3 * depth, depth]
+        depths = (
+            [depth + 8, 2 * depth, 2 * depth, depth],
+            [(depth + 2) | 1, depth + 16, depth],
+            [depth - 1, 3 * depth, depth],
+        )
         seen = [{name: self.sizes[name] for name in SIDES if name in axes}]
         for ladder, slices in zip(ladders, depths, strict=True):
             points = (zip(SIDES, (*area, n), strict=True) for area, n in zip(ladder, slices, strict=True))

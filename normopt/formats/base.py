@@ -28,7 +28,8 @@ class Written:
     pixels: Pixels | None = None  # the preprocessing that it does itself
     bf16_error: float | None = None  # if it multiplies in bfloat16: the original's own error when it does so too
     open_depth: bool | None = None
-    limits: tuple[str, ...] | None = None  # its checks that refuse sizes which the model may take
+    limits: tuple[Condition, ...] = ()  # its checks that refuse sizes which the model may take
+    refused: tuple[str, ...] | None = None  # the kinds of the probes that those checks refuse
 
     @classmethod
     def along(
@@ -36,8 +37,8 @@ class Written:
     ) -> "Written":
         sides = [name for name in axes if name in ("height", "width")]
         written = cls("batch" in axes, len(sides) == 2, sides[0] if len(sides) == 1 else None, fixed_batch)
-        limits = tuple(condition.text() for condition in conditions if condition.narrows)
-        return replace(written, open_depth="depth" in axes or None, limits=limits or None)
+        limits = tuple(condition for condition in conditions if condition.narrows)
+        return replace(written, open_depth="depth" in axes or None, limits=limits)
 
     @classmethod
     def from_table(cls, table: dict[str, Any]) -> "Written":
@@ -45,12 +46,12 @@ class Written:
         pixels = pixels and Pixels(*(tuple(map(float, pixels[key])) for key in ("mean", "std")))
         error = float(table["bf16_error"]) if "bf16_error" in table else None
         written = cls(table["dynamic_batch"], table["any_resolution"], table.get("open_side"), None, pixels, error)
-        return replace(written, open_depth=table.get("open_depth"))
+        return replace(written, open_depth=table.get("open_depth"), refused=tuple(table.get("refused", ())) or None)
 
     def to_table(self) -> dict[str, Any]:
         """For the manifest."""
-        told = "fixed_batch", "limits"  # in the report
-        return {key: value for key, value in asdict(self).items() if value is not None and key not in told}
+        table = asdict(replace(self, fixed_batch=None, limits=()))  # those are in the report
+        return {key: value for key, value in table.items() if value not in (None, ())}
 
     def arguments(self, inputs: Inputs) -> tuple[Tensor, ...]:
         """What the file takes for these inputs of the model."""

@@ -1,5 +1,6 @@
 """Capture a model with torch.export, with as many axes open as it is right for."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,7 @@ class _Exporter:
         self.subject = subject
         self.names = subject.axes.only(sizes)
         self.inputs = subject.axes.resized(subject.example, sizes) if sizes else trees.fresh(subject.example)
-        self.grid = Grid([sizes]) if sizes else None
+        self.grid = Grid([sizes, {axis: subject.axes.sizes[axis] for axis in sizes}]) if sizes else None
         self.scopes: dict[int, Scope] = {}
 
     def __call__(self, sizes: Sizes) -> Captured:
@@ -105,21 +106,19 @@ def one_path(subject: Subject, axes: tuple[str, ...]) -> tuple[Captured, Callabl
 
     Not at the example's sizes: a size of 1 would become a constant, and so would what a model has cached.
     """
-    sizes = {name: subject.axes.sizes[name] + is_batch(name) for name in axes}
+    example = {name: subject.axes.sizes[name] for name in axes}
+    sizes = {name: size + is_batch(name) for name, size in example.items()}
     if not all(map(is_batch, axes)):
         sizes |= next(subject.axes.other_sizes(axes, subject.accepts), {})
     export = _Exporter(subject, {name: max(size, 2) for name, size in sizes.items()})
     try:
-        first = export(sizes)
+        return export(sizes), export
     except Refused as refusal:
-        example = {name: subject.axes.sizes[name] for name in axes}
-        if not axes or subject.accepts(sizes):
-            raise refusal.__cause__ or refusal from None
-        try:
-            first = export(example)
-        except Refused as again:
-            raise again.__cause__ or again from None
-    return first, export
+        error = refusal.__cause__ or refusal
+    if axes and not subject.accepts(sizes):
+        with contextlib.suppress(Refused):
+            return export(example), export
+    raise error
 
 
 def most_general(
@@ -135,7 +134,9 @@ def most_general(
             raise
         except Exception as error:
             log.debug("The batch cannot stay open", exc_info=True)
-            fixed_batch = getattr(error, "cause", None) or str(error if isinstance(error, ExportError) else subject.unexportable(error))
+            fixed_batch = getattr(error, "cause", None) or str(
+                error if isinstance(error, ExportError) else subject.unexportable(error)
+            )
     captured, written = opened(subject, wanted, build, least)
     return captured, dataclasses.replace(written, fixed_batch=fixed_batch)
 
@@ -148,7 +149,11 @@ def opened(
     `least` has the sizes below which this format cannot go.
     """
     captured = capture(subject, axes)
-    floors = [Condition(apply("ge", axis, size), None, True) for axis, size in (least or {}).items() if axis in axes]
+    floors = [
+        Condition(apply("ge", axis, size), None, True)
+        for axis, size in (least or {}).items()
+        if axis in axes and size > 1
+    ]
     captured = dataclasses.replace(captured, conditions=(*floors, *captured.conditions))
     captured.recorder.later.clear()
     runner = build(captured)

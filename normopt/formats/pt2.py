@@ -61,7 +61,9 @@ def _take_any_layout(module: torch.fx.GraphModule, inputs: Iterable[Any]) -> Non
 
 def _has_views(module: torch.fx.GraphModule) -> bool:
     aten = torch.ops.aten
-    return any(node.target in (aten.view.default, aten.view_as.default, aten.as_strided.default) for node in module.graph.nodes)
+    return any(
+        node.target in (aten.view.default, aten.view_as.default, aten.as_strided.default) for node in module.graph.nodes
+    )
 
 
 def export(subject: Subject, path: Path) -> Written:

@@ -169,7 +169,10 @@ def _open_trace(
         check = _checker(subject.axes.only(names), conditions)
         settled = {decision.position for decision in captured.recorder.decisions}
         inputs = subject.axes.resized(inputs, captured.sizes) if settled else inputs  # on the most general path
-    program = _trace(_Guarded(module, shapes, decisions.scopes.values() if axes else (), check, settled), inputs)[0]
+    try:
+        program = _trace(_Guarded(module, shapes, decisions.scopes.values() if axes else (), check, settled), inputs)[0]
+    except Exception:  # the code needs a plain number after all
+        program = _trace(_Guarded(module, shapes, (), check, settled), inputs)[0]
     points: list[Sizes] = [{name: subject.axes.sizes[name] for name in names}]
     points += [{"batch": size} for size in (1, 2 * subject.axes.sizes["batch"] + 1)] if "batch" in axes else []
     points += subject.axes.other_sizes(axes, subject.accepts) if set(axes) - {"batch"} else []

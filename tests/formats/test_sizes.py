@@ -139,7 +139,7 @@ def test_len_leaves_the_batch_open_and_the_models_globals_as_they_were(tmp_path)
     assert not {"len", "int", "float"} & globals().keys()
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_a_recurrent_length_stays_open(tmp_path, kind):
     model = net(lambda s, x: s.steps(x.mean(2).mT)[0], steps=kind(3, 4, 2, batch_first=True, bidirectional=True))
     for runner in files(model, tmp_path, ("onnx", "pt2")):
@@ -177,6 +177,25 @@ def test_a_side_at_which_the_model_means_nothing_is_refused_and_the_report_says_
     assert_same(model, runner, torch.randn(1, 3, 2, 9))
     with pytest.raises(Exception, match="height > 1"):
         runner(torch.randn(1, 3, 1, 9))
+
+
+def test_a_probe_of_a_size_that_the_file_refuses_fails_no_check(tmp_path):
+    model = net(lambda s, x: -s.conv(x) if len(x) == 5 or x.shape[3] < 15 else s.conv(x), conv=conv())
+    result = normopt.convert(model, (images(size=16),), "onnx")
+    result.save(tmp_path, ["pt2"], dynamic=ALL)
+    assert "raises unless batch != 5" in result.report.notices[-1] and "width >= 15" in result.report.notices[-1]
+    assert normopt.verify_bundle(tmp_path, model).passed
+
+
+def test_the_older_exporter_leaves_no_inexact_resize_open(tmp_path):
+    class Branching(nn.Module):
+        def forward(self, x):
+            if x.mean() > 0:
+                x = -x
+            return F.interpolate(x, [20, 20])
+
+    with pytest.raises(normopt.ExportError, match="other pixels at some sizes"):
+        files(Branching(), tmp_path, ["onnx"])
 
 
 @pytest.mark.parametrize("dynamic", [(), ALL])

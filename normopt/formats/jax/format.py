@@ -84,7 +84,7 @@ def export(subject: Subject, path: Path) -> Written:
         return JAX.load(path)
 
     worker.start()
-    least = {axis: max(min(subject.axes.sizes.get(axis, 0) // 2, _LEAST_SIDE), 1) for axis in SIDES}
+    least = {axis: min(subject.axes.sizes.get(axis, 0) // 2, _LEAST_SIDE) for axis in SIDES}
     _, written = capturing.most_general(subject, build, least)
     return dataclasses.replace(written, bf16_error=_own_error(subject)) if subject.request.precision else written
 

@@ -26,6 +26,7 @@ LARGEST_SINGLE_FILE = 2**31 - 2**26
 def export(subject: Subject, path: Path) -> Written:
     from normopt.formats.onnx.arithmetic import add_checks, translations
     from normopt.formats.onnx.cleanup import clean_up
+    from normopt.formats.onnx.recurrent import TRANSLATIONS
 
     if any(x.dtype == torch.bfloat16 for x in subject.example):
         raise ExportError("ONNX Runtime cannot run bfloat16 on the CPU, so the file could not be checked; use float16")
@@ -37,7 +38,7 @@ def export(subject: Subject, path: Path) -> Written:
         with stand_ins(captured.program.graph_module), whole_recurrences():
             exported = torch.onnx.export(
                 captured.program, opset_version=max(opset, LOWEST_EXPORTED), dynamo=True, optimize=False, verbose=False,
-                custom_translation_table=translations(),
+                custom_translation_table=translations() | TRANSLATIONS,
             )  # fmt: skip
         assert exported is not None
         clean_up(exported.model)

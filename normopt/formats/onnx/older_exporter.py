@@ -4,6 +4,7 @@ Only it turns a Python `if` into an ONNX If, and torchvision's detectors have pa
 """
 
 import io
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,11 @@ def export(subject: Subject, opset: int, write: Callable[[Any, tuple[str, ...]],
             raise ExportError(
                 f"the {wanted[0]} cannot stay open: the model must be traced, and {frozen[0]} reads a size"
             )
+        if decisions.has_fractions and wanted:
+            raise ExportError(
+                f"the {wanted[0]} cannot stay open: the model must be traced, and a trace computes a fraction of a "
+                "size in 32 bits; write that with //, or leave out --dynamic"
+            )
         if subject.other_batch and "batch" not in wanted:
             axes = ("batch", *wanted)
             if not frozen and subject.agrees(write(_convert(module, subject, axes, opset), axes), subject.other_batch):
@@ -47,6 +53,17 @@ def export(subject: Subject, opset: int, write: Callable[[Any, tuple[str, ...]],
     except Exception:
         log.debug("The TorchScript-based exporter failed too", exc_info=True)
         return None
+
+
+def _resizes_inexactly(node: Any) -> bool:
+    from onnxscript import ir
+
+    if node.op_type != "Resize":
+        return False
+    if len(node.inputs) > 3 and node.inputs[3] is not None:  # it is given the sizes
+        return node.attributes.get_string("mode", "nearest") == "nearest"
+    scales = ir.convenience.get_const_tensor(node.inputs[2])
+    return scales is None or not all(math.log2(scale).is_integer() for scale in scales.numpy())
 
 
 def _convert(module: Any, subject: Subject, axes: tuple[str, ...], opset: int) -> Any:
@@ -66,6 +83,11 @@ def _convert(module: Any, subject: Subject, axes: tuple[str, ...], opset: int) -
             opset_version=min(opset, _HIGHEST_OPSET),
         )  # fmt: skip
     model = ir.from_proto(onnx.load_from_string(file.getvalue()))
+    if (sides := [axis for axis in axes if axis != "batch"]) and any(map(_resizes_inexactly, model.graph.all_nodes())):
+        raise ExportError(
+            f"the {sides[0]} cannot stay open: torch.export cannot capture the model, and the older exporter's resizing "
+            "takes other pixels at some sizes; resize by a power of two, or leave the axis out of --dynamic"
+        )
     for position, (name, x) in enumerate(zip(names, subject.example, strict=True)):
         if all(value.name != name for value in model.graph.inputs):  # it drops an input that nothing reads
             kind = ir.TensorType(ir.tensor(x).dtype)

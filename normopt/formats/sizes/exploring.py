@@ -36,7 +36,9 @@ class NotOpen(ExportError):
     def __init__(self, axes: Iterable[str], why: str) -> None:
         names = " and ".join(dict.fromkeys("batch" if is_batch(axis) else axis for axis in axes))
         self.cause = f"the {names} cannot stay open: {why}"
-        super().__init__(f"{self.cause}; change that code, or leave the axis out of --dynamic and convert for each size")
+        super().__init__(
+            f"{self.cause}; change that code, or leave the axis out of --dynamic and convert for each size"
+        )
 
 
 class Refused(Exception):
@@ -62,7 +64,9 @@ def elements(subject: Subject, sizes: Mapping[str, Any]) -> Any:
 
 def affordable(subject: Subject, grid: Grid, sizes: Sizes) -> Mask:
     """The points that are small enough to run."""
-    return elements(subject, grid.sizes) <= max(4 * elements(subject, {}), 2 * elements(subject, sizes), _CHEAP_ELEMENTS)
+    return elements(subject, grid.sizes) <= max(
+        4 * elements(subject, {}), 2 * elements(subject, sizes), _CHEAP_ELEMENTS
+    )
 
 
 def explore(subject: Subject, first: Captured, export: Callable[[Sizes], Captured]) -> Captured:
@@ -151,6 +155,7 @@ class _Search:
         new = [decision for decision in decisions if not paths.has(decision)] or decisions
         log.debug("%s, for %s: %.1f s", describe(point), new[0].place, time.perf_counter() - start)
         tests = [decision.test for decision in new]
+        is_test = all(isinstance(decision.answer, bool) for decision in new)  # and not a size taken as a number
         if captured is None and not self.model_runs(point):
             self.refused.append(tests)
         elif captured and not captured.recorder.unreadable and self.stands_for(self.base, captured):
@@ -159,7 +164,7 @@ class _Search:
             self.base = general
             self.same += [captured, general]
             self.operators = self.operator_conditions()
-        elif self.is_ordinary(point) and not self.is_exception(point, tests):
+        elif self.is_ordinary(point) and not (is_test and self.is_exception(point, tests)):
             culprit = next((d for d in new if d.place), new[0])
             axes = [axis for axis in point if any(axis in axes_of(test) for test in tests)]
             changed = [axis for axis in axes if point[axis] != self.base.sizes[axis]] or axes
@@ -184,7 +189,10 @@ class _Search:
         usable &= affordable(self.subject, self.grid, self.base.sizes)
         rare = [self.grid.holds([q]) == _is_equality(q, self.grid) for q in questions]
         coincidences = np.sum([~self.grid.everywhere, *rare], axis=0)
-        if not usable.any() or (point := self.grid.nearest(usable & (coincidences == coincidences[usable].min()))) in self.seen:
+        if (
+            not usable.any()
+            or (point := self.grid.nearest(usable & (coincidences == coincidences[usable].min()))) in self.seen
+        ):
             return None
         self.seen.append(point)
         try:
@@ -198,13 +206,14 @@ class _Search:
         return np.all([self.grid.sizes[axis] == size for axis, size in point.items()], axis=0)
 
     def is_ordinary(self, point: Sizes) -> bool:
-        return bool((self.at(point) & self.grid.ordinary).any()) or point == self.example
+        return bool((self.at(point) & self.grid.ordinary).any())
 
     def is_exception(self, point: Sizes, tests: list[Expression]) -> bool:
-        """Whether the path is for one size alone, which is neither the example's nor a single image."""
+        """Whether the path is for one size alone, which is neither the example's nor a batch of 1 or 2."""
         region = self.grid.holds(tests)
         lone = [axis for axis, sizes in self.grid.sizes.items() if (sizes[region] == point[axis]).all()]
-        return any(point[axis] not in (1, self.example[axis], self.example[axis] + 1) for axis in lone)
+        has_example = (region & self.at(self.example)).any()
+        return not has_example and any(point[axis] > 2 or not is_batch(axis) for axis in lone)
 
     def model_runs(self, point: Sizes) -> bool:
         """False too where it is too large to try."""
@@ -252,6 +261,9 @@ class _Search:
                     axes = sorted(axes_of(condition.test))
                     sizes = describe({axis: point[axis] for axis in axes})
                     raise NotOpen(axes, f"{condition.place or 'the model'} gives another shape at {sizes}")
+            if (broken & self.at(self.example)).any():
+                where, sizes = condition.place or "the model", describe(self.example)
+                raise NotOpen(sorted(axes_of(condition.test)), f"{where} takes another path at {sizes}")
             found.append(dataclasses.replace(condition, narrows=bool((broken & taken & model_may_run).any())))
             taken = taken & ~broken
             for axis, sizes_taken in grid.sizes.items():

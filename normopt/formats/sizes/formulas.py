@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-RECURRENT = torch.ops.aten.lstm.input, torch.ops.aten.gru.input
+RECURRENT = [getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
 _NO_END = 2**62
 
 

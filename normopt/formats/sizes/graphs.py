@@ -48,7 +48,9 @@ class _Writer:
             up, down = step("floor", step("add", x, 0.5)), step("ceil", step("sub", x, 0.5))
             return step("sub", up, step("mul", step("sub", up, down), step("mod", up, 2)))
         whole = step("trunc", x)  # one too many below zero; any fraction of a size's arithmetic shows at this scale
-        excess = step("trunc", step("min", step("max", step("mul", step("sub", step("float", whole), x), 2.0**60), 0.0), 1.0))
+        excess = step(
+            "trunc", step("min", step("max", step("mul", step("sub", step("float", whole), x), 2.0**60), 0.0), 1.0)
+        )
         return step("sub", whole, excess)
 
 

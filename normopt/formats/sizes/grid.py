@@ -18,7 +18,8 @@ _DRAWN = 3000
 class Grid:
     """Every size of each axis, through each of `centres`; larger ones more thinly; and drawn combinations.
 
-    The points are in the order of their distance from the first centre. `hints` are more sizes to include.
+    The points are in the order of their distance from the first centre. The first two centres are ordinary sizes.
+    `hints` are more sizes to include.
     """
 
     def __init__(self, centres: list[Sizes], hints: Iterable[int] = ()) -> None:
@@ -42,7 +43,10 @@ class Grid:
         self._evaluate = evaluator(self.sizes)
         self.everywhere = np.ones(len(self.points), bool)
         # A file may refuse the others, where the model's layers run out of pixels, as the price of an open axis.
-        self.ordinary = (self.points >= np.where(sides, np.minimum(origin, np.maximum(origin // 4, _SMALL) + 1), 1)).all(1)
+        known = np.min([[centre[axis] for axis in self.axes] for centre in centres[:2]], axis=0)
+        self.ordinary = (self.points >= np.where(sides, np.minimum(known, np.maximum(known // 4, _SMALL) + 1), 1)).all(
+            1
+        )
 
     def __call__(self, expression: Expression) -> np.ndarray:
         return np.broadcast_to(self._evaluate(expression), len(self.points))

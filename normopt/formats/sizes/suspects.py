@@ -57,7 +57,12 @@ def _arithmetic(captured: Captured, grid: Grid, allowed: Mask, order: np.ndarray
                         yield grid(new) != careless(new), module
                         yield (grid(new) % grid(old).clip(1) != 0) & (grid(old) % grid(new).clip(1) != 0), module
                         if "nearest" in node.target.__name__:
-                            yield _other_pixels(grid(old), grid(new), order[allowed[order]], "exact" in node.target.__name__), module
+                            yield (
+                                _other_pixels(
+                                    grid(old), grid(new), order[allowed[order]], "exact" in node.target.__name__
+                                ),
+                                module,
+                            )
         except NotOfSizes:
             continue
 

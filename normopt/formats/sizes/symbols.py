@@ -51,6 +51,7 @@ class Symbols:
         name, parts = _BY_CLASS[kind], tuple(map(self.convert, formula.args))
         if name in ("add", "mul"):  # sympy puts the number first
             parts = parts[::-1]
-        if name == "pow" and type(parts[1]) is int and parts[1] < 0:
-            return apply("truediv", 1, apply("pow", parts[0], -parts[1]))
+        if name == "pow" and type(parts[1]) is int and parts[1]:  # not every runtime's power keeps integers
+            product = functools.reduce(lambda a, b: apply("mul", a, b), [parts[0]] * abs(parts[1]))
+            return product if parts[1] > 0 else apply("truediv", 1, product)
         return functools.reduce(lambda a, b: apply(name, a, b), parts) if len(parts) > 2 else Apply(name, parts)

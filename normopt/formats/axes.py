@@ -32,6 +32,8 @@ class Axes:
         image = max(tensors, key=Tensor.dim)
         channels_last = image.dim() == 4 and image.shape[3] <= _MOST_CHANNELS < image.shape[1]
         area = image.shape[1:3] if channels_last else image.shape[-2:]
+        frames_first = image.dim() == 5 and image.shape[2] in (1, 3) and image.shape[1] > _MOST_CHANNELS
+        depth = 1 if frames_first else 2
         self.names: list[dict[int, str]] = []  # for each tensor, by position
         own = {position: f"batch_{n}" for n, group in enumerate(free, 1) for position in group}
         for position, x in enumerate(tensors):
@@ -40,8 +42,9 @@ class Axes:
             first = 1 if channels_last and x.dim() == 4 else x.dim() - 2
             if image.dim() > 2 and first >= len(names) and x.shape[first : first + 2] == area:
                 names |= {first: "height", first + 1: "width"}
-                if image.dim() == 5 and x.dim() >= 4 and x.shape[-3] == image.shape[-3]:
-                    names[x.dim() - 3] = "depth"
+                place = depth if x.dim() == 5 else 1  # a mask has no channels
+                if image.dim() == 5 and x.dim() >= 4 and x.shape[place] == image.shape[depth]:
+                    names[place] = "depth"
             self.names.append(names)
         self.sizes = {
             name: x.shape[n] for x, names in zip(tensors, self.names, strict=True) for n, name in names.items()

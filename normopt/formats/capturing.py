@@ -59,10 +59,9 @@ class _Exporter:
                 shapes[x] = dict.fromkeys(own, torch.export.Dim.AUTO)
         module = duplicate(self.subject.module, share_tensors=True)  # it may keep what it sees
         _forget_assignments(module)
-        with torch.no_grad(), unchanged(module), recorder.recording(module):
-            with open_conversions(self.scopes.values()), whole_recurrences():
-                dynamic = shapes if recorder.sizes else None
-                return torch.export.export(module, self.inputs, dynamic_shapes=dynamic, strict=False)
+        dynamic, conversions = shapes if recorder.sizes else None, open_conversions(self.scopes.values())
+        with torch.no_grad(), unchanged(module), recorder.recording(module), conversions, whole_recurrences():
+            return torch.export.export(module, self.inputs, dynamic_shapes=dynamic, strict=False)
 
 
 def _forget_assignments(model: nn.Module) -> None:

@@ -33,7 +33,8 @@ def _finished(subject: Subject, captured: capturing.Captured) -> ExportedProgram
     program, module = captured.program, copy.deepcopy(captured.program.graph_module)
     for node, original in zip(module.graph.nodes, program.graph.nodes, strict=True):
         node.name = original.name  # a copy renames `input`
-    _take_any_layout(module, program.graph_signature.user_inputs)
+    if all(x.is_contiguous() for x in subject.example):
+        _take_any_layout(module, program.graph_signature.user_inputs)
     add_checks(module, subject.axes.only(captured.sizes), captured.conditions)
     respell_rounding(module)
     for part in (part for part in module.modules() if isinstance(part, torch.fx.GraphModule)):

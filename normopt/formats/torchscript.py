@@ -45,7 +45,8 @@ _SPELLINGS = {
     **{name: f"{{}} {sign} {{}}" for name, sign in INFIX.items()},
     **{name: f"torch.{name}(float({{}}))" for name in ("floor", "ceil")},
     "where": "{1} if {0} else {2}", "not": "not {}", "trunc": "int({})", "sqrt": "torch.sqrt({})",
-    "round": "int(round(float({})))", "min": "min({}, {})", "max": "max({}, {})", "abs": "abs({})", "float": "float({})",
+    "round": "int(round(float({})))", "min": "min({}, {})", "max": "max({}, {})", "abs": "abs({})",
+    "float": "float({})",
 }  # fmt: skip
 _CHECKERS = itertools.count()  # TorchScript keeps one definition for each name of a class
 

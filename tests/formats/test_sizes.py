@@ -10,6 +10,7 @@ from toys import assert_same, conv, images, net
 
 import normopt
 from normopt.formats import FORMATS
+from normopt.formats.axes import Axes
 from normopt.formats.subject import Request, Subject
 
 ALL = ("batch", "height", "width")
@@ -132,6 +133,12 @@ def test_onnx_resizes_as_torch_does_over_the_whole_range(tmp_path):
             assert found.shape == expected.shape and (found - expected).abs().max() < 3e-4, (size, n)
 
 
+def test_onnx_raises_where_python_divides_by_zero(tmp_path):
+    [runner] = files(net(lambda s, x: x * (1 / (x.shape[3] - 40))), tmp_path, ["onnx"])
+    with pytest.raises(Exception, match="width - 40 != 0"):
+        runner(images(size=40))
+
+
 def test_len_leaves_the_batch_open_and_the_models_globals_as_they_were(tmp_path):
     model = net(lambda s, x: s.conv(x).reshape(len(x), -1) / len(x), conv=conv())
     for runner in files(model, tmp_path, ("onnx", *TORCH), dynamic=("batch",)):
@@ -163,6 +170,14 @@ def test_the_depth_stays_open_and_a_bundle_remembers_it(tmp_path):
     assert result.report.files[0].inputs[0].shape == ["batch", 1, "depth", 6, 6]
     assert_same(model, FORMATS["onnx"].load(tmp_path / "model.onnx"), torch.randn(1, 1, 13, 6, 6))
     assert normopt.verify_bundle(tmp_path, model).files[0].accepts() == "any batch, fixed resolution, any depth"
+
+
+def test_the_depth_of_a_clip_may_come_before_its_channels():
+    axes = Axes((torch.zeros(2, 8, 3, 6, 7), torch.zeros(2, 8, 6, 7)))
+    assert axes.shapes((torch.zeros(2, 8, 3, 6, 7), torch.zeros(2, 8, 6, 7)), {"depth": 5}) == [
+        [2, 5, 3, 6, 7],
+        [2, 5, 6, 7],
+    ]
 
 
 def test_a_side_at_which_the_model_means_nothing_is_refused_and_the_report_says_so(tmp_path):

@@ -38,7 +38,7 @@ def export(subject: Subject, path: Path) -> Written:
         with stand_ins(captured.program.graph_module), whole_recurrences():
             exported = torch.onnx.export(
                 captured.program, opset_version=max(opset, LOWEST_EXPORTED), dynamo=True, optimize=False, verbose=False,
-                custom_translation_table=translations() | TRANSLATIONS,
+                custom_translation_table={**translations(), **TRANSLATIONS},
             )  # fmt: skip
         assert exported is not None
         clean_up(exported.model)

@@ -26,10 +26,7 @@ def export(subject: Subject, opset: int, write: Callable[[Any, tuple[str, ...]],
     """None if it does no better. `write` finishes and saves a model with these open axes, and loads it."""
     try:
         decisions = survey(subject.flattened(), subject.example)
-        if decisions.on_values:
-            module = torchscript.compile_source(subject)
-        else:
-            module = traceable(subject.flattened())
+        module = torchscript.compile_source(subject) if decisions.on_values else traceable(subject.flattened())
         wanted, cause = subject.request.dynamic, None
         frozen = not decisions.on_values and decisions.places  # a trace keeps the outcome of each test on a size
         if frozen and wanted:
@@ -85,8 +82,8 @@ def _convert(module: Any, subject: Subject, axes: tuple[str, ...], opset: int) -
     model = ir.from_proto(onnx.load_from_string(file.getvalue()))
     if (sides := [axis for axis in axes if axis != "batch"]) and any(map(_resizes_inexactly, model.graph.all_nodes())):
         raise ExportError(
-            f"the {sides[0]} cannot stay open: torch.export cannot capture the model, and the older exporter's resizing "
-            "takes other pixels at some sizes; resize by a power of two, or leave the axis out of --dynamic"
+            f"the {sides[0]} cannot stay open: torch.export cannot capture the model, and the older exporter's "
+            "resizing takes other pixels at some sizes; resize by a power of two, or leave the axis out of --dynamic"
         )
     for position, (name, x) in enumerate(zip(names, subject.example, strict=True)):
         if all(value.name != name for value in model.graph.inputs):  # it drops an input that nothing reads

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 from onnxscript.function_libs.torch_lib.tensor_typing import TFloat
+
+op: Any = opset18  # its annotations do not allow for lists as constants
 
 
 def _rnn(activation: str, x: Any, state: Any, weights: Any, layers: int, sides: int, batch_first: bool) -> Any:
@@ -39,7 +41,7 @@ def _translation(activation: str) -> Callable[..., Any]:
     return translate
 
 
-TRANSLATIONS = {
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.rnn_tanh.input: _translation("Tanh"),
     torch.ops.aten.rnn_relu.input: _translation("Relu"),
 }

@@ -1,7 +1,7 @@
 """Resizing with torch's own sizes and pixels.
 
-ONNX's Resize divides by a scale where torch multiplies by its inverse, and finds the new size in 32 bits. At some sizes it
-therefore takes the neighbouring pixel, or makes another row. It is kept only where it is torch's at every size.
+ONNX's Resize divides by a scale where torch multiplies by its inverse, and finds the new size in 32 bits. At some
+sizes it takes the neighbouring pixel, or makes another row. It is kept only where it is torch's at every size.
 """
 
 import functools

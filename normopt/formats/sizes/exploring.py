@@ -18,7 +18,7 @@ from normopt.errors import ExportError
 from normopt.formats.axes import Sizes, describe, is_batch
 from normopt.formats.sizes.expressions import Condition, Expression, axes_of, leaves, negation
 from normopt.formats.sizes.grid import Grid, Mask
-from normopt.formats.sizes.operators import operator_conditions
+from normopt.formats.sizes.operators import division_conditions, operator_conditions
 from normopt.formats.sizes.paths import Paths
 from normopt.formats.sizes.programs import Steps
 from normopt.formats.sizes.recorder import Decision, Recorder
@@ -108,7 +108,8 @@ class _Search:
         return np.any([~self.grid.everywhere, *map(self.grid.holds, groups)], axis=0)
 
     def operator_conditions(self) -> list[Condition]:
-        return list(operator_conditions(self.base.recorder, self.grid, self.grid.everywhere))
+        recorder, grid = self.base.recorder, self.grid
+        return [*division_conditions(self.base.program, recorder, grid), *operator_conditions(recorder, grid)]
 
     def runs(self) -> Mask:
         """Where the program's operators do what the capture assumed."""
@@ -144,12 +145,13 @@ class _Search:
     def visit(self, point: Sizes) -> None:
         paths, start = self.paths(), time.perf_counter()
         self.seen.append(point)
+        captured = None
         try:
             captured = self.export(point)
         except Refused as refusal:
             log.debug("No capture at %s", describe(point), exc_info=True)
-            captured, decisions = None, refusal.decisions
-        else:
+            decisions = refusal.decisions
+        if captured:
             decisions = captured.recorder.decisions
         self.widen(decisions)
         new = [decision for decision in decisions if not paths.has(decision)] or decisions

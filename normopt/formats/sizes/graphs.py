@@ -24,7 +24,7 @@ class _Writer:
 
     def __init__(self, like: fx.Node) -> None:
         self.graph = like.graph
-        self.meta = {key: like.meta[key] for key in ("nn_module_stack", "torch_fn") if key in like.meta}
+        self.meta: dict[str, Any] = {key: like.meta[key] for key in ("nn_module_stack", "torch_fn") if key in like.meta}
 
     def call(self, target: Any, *args: Any, value: Any = ...) -> fx.Node:
         node = self.graph.call_function(target, args)

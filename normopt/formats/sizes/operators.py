@@ -3,14 +3,18 @@
 An operator's questions divide the range into cells. It is run without data, at both ends of each cell.
 """
 
+import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map
 
-from normopt.formats.sizes.expressions import Condition, Expression, all_of, any_of, negation, text
+from normopt.formats.sizes.expressions import Condition, Expression, all_of, any_of, apply, negation, text
 from normopt.formats.sizes.formulas import Shaped
 from normopt.formats.sizes.grid import Grid, Mask
 from normopt.formats.sizes.recorder import Call, Recorder
@@ -21,9 +25,17 @@ _aten = torch.ops.aten
 _ANY_LAYOUT = {_aten.view.default: _aten.reshape.default}
 
 
-def operator_conditions(recorder: Recorder, grid: Grid, taken: Mask) -> Iterator[Condition]:
-    """`taken` are the sizes that the model's own decisions let through."""
-    seen = set()
+def division_conditions(program: ExportedProgram, recorder: Recorder, grid: Grid) -> Iterator[Condition]:
+    """Python raises where it divides by a size of zero, and other runtimes may go on."""
+    for node in program.graph.nodes:
+        if node.target in (operator.truediv, operator.floordiv, operator.mod) and isinstance(node.args[1], Node):
+            with contextlib.suppress(NotOfSizes):
+                if not grid(divisor := recorder.symbols.of(node.args[1].meta["val"])).all():
+                    yield Condition(apply("ne", divisor, 0))
+
+
+def operator_conditions(recorder: Recorder, grid: Grid) -> Iterator[Condition]:
+    seen, taken = set(), grid.everywhere
     for call in recorder.calls:
         try:
             key = call.operator, *(_key(recorder, leaf) for leaf in tree_leaves(call.arguments))

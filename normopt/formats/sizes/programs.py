@@ -32,7 +32,7 @@ class Steps:
         signature = program.graph_signature
         stored = {spec.arg.name: spec.target for spec in signature.input_specs}
         labels: dict[fx.Node, Any] = {}
-        data, effects = set[fx.Node](), []
+        data, effects = set[fx.Node](), list[Any]()
         for node in program.graph.nodes:
             value = node.meta.get("val")
             if node.name in signature.user_inputs or (

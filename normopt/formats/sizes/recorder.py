@@ -96,7 +96,7 @@ class Recorder:
             try:
                 result = record(mode, operator, early, args, kwargs)
             except Exception:  # what it asked is why the model refuses this size
-                self.decisions += [Decision(test, True, 0, call.place) for test in call.tests]
+                self.decisions += [Decision(test, True, hash(test), call.place) for test in call.tests]
                 raise
             finally:
                 self._call = None
@@ -156,7 +156,7 @@ class Recorder:
         return bool(values.any() and not values.all())
 
     def _answering(self, torch_answer: Callable[..., Any]) -> Callable[..., Any]:
-        import sympy
+        import sympy  # type: ignore[import-untyped]
 
         def answer(formula: Any, *args: Any, **kwargs: Any) -> Any:
             if not getattr(formula, "free_symbols", None):
@@ -164,7 +164,8 @@ class Recorder:
             try:
                 question = self.symbols.convert(formula)
             except NotOfSizes:
-                if self._in_forward and self._call is None and formula.free_symbols <= self.symbols.names.keys():
+                decides = self._in_forward and self._call is None and not _is_about_layout()
+                if decides and formula.free_symbols <= self.symbols.names.keys():
                     self.unreadable = place(traceback.walk_stack(sys._getframe(1))) or "the model"
                 return torch_answer(formula, *args, **kwargs)
             value = self._evaluate(question).item()

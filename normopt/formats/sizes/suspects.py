@@ -1,4 +1,4 @@
-"""The sizes at which another tool's file is most likely to be wrong, found over the whole range with no convolution run.
+"""The sizes at which another tool's file is most likely to be wrong, found over the whole range without running it.
 
 Exporters divide towards zero, compute sizes in 32-bit floats, pick a resize's pixels by another formula, and keep
 one side of each branch. Each fault shows only at some sizes, and the model's own arithmetic tells which.
@@ -24,7 +24,7 @@ _TRIED = 3  # sizes for each fault that could be there
 def suspects(captured: Captured, grid: Grid, allowed: Mask) -> Iterator[tuple[Sizes, str | None]]:
     """The smallest such sizes, each with the module whose arithmetic makes it suspect. The model may refuse some."""
     order, seen = np.argsort(np.prod(grid.points, axis=1), kind="stable"), set[bytes]()
-    operators = operator_conditions(captured.recorder, grid, grid.everywhere)
+    operators = operator_conditions(captured.recorder, grid)
     runs = allowed & grid.holds(condition.test for condition in operators if not condition.narrows)
     tests = [decision.test for decision in captured.recorder.decisions]
     on_path = runs & grid.holds(tests)

@@ -17,7 +17,7 @@ from normopt.formats.sizes import trial
 from normopt.formats.sizes.conversions import Scope, open_conversions
 from normopt.formats.sizes.exploring import Captured, NotOpen, Refused, explore
 from normopt.formats.sizes.expressions import Condition, apply
-from normopt.formats.sizes.formulas import whole_recurrences
+from normopt.formats.sizes.formulas import general_shapes
 from normopt.formats.sizes.grid import Grid
 from normopt.formats.sizes.recorder import Recorder
 from normopt.formats.subject import Runner, Subject
@@ -60,7 +60,7 @@ class _Exporter:
         module = duplicate(self.subject.module, share_tensors=True)  # it may keep what it sees
         _forget_assignments(module)
         dynamic, conversions = shapes if recorder.sizes else None, open_conversions(self.scopes.values())
-        with torch.no_grad(), unchanged(module), recorder.recording(module), conversions, whole_recurrences():
+        with torch.no_grad(), unchanged(module), recorder.recording(module), conversions, general_shapes():
             return torch.export.export(module, self.inputs, dynamic_shapes=dynamic, strict=False)
 
 

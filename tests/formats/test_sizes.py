@@ -101,9 +101,11 @@ def test_arithmetic_gives_pythons_integers_over_the_whole_range(tmp_path):
         )  # fmt: skip
         return x[:, :1] * 0 + torch.stack([x.new_ones(()) * number for number in numbers])
 
-    def plain(self, x):  # a trace can only freeze `round`, `ceil` and `floor`
+    def plain(self, x):  # a trace can only freeze `round`
         n = x.shape[1]
-        return x[:, :1] * 0 + torch.stack([x.new_ones(()) * k for k in ((100 - n) // 3, int(n * 0.7), int(n / -3))])
+        return x[:, :1] * 0 + torch.stack(
+            [x.new_ones(()) * k for k in ((100 - n) // 3, int(n * 0.7), int(n / -3), math.ceil(n / 5))]
+        )
 
     for function, formats in ((forward, ("onnx", "pt2")), (plain, ("torchscript",))):
         model = net(lambda s, x, function=function: function(s, x[:, 0]))
@@ -131,6 +133,20 @@ def test_onnx_resizes_as_torch_does_over_the_whole_range(tmp_path):
         x = torch.rand(1, 1, 2, size)
         for n, (found, expected) in enumerate(zip(runner(x), model(x), strict=True)):
             assert found.shape == expected.shape and (found - expected).abs().max() < 3e-4, (size, n)
+
+
+def test_shapes_that_torch_knows_only_near_the_example_hold_everywhere(tmp_path):
+    def forward(self, x):
+        width = x.shape[3]
+        pooled = F.avg_pool2d(x, 2, 2, 1, ceil_mode=True), F.max_pool2d(x, 2, 3, 1, ceil_mode=True)
+        ramp = x.roll(-(width // 2), 3) + torch.linspace(-1, 1, width) * int(math.sqrt(width))
+        return *(y / y.shape[3] for y in (*pooled, x[..., :50], x[..., -50:], x.chunk(2, 3)[1])), ramp
+
+    model = net(forward)
+    for runner in files(model, tmp_path, ("onnx", "pt2"), dynamic=("width",)):
+        for width in range(2, 70):
+            x = torch.randn(1, 3, 32, width)
+            torch.testing.assert_close(answers(runner, x), list(model(x)))
 
 
 def test_onnx_raises_where_python_divides_by_zero(tmp_path):
@@ -200,6 +216,13 @@ def test_a_probe_of_a_size_that_the_file_refuses_fails_no_check(tmp_path):
     result.save(tmp_path, ["pt2"], dynamic=ALL)
     assert "raises unless batch != 5" in result.report.notices[-1] and "width >= 15" in result.report.notices[-1]
     assert normopt.verify_bundle(tmp_path, model).passed
+
+
+def test_the_older_exporter_keeps_the_conditions_of_a_capture(tmp_path, monkeypatch):
+    monkeypatch.setattr("normopt.formats.onnx.cleanup.clean_up", None)  # so that the usual way fails
+    [runner] = files(net(lambda s, x: x.chunk(3, 3)[-1] + 1), tmp_path, ["onnx"])
+    with pytest.raises(Exception, match="takes only sizes with"):
+        runner(torch.randn(1, 3, 8, 4))
 
 
 def test_the_older_exporter_leaves_no_inexact_resize_open(tmp_path):

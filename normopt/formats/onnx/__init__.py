@@ -15,7 +15,7 @@ from normopt.formats.onnx.interface import chosen_names, name_axes, name_ports, 
 from normopt.formats.onnx.opsets import DEFAULT_OPSET, LOWEST_EXPORTED, require_known, set_opset
 from normopt.formats.onnx.runtimes import OPENVINO, inner_tensors, load
 from normopt.formats.onnx.stand_ins import stand_ins
-from normopt.formats.sizes.formulas import whole_recurrences
+from normopt.formats.sizes.formulas import general_shapes
 from normopt.formats.subject import Runner, Subject
 from normopt.host.progress import log
 
@@ -35,7 +35,7 @@ def export(subject: Subject, path: Path) -> Written:
     chosen_names(subject)
 
     def translate(captured: capturing.Captured) -> Runner:
-        with stand_ins(captured.program.graph_module), whole_recurrences():
+        with stand_ins(captured.program.graph_module), general_shapes():
             exported = torch.onnx.export(
                 captured.program, opset_version=max(opset, LOWEST_EXPORTED), dynamo=True, optimize=False, verbose=False,
                 custom_translation_table={**translations(), **TRANSLATIONS},
@@ -47,7 +47,9 @@ def export(subject: Subject, path: Path) -> Written:
         return load(path)
 
     def write(model: Any, axes: tuple[str, ...]) -> Runner:
-        _finish(model, subject, axes, opset, path)
+        if isinstance(captured := subject.captures.get(axes), capturing.Captured):  # only its translation failed
+            add_checks(model, subject.axes.only(captured.sizes), captured.conditions)
+        _finish(model, subject, subject.axes.with_batches(axes), opset, path)
         return load(path)
 
     try:

@@ -13,6 +13,7 @@ import torch
 from normopt import trees
 from normopt.errors import ExportError
 from normopt.formats import torchscript
+from normopt.formats.axes import is_batch
 from normopt.formats.base import Written
 from normopt.formats.decisions import survey, traceable
 from normopt.formats.subject import Runner, Subject
@@ -68,6 +69,7 @@ def _convert(module: Any, subject: Subject, axes: tuple[str, ...], opset: int) -
     from onnxscript import ir
 
     names = [f"given_{n}" for n in range(len(subject.example))]
+    axes = subject.axes.with_batches(axes)
     shapes = subject.axes.shapes(subject.example, {name: name for name in axes})
     open_axes = {
         name: {n: size for n, size in enumerate(shape) if size in axes}
@@ -80,7 +82,9 @@ def _convert(module: Any, subject: Subject, axes: tuple[str, ...], opset: int) -
             opset_version=min(opset, _HIGHEST_OPSET),
         )  # fmt: skip
     model = ir.from_proto(onnx.load_from_string(file.getvalue()))
-    if (sides := [axis for axis in axes if axis != "batch"]) and any(map(_resizes_inexactly, model.graph.all_nodes())):
+    if (sides := [axis for axis in axes if not is_batch(axis)]) and any(
+        map(_resizes_inexactly, model.graph.all_nodes())
+    ):
         raise ExportError(
             f"the {sides[0]} cannot stay open: torch.export cannot capture the model, and the older exporter's "
             "resizing takes other pixels at some sizes; resize by a power of two, or leave the axis out of --dynamic"

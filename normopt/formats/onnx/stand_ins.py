@@ -49,9 +49,33 @@ def _stand_in(node: Any) -> Callable[..., Any] | None:
         return _attention_in_4d
     if node.target in _POOLS and _is_beyond_the_exporter(node):
         return _POOLS[node.target]
+    if node.target is _aten.roll.default and len(node.args) > 2 and node.args[2] and _is_open(node):
+        return _roll
+    if node.target is _aten.chunk.default and not isinstance(node.args[0].meta["val"].shape[(*node.args, 0)[2]], int):
+        return lambda x, chunks, axis=0: _chunk(x, chunks, axis, len(node.meta["val"]))
     if resize := resizing.stand_in(node):
         return lambda *args: resize(*args)  # a graph's code calls its targets by their names
     return None
+
+
+def _is_open(node: Any) -> bool:
+    sizes = [node.meta["val"].shape[axis] for axis in node.args[2]]
+    return not all(isinstance(number, int) for number in (*node.args[1], *sizes))
+
+
+def _roll(x: Tensor, shifts: list[Any], axes: list[int]) -> Tensor:
+    """The exporter settles the direction, and the number of whole turns, when it writes the file."""
+    for shift, axis in zip(shifts, axes, strict=True):
+        size = x.shape[axis]
+        rows = torch.arange(size) + -shift % size
+        x = x.index_select(axis, torch.where(rows < size, rows, rows - size))
+    return x
+
+
+def _chunk(x: Tensor, chunks: int, axis: int, count: int) -> list[Tensor]:
+    """The exporter's sequence of open length cannot be tidied."""
+    each = (x.shape[axis] + chunks - 1) // chunks
+    return [_aten.slice.Tensor(x, axis, n * each, (n + 1) * each if n + 1 < count else None) for n in range(count)]
 
 
 def _writes_unseen(node: Any) -> bool:

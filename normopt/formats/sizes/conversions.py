@@ -1,4 +1,4 @@
-"""`len(x)`, `int(size)` and `float(size)` that leave a size open.
+"""`len(x)`, `int(size)`, `float(size)` and `math.sqrt(size)` that leave a size open.
 
 Python insists that these return plain numbers, so a tracer can only freeze them. While a model is captured, the
 modules whose code was seen to call them get versions of their own, as torch.fx does for `len`.
@@ -46,6 +46,23 @@ def _float(x: Any) -> Any:
     return x.double() if isinstance(x, Tensor) else torch.sym_float(x)
 
 
+class _Math:
+    def __init__(self, is_open: Callable[[Any], bool]) -> None:
+        self._is_open = is_open
+
+    def __getattr__(self, name: str) -> Any:
+        plain = getattr(math, name)
+
+        def function(x: Any) -> Any:
+            if not self._is_open(x):
+                return plain(x)
+            if isinstance(x, Tensor):
+                return x.double().sqrt() if name == "sqrt" else getattr(x.double(), name)().long()
+            return torch._sym_sqrt(x) if name == "sqrt" else plain(x)  # type: ignore[attr-defined]
+
+        return function if name in ("sqrt", "ceil", "floor") else plain
+
+
 @contextlib.contextmanager
 def open_conversions(
     scopes: Iterable[Scope], is_open: Callable[[Any], bool] = lambda x: isinstance(x, SYMBOLIC)
@@ -56,4 +73,7 @@ def open_conversions(
             for name in own.keys() - scope.keys():
                 scope[name] = own[name]
                 stack.callback(scope.pop, name, None)
+            if scope.get("math") is math:
+                scope["math"] = _Math(is_open)
+                stack.callback(scope.update, math=math)
         yield

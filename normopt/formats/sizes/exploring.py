@@ -171,7 +171,8 @@ class _Search:
             axes = [axis for axis in point if any(axis in axes_of(test) for test in tests)]
             changed = [axis for axis in axes if point[axis] != self.base.sizes[axis]] or axes
             sizes = describe({axis: point[axis] for axis in axes})
-            raise NotOpen(changed, f"{culprit.place or 'the model'} takes another path at {sizes}")
+            does = "takes another path" if is_test else "reads it as a plain number, and so takes another path"
+            raise NotOpen(changed, f"{culprit.place or 'the model'} {does} at {sizes}")
         else:
             self.other.append(tests)
 
@@ -259,7 +260,8 @@ class _Search:
             broken = ~grid.holds([condition.test])
             if condition.narrows and (lost := broken & taken & model_may_run & grid.ordinary).any():
                 point = grid.nearest(lost)
-                if not self.is_exception(point, [negation(condition.test)]) and self.model_runs(point):
+                is_least = any(not is_batch(a) and grid.sizes[a][lost].max() < n for a, n in self.example.items())
+                if not (is_least or self.is_exception(point, [negation(condition.test)])) and self.model_runs(point):
                     axes = sorted(axes_of(condition.test))
                     sizes = describe({axis: point[axis] for axis in axes})
                     raise NotOpen(axes, f"{condition.place or 'the model'} gives another shape at {sizes}")

@@ -1,6 +1,7 @@
 """Shapes of results that hold at every size, where torch's own hold only near the example's."""
 
 import contextlib
+import functools
 import itertools
 import math
 import operator
@@ -85,11 +86,31 @@ def recurrent(x: Tensor, state: Any, _weights: Any, _biases: bool, _layers: int,
     return output, *(part.new_empty(part.shape) for part in states)
 
 
+def _pooled(size: Any, kernel: int, before: int, after: int, stride: int, dilation: int, ceil_mode: bool) -> Any:
+    """With `ceil_mode`, a last window that would start in the padding is left out."""
+    reach = before + after - dilation * (kernel - 1) - 1
+    return (size + (min(reach + stride - 1, before - 1) if ceil_mode else reach)) // stride + 1
+
+
+def _linspace(plain: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
+    given = dict(zip(("start", "end", "steps"), args, strict=False)) | options
+    if not isinstance(given.get("steps"), torch.SymInt):
+        return plain(*args, **options)
+    start, end, steps = (given.pop(name) for name in ("start", "end", "steps"))
+    dtype = given.pop("dtype", None) or torch.get_default_dtype()
+    places = torch.arange(steps, **given).double()
+    return (start + places * (end - start) / torch.sym_max(steps - 1, 1)).to(dtype)
+
+
 @contextlib.contextmanager
-def whole_recurrences() -> Iterator[None]:
-    """torch finds the shape of an LSTM's result by running its steps, which fixes their number."""
+def general_shapes() -> Iterator[None]:
+    """In force while torch traces. It would run an LSTM's steps to find its shape, and so fix their number."""
+    from torch import _meta_registrations
+
     keys = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(_meta_registrations, "pooling_output_shape_pad_lr", _pooled))
+        stack.enter_context(mock.patch.object(torch, "linspace", functools.partial(_linspace, torch.linspace)))
         for target in RECURRENT:
             stack.callback(target._dispatch_cache.clear)
             stack.enter_context(mock.patch.dict(target.py_kernels, dict.fromkeys(keys, recurrent)))

@@ -58,7 +58,7 @@ class _Math:
                 return plain(x)
             if isinstance(x, Tensor):
                 return x.double().sqrt() if name == "sqrt" else getattr(x.double(), name)().long()
-            return torch._sym_sqrt(x) if name == "sqrt" else plain(x)  # type: ignore[attr-defined]
+            return torch.sym_float(x) ** 0.5 if name == "sqrt" else plain(x)
 
         return function if name in ("sqrt", "ceil", "floor") else plain
 

@@ -153,7 +153,11 @@ def opened(
         for axis, size in (least or {}).items()
         if axis in axes and size > 1
     ]
-    captured = dataclasses.replace(captured, conditions=(*floors, *captured.conditions))
+    if floors:  # they stand for the conditions that only smaller sizes break
+        grid = Grid([captured.sizes])
+        large = grid.holds(floor.test for floor in floors)
+        kept = [c for c in captured.conditions if grid(c.test).all() or not grid(c.test)[large].all()]
+        captured = dataclasses.replace(captured, conditions=(*floors, *kept))
     captured.recorder.later.clear()
     runner = build(captured)
     if axes and (more := trial.runtime_conditions(subject, captured, runner)):

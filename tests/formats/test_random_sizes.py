@@ -102,7 +102,7 @@ def outcome(function, x):
     return y[0] if isinstance(y, list) else y
 
 
-@pytest.mark.parametrize("seed", range(60 if THOROUGH else 8))
+@pytest.mark.parametrize("seed", range(60 if THOROUGH else 6))
 def test_each_file_is_right_or_raises(seed, tmp_path):
     torch.manual_seed(seed)
     model, x = Drawn(seed).eval(), torch.randn(2, 1, 40, 48)

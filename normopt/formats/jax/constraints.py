@@ -3,6 +3,7 @@
 from normopt.errors import ExportError
 from normopt.formats.sizes.expressions import Apply, Condition, interpreter
 
+_LONGEST = 400  # characters: jax reasons with each constraint, in time that grows steeply with its depth
 _FORMS = {
     "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "floordiv": "floordiv({0}, {1})",
     "mod": "mod({0}, {1})", "min": "min({0}, {1})", "max": "max({0}, {1})", "and": "min({0}, {1})",
@@ -29,6 +30,8 @@ def constraint(condition: Condition) -> str:
     def step(name: str, *parts: str) -> str:
         if name not in _FORMS:
             raise refuse()
+        if sum(map(len, parts)) > _LONGEST:
+            raise ExportError(f"jax cannot check {condition.text()}; simplify that test, or leave out --dynamic")
         return _grouped(_FORMS[name].format(*parts))
 
     lower, test = interpreter(leaf, step), condition.test

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from normopt.errors import ExportError
 from normopt.formats.axes import Sizes, describe, is_batch
 from normopt.formats.sizes.expressions import Condition, Expression, axes_of, leaves, negation
-from normopt.formats.sizes.grid import Grid, Mask
+from normopt.formats.sizes.grid import Grid, Mask, always_holds
 from normopt.formats.sizes.operators import division_conditions, operator_conditions
 from normopt.formats.sizes.paths import Paths
 from normopt.formats.sizes.programs import Steps
@@ -258,6 +258,8 @@ class _Search:
         found = []
         for condition in dict.fromkeys([*self.paths().conditions(), *self.operators]):
             broken = ~grid.holds([condition.test])
+            if not broken.any() and always_holds(condition.test):
+                continue
             if condition.narrows and (lost := broken & taken & model_may_run & grid.ordinary).any():
                 point = grid.nearest(lost)
                 is_least = any(not is_batch(a) and grid.sizes[a][lost].max() < n for a, n in self.example.items())

@@ -6,13 +6,35 @@ from collections.abc import Iterable
 import numpy as np
 
 from normopt.formats.axes import Sizes, is_batch
-from normopt.formats.sizes.expressions import Expression, evaluator
+from normopt.formats.sizes.expressions import Apply, Expression, axes_of, evaluator, leaves
 
 Mask = np.ndarray  # a truth value for each point of a grid
 EVERY_SIZE_TO = 2048
 _LARGEST = 2**16
 _SMALL = 32
 _DRAWN = 3000
+
+
+def always_holds(test: Expression) -> bool:
+    """Proved by cases, for a test that joins comparisons of one axis each."""
+    if any(abs(leaf) > _LARGEST for leaf in leaves(test) if not isinstance(leaf, str)):
+        return False
+    comparisons, parts = set(), [test]
+    while parts:
+        part = parts.pop()
+        if isinstance(part, Apply) and part.operator in ("and", "or", "not"):
+            parts += part.arguments
+        else:
+            comparisons.add(part)
+    if any(len(axes_of(comparison)) != 1 for comparison in comparisons):
+        return False
+    sizes, cases = np.arange(1, 4 * _LARGEST), {}
+    for axis in axes_of(test):
+        at = evaluator({axis: sizes})
+        truth = np.array([at(comparison) for comparison in comparisons if axis in axes_of(comparison)], bool)
+        codes = np.random.default_rng(0).integers(2**62, size=len(truth)) @ truth
+        cases[axis] = sizes[np.unique(codes, return_index=True)[1]]
+    return bool(evaluator(dict(zip(cases, np.meshgrid(*cases.values()), strict=True)))(test).all())
 
 
 class Grid:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -58,6 +59,8 @@ class Decisions(TorchFunctionMode):
         on_sizes = any(map(self.is_size, args)) and all(self.is_size(x) or isinstance(x, int | float) for x in args)
         if on_sizes and (name.strip("_") in _DIVISIONS or any(isinstance(x, float) for x in args)):
             self.has_fractions, args = True, tuple(x.double() if isinstance(x, Tensor) else x for x in args)
+        if func is F.interpolate and kwargs and kwargs.get("scale_factor") is not None:
+            kwargs = self._with_size(args[0], kwargs)
         result = func(*args, **(kwargs or {}))
         if on_sizes or func in _SIZES:
             parts = result if isinstance(result, tuple) else (result,)
@@ -67,6 +70,16 @@ class Decisions(TorchFunctionMode):
         elif func not in _SIZES and any(map(self._is_data, trees.tensors((args, kwargs)))):
             self.follow(args[0] if name == "__setitem__" else result)
         return result
+
+    def _with_size(self, x: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+        """In these modes, torch's own Python code turns the factor into a size."""
+        if not (options.get("recompute_scale_factor") or options.get("mode") == "area"):
+            return options
+        self.has_fractions, factors = True, options["scale_factor"]
+        factors = factors if isinstance(factors, list | tuple) else [factors] * (x.dim() - 2)
+        sizes: Any = x.shape[2:]  # tensors, in a trace
+        size = [(n.double() * f).long() for n, f in zip(sizes, factors, strict=True)]
+        return options | {"size": size, "scale_factor": None, "recompute_scale_factor": None}
 
     def _note(self, name: str, x: Any) -> None:
         frames = list(traceback.walk_stack(sys._getframe(2)))

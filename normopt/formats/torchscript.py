@@ -181,7 +181,8 @@ def _open_trace(
         at = evaluator({**subject.axes.sizes, **point})
         taken = all(at(condition.test) for condition in conditions) and subject.accepts(point)
         if taken and not subject.agrees(program, subject.axes.resized(subject.example, point)):
-            where = decisions.places[0] if decisions.places else "the model"
+            known = {decision.place for decision in captured.recorder.decisions} if captured else set()
+            where = next((place for place in decisions.places if place not in known), "the model")
             raise capturing.NotOpen(point, f"a trace freezes a size that {where} reads, and fails at {describe(point)}")
     return program, Written.along(axes, conditions=conditions)
 

@@ -115,6 +115,13 @@ def test_arithmetic_gives_pythons_integers_over_the_whole_range(tmp_path):
                 assert torch.equal(answers(runner, x)[0], model(x)), size
 
 
+@pytest.mark.parametrize("options", [{"mode": "area"}, {"mode": "bilinear", "recompute_scale_factor": True}])
+def test_a_trace_scales_a_size_in_64_bits(tmp_path, options):
+    model = net(lambda s, x: F.interpolate(x, scale_factor=0.7, **options))
+    [runner] = files(model, tmp_path, ["torchscript"])
+    assert answers(runner, torch.zeros(1, 3, 720, 90))[0].shape == (1, 3, 503, 62)
+
+
 def test_onnx_resizes_as_torch_does_over_the_whole_range(tmp_path):
     def forward(self, x):
         by_size = [(2, (x.shape[3] + 31) // 32), (2, 2 * x.shape[3] - 1), (2, 23)]

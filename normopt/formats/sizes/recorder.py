@@ -156,8 +156,6 @@ class Recorder:
         return bool(values.any() and not values.all())
 
     def _answering(self, torch_answer: Callable[..., Any]) -> Callable[..., Any]:
-        import sympy  # type: ignore[import-untyped]
-
         def answer(formula: Any, *args: Any, **kwargs: Any) -> Any:
             if not getattr(formula, "free_symbols", None):
                 return torch_answer(formula, *args, **kwargs)
@@ -170,7 +168,7 @@ class Recorder:
                 return torch_answer(formula, *args, **kwargs)
             value = self._evaluate(question).item()
             self._note(question, value)
-            return sympy.sympify(value)
+            return value
 
         return answer
 

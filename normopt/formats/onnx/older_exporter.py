@@ -4,6 +4,7 @@ Only it turns a Python `if` into an ONNX If, and torchvision's detectors have pa
 """
 
 import io
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,10 @@ import torch
 from normopt import trees
 from normopt.errors import ExportError
 from normopt.formats import torchscript
+from normopt.formats.axes import is_batch
 from normopt.formats.base import Written
-from normopt.formats.decisions import survey
+from normopt.formats.decisions import survey, traceable
 from normopt.formats.subject import Runner, Subject
-from normopt.graph.modules import duplicate
 from normopt.graph.state import unchanged
 from normopt.host.progress import log
 
@@ -26,15 +27,17 @@ def export(subject: Subject, opset: int, write: Callable[[Any, tuple[str, ...]],
     """None if it does no better. `write` finishes and saves a model with these open axes, and loads it."""
     try:
         decisions = survey(subject.flattened(), subject.example)
-        if decisions.on_values:
-            module = torchscript.compile_source(subject)
-        else:
-            module = duplicate(subject.flattened(), share_tensors=True)
+        module = torchscript.compile_source(subject) if decisions.on_values else traceable(subject.flattened())
         wanted, cause = subject.request.dynamic, None
         frozen = not decisions.on_values and decisions.places  # a trace keeps the outcome of each test on a size
         if frozen and wanted:
             raise ExportError(
                 f"the {wanted[0]} cannot stay open: the model must be traced, and {frozen[0]} reads a size"
+            )
+        if decisions.has_fractions and wanted:
+            raise ExportError(
+                f"the {wanted[0]} cannot stay open: the model must be traced, and a trace computes a fraction of a "
+                "size in 32 bits; write that with //, or leave out --dynamic"
             )
         if subject.other_batch and "batch" not in wanted:
             axes = ("batch", *wanted)
@@ -50,11 +53,23 @@ def export(subject: Subject, opset: int, write: Callable[[Any, tuple[str, ...]],
         return None
 
 
+def _resizes_inexactly(node: Any) -> bool:
+    from onnxscript import ir
+
+    if node.op_type != "Resize":
+        return False
+    if len(node.inputs) > 3 and node.inputs[3] is not None:  # it is given the sizes
+        return node.attributes.get_string("mode", "nearest") == "nearest"
+    scales = ir.convenience.get_const_tensor(node.inputs[2])
+    return scales is None or not all(math.log2(scale).is_integer() for scale in scales.numpy())
+
+
 def _convert(module: Any, subject: Subject, axes: tuple[str, ...], opset: int) -> Any:
     import onnx
     from onnxscript import ir
 
     names = [f"given_{n}" for n in range(len(subject.example))]
+    axes = subject.axes.with_batches(axes)
     shapes = subject.axes.shapes(subject.example, {name: name for name in axes})
     open_axes = {
         name: {n: size for n, size in enumerate(shape) if size in axes}
@@ -70,6 +85,13 @@ def _convert(module: Any, subject: Subject, axes: tuple[str, ...], opset: int) -
             opset_version=min(opset, _HIGHEST_OPSET),
         )  # fmt: skip
     model = ir.from_proto(onnx.load_from_string(file.getvalue()))
+    if (sides := [axis for axis in axes if not is_batch(axis)]) and any(
+        map(_resizes_inexactly, model.graph.all_nodes())
+    ):
+        raise ExportError(
+            f"the {sides[0]} cannot stay open: torch.export cannot capture the model, and the older exporter's "
+            "resizing takes other pixels at some sizes; resize by a power of two, or leave the axis out of --dynamic"
+        )
     for position, (name, x) in enumerate(zip(names, subject.example, strict=True)):
         if all(value.name != name for value in model.graph.inputs):  # it drops an input that nothing reads
             kind = ir.TensorType(ir.tensor(x).dtype)

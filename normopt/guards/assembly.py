@@ -27,6 +27,7 @@ class Assembly:
         self._original, self._hooks, self._deep = original, hooks, deep
         self._gradients = deep and torch.is_grad_enabled() and original.wants_gradients() and not torch.jit.is_tracing()
         self._open: set[FunctionType] = set()
+        self._placements: dict[Any, tuple[Tensor, Tensor]] = {}  # so that tied weights stay one tensor
         self.twins: dict[nn.Module, nn.Module] = {}
 
     def twin(self, module: nn.Module) -> nn.Module:
@@ -113,7 +114,8 @@ class Assembly:
         if like is None:
             return x
         was_cast = x.is_floating_point() and like.dtype != (original.dtypes.get(module) or original.dtype)
-        return x.to(like.device, like.dtype if was_cast else x.dtype)
+        place = like.device, like.dtype if was_cast else x.dtype
+        return self._placements.setdefault((id(x), *place), (x, x.to(*place)))[1]
 
     @functools.cached_property
     def _by_path(self) -> dict[str, nn.Module]:

@@ -46,7 +46,9 @@ def pack(content: Any) -> bytes:
                 torch.jit.save(obj, buffer := io.BytesIO())
                 return _load_scripted, (buffer.getvalue(),)
             elif isinstance(obj, nn.Module) and parametrize.is_parametrized(obj):  # its own `__getstate__` refuses
-                return copyreg.__newobj__, (type(obj),), vars(obj)  # type: ignore[attr-defined]
+                guard = getattr(vars(obj).get("__reduce_ex__"), "guard", None)
+                plain = guard.original.plain(obj) if guard else obj
+                return copyreg._reconstructor, (type(plain), object, None), vars(plain)  # type: ignore[attr-defined]
             return super().reducer_override(obj)
 
     try:

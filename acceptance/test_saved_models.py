@@ -1,4 +1,4 @@
-"""A YOLO's best.pt and a ViT's LoRA adapter, as their libraries save them, each become ONNX from one command.
+"""A YOLO's best.pt, a ViT's LoRA adapter and DETR, as their libraries save them, each become ONNX from one command.
 
 The files take open sizes, and must give the library's own predictions. NORMOPT_PHOTOS may name a folder of photos.
 """
@@ -21,7 +21,7 @@ from skimage import data
 import normopt
 from normopt.models.seeding import seed_weights
 
-VIT = "google/vit-base-patch16-224"
+VIT, DETR = "google/vit-base-patch16-224", "facebook/detr-resnet-50"
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,10 @@ def converted(model, folder, *options):
     command = [sys.executable, "-m", "normopt", "convert", model, "--target", "onnx", *options, "-o", "out"]
     subprocess.run(command, cwd=folder, check=True)
     assert normopt.verify_bundle(folder / "out").passed
-    session = onnxruntime.InferenceSession(folder / "out/model.onnx")
+    return onnxruntime.InferenceSession(folder / "out/model.onnx")
+
+
+def of_one_input(session):
     return lambda x: torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
 
 
@@ -47,7 +50,7 @@ def test_a_yolo(tmp_path, photos):
     fresh = ultralytics.YOLO("yolo11n.yaml")
     seed_weights(fresh.model.eval(), (torch.rand(2, 3, 320, 320),))
     fresh.save(tmp_path / "best.pt")
-    file = converted("best.pt", tmp_path, "--dynamic", "batch,height,width")
+    file = of_one_input(converted("best.pt", tmp_path, "--dynamic", "batch,height,width"))
 
     yolo, worst, count, unmatched = ultralytics.YOLO(tmp_path / "best.pt"), 0.0, 0, 0
     for number, photo in enumerate(photos):
@@ -76,7 +79,7 @@ def test_a_vit_with_a_lora_adapter(tmp_path, photos):
         if parameter.requires_grad:
             parameter.data += 0.02 * torch.randn_like(parameter)
     model.eval().requires_grad_(False).save_pretrained(tmp_path / "adapter")
-    file = converted("adapter", tmp_path, "--dynamic", "batch")  # the library takes only 224 px
+    file = of_one_input(converted("adapter", tmp_path, "--dynamic", "batch"))  # the library takes only 224 px
 
     processor, worst, moved = transformers.AutoImageProcessor.from_pretrained(VIT), 0.0, 0.0
     for start in range(0, len(photos), 7):
@@ -89,3 +92,29 @@ def test_a_vit_with_a_lora_adapter(tmp_path, photos):
         moved = float((model(x).logits - expected).abs().max())
     print(f"{len(photos)} photos: logits within {worst:.1e}; the adapter moves them by {moved:.1f}")
     assert moved > 0.5
+
+
+def test_a_detr_with_its_mask_on_padded_batches(tmp_path, photos):
+    transformers = pytest.importorskip("transformers")
+    shapes = "--input-shape", "2,3,256,256", "--input-shape", "pixel_mask=2,256,256:int64"
+    kept = "--keep-output", "logits", "--keep-output", "pred_boxes"
+    session = converted(f"transformers:{DETR}", tmp_path, "--dynamic", "batch,height,width", *shapes, *kept)
+
+    model = transformers.AutoModelForObjectDetection.from_pretrained(DETR).eval().requires_grad_(False)
+    processor, worst, count = transformers.AutoImageProcessor.from_pretrained(DETR), 0.0, 0
+    chosen = photos[:: max(1, len(photos) // 8)]
+    for start in range(0, len(chosen), 2):
+        sizes = [(320, 240), (200 + 7 * start, 260)]  # so that one of each pair is padded
+        batch = [photo.resize(size) for photo, size in zip(chosen[start : start + 2], sizes, strict=False)]
+        given = processor(batch, return_tensors="pt")
+        expected = model(**given)
+        logits, boxes = map(torch.from_numpy, session.run(None, {name: x.numpy() for name, x in given.items()}))
+        ours, theirs = (
+            processor.post_process_object_detection(found, threshold=0.5)
+            for found in (type(expected)(logits=logits, pred_boxes=boxes), expected)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
+        worst = max(worst, float((logits.softmax(-1) - expected.logits.softmax(-1)).abs().max()))
+        count += sum(len(found["labels"]) for found in theirs)
+    print(f"{len(chosen)} photos: the same {count} detections, scores within {worst:.1e}")
+    assert count

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,19 @@ from toys import BN, assert_same, bn_left, chain, conv, converted, images, net, 
 import normopt
 
 
-def test_a_branch_on_the_batch_fixes_the_batch_of_every_export(tmp_path):
-    result = converted(net(lambda s, x: s.conv(x).tanh() if x.shape[0] == 5 else s.conv(x), conv=conv()))
-    result.save(tmp_path, ["pt2", "torchscript", "onnx"])
-    assert [file.dynamic_batch for file in result.report.files] == [False] * 3
+def test_a_branch_on_one_batch_is_refused_by_every_export(tmp_path):
+    model = net(lambda s, x: s.conv(x).tanh() if x.shape[0] == 5 else s.conv(x), conv=conv())
+    converted(model).save(tmp_path, ["pt2", "torchscript", "onnx"])
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    files = (
+        torch.export.load(tmp_path / "model.pt2").module(),
+        torch.jit.load(tmp_path / "model.torchscript.pt"),
+        lambda x: torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0]),
+    )
+    for file in files:
+        assert_same(model, file, images(6))
+        with pytest.raises(Exception, match=r"\b5\b"):
+            file(images(5))
 
 
 def test_a_check_that_only_raises_is_no_branch():

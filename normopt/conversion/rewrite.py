@@ -13,7 +13,7 @@ from torch import nn
 
 from normopt import trees
 from normopt.conversion.recipe import Recipe
-from normopt.errors import CheckFailed, InputError, summary, unknown
+from normopt.errors import CheckFailed, summary, unknown
 from normopt.graph import code
 from normopt.graph.calls import Inputs, invoke, split
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
@@ -28,6 +28,7 @@ from normopt.guards.original import Original
 from normopt.guards.survey import Survey
 from normopt.host.progress import detail
 from normopt.layers.packed import PackedConv2d
+from normopt.models.outputs import fails_on
 from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
 from normopt.passes.base import Plan, Site
@@ -204,11 +205,7 @@ def _explore(model: nn.Module, example: tuple[Any, ...]) -> Workload:
     try:
         return Workload.explore(model, example)
     except Exception as error:
-        shapes = " and ".join(",".join(map(str, x.shape)) for x in trees.tensors(example))
-        raise InputError(
-            f"The model fails on an input of shape {shapes} ({summary(error)}). "
-            "Give the shape that it takes with --input-shape, once for each input."
-        ) from error
+        raise fails_on(example, error) from error
 
 
 def _require_matching_globs(model: nn.Module, globs: tuple[str, ...]) -> None:

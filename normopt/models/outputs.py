@@ -29,11 +29,15 @@ def answer(model: nn.Module, example: Inputs) -> Any:
     except NormoptError:
         raise
     except Exception as error:
-        shapes = " and ".join(",".join(map(str, x.shape)) for x in trees.tensors(example))
-        raise InputError(
-            f"The model fails on an input of shape {shapes} ({summary(error)}). "
-            "Give the shape that it takes with --input-shape, once for each input."
-        ) from error
+        raise fails_on(example, error) from error
+
+
+def fails_on(example: Inputs, error: Exception) -> InputError:
+    shapes = " and ".join(",".join(map(str, x.shape)) for x in trees.tensors(example))
+    return InputError(
+        f"The model fails on an input of shape {shapes} ({summary(error)}). "
+        "Give the shape that it takes with --input-shape, once for each input."
+    )
 
 
 def kept_by(model: nn.Module) -> tuple[str, ...]:

@@ -116,7 +116,7 @@ def rewrite(
 
     def add_guards(reopener: Any, origin: dict[str, Any]) -> None:
         if changed:
-            survey = Survey(way_back, ledger, first.traces, recording.traces, trains)
+            survey = Survey(way_back, ledger, first.traces, recording.traces, trains, ran)
             guard = Guard(survey, first.traces, recording.traces, workload)
             entries = survey.entries(), survey.other_methods()
             with torch.inference_mode(False):
@@ -124,7 +124,7 @@ def rewrite(
                     layer.lay_out_weight(for_torch=False)
                 way_back.seal()
             Checkpoints(way_back).install()
-            guard.arm(survey, ran, lambda: install(guard, *entries))
+            guard.arm(survey, lambda: install(guard, *entries))
             for seen in zip(trees.fresh((workload.example, workload.second), dtype), first.traces, strict=False):
                 guard.admit(*seen)
             guard.replayer, guard.reopener, guard.origin = Replayer(planner) if planner else None, reopener, origin

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from normopt.graph.reads import BOOKKEEPING, Reader, TooMuch, is_trusted
+from normopt.graph.reads import BOOKKEEPING, Reader, TooMuch, is_trusted, is_users, names_in
 from normopt.graph.watch import Watch
 
 # The modules whose C functions have no effect but on their arguments, and the few of those that have one.
@@ -71,8 +71,19 @@ class Ran:
         """The code that is not torch's own."""
         return [code for code, scope in self.codes.items() if not str(scope.get("__name__")).startswith("torch.")]
 
+    def settings(self) -> set[tuple[int, str]]:
+        """The globals of the user's own code through which one module could tell another what to do."""
+        own = [(code, scope) for code, scope in self.codes.items() if is_users(code.co_filename)]
+        named = ((scope, name) for code, scope in own for name in names_in(code) & scope.keys())
+        return {(id(scope), name) for scope, name in named if not _is_library_or_function(scope[name])}
+
     def __deepcopy__(self, memo: Any) -> Self:
         return self
+
+
+def _is_library_or_function(x: Any) -> bool:
+    home = sys.modules.get(x.__module__) if isinstance(x, type) else x
+    return isinstance(x, FunctionType) or (isinstance(home, ModuleType) and not is_users(vars(home).get("__file__")))
 
 
 def code_by_module(model: nn.Module, run: Callable[[], Any]) -> dict[nn.Module, Ran]:

@@ -70,11 +70,11 @@ def is_trusted(namespace: Mapping[str, Any]) -> bool:
     if name.startswith("torch.nn.") and name != "torch.nn.modules.module.":
         return False
     return name.partition(".")[0] in ("torch", "normopt", "numpy") or (
-        name.partition(".")[0] in sys.stdlib_module_names and not _is_users(namespace.get("__file__"))
+        name.partition(".")[0] in sys.stdlib_module_names and not is_users(namespace.get("__file__"))
     )
 
 
-def _is_users(path: Any) -> bool:
+def is_users(path: Any) -> bool:
     return isinstance(path, str) and not path.startswith((*_INSTALLED, "<frozen"))
 
 
@@ -143,8 +143,8 @@ class Reader:
         foreign = [code for code, scope in new.items() if not str(scope.get("__name__")).startswith("torch.")]
         reflects = not self.reflects and any(names_in(code) & _REFLECTION for code in foreign)
         self.reflects |= reflects
-        for space, is_users in list(self._spaces.values()) if more or reflects else ():
-            self._take_named(space, is_users, more)
+        for space, users in list(self._spaces.values()) if more or reflects else ():
+            self._take_named(space, users, more)
         if "environ" in more:
             self.read(os.environ)
         for code, scope in new.items():
@@ -162,19 +162,19 @@ class Reader:
                 self.watch.add((space, name)) if isinstance(space, dict) and id(space) not in self.classes else None
                 self.shared[id(space), name] = self.read(space[name], name)
 
-    def _take_named(self, space: Mapping[str, Any], is_users: bool, names: Iterable[str]) -> None:
+    def _take_named(self, space: Mapping[str, Any], users: bool, names: Iterable[str]) -> None:
         """Code that computes a name could take any setting."""
-        every = space.items() if is_users and self.reflects else ()
+        every = space.items() if users and self.reflects else ()
         settings = [name for name, x in every if name[:2] != "__" and not (callable(x) or isinstance(x, ModuleType))]
         self._take(space, [*names, *settings])
-        for name in names if is_users and id(space) not in self.classes else ():  # it may be set later
+        for name in names if users and id(space) not in self.classes else ():  # it may be set later
             self.watch.add((space, name))
 
-    def _add_space(self, space: Mapping[str, Any], is_users: bool) -> None:
+    def _add_space(self, space: Mapping[str, Any], users: bool) -> None:
         if id(space) not in self._spaces:
-            self._spaces[id(space)] = space, is_users
-            self.growing |= {id(space)} if is_users or space is os.environ or id(space) in self.classes else set()
-            self._take_named(space, is_users, list(self.names))
+            self._spaces[id(space)] = space, users
+            self.growing |= {id(space)} if users or space is os.environ or id(space) in self.classes else set()
+            self._take_named(space, users, list(self.names))
 
     def read(self, x: Any, name: Any = "") -> Description:
         """`name` is that of the attribute or global which leads to it."""
@@ -208,14 +208,14 @@ class Reader:
             for members in class_members(x, self.watch):
                 self.classes.add(id(members))
                 home = sys.modules.get(members.get("__module__", ""))
-                self._add_space(members, home is None or _is_users(getattr(home, "__file__", "")))
+                self._add_space(members, home is None or is_users(getattr(home, "__file__", "")))
                 # Python calls some methods unnamed. One that is only read is not looked into until it runs.
                 methods = [name for name, member in members.items() if isinstance(member, (FunctionType, *_WRAPPERS))]
                 ran = [name for name in methods if getattr(members[name], "__code__", None) in self._codes]
                 self._take(members, ran if self._follows_calls else methods)
             return x
         if issubclass(kind, ModuleType):
-            self._add_space(vars(x), _is_users(vars(x).get("__file__", "")) and not is_trusted(vars(x)))
+            self._add_space(vars(x), is_users(vars(x).get("__file__", "")) and not is_trusted(vars(x)))
             return x.__name__
         if x is os.environ:
             self.watch.add(vars(x)["_data"])
@@ -279,7 +279,7 @@ class Reader:
 
     def _function(self, function: FunctionType) -> Description:
         code = function.__code__
-        if self._follows_calls and (code.co_filename in self._files or _is_users(code.co_filename)):
+        if self._follows_calls and (code.co_filename in self._files or is_users(code.co_filename)):
             self.add_codes({code: function.__globals__})
         if code in self._codes:
             return code, self._closure(function)

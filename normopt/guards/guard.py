@@ -20,7 +20,7 @@ from normopt.graph import reach
 from normopt.graph.calls import Inputs, invoke, join, split
 from normopt.graph.dataflow import Frame, Trace
 from normopt.graph.interceptor import Interceptor
-from normopt.graph.profiling import CHANGES, Ran
+from normopt.graph.profiling import CHANGES
 from normopt.graph.reads import TooMuch, names_in
 from normopt.graph.recording import Workload
 from normopt.graph.state import on_lazy_copies
@@ -91,9 +91,9 @@ class Guard:
         if "_watch" in state:  # from a released pickle, which is pickled again as it came
             self._released, self._routes, self._met, self.original.guard = state, {}, set(), self
 
-    def arm(self, survey: Survey, ran: Mapping[nn.Module, Ran], install: Callable[[], None]) -> None:
+    def arm(self, survey: Survey, install: Callable[[], None]) -> None:
         """Take the model as it is now for the converted one."""
-        premises = survey.premises(ran, set().union(*(facts.constants for facts in self._facts)))
+        premises = survey.premises(set().union(*(facts.constants for facts in self._facts)))
         self._facts = []
         install()
         for premise in premises:

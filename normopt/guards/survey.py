@@ -22,7 +22,16 @@ from normopt.ops import seals
 class Survey:
     """`before` are the traces of the original, and `after` those of the converted model."""
 
-    def __init__(self, original: Original, ledger: Ledger, before: list[Trace], after: list[Trace], trains: bool):
+    def __init__(
+        self,
+        original: Original,
+        ledger: Ledger,
+        before: list[Trace],
+        after: list[Trace],
+        trains: bool,
+        ran: Mapping[nn.Module, Ran],
+    ):
+        self._ran = ran
         self.original, self.ledger, self.trains = original, ledger, trains
         self._frames: dict[nn.Module, list[Frame]] = defaultdict(list)
         for frame in (frame for trace in before for frame in trace.frames):
@@ -122,6 +131,9 @@ class Survey:
             for inner, opened in reach.within_reach(module, mentions).items():
                 shared = opened and inner in suspects and mentions.other & self._mentions(inner).other - {"training"}
                 suspects |= {module} if any(self._is_setting(inner, name) for name in shared or ()) else set()
+        settings = {module: own.settings() for module, own in self._ran.items()}  # as in `CONFIG.raw = raw`
+        for module in [module for module in suspects if settings.get(module)]:
+            suspects |= {outer for outer in self._ancestors(module) if settings[module] & settings.get(outer, set())}
         return suspects.union(*(self._ancestors(module) for module in suspects if self._takes_options(module)))
 
     def is_open(self, module: nn.Module) -> bool:
@@ -135,7 +147,7 @@ class Survey:
         known = code.is_library(self._kind(module).__module__) and not self._children(module)
         return module in self.suspects and not known and not generated.has_forward(type(module))
 
-    def premises(self, ran: Mapping[nn.Module, Ran], constants: set[tuple[Home | None, nn.Module]]) -> list[Premise]:
+    def premises(self, constants: set[tuple[Home | None, nn.Module]]) -> list[Premise]:
         """`constants` are as `Facts` finds them."""
         original, ledger, found = self.original, self.ledger, {}
         for module in (*original.paths, *original.model.modules()):
@@ -145,7 +157,7 @@ class Survey:
         baking |= {user for home, user in constants if home is None}
         for module in (baking | self.suspects) & found.keys():
             premise = found[module]
-            premise.ran, premise.bakes = ran.get(module, Ran()), module in baking
+            premise.ran, premise.bakes = self._ran.get(module, Ran()), module in baking
             premise.holders = opened(module, premise.kind, premise.ran)
             premise.stores = any(v.stored for frame in self._frames.get(module, ()) for v in frame.values())
             if self.trains or (module in self._changed - self.bypassed and module not in original.snapshots):

@@ -322,3 +322,20 @@ def test_a_module_that_is_converted_again_stays_fast(went_back):
     went_back()
     assert_same(model, module, images())
     assert not went_back()
+
+
+OPTION = types.SimpleNamespace(raw=0)
+
+
+def test_an_option_that_is_handed_down_in_a_global():
+    def forward(self, x, raw=0):
+        OPTION.raw = raw
+        y = self.block(x)
+        OPTION.raw = 0
+        return y
+
+    block = net(lambda s, x: s.conv(x) if OPTION.raw else s.bn(s.conv(x)), conv=conv(), bn=BN(8))
+    model, x = net(forward, block=block), images()
+    module = converted(model).model
+    for raw in (0, 1, 0):
+        assert_agrees(model, module, lambda m, raw=raw: m(x, raw))

@@ -108,7 +108,8 @@ def test_a_detr_with_its_mask_on_padded_batches(tmp_path, photos):
         batch = [photo.resize(size) for photo, size in zip(chosen[start : start + 2], sizes, strict=False)]
         given = processor(batch, return_tensors="pt")
         expected = model(**given)
-        logits, boxes = map(torch.from_numpy, session.run(None, {name: x.numpy() for name, x in given.items()}))
+        feed = {"input": given.pixel_values.numpy(), "pixel_mask": given.pixel_mask.numpy()}
+        logits, boxes = map(torch.from_numpy, session.run(None, feed))
         ours, theirs = (
             processor.post_process_object_detection(found, threshold=0.5)
             for found in (type(expected)(logits=logits, pred_boxes=boxes), expected)

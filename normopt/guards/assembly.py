@@ -83,6 +83,8 @@ class Assembly:
         for slot, (old, given) in replaced.items():
             if old is not Absent and (slot[1] in exposed or slot[1] in kept):  # the one that the user can reach
                 x = shown.get(slot[1], Absent)
+            elif module in original.folded_again and slot[1] in rewritten:
+                x = original.snapshots[module][slot[1]].clone(memory_format=torch.contiguous_format)
             elif given is Tensor or same(found.get(slot, Absent), given):  # or else the user has set it since
                 factor = original.factors.get(module, {}).get(slot[1]) if isinstance(old, Tensor) else None
                 x = old if factor is None else old * factor.to(old)

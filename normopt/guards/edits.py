@@ -1,6 +1,7 @@
 """Work out what has been done to a tensor that a rewrite took the values of, or gave others."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -57,3 +58,30 @@ def factor(x: object, folded: Tensor, original: object) -> Tensor | None:
             return None
         found[scaled] = ratio
     return found
+
+
+def is_folded_again(now: Mapping[str, Any], folded: Mapping[str, Tensor], original: Mapping[str, Any]) -> bool:
+    """Whether the scale and shift that a layer has taken have been applied to it once more, as a library's `fuse` does.
+
+    The same step would have turned the original's weights into the folded ones.
+    """
+    if not all(isinstance(table.get("weight"), Tensor) for table in (now, folded, original)) or len(folded) > 2:
+        return False
+    if (
+        not seals.is_plain(now["weight"])
+        or not now["weight"].shape == folded["weight"].shape == original["weight"].shape
+    ):
+        return False
+    twice, once, before = (_rows(table["weight"]) for table in (now, folded, original))
+    zeros = once.new_zeros(len(once), 1)
+    biases = [_rows(x) if isinstance(x := table.get("bias"), Tensor) else zeros for table in (now, folded, original)]
+    if any(bias.shape != zeros.shape for bias in biases):
+        return False
+    scale = ((once * before).sum(1, keepdim=True) / before.square().sum(1, keepdim=True)).nan_to_num(1)
+    pairs = (once, before * scale), (twice, once * scale), (biases[0], biases[1] + scale * (biases[1] - biases[2]))
+    slack = 16 * max(torch.finfo(table["weight"].dtype).eps for table in (now, folded))
+    return all(torch.allclose(x, expected, rtol=slack, atol=slack * float(x.abs().max())) for x, expected in pairs)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.detach().cpu().double().reshape(len(x), -1)

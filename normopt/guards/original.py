@@ -63,6 +63,7 @@ class Original:
         self.tied: set[Home] = set()  # the tensors that share their values with one that was replaced
         self.baked: set[Home] = set()  # the other tensors whose values a rewrite has taken
         self.factors: dict[nn.Module, dict[str, Tensor]] = {}  # by which the user has multiplied rewritten ones
+        self.folded_again: set[nn.Module] = set()  # by a library, so that their originals have the folded weights now
         self.accepted: dict[Home, Tensor] = {}  # from another conversion's state_dict
         self.statistics: dict[nn.Module, dict[Slot, Tensor]] = {}  # the original's of rewritten buffers, at first
         self.stale: set[nn.Module] = set()  # the modules whose `state_dict` would not tell what they compute
@@ -169,7 +170,8 @@ class Original:
     def held_back(self, module: nn.Module, watch: Watch) -> dict[str, Any]:
         """What the converted module does not read of the original's, and the user or the way back can still change."""
         found, replaced = {name: x for (_, name), x in slots(module).items()}, self.replaced.get(module, {})
-        held = {}
+        is_folded = module in self.snapshots  # so that a bias which it is given would come after the fold
+        held: dict[str, Any] = {name: "absent" for name, x in module._parameters.items() if x is None and is_folded}
         for (table, name), (old, new) in replaced.items():
             is_child = table == "_modules" and name in self.exposed.get(module, ())
             if is_child or (isinstance(old, Tensor) and new is None):

@@ -199,6 +199,7 @@ class Premises:
         rewritten = original.snapshots.get(module, {})
         original.factors.pop(module, None)
         original.loaded.discard(module)
+        original.folded_again.discard(module)
         for name, old in (premise.constants | rewritten).items():
             x = next((table[name] for table in (module._parameters, module._buffers) if name in table), None)
             was_in_table = any((table, name) in original.replaced.get(module, ()) for table in TABLES)
@@ -214,6 +215,11 @@ class Premises:
                 original.loaded.add(module)
             elif name not in rewritten:
                 found.append(self._obstacles.at(module, f" for the `{name}` that it had then"))
+            elif edits.is_folded_again(
+                module._parameters, rewritten, {key: original.untied(module, key) for key in rewritten}
+            ):
+                original.folded_again.add(module)
+                found.append(self._obstacles.at(module, ", into which its norm has been folded again since"))
             elif (factor := edits.factor(x, old, original.untied(module, name))) is not None:
                 original.factors.setdefault(module, {})[name] = factor
                 found.append(self._obstacles.at(module, f", whose `{name}` has been edited since"))

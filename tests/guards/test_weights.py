@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import types
 
 import numpy as np
 import pytest
@@ -229,4 +230,25 @@ def test_a_new_weight_for_a_rounded_layer():
     model = chain(conv(), nn.ReLU(), conv(8, 8))
     module = warmed(model, precision="bf16")
     model[2].weight = module[2].weight = nn.Parameter(torch.randn(8, 8, 3, 3))
+    assert_same(model, module, images())
+
+
+@pytest.mark.parametrize("target", ["cpu", "onnx"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_library_that_folds_again(bias, target):
+    model = chain(net(lambda s, x: s.act(s.bn(s.conv(x))), conv=conv(bias=bias), bn=BN(8), act=nn.SiLU()), conv(8, 8))
+    module = normopt.convert(model, (images(),), target, tune=False).model
+    for block in (model[0], module[0]):
+        layer, bn = block.conv, block.bn
+        statistics = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
+        layer.weight, layer.bias = nn.utils.fuse_conv_bn_weights(layer.weight, layer.bias, *statistics)
+        del block.bn
+        block.forward = types.MethodType(lambda s, x: s.act(s.conv(x)), block)
+    assert_same(model, module, images())
+
+
+def test_a_bias_for_a_folded_layer_that_had_none():
+    model = net(lambda s, x: s.conv(x) * 3, conv=conv(bias=False))
+    module = warmed(model)
+    model.conv.bias = module.conv.bias = nn.Parameter(torch.ones(8))
     assert_same(model, module, images())

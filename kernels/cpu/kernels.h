@@ -97,7 +97,7 @@ void activation(const float* x, float* y, Index count, Activation act, int threa
 
 // The kernels from here on serve replay, and take float32. A pitch is the distance from one row to the next.
 
-// What an instruction of `pointwise` does. normopt/replay/steps/pointwise.py numbers these in the same order.
+// What an instruction of `pointwise` does. normopt/compiler/steps/pointwise.py numbers these in the same order.
 enum class Operation {
     copy,
     add,

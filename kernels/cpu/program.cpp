@@ -28,27 +28,6 @@ const char* run(const Program& program, double* seconds) try {
     return kNoMemory;
 }
 
-const char* run_as_team(const Program& program, [[maybe_unused]] int threads, double* seconds) {
-#ifdef _OPENMP
-    if (threads > 1) {
-        Team team;
-        const char* failure = nullptr;
-#pragma omp parallel num_threads(threads)
-        if (const int member = omp_get_thread_num()) {
-            team.serve(member);
-        } else {
-            team.size = omp_get_num_threads();
-            Team::current = &team;
-            failure = run(program, seconds);
-            Team::current = nullptr;
-            team.dismiss();
-        }
-        return failure;
-    }
-#endif
-    return run(program, seconds);
-}
-
 void destroy(PyObject* capsule) { delete static_cast<Program*>(PyCapsule_GetPointer(capsule, kName)); }
 
 }  // namespace
@@ -75,7 +54,8 @@ PyObject* execute(PyObject*, PyObject* const* args, Py_ssize_t count) {
     auto* seconds = static_cast<double*>(PyLong_AsVoidPtr(args[2]));
     if (PyErr_Occurred()) return nullptr;
     PyThreadState* state = PyEval_SaveThread();
-    const char* failure = run_as_team(*program, threads, seconds);
+    const char* failure = nullptr;
+    run_with_team(threads, [&] { failure = run(*program, seconds); });
     PyEval_RestoreThread(state);
     return !failure ? Py_NewRef(Py_None) : *failure ? refuse(failure) : PyErr_NoMemory();
 }

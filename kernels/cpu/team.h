@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <thread>
 
 #include "kernels.h"
@@ -64,5 +65,11 @@ private:
     std::atomic<Index> round_{0};
     alignas(64) std::atomic<Index> done_{0};
 };
+
+// Runs `body` on this thread, while up to `threads - 1` others stand by for its kernels. Rethrows what it throws.
+void run_with_team(int threads, const std::function<void()>& body);
+
+// How many cores this process may use.
+int usable_cores();
 
 }  // namespace normopt

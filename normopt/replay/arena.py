@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from normopt.replay.steps.base import Step
-from normopt.replay.views import Buffer
+from normopt.compiler.steps.base import Step
+from normopt.compiler.views import Buffer
 
 _LINE = 64
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normopt.compiler.graph import Graph
+from normopt.compiler.lowering import Lowering
+from normopt.compiler.recording import Recording
+from normopt.compiler.rewrites import REWRITES
+from normopt.compiler.steps.base import Step
+from normopt.compiler.views import Buffer, View
 from normopt.ops import backend, native, seals
 from normopt.ops.native import activation, max_pool, memory
 from normopt.replay import arena
-from normopt.replay.graph import Graph
-from normopt.replay.lowering import Lowering
-from normopt.replay.recording import Recording
-from normopt.replay.rewrites import REWRITES
-from normopt.replay.steps.base import Step
-from normopt.replay.views import Buffer, View
 
 
 class CpuPlanner:

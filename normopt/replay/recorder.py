@@ -15,6 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normopt import trees
+from normopt.compiler.effects import obstacle_in, takes_fast_path, written_places
+from normopt.compiler.recording import Kernel, Op, Recording, Unplannable, arguments_of, map_arguments
+from normopt.compiler.views import Buffer, View
 from normopt.graph.kinds import METADATA, function_name
 from normopt.graph.profiling import is_pure, profiled, variable_read
 from normopt.graph.reads import Reader, TooMuch
@@ -22,9 +25,6 @@ from normopt.graph.watch import PLAIN, Watch
 from normopt.layers.layout import enter_layout, restore_layout
 from normopt.ops import backend, seals
 from normopt.ops.seals import span
-from normopt.replay.effects import obstacle_in, takes_fast_path, written_places
-from normopt.replay.recording import Kernel, Op, Recording, Unplannable, arguments_of, map_arguments
-from normopt.replay.views import Buffer, View
 
 aten = torch.ops.aten
 

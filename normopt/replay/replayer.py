@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from normopt import trees
+from normopt.compiler.recording import Recording, Unplannable
 from normopt.errors import summary
 from normopt.graph.interceptor import without_collection
 from normopt.graph.watch import PLAIN, Watch
@@ -19,7 +20,6 @@ from normopt.host.progress import log
 from normopt.kernels import Unsupported
 from normopt.ops import backend
 from normopt.replay.recorder import Recorder
-from normopt.replay.recording import Recording, Unplannable
 
 # Planning costs as much as several calls, so a signature must come this often first.
 PLANNED_CALL = 3

@@ -15,13 +15,13 @@ from torch import nn
 from toys import BN, assert_same, chain, conv, net
 
 import normopt
+from normopt.compiler.recording import Op, Recording, Unplannable
+from normopt.compiler.views import Buffer, View
 from normopt.guards.entries import guards_in
 from normopt.ops import seals
 from normopt.replay.cpu import CpuPlanner
 from normopt.replay.cuda import planner
-from normopt.replay.recording import Op, Recording, Unplannable
 from normopt.replay.replayer import Replayer
-from normopt.replay.views import Buffer, View
 
 
 def test_a_repeated_shape_is_replayed_and_shapes_share_their_memory(gpu):

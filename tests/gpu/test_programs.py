@@ -16,10 +16,10 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from normopt import ops
+from normopt.compiler.steps import pointwise
 from normopt.host import launches
 from normopt.replay.cuda import CudaPlanner
 from normopt.replay.replayer import Replayer
-from normopt.replay.steps import pointwise
 from normopt.verification.tf32 import without_tf32
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

@@ -9,6 +9,9 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from normopt.compiler.recording import Unplannable, map_arguments
+from normopt.compiler.steps.pointwise import Pointwise
+from normopt.compiler.views import Buffer, View
 from normopt.errors import is_out_of_memory, summary
 from normopt.host import launches
 from normopt.kernels import Unsupported, require_cuda
@@ -16,9 +19,6 @@ from normopt.ops.trials import CUDNN, TORCH, TRITON, allowed_error, rounds_to_tf
 from normopt.replay.cuda import epilogues
 from normopt.replay.cuda.memory import Memory
 from normopt.replay.cuda.steps import Convolution, Fused, Maker, is_plain
-from normopt.replay.recording import Unplannable, map_arguments
-from normopt.replay.steps.pointwise import Pointwise
-from normopt.replay.views import Buffer, View
 
 Run = Callable[[Memory], None]
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normopt.compiler.steps.pointwise import Formula, Pointwise
+from normopt.compiler.views import Loop, View, loops
 from normopt.kernels import require_cuda
 from normopt.ops.activations import ACTIVATIONS
 from normopt.replay.cuda.memory import Memory
-from normopt.replay.steps.pointwise import Formula, Pointwise
-from normopt.replay.views import Loop, View, loops
 
 _IN_TORCH: dict[str, Callable[..., Tensor]] = ACTIVATIONS | {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "abs", "sqrt", "exp", "sigmoid", "tanh")},

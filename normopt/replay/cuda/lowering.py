@@ -8,6 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normopt.compiler.graph import Graph
+from normopt.compiler.lowering import Lowering
+from normopt.compiler.recording import Op, Recording, map_arguments
+from normopt.compiler.rewrites.concatenations import share_concatenations
+from normopt.compiler.rewrites.copies import drop_unused, remove_copies
+from normopt.compiler.rewrites.formulas import fuse_formulas
+from normopt.compiler.steps import layout, pointwise
+from normopt.compiler.steps.base import LOWERINGS, Step, follows_a_layer, lowers, pair, require
+from normopt.compiler.steps.pointwise import Formula, Pointwise
+from normopt.compiler.views import View, relocate
 from normopt.kernels import require_cuda
 from normopt.ops import native
 from normopt.replay.cuda import epilogues
@@ -21,16 +31,6 @@ from normopt.replay.cuda.steps import (
     Producer,
     has_channels_last,
 )
-from normopt.replay.graph import Graph
-from normopt.replay.lowering import Lowering
-from normopt.replay.recording import Op, Recording, map_arguments
-from normopt.replay.rewrites.concatenations import share_concatenations
-from normopt.replay.rewrites.copies import drop_unused, remove_copies
-from normopt.replay.rewrites.formulas import fuse_formulas
-from normopt.replay.steps import layout, pointwise
-from normopt.replay.steps.base import LOWERINGS, Step, follows_a_layer, lowers, pair, require
-from normopt.replay.steps.pointwise import Formula, Pointwise
-from normopt.replay.views import View, relocate
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 _MOST_ELEMENTS = 1 << 30  # of a buffer, as the kernels' offsets have 32 bits, and may reach into the padding

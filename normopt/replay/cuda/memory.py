@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from normopt.replay.views import Buffer, View
+from normopt.compiler.views import Buffer, View
 
 
 class Memory:

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from normopt import trees
+from normopt.compiler.recording import Recording, Unplannable, arguments_of
+from normopt.compiler.views import View
 from normopt.errors import is_out_of_memory, summary
 from normopt.host import timing
 from normopt.ops import backend, native
 from normopt.ops.trials import rounds_to_tf32
 from normopt.replay.cuda import capture
 from normopt.replay.cuda.program import Program
-from normopt.replay.recording import Recording, Unplannable, arguments_of
 from normopt.replay.replayer import altered, require_alike
-from normopt.replay.views import View
 
 Call = Callable[[list[Tensor]], Any]
 

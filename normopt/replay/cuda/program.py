@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normopt.compiler.recording import Op, Recording, arguments_of, map_arguments
+from normopt.compiler.steps.base import Step
+from normopt.compiler.steps.callback import Callback
+from normopt.compiler.views import Buffer, View
 from normopt.ops.trials import TORCH
 from normopt.replay.cuda import contenders
 from normopt.replay.cuda.lowering import lower
 from normopt.replay.cuda.memory import Memory
 from normopt.replay.cuda.steps import Fused
-from normopt.replay.recording import Op, Recording, arguments_of, map_arguments
-from normopt.replay.steps.base import Step
-from normopt.replay.steps.callback import Callback
-from normopt.replay.views import Buffer, View
 
 
 class Program:

@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor
 
+from normopt.compiler.steps.base import Step, is_rows
+from normopt.compiler.steps.pointwise import Formula, Pointwise
+from normopt.compiler.views import View
 from normopt.kernels import require_cuda
 from normopt.ops import cudnn, reference
 from normopt.ops.trials import CUDNN, TRITON, kernel_of
 from normopt.replay.cuda.memory import Memory
-from normopt.replay.steps.base import Step, is_rows
-from normopt.replay.steps.pointwise import Formula, Pointwise
-from normopt.replay.views import View
 
 Pair = tuple[int, int]
 Read = Callable[[View], Tensor]

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from normopt.replay.steps.base import Step
-from normopt.replay.views import Buffer, View
+from normopt.compiler.steps.base import Step
+from normopt.compiler.views import Buffer, View
 
 S = TypeVar("S", bound=Step)
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from normopt.compiler.graph import Graph
+from normopt.compiler.steps.base import Step
+from normopt.compiler.steps.images import MaxPool
+from normopt.compiler.steps.narrow import NarrowConvolution, NarrowMaxPool
+from normopt.compiler.views import Buffer
 from normopt.ops.native.narrow import FLOATS, Coding
-from normopt.replay.graph import Graph
-from normopt.replay.steps.base import Step
-from normopt.replay.steps.images import MaxPool
-from normopt.replay.steps.narrow import NarrowConvolution, NarrowMaxPool
-from normopt.replay.views import Buffer
 
 
 def keep_narrow(graph: Graph) -> None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from normopt.replay.graph import Graph
-from normopt.replay.steps.base import Step
-from normopt.replay.steps.callback import Callback
-from normopt.replay.steps.pointwise import Pointwise
-from normopt.replay.views import View, relocate
+from normopt.compiler.graph import Graph
+from normopt.compiler.steps.base import Step
+from normopt.compiler.steps.callback import Callback
+from normopt.compiler.steps.pointwise import Pointwise
+from normopt.compiler.views import View, relocate
 
 
 def drop_unused(graph: Graph) -> None:

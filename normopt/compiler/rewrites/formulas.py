@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from normopt.replay.graph import Graph
-from normopt.replay.recording import arguments_of, map_arguments
-from normopt.replay.steps.pointwise import Formula, Pointwise
-from normopt.replay.views import View, relocate
+from normopt.compiler.graph import Graph
+from normopt.compiler.recording import arguments_of, map_arguments
+from normopt.compiler.steps.pointwise import Formula, Pointwise
+from normopt.compiler.views import View, relocate
 
 _MOST_OPERATIONS = 24
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normopt.compiler.recording import Kernel, Op, arguments_of, map_arguments
+from normopt.compiler.steps.base import Memory, Step
+from normopt.compiler.views import View
 from normopt.kernels import Unsupported
 from normopt.ops import backend
-from normopt.replay.recording import Kernel, Op, arguments_of, map_arguments
-from normopt.replay.steps.base import Memory, Step
-from normopt.replay.views import View
 
 
 @dataclass(frozen=True, eq=False)

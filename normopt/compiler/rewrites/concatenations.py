@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from normopt.replay.graph import Graph
-from normopt.replay.rewrites.copies import move, remove_copy
-from normopt.replay.steps.pointwise import Pointwise
-from normopt.replay.views import Buffer, View
+from normopt.compiler.graph import Graph
+from normopt.compiler.rewrites.copies import move, remove_copy
+from normopt.compiler.steps.pointwise import Pointwise
+from normopt.compiler.views import Buffer, View
 
 
 def share_concatenations(graph: Graph) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normopt.replay.recording import arguments_of
+from normopt.compiler.recording import arguments_of
 
 _ATTENTION = {kind.forward.__code__ for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer)}
 

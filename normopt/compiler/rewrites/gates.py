@@ -1,10 +1,10 @@
 """Cut a layer that computes a gate and what it weighs in one product into two, so that each gets an epilogue."""
 
+from normopt.compiler.graph import Graph
+from normopt.compiler.steps.convolution import Convolution
+from normopt.compiler.steps.pointwise import Pointwise
+from normopt.compiler.views import View
 from normopt.ops.activations import ACTIVATIONS
-from normopt.replay.graph import Graph
-from normopt.replay.steps.convolution import Convolution
-from normopt.replay.steps.pointwise import Pointwise
-from normopt.replay.views import View
 
 
 def split_gates(graph: Graph) -> None:

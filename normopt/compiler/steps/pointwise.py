@@ -9,11 +9,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from normopt.compiler.recording import arguments_of, map_arguments
+from normopt.compiler.steps.base import LOWERINGS, Builder, Call, Memory, Step, as_view, lowers, require
+from normopt.compiler.views import Loop, View, nest
 from normopt.ops.activations import ACTIVATIONS
 from normopt.ops.native.guards import activation_code
-from normopt.replay.recording import arguments_of, map_arguments
-from normopt.replay.steps.base import LOWERINGS, Builder, Call, Memory, Step, as_view, lowers, require
-from normopt.replay.views import Loop, View, nest
 
 # A View of the result's shape, a number, or a tuple of an operation or activation and its arguments' formulas.
 Formula = Any

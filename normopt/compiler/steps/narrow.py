@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from normopt.compiler.steps.base import Builder, Call, Memory, is_rows, lowers, require
+from normopt.compiler.steps.convolution import Layer, is_planar, placed, reads_planes
+from normopt.compiler.steps.images import MaxPool
+from normopt.compiler.views import View
 from normopt.ops.native.guards import activation_code
 from normopt.ops.native.narrow import ELEMENTS, FLOATS, Coding, NarrowConvolver, NarrowPack
-from normopt.replay.steps.base import Builder, Call, Memory, is_rows, lowers, require
-from normopt.replay.steps.convolution import Layer, is_planar, placed, reads_planes
-from normopt.replay.steps.images import MaxPool
-from normopt.replay.views import View
 
 
 def _is_rows_or_one_row(view: View) -> bool:

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
+from normopt.compiler.steps.attention import batched_product
+from normopt.compiler.steps.base import Builder, Call, Memory, Step, as_vector, as_view, is_rows, lowers, pair, require
+from normopt.compiler.views import View
 from normopt.ops.activations import ACTIVATIONS
 from normopt.ops.native.convolution import Convolver, Geometry, Pack, contents_of
 from normopt.ops.native.guards import activation_code
-from normopt.replay.steps.attention import batched_product
-from normopt.replay.steps.base import Builder, Call, Memory, Step, as_vector, as_view, is_rows, lowers, pair, require
-from normopt.replay.views import View
 
 # As `join` in kernels/cpu/kernels.h.
 ADD_BEFORE, ADD_AFTER, MULTIPLY_AFTER = range(3)

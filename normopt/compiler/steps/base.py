@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
+from normopt.compiler.views import View
 from normopt.kernels import Unsupported
-from normopt.replay.views import View
 
 F = TypeVar("F", bound=Callable[..., None])
 Call = tuple[Any, tuple[Any, ...]]  # a kernel and its arguments

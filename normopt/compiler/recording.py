@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from normopt.replay.views import View
+from normopt.compiler.views import View
 
 
 class Unplannable(Exception):

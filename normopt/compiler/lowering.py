@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from normopt.compiler.recording import Kernel, Op, Recording, arguments_of, map_arguments
+from normopt.compiler.steps.base import LOWERINGS, Step, as_view, require
+from normopt.compiler.steps.callback import Boundary, Callback
+from normopt.compiler.steps.pointwise import Pointwise
+from normopt.compiler.views import Buffer, View
 from normopt.kernels import Unsupported
-from normopt.replay.recording import Kernel, Op, Recording, arguments_of, map_arguments
-from normopt.replay.steps.base import LOWERINGS, Step, as_view, require
-from normopt.replay.steps.callback import Boundary, Callback
-from normopt.replay.steps.pointwise import Pointwise
-from normopt.replay.views import Buffer, View
 
 
 class Lowering:

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from normopt.replay.steps.base import Builder, Call, Memory, Step, as_view, lowers, require
-from normopt.replay.views import View
+from normopt.compiler.steps.base import Builder, Call, Memory, Step, as_view, lowers, require
+from normopt.compiler.views import View
 
 
 def _is_matrices(view: View) -> bool:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from normopt.replay.graph import Graph
-from normopt.replay.steps.attention import Attention, Matmul
-from normopt.replay.steps.base import Step
-from normopt.replay.steps.pointwise import Pointwise
-from normopt.replay.steps.rows import Softmax
-from normopt.replay.views import View, loops, merged, relocate
+from normopt.compiler.graph import Graph
+from normopt.compiler.steps.attention import Attention, Matmul
+from normopt.compiler.steps.base import Step
+from normopt.compiler.steps.pointwise import Pointwise
+from normopt.compiler.steps.rows import Softmax
+from normopt.compiler.views import View, loops, merged, relocate
 
 
 def fuse_attention(graph: Graph) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from normopt.replay.steps.base import Builder, lowers, require
-from normopt.replay.steps.pointwise import Pointwise, number
-from normopt.replay.views import View
+from normopt.compiler.steps.base import Builder, lowers, require
+from normopt.compiler.steps.pointwise import Pointwise, number
+from normopt.compiler.views import View
 
 MOVES = "cat", "stack", "roll", "constant_pad_nd"
 

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from normopt.compiler.steps.base import Builder, Call, Memory, Step, as_vector, as_view, is_rows, lowers, require
+from normopt.compiler.views import View
 from normopt.ops import native
 from normopt.ops.activations import ACTIVATIONS
 from normopt.ops.native.guards import FLOAT32, activation_code, check_eps
-from normopt.replay.steps.base import Builder, Call, Memory, Step, as_vector, as_view, is_rows, lowers, require
-from normopt.replay.views import View
 
 
 @dataclass(frozen=True, eq=False)

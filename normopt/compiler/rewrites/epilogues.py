@@ -1,9 +1,9 @@
 """Let a kernel apply the activation, residual add or gate that follows it, as it writes."""
 
+from normopt.compiler.graph import Graph
+from normopt.compiler.steps.pointwise import Pointwise
+from normopt.compiler.views import View, relocate
 from normopt.ops.activations import ACTIVATIONS
-from normopt.replay.graph import Graph
-from normopt.replay.steps.pointwise import Pointwise
-from normopt.replay.views import View, relocate
 
 
 def fuse_epilogues(graph: Graph) -> None:

@@ -9,10 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from normopt.ops.activations import ACTIVATIONS
-from normopt.ops.native.guards import activation_code
-from normopt.ops.native.squeeze_excite import squeeze_excite
-from normopt.replay.steps.base import (
+from normopt.compiler.steps.base import (
     LOWERINGS,
     Builder,
     Call,
@@ -26,7 +23,10 @@ from normopt.replay.steps.base import (
     pair,
     require,
 )
-from normopt.replay.views import View
+from normopt.compiler.views import View
+from normopt.ops.activations import ACTIVATIONS
+from normopt.ops.native.guards import activation_code
+from normopt.ops.native.squeeze_excite import squeeze_excite
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,25 @@
+"""Rewrites of a plan's steps. They see across modules, since a plan has none."""
+
+from collections.abc import Callable
+
+from normopt.compiler.graph import Graph
+from normopt.compiler.rewrites.attention import absorb_scales, fuse_attention
+from normopt.compiler.rewrites.concatenations import share_concatenations
+from normopt.compiler.rewrites.copies import drop_unused, remove_copies
+from normopt.compiler.rewrites.epilogues import fuse_epilogues
+from normopt.compiler.rewrites.formulas import fuse_formulas
+from normopt.compiler.rewrites.gates import split_gates
+from normopt.compiler.rewrites.narrow import keep_narrow
+
+REWRITES: tuple[Callable[[Graph], None], ...] = (
+    drop_unused,
+    fuse_attention,
+    split_gates,
+    fuse_epilogues,
+    share_concatenations,
+    fuse_formulas,
+    absorb_scales,
+    remove_copies,
+    fuse_epilogues,
+    keep_narrow,
+)

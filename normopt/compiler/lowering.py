@@ -1,59 +1,124 @@
-"""Turn a recording's operators into steps."""
+"""Turn a recording's operators into steps, and lay each result out as the kernels would have it."""
 
 import dataclasses
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from normopt.compiler.recording import Kernel, Op, Recording, arguments_of, map_arguments
+from normopt.compiler.sizes import Int, usual
 from normopt.compiler.steps.base import LOWERINGS, Step, as_view, require
 from normopt.compiler.steps.callback import Boundary, Callback
-from normopt.compiler.steps.pointwise import Pointwise
-from normopt.compiler.views import Buffer, View
+from normopt.compiler.steps.images import ON_PIXELS
+from normopt.compiler.steps.layout import MOVES
+from normopt.compiler.steps.pointwise import FORMULAS, Pointwise
+from normopt.compiler.views import Buffer, View, relocate
 from normopt.kernels import Unsupported
+from normopt.ops.native.narrow import NarrowConvolver
+
+_CLONE = torch.ops.aten.clone.default
+_CHANNELS_LAST = {"convolution", NarrowConvolver, *ON_PIXELS}
+_ANY_LAYOUT = {*FORMULAS, *MOVES, "native_batch_norm", "native_group_norm"}
 
 
 class Lowering:
     """For the CPU, unless a subclass has other lowerings."""
 
-    lowerings, bakes_weights = LOWERINGS, True
+    lowerings, bakes_weights, chooses_layouts = LOWERINGS, True, True
 
-    def __init__(self, kernels: Any, recording: Recording) -> None:
-        self.kernels = kernels
+    def __init__(self, recording: Recording, winograd: bool = False, exact_masks: bool = True) -> None:
+        self.winograd, self.exact_masks = winograd, exact_masks
+        self.paddings: dict[View, tuple[View, Sequence[Int]]] = {}
         self.steps: list[Step] = [Boundary(writes=recording.inputs)]
         read = [recording.outputs, *((op.args, op.keywords) for op in recording.ops)]
         self._read = {view.buffer for view in arguments_of(View, read)}
-        # An operator that overwrites a whole buffer writes a new one instead, so that rewrites can move it.
+        # Where a buffer lies as it was recorded. An operator that overwrites a whole buffer writes a new one instead,
+        # so that rewrites can move it.
         self._renamed: dict[Buffer, Buffer] = {}
+        # For one in another layout: a view that covers it, and the same elements as they lie.
+        self._moved: dict[Buffer, tuple[View, View]] = {}
         for op in recording.ops:
             self._lower(op)
-        self.outputs = map_arguments(self._current, View, recording.outputs)
+        given = {view.buffer for view in recording.inputs}
+        self.outputs = [self._output(x, given) if isinstance(x, View) else x for x in recording.outputs]
         self.steps.append(Boundary(reads=arguments_of(View, self.outputs)))
 
-    def _current(self, view: View) -> View:
+    def _output(self, view: View, given: set[Buffer]) -> View:
+        if view.buffer not in given and view.buffer.data is None:
+            return self._as_recorded(view)
+        copy = View.new(view.shape, view.dtype, view.order())
+        is_native = view.dtype is torch.float32
+        self.steps.append(Pointwise(view, copy) if is_native else Callback(Op(_CLONE, (view,), {}, [copy], [])))
+        return copy
+
+    def _as_recorded(self, view: View) -> View:
+        if view.buffer in self._moved and view.buffer not in self._renamed:
+            whole, moved = self._moved[view.buffer]
+            self._renamed[view.buffer] = copy = Buffer(view.buffer.size)
+            self.steps.append(Pointwise(moved, whole._replace(buffer=copy)))
         return view._replace(buffer=self._renamed[view.buffer]) if view.buffer in self._renamed else view
 
+    def _current(self, view: View) -> View:
+        moved = relocate(view, *self._moved[view.buffer]) if view.buffer in self._moved else None
+        return moved if moved and moved.is_simple() else self._as_recorded(view)
+
+    def _layout(self, key: Any, recorded: Op, op: Op, y: View) -> Sequence[int] | None:
+        """The order of the result's axes, if that is to differ from torch's. A layout is handed on, as torch does."""
+        if not self.chooses_layouts or y.dtype is not torch.float32 or not y.covers():
+            return None
+        if key in _CHANNELS_LAST:
+            is_linear = key is NarrowConvolver and op.args[1][0].dim() == 2
+            return (0, 2, 3, 1) if len(y.shape) == 4 and not is_linear else None
+        pairs = zip(arguments_of(View, recorded.args), arguments_of(View, op.args), strict=True)
+        alike = [(old, new) for old, new in pairs if len(new.shape) == len(y.shape) and key in _ANY_LAYOUT]
+        old, new = max(alike, key=lambda pair: (usual(pair[1].elements), pair[0].axes != pair[1].axes), default=(y, y))
+        return new.order() if new.axes != old.axes else None
+
     def _lower(self, recorded: Op) -> None:
-        op = Op(recorded.function, *map_arguments(self._current, View, recorded[1:]))
-        args, outputs, count = op.args, op.outputs, len(self.steps)
-        if isinstance(op.function, Kernel):
-            kernel = op.function.kernel
-            key, args = kernel if inspect.isfunction(kernel) else type(kernel), (kernel, *args)
+        if is_kernel := isinstance(recorded.function, Kernel):
+            kernel = recorded.function.kernel
+            key = kernel if inspect.isfunction(kernel) else type(kernel)
         else:
-            key = op.function._opname.removesuffix("_")
-        if renames := len(op.written) == 1 and op.written[0].covers():
-            outputs = [op.written[0]._replace(buffer=Buffer(op.written[0].buffer.size))]
+            key = recorded.function._opname.removesuffix("_")
+        renames = len(recorded.written) == 1 and recorded.written[0].covers()
+        for view in () if renames else recorded.written:
+            self._keep_one_copy(view)
+        op, y = Op(recorded.function, *map_arguments(self._current, View, recorded[1:])), recorded.outputs[0]
+        outputs, count = list(op.outputs), len(self.steps)
+        order = self._layout(key, recorded, op, y) if renames or not op.written else None
+        if order or renames:
+            outputs[0] = View.new(y.shape, y.dtype, order) if order else y._replace(buffer=Buffer(y.buffer.size))
         try:
             require(key in self.lowerings and "out" not in op.keywords)
-            self.lowerings[key](self, outputs, *args, **op.keywords)
+            self.lowerings[key](self, outputs, *[kernel] if is_kernel else (), *op.args, **op.keywords)
         except Unsupported:
-            self.steps[count:], renames = [Callback(op)], False
-        if renames:
-            self._renamed[recorded.written[0].buffer] = outputs[0].buffer
+            del self.steps[count:]
+            # torch's last bits depend on the layout, and it gets some narrow images wrong in channels_last.
+            if key == "convolution" and op.args[6]:
+                op = op._replace(outputs=outputs)
+            else:
+                op, order, renames = Op(op.function, *map_arguments(self._as_recorded, View, recorded[1:])), None, False
+                for view in recorded.written:
+                    self._moved.pop(view.buffer, None)
+            self.steps.append(Callback(op))
+        if order or renames:
+            self._renamed.pop(y.buffer, None)
+            self._moved.pop(y.buffer, None)
+            if outputs[0].axes == y.axes:
+                self._renamed[y.buffer] = outputs[0].buffer
+            else:
+                self._moved[y.buffer] = y, outputs[0]
         else:
             for view in op.written:
                 view.buffer.mutable = True
+
+    def _keep_one_copy(self, written: View) -> None:
+        """Of a buffer that is changed in part."""
+        self._as_recorded(written)
+        self._moved.pop(written.buffer, None)
 
     def view(self, x: View | Tensor) -> View:
         return as_view(x)
@@ -64,8 +129,8 @@ class Lowering:
     def add(self, step: Step) -> None:
         views: dict[str, Any] = {name: getattr(step, name) for name in step.needs}
         unfit = {name: View.new(x.shape, x.dtype) for name, x in views.items() if x and not step.needs[name](x)}
-        for name in unfit.keys() - {"y"}:
-            if views[name].buffer.data is None or not self.bakes_weights:
+        for name in [name for name in unfit if name != "y"]:
+            if views[name].buffer.data is None or not self.bakes_weights or views[name].is_open():
                 self.steps.append(Pointwise(views[name], unfit[name]))
             else:
                 unfit[name] = View.constant(views[name].over(views[name].buffer.data).contiguous())

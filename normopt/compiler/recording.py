@@ -1,11 +1,14 @@
 """One call as a flat list of operators, for a planner."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from normopt import trees
+from normopt.compiler.sizes import Axes
 from normopt.compiler.views import View
 
 
@@ -28,6 +31,7 @@ class Op(NamedTuple):
     keywords: dict[str, Any]
     outputs: list[View]
     written: list[View]  # the arguments that it changes
+    place: str | None = None  # in the model's code
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,22 @@ class Recording:
     strides: list[tuple[int, ...]]  # of each output; a View forgets those of an axis of size 1
     assemble: Callable[[list[Tensor]], Any]  # the call's result, around such outputs
     made: Collection[Any]  # the storages of its constants that are not the model's, and so have no other owner
+    axes: Axes = field(default_factory=lambda: Axes({}))  # that its sizes depend on, and the conditions on those
 
 
-def map_arguments(function: Callable[[Any], Any], kind: type, x: Any) -> Any:
+def assembler(output: Any) -> Callable[[list[Tensor]], Any]:
+    if isinstance(output, Tensor):
+        return lambda results: results[0]
+    outline = trees.map_tensors(lambda _: torch.empty(0), output)
+
+    def assemble(results: list[Tensor]) -> Any:
+        remaining = iter(results)
+        return trees.map_tensors(lambda _: next(remaining), outline)
+
+    return assemble
+
+
+def map_arguments(function: Callable[[Any], Any], kind: Any, x: Any) -> Any:
     """An operator's arguments, with `function` of each that is of this kind."""
     if isinstance(x, kind):
         return function(x)
@@ -52,7 +69,7 @@ def map_arguments(function: Callable[[Any], Any], kind: type, x: Any) -> Any:
     return x
 
 
-def arguments_of(kind: type, x: Any) -> list[Any]:
+def arguments_of(kind: Any, x: Any) -> list[Any]:
     if isinstance(x, kind):
         return [x]
     items = x.values() if isinstance(x, dict) else x if isinstance(x, tuple | list) else ()

@@ -16,9 +16,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from normopt import trees
 from normopt.errors import ExportError, summary
-from normopt.formats.places import is_model_code, place, position
 from normopt.formats.sizes.conversions import Scope
 from normopt.graph.modules import duplicate
+from normopt.graph.places import is_model_code, place, position
 from normopt.graph.state import unchanged
 
 _READS = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy", "__array__", "__len__")

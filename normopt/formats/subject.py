@@ -15,9 +15,9 @@ from normopt import trees
 from normopt.errors import ExportError, summary
 from normopt.formats.axes import Axes, Sizes, free_batches
 from normopt.formats.pixels import OnPixels, Pixels
-from normopt.formats.places import is_model_code, place
 from normopt.graph.calls import Inputs, invoke, split
 from normopt.graph.modules import duplicate
+from normopt.graph.places import is_model_code, place
 from normopt.graph.state import unchanged
 from normopt.layers.layout import enter_layout, restore_layout
 from normopt.verification.compare import relative_error

@@ -19,6 +19,8 @@ METADATA = SIZES | DEVICE | {
     "dim", "ndim", "ndimension", "dtype", "layout", "requires_grad", "grad_fn", "is_leaf", "is_nested", "is_sparse",
     "is_mkldnn", "is_quantized", "is_floating_point", "is_complex", "element_size", "type", "hash", "version",
 }  # fmt: skip
+# Code that names one of these may take another path when gradients, inference mode or autocast are on.
+MODES = {"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "requires_grad", "grad_fn"}
 TEMPLATED = {"view_as", "reshape_as", "expand_as", "type_as"}  # the second tensor lends its shape or dtype alone
 RANDOM = {
     "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "random", "normal", "uniform",

@@ -61,6 +61,14 @@ class Watch:
         except (RuntimeError, ValueError):  # a probe finds other tensors or arrays
             return False
 
+    def restore(self, if_equal: bool = False) -> bool:
+        """Put back whatever has been replaced. Returns whether that was only ever by something equal."""
+        changed = [(x, old, now) for x, old in self._objects.values() if not _all_alike(old, now := _contents(x), is_)]
+        is_equal = all(_all_alike(old, now, _equal) for _, old, now in changed)
+        for watched, old, _ in changed if is_equal or not if_equal else ():
+            _put_back(watched, old)
+        return is_equal
+
     def _look_closely(self) -> "_Glance | None":
         """A value may have been replaced by an equal one, as `self.size = x.shape` does on each call."""
         now = []
@@ -94,14 +102,36 @@ def _contents(watched: Any) -> list[Any]:
     return [type(watched)]
 
 
+def _put_back(watched: Any, old: list[Any]) -> None:
+    if isinstance(watched, dict):
+        items = dict(zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True))
+        for key in watched.keys() - items.keys():
+            del watched[key]
+        watched.update(items)
+    elif isinstance(watched, list):
+        watched[:] = old
+    elif type(watched) is not tuple:
+        watched.__class__ = old[0]
+    elif isinstance(holder := watched[0], dict):
+        holder.pop(watched[1]) if old[0] is MISSING else holder.update({watched[1]: old[0]})
+    else:
+        delattr(*watched) if old[0] is MISSING else setattr(*watched, old[0])
+
+
 def _alike(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
-    return _all_alike(a, b) if type(a) is tuple else type(a) in PLAIN and repr(a) == repr(b)
+    return _all_alike(a, b) if type(a) in (tuple, torch.Size) else type(a) in PLAIN and repr(a) == repr(b)
 
 
-def _all_alike(old: Any, new: Any) -> bool:
-    return len(old) == len(new) and (all(map(is_, old, new)) or all(map(_alike, old, new)))
+def _equal(a: Any, b: Any) -> bool:
+    if type(a) is type(b) is Tensor and seals.is_plain(a) and seals.is_plain(b) and a.is_cpu and b.is_cpu:
+        return a.requires_grad == b.requires_grad and seals.contents(a) == seals.contents(b)
+    return _all_alike(a, b, _equal) if type(a) is type(b) is tuple else _alike(a, b)
+
+
+def _all_alike(old: Any, new: Any, alike: Callable[[Any, Any], bool] = _alike) -> bool:
+    return len(old) == len(new) and (all(map(is_, old, new)) or all(map(alike, old, new)))
 
 
 class _Glance:

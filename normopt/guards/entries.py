@@ -19,6 +19,7 @@ from normopt.guards.guard import Guard, running
 from normopt.guards.slots import Absent, Attachment
 from normopt.layers.packed import PackedConv2d
 from normopt.ops import seals
+from normopt.replay.replayer import parts
 
 # Hugging Face's names for writing a checkpoint that the original's class is to read.
 _SAVING = ("save_pretrained", "push_to_hub")
@@ -61,6 +62,8 @@ class Entry(Attachment):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         outer = running.guard
         if outer is self.guard:
+            if parts.replayer is not None and parts.replayer is self.guard.replayer:
+                return parts.replayer.serve(self.module, self.method, self.__wrapped__, args, keywords)
             return getattr(self.kind or type(self.module), self.method)(self.module, *args, **keywords)
         compiles = is_dynamo_compiling() or tracers.compiler_listens()
         if compiles and not _is_clear(self.token, tuple(keywords), *args, *keywords.values()):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.errors import CheckFailed, is_out_of_memory, summary
-from normopt.graph import reach
+from normopt.graph import kinds, reach
 from normopt.graph.calls import Inputs, invoke, join, split
 from normopt.graph.dataflow import Frame, Trace
 from normopt.graph.interceptor import Interceptor
@@ -59,6 +59,7 @@ class Guard:
     origin: Mapping[str, Any] = {}
     _premises: Premises | None = None
     _minds_modes = False
+    _minds_old_sizes = True
     _unguardable: Mapping[nn.Module, str] = {}
 
     def __init__(self, survey: Survey, before: list[Trace], after: list[Trace], workload: Workload) -> None:
@@ -74,6 +75,9 @@ class Guard:
         self._known: set[Fact] = {fact for found in self._facts for fact in found.found}
         self._suspects = survey.suspects
         self._minding_sizes = set(filter(survey.minds_sizes, survey.suspects))
+        # A program's conditions are those of the code that runs. They do not cover code that a rewrite has replaced.
+        sized = {frame.module for trace in before for frame in trace.frames if frame.reads_sizes}
+        self._minds_old_sizes = bool(self._minding_sizes & sized & self._ledger.recoded)
         self._relays = any(
             not v.contiguous for trace in after for op in trace.ops for v in op.outputs if v.channels_last
         )
@@ -99,7 +103,7 @@ class Guard:
         for premise in premises:
             premise.now_kind = type(premise.module)
         foreign = (code for premise in premises if premise.ran for code in premise.ran.foreign())
-        self._minds_modes = any(names_in(code) & signature.MODES for code in foreign)
+        self._minds_modes = any(names_in(code) & kinds.MODES for code in foreign)
         self._premises = Premises(premises, self.original, Obstacles(self.original, self._ledger), survey.inner)
 
     def admit(self, inputs: Inputs, trace: Trace) -> None:
@@ -202,7 +206,8 @@ class Guard:
     def serve(
         self, module: nn.Module, method: str, fast: Callable[..., Any], args: Inputs, keywords: dict[str, Any]
     ) -> Any:
-        found = self.replayer and self.replayer.look_up(module, method, args, keywords)
+        replayer = self.replayer
+        found = replayer and replayer.look_up(module, method, args, keywords, not self._minds_old_sizes)
         if found and found.plan:  # which has been made for this route, and watches all that the route depends on
             with contextlib.suppress(Unsupported):  # as when an int8 layer meets a NaN
                 return found.plan(found.tensors)
@@ -212,9 +217,11 @@ class Guard:
         if route.contiguous:
             fast = functools.partial(_laid_out, route.contiguous, fast)
         try:
-            if self.replayer and found:
-                return self.replayer.run(found, fast, self.premises().watch)
-            return fast(*args, **keywords)
+            if not replayer:
+                return fast(*args, **keywords)
+            return (
+                replayer.run(found, fast, self.premises().watch) if found else replayer.in_parts(fast, args, keywords)
+            )
         except (RuntimeError, AttributeError, TypeError, AssertionError) as error:
             # Such as a `.view` in channels_last on a path that the data chose. These are loud, so they need no check.
             if is_out_of_memory(error) or not route.repeatable or self.original.loaded:

@@ -9,9 +9,6 @@ from torch import Tensor, nn
 from normopt.graph.reads import Description, Reader
 from normopt.graph.watch import Watch
 
-# Code that names one of these may take another path when gradients, inference mode or autocast are on.
-MODES = {"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "requires_grad", "grad_fn"}
-
 
 class Arguments(Reader):
     """The shapes of tensors are kept apart, as they matter only to code that reads them.

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -57,12 +57,12 @@ class Survey:
                 self._parents[child].append(module)
         self.suspects = self._find_suspects()
 
-    def entries(self) -> dict[nn.Module, list[str]]:
-        """The methods to guard: of each module that is not as it was, or holds one."""
+    def entries(self, parts: Iterable[nn.Module]) -> dict[nn.Module, list[str]]:
+        """The methods to guard: of each module that is not as it was, or holds one; and of these."""
         original, attachable = self.original, self.original.attachable()
         hooked = (m for m in original.paths for table in HOOKS if any(map(is_ours, vars(m)[table].values())))
         found = {original.model, *self._changed - self.bypassed, *self.ledger.passes, *original.kinds, *hooked}
-        found |= {*original.replaced, *(module for module, _ in original.restrided)}
+        found |= {*parts, *original.replaced, *(module for module, _ in original.restrided)}
         found = found.union(*map(self._ancestors, found)) | (attachable - original.paths.keys())
         callable_ = (m for m in found & attachable if type(m).forward is not nn.Module.forward or m is original.model)
         return {module: [] for module in found & attachable} | {module: self._guarded(module) for module in callable_}

@@ -1,40 +1,40 @@
-"""Plans for the CPU: lower a recording, rewrite its steps, and run them as native programs over an arena."""
+"""Plans for the CPU: a compiled program, bound to one shape, on the runtime that also runs native files."""
 
-import itertools
-import time
+import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import normopt_runtime.program as runtime
 import torch
 from torch import Tensor
 
-from normopt.compiler.graph import Graph
-from normopt.compiler.lowering import Lowering
+from normopt.compiler.opening import Compiled, attempts, compiled
+from normopt.compiler.program import plain_weight
 from normopt.compiler.recording import Recording
-from normopt.compiler.rewrites import REWRITES
-from normopt.compiler.steps.base import Step
-from normopt.compiler.views import Buffer, View
-from normopt.ops import backend, native, seals
-from normopt.ops.native import activation, max_pool, memory
-from normopt.replay import arena
+from normopt.compiler.sizes import evaluated
+from normopt.compiler.steps.convolution import Filter
+from normopt.compiler.views import View
+from normopt.host.progress import log
+from normopt.kernels import Unsupported
+from normopt.ops import backend, seals
+from normopt.ops.native import memory
+from normopt.ops.native.narrow import NarrowConvolver, choose_dot
 
 
+class _AllButNarrow:
+    def __contains__(self, kernel: object) -> bool:
+        return not isinstance(kernel, NarrowConvolver)
+
+
+@dataclass(frozen=True)
 class CpuPlanner:
-    spelt_out = frozenset(
-        [native.batch_norm_act, native.concat_batch_norm_act, native.adaptive_avg_pool2d, activation.activate,
-         max_pool.max_pool2d]
-    )  # fmt: skip
-    bakes_weights = True
+    winograd: bool = True
 
-    def __init__(self) -> None:
-        # A model's plans share one workspace, and one more for each further thread that calls at the same time.
-        self.idle: list[_Workspace] = []
-        memory.keepers.add(self)
-
-    def release(self) -> None:
-        self.idle.clear()
+    spelt_out = _AllButNarrow()
+    bakes_weights = opens = True
 
     def takes(self, x: Tensor) -> bool:
         return x.is_cpu
@@ -46,107 +46,147 @@ class CpuPlanner:
         return None
 
     def plan(self, recording: Recording, call: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> "CpuPlan":
-        return CpuPlan(backend.chosen_kernels(), recording, self.idle)
+        """With every size open; or else the first of each input; or else as it was recorded."""
+        every = [{n: f"{i}.{n}" for n, size in enumerate(x.shape) if size > 1 or not n} for i, x in enumerate(inputs)]
+        first = [{n: name for n, name in own.items() if not n} for own in every]
+        choices = every, first, [{}] * len(inputs)
+        for names, found in zip(choices, attempts(call, inputs, choices, winograd=self.winograd), strict=True):
+            if isinstance(found, Exception):
+                log.debug("These sizes cannot stay open: %s", names, exc_info=found)
+            elif not found.repeats_itself():
+                break
+        else:
+            names, found = choices[-1], compiled(recording, self.winograd)
+        places = [(i, n) for i, own in enumerate(names) for n in own]
+        return CpuPlan(CpuProgram(backend.chosen_kernels(), found, places, inputs), inputs)
+
+
+@dataclass(eq=False)
+class _Packed:
+    filter: Any
+
+
+_packs: "weakref.WeakValueDictionary[Hashable, _Packed]" = weakref.WeakValueDictionary()
+
+
+def _packed(kernels: ModuleType, description: dict[str, Any], filter: Filter) -> _Packed:
+    """One for all the programs that have this weight."""
+    dot = filter.weight.dtype is torch.float32 or choose_dot(kernels, filter.weight.dtype)
+    key = kernels, dot, seals.contents(filter.weight), filter.stride, filter.dilation, filter.groups
+    if (found := _packs.get(key)) is None:
+        weight = plain_weight(filter)
+        found = _packs[key] = _Packed(runtime.pack(kernels, description, _bytes(weight), torch.get_num_threads()))
+    return found
+
+
+def _bytes(x: Tensor) -> Any:
+    """Of a dense tensor, which must be kept. NumPy's view would make it copy memory that it shares."""
+    return (ctypes.c_char * x.nbytes).from_address(seals.address(x))
+
+
+class CpuProgram:
+    """`places` has the input and the axis that gives each of the program's sizes."""
+
+    def __init__(self, kernels: Any, found: Compiled, places: Sequence[tuple[int, int]], inputs: list[Tensor]) -> None:
+        program, recording = found.program(), found.recording
+        self.kernels, self.places, self.axes = kernels, places, list(recording.axes.sizes)
+        self.is_open, self.assemble = bool(recording.axes.open()), recording.assemble
+        self.kinds = [type(step).__name__ for step in found.steps[1:-1]]
+        self.texts = [str(step) for step in found.steps[1:-1]]
+        self.tolerance, self.callbacks = max(step.tolerance for step in found.steps), program.callbacks
+        # Those of a view, which has a place among the program's outputs; or a constant.
+        pairs = zip(found.outputs, recording.outputs, recording.strides, strict=True)
+        self.outputs = [x if isinstance(x, Tensor) else own if x.axes == old.axes else None for x, old, own in pairs]  # type: ignore[union-attr]
+        self._kept = program.constants, {
+            name: _packed(kernels, program.table["filters"][name], filter) for name, filter in program.filters.items()
+        }  # fmt: skip
+        constants = {name: _bytes(x) for name, x in program.constants.items()}
+        filters = {name: packed.filter for name, packed in self._kept[1].items()}
+        self.native = runtime.Program(kernels, program.table, constants, filters)
+        self.dtypes = [[x.dtype for x in (*step.reads, *step.op.outputs)] for step in self.callbacks]
+        memory.keepers.add(self)
+
+    def release(self) -> None:
+        self.native.release()
 
 
 class CpuPlan:
-    def __init__(self, kernels: Any, recording: Recording, idle: list["_Workspace"]) -> None:
-        lowered = Lowering(kernels, recording)
-        graph = Graph(lowered.steps)
-        for rewrite in REWRITES:
-            rewrite(graph)
-        steps = graph.steps()
-        self.offsets, self.size = arena.place(steps)
-        self.steps = steps[1:-1]
-        self.tolerance = max(step.tolerance for step in steps)
-        self.kernels, self.threads = kernels, torch.get_num_threads()
-        self.inputs, self.outputs = recording.inputs, list(zip(lowered.outputs, recording.strides, strict=True))
-        self._assemble, self._idle = recording.assemble, idle
+    def __init__(self, program: CpuProgram, inputs: list[Tensor]) -> None:
+        self.program, self.tolerance, self.is_open = program, program.tolerance, program.is_open
+        self.sizes = tuple([inputs[i].shape[n] for i, n in program.places])
+        self._binding = binding = program.native.bind(self.sizes)
+        self._by_name = dict(zip(program.axes, self.sizes, strict=True))
+        self._strides = []  # for each input that has to be copied
+        for x, (*_, shape, strides) in zip(inputs, binding.inputs, strict=True):
+            if tuple(shape) != x.shape:
+                raise runtime.Refused("the program is for another shape")
+            fits = all(size == 1 or a == b for size, a, b in zip(shape, strides, x.stride(), strict=True))
+            self._strides.append(None if fits else strides)
+        bound = iter(binding.outputs)
+        self._outputs: list[Any] = []
+        for own in program.outputs:
+            if not isinstance(own, Tensor):
+                place, dtype, offset, shape, strides = next(bound)
+                strides = strides if own is None else [evaluated(stride, self._by_name) for stride in own]
+                own = place - len(inputs), getattr(torch, dtype), offset, tuple(shape), tuple(strides)  # type: ignore[assignment]
+            self._outputs.append(own)
+        self._blocks = [self._block(n, size) for n, size in enumerate(binding.external[len(inputs) :])]
+
+    def _block(self, place: int, size: int) -> tuple[Any, ...]:
+        """How to allocate an output's buffer: as that output, if it is the only one there and fills it."""
+        users = [x for x in self._outputs if type(x) is tuple and x[0] == place]
+        _, dtype, offset, shape, strides = users[0]
+        whole = View.strided(None, offset, shape, strides, dtype)  # type: ignore[arg-type]
+        if (
+            len(users) == 1
+            and whole.elements * dtype.itemsize == size
+            and all(whole.axes[n] == () or strides[n] for n in range(len(shape)))
+        ):
+            return shape, strides, dtype, True
+        return (size // dtype.itemsize,), (1,), dtype, False
+
+    def resized(self, inputs: list[Tensor]) -> "CpuPlan | None":
+        try:
+            return CpuPlan(self.program, inputs)
+        except runtime.Refused:
+            return None
 
     def __call__(self, inputs: list[Tensor], seconds: list[float] | None = None) -> Any:
         """If `seconds` is given, each step's time is added to it."""
-        try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = _Workspace()
-        try:
-            return self._assemble((workspace.programs.get(self) or workspace.bind(self)).run(inputs, seconds))
-        finally:
-            self._idle.append(workspace)
-
-
-class _Workspace:
-    def __init__(self) -> None:
-        self.programs: weakref.WeakKeyDictionary[CpuPlan, _Program] = weakref.WeakKeyDictionary()
-        self._arena: Tensor | None = None
-
-    def bind(self, plan: CpuPlan) -> "_Program":
-        with torch.inference_mode(False), torch.no_grad():
-            size = max(other.size for other in (plan, *self.programs))
-            if self._arena is None or not size <= len(self._arena) <= 2 * size:
-                self.programs.clear()
-                self._arena = None
-                self._arena = memory.allocate(plan.kernels, memory.contiguous(size // 4)).view(torch.uint8)
-            return self.programs.setdefault(plan, _Program(plan, places(self._arena, plan.offsets)))
-
-
-def places(block: Tensor, offsets: dict[Buffer, int]) -> dict[Buffer, Tensor]:
-    return {buffer: block[offset : offset + buffer.size] for buffer, offset in offsets.items()}
-
-
-class _Program:
-    """A plan with every address filled in."""
-
-    def __init__(self, plan: CpuPlan, buffers: dict[Buffer, Tensor]) -> None:
-        self.kernels: ModuleType = plan.kernels
-        self.threads = plan.threads
-        self._buffers = buffers
-        self._kept: list[Any] = [plan.steps]
-        self._inputs = [self.tensor(view) for view in plan.inputs]
-        # Outputs that share memory go on doing so, so each buffer is copied once, and whole.
-        views = [x for x, _ in plan.outputs if isinstance(x, View)]
-        self._sources = {(x.buffer, x.dtype): buffers[x.buffer].view(x.dtype) for x in views}
-        self._outputs = plan.outputs
-        self._parts: list[tuple[Any, int]] = []  # a native program and its number of steps, or a Python function and 0
-        for native_calls, calls in itertools.groupby(map(self._call, plan.steps), lambda call: type(call) is tuple):
-            run = tuple(calls)
-            self._parts += [(self.kernels.program(run), len(run))] if native_calls else [(call, 0) for call in run]
-
-    def _call(self, step: Step) -> Any:
-        return step.call(self)
-
-    def address(self, x: View | Tensor | None) -> int:
-        if isinstance(x, View):
-            return seals.address(self._start(x.buffer)) + x.offset * x.dtype.itemsize
-        self._kept.append(x)
-        return 0 if x is None else seals.address(x)
-
-    def _start(self, buffer: Buffer) -> Tensor:
-        return self._buffers[buffer] if buffer.data is None else buffer.data
-
-    def tensor(self, view: View) -> Tensor:
-        return view.over(self._start(view.buffer))
-
-    def run(self, inputs: list[Tensor], seconds: list[float] | None) -> list[Tensor]:
-        for place, x in zip(self._inputs, inputs, strict=True):
-            place.copy_(x)
-        for part, steps in self._parts:
-            if seconds is not None:
-                seconds += self._timed(part, steps)
-            elif steps:
-                self.kernels.execute(part, self.threads, 0)
-            else:
-                part()
-        return self._results()
-
-    def _timed(self, part: Any, steps: int) -> list[float]:
-        times, start = torch.zeros(steps, dtype=torch.float64, device="cpu"), time.perf_counter()
-        self.kernels.execute(part, self.threads, times.data_ptr()) if steps else part()
-        return times.tolist() or [time.perf_counter() - start]
-
-    def _results(self) -> list[Tensor]:
-        copies = {key: memory.copy(self.kernels, source) for key, source in self._sources.items()}
-        return [
-            copies[x.buffer, x.dtype].as_strided(x.shape, strides, x.offset) if isinstance(x, View) else x.clone()
-            for x, strides in self._outputs
+        program = self.program
+        inputs = [
+            x if strides is None else x.new_empty_strided(x.shape, strides).copy_(x)
+            for x, strides in zip(inputs, self._strides, strict=True)
         ]
+        blocks = [memory.empty(program.kernels, shape, strides, dtype) for shape, strides, dtype, _ in self._blocks]
+        addresses = (*map(seals.address, inputs), *map(Tensor.data_ptr, blocks))
+        try:
+            times = self._binding.run(addresses, torch.get_num_threads(), self._call_back, seconds is not None)
+        except runtime.Declined as error:
+            raise Unsupported(str(error)) from None
+        if seconds is not None:
+            seconds += times
+        return program.assemble(
+            [x.clone() if isinstance(x, Tensor) else self._result(blocks, *x) for x in self._outputs]
+        )
+
+    def _result(self, blocks: list[Tensor], place: int, dtype: torch.dtype, *geometry: Any) -> Tensor:
+        """No view, in autograd's eyes, although outputs that share memory go on doing so."""
+        block = blocks[place]
+        return (
+            block
+            if self._blocks[place][3]
+            else block.new_empty(0, dtype=dtype).set_(block.untyped_storage(), *geometry)
+        )
+
+    def _call_back(self, number: int, operands: Sequence[tuple[int, Any, Any]]) -> None:
+        tensors = [_tensor(dtype, *x) for dtype, x in zip(self.program.dtypes[number], operands, strict=True)]
+        self.program.callbacks[number].run(tensors, self._by_name)
+
+
+def _tensor(dtype: torch.dtype, address: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = (ctypes.c_char * (span * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)

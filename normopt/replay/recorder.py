@@ -1,28 +1,25 @@
 """Record a call at the level of ATen's operators, and notice whatever else it does, which a plan would leave out."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from operator import attrgetter
+from collections.abc import Callable, Container
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normopt import trees
 from normopt.compiler.effects import obstacle_in, takes_fast_path, written_places
-from normopt.compiler.recording import Kernel, Op, Recording, Unplannable, arguments_of, map_arguments
+from normopt.compiler.modes import OperatorMode, is_composite, without_modes
+from normopt.compiler.recording import Kernel, Op, Recording, Unplannable, arguments_of, assembler, map_arguments
 from normopt.compiler.views import Buffer, View
-from normopt.graph.kinds import METADATA, function_name
+from normopt.graph.kinds import METADATA, MODES, function_name
 from normopt.graph.profiling import is_pure, profiled, variable_read
 from normopt.graph.reads import Reader, TooMuch
 from normopt.graph.watch import PLAIN, Watch
-from normopt.layers.layout import enter_layout, restore_layout
 from normopt.ops import backend, seals
 from normopt.ops.seals import span
 
@@ -34,7 +31,6 @@ _WHOLE = {
     torch.nn.functional.rms_norm: aten.rms_norm.default,
     torch.rms_norm: aten.rms_norm.default,
 }
-_WANTS_GRADIENT = attrgetter("requires_grad")
 _TOO_MUCH = "its code can reach too much Python data to watch"
 _SHAPE_ALONE = {"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
 _HARMLESS = METADATA | {"setitem", "is_inference", "storage_offset", "result_type", "itemsize", "is_same_size"}
@@ -46,7 +42,7 @@ class Recorder:
     `watch` gets all that the call reads, each thing before the call could have changed it.
     """
 
-    def __init__(self, module: nn.Module, spelt_out: Collection[Any], bakes_weights: bool) -> None:
+    def __init__(self, module: nn.Module, spelt_out: Container[Any], bakes_weights: bool) -> None:
         self.watch, self._spelt_out, self._bakes_weights = Watch(), spelt_out, bakes_weights
         self._reader = Reader(self.watch)
         try:
@@ -55,8 +51,8 @@ class Recorder:
             raise Unplannable(_TOO_MUCH) from None
         if any(isinstance(layer, torch.jit.ScriptModule) for layer in self._reader.modules):
             raise Unplannable("a part of it is scripted")
-        if _is_hooked(self._reader.modules[1:], self.watch):
-            raise Unplannable("a layer has a hook")
+        self._read_hooks(self._reader.modules[1:])
+        self.minds_modes = False  # whether its code asks about gradients, or inference mode
         self._in_list = False  # whether the running function was given computed values in a list
         self._variables: weakref.WeakKeyDictionary[Any, tuple[Buffer, int]] = weakref.WeakKeyDictionary()
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()  # the constants that this call has computed
@@ -67,9 +63,21 @@ class Recorder:
         self._ops: list[Op] = []
         self._obstacle: str | None = None
 
+    def _read_hooks(self, layers: list[nn.Module]) -> None:
+        """A hook is code like any other: a plan can stand for it only if it has no effect."""
+        tables = [table for layer in layers for table in (layer._forward_pre_hooks, layer._forward_hooks)]
+        tables += nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+        try:
+            for table in tables:
+                self.watch.add(table)
+                for hook in table.values():
+                    self._reader.read(hook)
+        except (TooMuch, RecursionError):
+            raise Unplannable(_TOO_MUCH) from None
+
     def run(self, call: Callable[[], Any], inputs: list[Tensor]) -> Any:
         for x in inputs:
-            if x.untyped_storage() in self._variables or 0 in x.stride():
+            if x.untyped_storage() in self._variables or (0 in x.stride() and not x.is_cpu):
                 self._refuse("its inputs overlap in memory")
             self._variables[x.untyped_storage()] = (
                 Buffer(span(x), device=x.device),
@@ -94,14 +102,12 @@ class Recorder:
             raise Unplannable(self._obstacle)
         if opaque := self._reader.opaque():
             raise Unplannable(f"its code uses {opaque}")
-        if not self.watch.holds():
+        if not (self.watch.restore(if_equal=True) and self.watch.holds()):
             raise Unplannable("it changes an attribute, a global or a container")
         weights = self.watch.tensors()
-        if torch.is_grad_enabled():
-            self.watch.add_probe(lambda: any(map(_WANTS_GRADIENT, weights)))
         held = arguments_of(Tensor, [outputs, *((op.args, op.keywords) for op in self._ops)])
         made = {x.untyped_storage() for x in held} - {x.untyped_storage() for x in weights}
-        return Recording(self._inputs, self._ops, outputs, [x.stride() for x in results], _assembler(output), made)
+        return Recording(self._inputs, self._ops, outputs, [x.stride() for x in results], assembler(output), made)
 
     def _refuse(self, reason: str) -> None:
         self._obstacle = self._obstacle or reason
@@ -115,6 +121,7 @@ class Recorder:
                 home = f"{frame.f_globals.get('__name__')}."
                 trusted = self._codes[frame.f_code] = home.startswith(("torch.", "normopt."))
                 self._reader.add_frame(frame)
+                self.minds_modes |= not trusted and not MODES.isdisjoint(frame.f_code.co_names)
             if event == "call" and (names := variable_read(frame)):
                 self._reader.add_codes({}, names)
         except (TooMuch, RecursionError):
@@ -203,7 +210,7 @@ class Recorder:
     def _kernel(self, kernel: Any, reference: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if kernel in self._spelt_out:
             return reference(*args)
-        with profiled(None), _without_modes(), backend.recorded_by(None):
+        with profiled(None), without_modes(), backend.recorded_by(None):
             return self.operator(Kernel(kernel, reference), args, {}, functools.partial(backend.run, kernel, reference))
 
     def operator(self, operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], run: Callable[..., Any]) -> Any:
@@ -277,40 +284,6 @@ def _as_data(name: str, lists: list[Any]) -> list[Any]:
     return [x for found in lists for x in (found if type(found) is tuple else [found]) if isinstance(x, tuple | list)]
 
 
-def _is_hooked(layers: list[nn.Module], watch: Watch) -> bool:
-    """Whether someone expects to be called from inside `forward`."""
-    tables = [table for layer in layers for table in (layer._forward_pre_hooks, layer._forward_hooks)]
-    tables += nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
-    for table in tables:
-        watch.add(table)
-    return any(hook not in (enter_layout, restore_layout) for table in tables for hook in table.values())
-
-
-def _assembler(output: Any) -> Callable[[list[Tensor]], Any]:
-    if isinstance(output, Tensor):
-        return lambda results: results[0]
-    outline = trees.map_tensors(lambda _: torch.empty(0), output)
-
-    def assemble(results: list[Tensor]) -> Any:
-        remaining = iter(results)
-        return trees.map_tensors(lambda _: next(remaining), outline)
-
-    return assemble
-
-
-@contextlib.contextmanager
-def _without_modes() -> Iterator[None]:
-    functions = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-    operators = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
-    try:
-        yield
-    finally:
-        for mode in reversed(operators):
-            torch._C._push_on_torch_dispatch_stack(mode)
-        for mode in reversed(functions):
-            torch.overrides._push_mode(mode)
-
-
 class _Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -320,12 +293,6 @@ class _Functions(TorchFunctionMode):
         return self._recorder.function(func, args, kwargs or {})
 
 
-class OperatorMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch would import its compiler, which takes seconds
-
-
 class _Operators(OperatorMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -333,13 +300,7 @@ class _Operators(OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with profiled(None), torch._C.DisableTorchFunction():
-            if _is_composite(func):  # which only inference mode leaves whole
+            if is_composite(func):  # which only inference mode leaves whole
                 with self:
                     return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
             return self._recorder.operator(func, args, kwargs or {}, func)
-
-
-@functools.cache
-def _is_composite(operator: Any) -> bool:
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-    return operator.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU")

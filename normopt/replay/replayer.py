@@ -4,8 +4,9 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Hashable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,23 +14,27 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.compiler.recording import Recording, Unplannable
+from normopt.compiler.views import order_of
 from normopt.errors import summary
 from normopt.graph.interceptor import without_collection
 from normopt.graph.watch import PLAIN, Watch
 from normopt.host.progress import log
 from normopt.kernels import Unsupported
 from normopt.ops import backend
+from normopt.replay.checking import altered, require_alike
 from normopt.replay.recorder import Recorder
 
-# Planning costs as much as several calls, so a signature must come this often first.
+# Planning costs as much as several calls, so a plan for one shape is made only when that has come this often.
 PLANNED_CALL = 3
 # Each plan that is refused, or lost before it has served this many calls, makes the wait for the next one longer.
 _PAID_OFF, _BACKOFF = 20, 8
-_MOST_PLANS, _MOST_SIGNATURES = 16, 1024
+_MOST_PLANS, _MOST_SIGNATURES = 16, 1024  # plans for each module
+_FIRST_CALL_PLANS = 4  # how many a family may get without waiting. One that is refused counts twice.
+_WANTS_GRADIENT = attrgetter("requires_grad")
 
 
 class Plan(Protocol):
-    tolerance: float  # how far it may be from the Python path, as a share of an output's largest value
+    tolerance: float  # how far it may be from the Python path; see `require_alike`
 
     def __call__(self, inputs: list[Tensor]) -> Any:
         """The call's result, in memory of its own. Several threads may be here at once.
@@ -38,11 +43,22 @@ class Plan(Protocol):
         """
 
 
+class OpenPlan(Plan, Protocol):
+    sizes: tuple[int, ...]  # of its open axes
+
+    def resized(self, inputs: list[Tensor]) -> "OpenPlan | None":
+        """The same program for inputs of other sizes or strides, if it holds for those."""
+
+
 class Planner(Protocol):
     """Made with no arguments, once for each model."""
 
     @property
-    def spelt_out(self) -> Collection[Any]:
+    def opens(self) -> bool:
+        """Whether it makes an `OpenPlan`. A call that gets none is then run in parts, which do."""
+
+    @property
+    def spelt_out(self) -> Container[Any]:
         """The kernels that are to be recorded as the operators of their references."""
 
     @property
@@ -59,7 +75,29 @@ class Planner(Protocol):
         """Why planning would do harm at this moment, and what the user can do."""
 
     def plan(self, recording: Recording, call: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> Plan:
-        """`call` runs the Python path on other inputs. Raises Unplannable."""
+        """`call` runs the Python path on other inputs. Both raise Unplannable."""
+
+
+@dataclass(eq=False)
+class Planned:
+    """A plan, with what it rests on."""
+
+    watch: Watch
+    plan: Any
+    weights: list[Tensor]
+    modes: Hashable  # for gradients and inference, if its code asks about them; or else None
+    used: int  # when last
+    served: int = 0
+    checked: set[int] = field(default_factory=set)  # the open axes along which it has been right at a second size
+    lost: str | None = None  # why it serves no more
+
+
+@dataclass
+class Family:
+    """The calls that differ in their sizes at most."""
+
+    first_calls: int  # how many more of its signatures are planned when they first come
+    plans: list[Planned] = field(default_factory=list)
 
 
 @dataclass
@@ -67,13 +105,14 @@ class Signature:
     """What has become of the calls that look alike."""
 
     wait: int
+    family: Family
     calls: int = 0  # since the last plan was made, lost or refused
     used: int = 0  # when last
-    ready: tuple[Watch, Plan] | None = None
+    ready: tuple[Planned, Plan] | None = None
     refusal: str | None = None
 
     def give_up(self, reason: str) -> None:
-        self.wait = PLANNED_CALL if self.ready and self.calls >= _PAID_OFF else self.wait * _BACKOFF
+        self.wait = PLANNED_CALL if self.ready and self.ready[0].served >= _PAID_OFF else self.wait * _BACKOFF
         self.calls, self.ready, self.refusal = 0, None, reason
 
 
@@ -85,42 +124,61 @@ class Call(NamedTuple):
     plan: Plan | None  # which stands for it now
 
 
+class _Parts(threading.local):
+    replayer: "Replayer | None" = None  # that serves the inner modules of the call which this thread is in
+
+
+parts = _Parts()
+
+
+def parts_of(model: nn.Module) -> Iterator[nn.Module]:
+    """The modules that can be worth a plan of their own: those that hold a matrix or a filter."""
+    return (
+        m for m in model.modules() if any(x.dim() > 1 for tensors in (m.parameters(), m.buffers()) for x in tensors)
+    )
+
+
 class Replayer:
-    def __init__(self, planner: type[Planner], wait: int = PLANNED_CALL) -> None:
-        self._planner, self._wait = planner(), wait
+    def __init__(self, planner: Callable[[], Planner], wait: int = PLANNED_CALL) -> None:
+        self._make_planner, self._planner, self._wait = planner, planner(), wait
+        self.opens = self._planner.opens
         self.signatures: dict[Hashable, Signature] = {}
+        self._families: dict[Hashable, Family] = {}
+        self._plans: dict[nn.Module, list[tuple[Planned, Family]]] = {}
         self._planning = threading.Lock()
         self._clock, self._told = 0, False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Replayer, (type(self._planner), self._wait)  # a plan holds addresses
+        return Replayer, (self._make_planner, self._wait)  # a plan holds addresses
 
-    def refusal(self) -> str | None:
-        """Why it holds no plan, if it does not."""
-        signatures = list(self.signatures.values())
+    def refusal(self, module: nn.Module | None = None) -> str | None:
+        """Why it holds no plan, or none for this module, if it does not."""
+        signatures = [s for key, s in list(self.signatures.items()) if module in (None, key[0])]  # type: ignore[index]
         if any(signature.ready for signature in signatures):
             return None
         return next(
             (s.refusal for s in signatures if s.refusal), "its arguments are more than tensors, numbers and text"
         )
 
-    def _describe(self, x: Any, tensors: list[Tensor]) -> Any:
+    def _describe(self, x: Any, tensors: list[Tensor], sized: bool = True) -> Any:
         kind = type(x)
         if kind is Tensor and self._planner.takes(x) and x.layout is torch.strided and not x.is_nested:
-            if (x.requires_grad and torch.is_grad_enabled()) or not x.numel():
+            if (x.requires_grad and torch.is_grad_enabled()) or not x.numel() or x.is_neg() or x.is_conj():
                 raise Unplannable
             tensors.append(x)
-            return x.shape, x.stride(), x.dtype, x.device
+            return (x.shape, x.stride(), x.dtype, x.device) if sized else (x.dim(), _layout(x), x.dtype, x.device)
         if kind in PLAIN:
             return kind, repr(x) if kind is float else x  # which tells -0.0 from 0.0
         if kind is tuple or kind is list:
-            return kind, *[self._describe(item, tensors) for item in x]
+            return kind, *[self._describe(item, tensors, sized) for item in x]
         if kind is dict:
-            return kind, *[self._describe(pair, tensors) for pair in x.items()]
+            return kind, *[self._describe(pair, tensors, sized) for pair in x.items()]
         raise Unplannable
 
-    def look_up(self, module: nn.Module, method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Call | None:
-        """None for a call that can have no plan."""
+    def look_up(
+        self, module: nn.Module, method: str, args: tuple[Any, ...], keywords: dict[str, Any], borrows: bool = True
+    ) -> Call | None:
+        """None for a call that can have no plan. With `borrows`, one that was made at another size will do."""
         tensors: list[Tensor] = []
         try:
             arguments = self._describe(args, tensors), self._describe(keywords, tensors) if keywords else None
@@ -128,17 +186,57 @@ class Replayer:
             return None
         if not tensors or not (setting := _setting()):
             return None
-        key = module, method, arguments, len(set(map(id, tensors))), setting, self._planner.setting(tensors[0])
-        if (signature := self.signatures.get(key)) is None:
-            if len(self.signatures) >= _MOST_SIGNATURES:
-                self.signatures = {key: kept for key, kept in list(self.signatures.items()) if kept.ready}
-            signature = self.signatures[key] = Signature(self._wait)
+        rest = len(set(map(id, tensors))), setting, self._planner.setting(tensors[0])
+        if (signature := self.signatures.get(key := (module, method, arguments, rest, _modes()))) is None:
+            family = module, method, self._describe((args, keywords), [], sized=False), rest
+            signature = self._add_signature(key, family)
         signature.used = self._clock = self._clock + 1
-        if (ready := signature.ready) and not ready[0].holds():
-            signature.give_up("the model has been changed")
-            ready = None
-        signature.calls += bool(ready)
+        if borrows and not signature.ready and self.opens:
+            self._borrow(signature, tensors, None)
+        if ready := signature.ready:
+            planned = ready[0]
+            if planned.lost or not planned.watch.holds():
+                self._drop(module, planned, planned.lost or "the model has been changed")
+                ready = None
+            elif torch.is_grad_enabled() and any(map(_WANTS_GRADIENT, planned.weights)):
+                return None
+            else:
+                planned.served, planned.used = planned.served + 1, self._clock
         return Call(module, (args, keywords), tensors, signature, ready[1] if ready else None)
+
+    def _add_signature(self, key: Hashable, family_key: Hashable) -> Signature:
+        if len(self.signatures) >= _MOST_SIGNATURES * max(1, len(self._plans)):
+            kept = sorted(self.signatures.items(), key=lambda item: item[1].used)[len(self.signatures) // 2 :]
+            self.signatures, alive = dict(kept), {id(signature.family) for _, signature in kept}
+            self._families = {key: x for key, x in list(self._families.items()) if x.plans or id(x) in alive}
+        family = self._families.setdefault(family_key, Family(_FIRST_CALL_PLANS * self.opens))
+        return self.signatures.setdefault(key, Signature(self._wait, family))
+
+    def _borrow(self, signature: Signature, tensors: list[Tensor], python_path: Callable[[], Any] | None) -> None:
+        """The first time that an axis has another size, the plan is compared with `python_path`, and so needs that."""
+        for planned in list(signature.family.plans):
+            if planned.modes in (None, _modes()) and (plan := planned.plan.resized(tensors)):
+                axes = {n for n, (a, b) in enumerate(zip(plan.sizes, planned.plan.sizes, strict=True)) if a != b}
+                if not axes <= planned.checked:
+                    if python_path is None or not planned.watch.holds():
+                        continue
+                    try:
+                        require_alike(plan(tensors), python_path(), plan.tolerance)
+                    except (Unplannable, Unsupported):
+                        continue
+                    planned.checked |= axes
+                signature.ready = planned, plan
+                return
+
+    def _drop(self, module: nn.Module, planned: Planned, reason: str) -> None:
+        planned.lost = reason
+        for _, family in (pair for pair in self._plans.get(module, ()) if pair[0] is planned):
+            family.plans = [other for other in family.plans if other is not planned]
+            family.first_calls += self.opens and planned.served >= _PAID_OFF
+        self._plans[module] = [pair for pair in self._plans.get(module, ()) if pair[0] is not planned]
+        for signature in list(self.signatures.values()):
+            if (ready := signature.ready) and ready[0] is planned:
+                signature.give_up(reason)
 
     def serve(
         self, module: nn.Module, method: str, call: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
@@ -148,20 +246,34 @@ class Replayer:
         if found and found.plan:
             with contextlib.suppress(Unsupported):  # as when an int8 layer meets a NaN
                 return found.plan(found.tensors)
-        return self.run(found, call, Watch) if found else call(*args, **keywords)
+        return self.run(found, call, Watch) if found else self.in_parts(call, args, keywords)
+
+    def in_parts(self, call: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return _calling(self if self.opens and _setting() else None, call, *args, **keywords)
 
     def run(self, found: Call, call: Callable[..., Any], premises: Callable[[], Watch]) -> Any:
-        """From Python, and record it if that is due. A plan then serves only while `premises` hold too."""
-        signature, (args, keywords) = found.signature, found.given
+        """For a call that `look_up` has no plan for. A plan that is made now serves only while `premises` hold too."""
+        signature, (args, keywords), whole = found.signature, found.given, functools.partial(_calling, None, call)
         if found.plan:
-            return call(*args, **keywords)
+            return whole(*args, **keywords)
+        if torch.is_grad_enabled() and any(map(_WANTS_GRADIENT, found.module.parameters())):
+            signature.refusal = "it records gradients"
+            return self.in_parts(call, args, keywords)
+        if signature.family.plans and self.opens:
+            self._borrow(signature, found.tensors, functools.partial(whole, *args, **keywords))
+            if (ready := signature.ready) and not ready[0].watch.holds():
+                self._drop(found.module, ready[0], "the model has been changed")
+            elif ready:
+                with contextlib.suppress(Unsupported):
+                    return ready[1](found.tensors)
+                return whole(*args, **keywords)
         signature.calls += 1
-        is_due = signature.calls >= signature.wait and not sys.getprofile() and not self._is_put_off(signature)
-        if not is_due or not self._planning.acquire(blocking=False):
-            return call(*args, **keywords)
+        is_due = signature.calls >= signature.wait or signature.family.first_calls > 0
+        if not is_due or sys.getprofile() or self._is_put_off(signature) or not self._planning.acquire(blocking=False):
+            return self.in_parts(call, args, keywords)
         try:
             with without_collection():  # a finalizer's effects would also count as the call's
-                return self._plan(found, call, premises())
+                return self._plan(found, whole, premises())
         finally:
             self._planning.release()
 
@@ -174,18 +286,32 @@ class Replayer:
 
     def _plan(self, found: Call, call: Callable[..., Any], premises: Watch) -> Any:
         module, given, tensors, signature, _ = found
+        family = signature.family
 
         def call_on(inputs: list[Tensor]) -> Any:
+            """Which leaves no trace in the model."""
             remaining = iter(inputs)
             args, keywords = trees.map_tensors(lambda _: next(remaining), outline)
-            return call(*args, **keywords)
+            try:
+                output = call(*args, **keywords)
+            finally:
+                is_unchanged = recorder.watch.restore()
+            if not is_unchanged:
+                raise Unplannable("it changes an attribute, a global or a container")
+            return output
 
         def refuse(error: Exception) -> None:
-            signature.give_up(str(error) if isinstance(error, Unplannable) else f"planning fails ({summary(error)})")
-            log.info(f"normopt: this call is not replayed: {signature.refusal}.")
+            reason = str(error) if isinstance(error, Unplannable) else f"planning fails ({summary(error)})"
+            family.first_calls -= 1
+            if family.first_calls > 0:  # this call may only have filled a cache
+                signature.refusal = reason
+            else:
+                signature.give_up(reason)
+                log.info(f"normopt: this call of {type(module).__name__} is not replayed: {reason}.")
 
         outline, before = trees.map_tensors(lambda x: x, given), self._describe(given, [])
         real_call = functools.partial(call, *given[0], **given[1])
+        family.first_calls = max(family.first_calls - 1, 0)
         try:
             recorder = Recorder(module, self._planner.spelt_out, self._planner.bakes_weights)
         except Exception as error:
@@ -206,14 +332,34 @@ class Replayer:
             require_alike(plan(others), call_on(others), plan.tolerance)
             planned_output = plan(tensors)
         except Exception as error:  # the call itself has succeeded
+            log.debug("Planning failed", exc_info=True)
             refuse(error)
             return output
         (watch := Watch([premises, recorder.watch])).holds()  # the first look takes longest
-        signature.calls, signature.ready, signature.refusal = 0, (watch, plan), None
-        planned = sorted((kept for kept in list(self.signatures.values()) if kept.ready), key=lambda kept: kept.used)
-        for oldest in planned[:-_MOST_PLANS]:
-            oldest.give_up("other plans have taken its place")
+        modes = _modes() if recorder.minds_modes else None
+        planned = Planned(watch, plan, recorder.watch.tensors(), modes, self._clock)
+        signature.calls, signature.ready, signature.refusal = 0, (planned, plan), None
+        family.plans = [*family.plans, planned]
+        family.first_calls *= getattr(plan, "is_open", False)  # the next size would need a plan of its own too
+        kept = self._plans[module] = [*self._plans.get(module, ()), (planned, family)]
+        for oldest, _ in sorted(kept, key=lambda pair: pair[0].used)[:-_MOST_PLANS]:
+            self._drop(module, oldest, "other plans have taken its place")
         return planned_output
+
+
+def _calling(replayer: Replayer | None, call: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    outer, parts.replayer = parts.replayer, replayer
+    try:
+        return call(*args, **keywords)
+    finally:
+        parts.replayer = outer
+
+
+def _layout(x: Tensor) -> Hashable:
+    if x.is_contiguous():
+        return None
+    order = order_of(x.shape, x.stride())
+    return *order, x.permute(order).is_contiguous()
 
 
 def _setting() -> tuple[Any, ...] | None:
@@ -226,26 +372,8 @@ def _setting() -> tuple[Any, ...] | None:
         or torch._C._is_any_autocast_enabled()
     ):
         return None
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._len_torch_function_stack()
-    return kernels, torch.get_num_threads(), torch.get_default_dtype(), modes
+    return kernels, torch.get_default_dtype(), torch._C._len_torch_function_stack()
 
 
-def altered(x: Tensor, share: float = 0.25) -> Tensor:
-    """With this share of it replaced by noise."""
-    if not x.is_floating_point():
-        return x
-    noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu").to(x)
-    size = x.nan_to_num(0, 0, 0).abs().mean()
-    changed = x * (1 - share) + noise * (share * size if size else 1.0)
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(changed)
-
-
-def require_alike(planned: Any, expected: Any, tolerance: float) -> None:
-    for (name, ours), (_, theirs) in zip(trees.leaves(planned), trees.leaves(expected), strict=True):
-        if not isinstance(theirs, Tensor) or not theirs.numel():
-            alike = isinstance(ours, Tensor) or ours == theirs
-        else:
-            most = float(theirs.nan_to_num(0, 0, 0).abs().max()) if theirs.is_floating_point() else 0.0
-            alike = ours.shape == theirs.shape and torch.allclose(ours, theirs, 0, tolerance * most, equal_nan=True)
-        if not alike:
-            raise Unplannable(f"its plan gives another {name} than its code")
+def _modes() -> Hashable:
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()

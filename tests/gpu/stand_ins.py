@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves
 from torchvision.models.resnet import BasicBlock
 from toys import BN, assert_same, chain, conv, images
 
+from normopt.compiler.modes import OperatorMode
 from normopt.host import launches, timing
 from normopt.ops import cudnn, seals
 from normopt.replay.cuda import CudaPlanner, capture
-from normopt.replay.recorder import OperatorMode
 from normopt.targets.cuda import device
 from normopt.verification.tf32 import without_tf32
 

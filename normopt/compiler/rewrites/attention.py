@@ -77,11 +77,13 @@ def _sum(terms: list[tuple[Any, float]]) -> View | None:
     for n, (view, factor) in enumerate(terms):
         sizes = [size if strides[n] else 1 for size, strides in flat]
         part = View.strided(view.buffer, view.offset, sizes, [strides[n] for _, strides in flat], view.dtype)
+        if part.is_open():
+            return None
         total = total + part.over(view.buffer.data) * factor
-    total = total.contiguous().expand([size for size, _ in flat])
-    factors = zip(total.shape, total.stride(), strict=True)
+    whole = View.constant(total.contiguous()).expanded([size for size, _ in flat])
+    factors = zip(whole.shape, whole.strides, strict=True)
     axes = tuple(merged([next(factors) for _ in walk]) for walk in walks)
-    return View.constant(total)._replace(shape=views[0].shape, axes=axes)
+    return whole._replace(shape=views[0].shape, axes=axes)
 
 
 def absorb_scales(graph: Graph) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from normopt.compiler.graph import Graph
 from normopt.compiler.recording import arguments_of, map_arguments
+from normopt.compiler.sizes import usual
 from normopt.compiler.steps.pointwise import Formula, Pointwise
 from normopt.compiler.views import View, relocate
 
@@ -39,7 +40,7 @@ def _substituted(formula: Formula, parts: dict[View, Formula], y: View | None) -
 def _inlined(step: Pointwise, source: Pointwise) -> Pointwise | None:
     """The source's formula at each place where the step reads its result; unless that would repeat much of it."""
     views, parts = [view for view in step.reads if view.buffer is source.y.buffer], {}
-    if not source.is_copy and len(views) * step.y.elements > source.y.elements:
+    if not source.is_copy and len(views) * usual(step.y.elements) > usual(source.y.elements):
         return None
     for view in views:
         moved = {x: relocate(view, source.y, x) for x in source.reads}

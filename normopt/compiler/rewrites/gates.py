@@ -16,7 +16,11 @@ def split_gates(graph: Graph) -> None:
             continue
         width = y.shape[-1] // 2
         halves = {view for reader in readers for view in reader.reads if view.buffer is y.buffer}
-        if sorted(view.offset for view in halves) != [0, width] or not all(_is_half(view, y) for view in halves):
+        if (
+            len(halves) != 2
+            or {view.offset for view in halves} != {0, width}
+            or not all(_is_half(view, y) for view in halves)
+        ):
             continue
         apart = {view: View.new(view.shape) for view in halves}
         parts = [step.part(view.offset, View.new((*y.shape[:-1], width))._replace(buffer=new.buffer))

@@ -8,7 +8,7 @@ import torch
 from normopt.compiler.graph import Graph
 from normopt.compiler.steps.base import Step
 from normopt.compiler.steps.images import MaxPool
-from normopt.compiler.steps.narrow import NarrowConvolution, NarrowMaxPool
+from normopt.compiler.steps.narrow import NarrowConvolution
 from normopt.compiler.views import Buffer
 from normopt.ops.native.narrow import FLOATS, Coding
 
@@ -65,5 +65,5 @@ def _recoded(step: Any, smaller: dict[Buffer, Buffer], coding: Coding) -> Step:
         if (view := getattr(step, name)) and view.buffer in smaller
     }
     if type(step) is MaxPool:
-        return NarrowMaxPool(fields["x"], fields["y"], step.window)
+        return dataclasses.replace(step, **fields)
     return dataclasses.replace(step, **fields, **{f"{name}_coding": coding for name in fields.keys() - {"x"}})

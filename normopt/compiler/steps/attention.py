@@ -1,5 +1,6 @@
 """Products of two activations."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -7,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from normopt.compiler.steps.base import Builder, Call, Memory, Step, as_view, lowers, require
-from normopt.compiler.views import View
+from normopt.compiler.steps.base import Builder, Call, Operand, Step, as_view, lowers, require
+from normopt.compiler.views import View, merged
 
 
 def _is_matrices(view: View) -> bool:
@@ -19,16 +20,13 @@ def _is_row_major(view: View) -> bool:
     return _is_matrices(view) and view.axes[-1] in ((), ((view.shape[-1], 1),))
 
 
-def _matrices(memory: Memory, view: View | None) -> tuple[int, ...]:
-    """A `Matrices` of kernels/cpu/kernels.h."""
+def _matrices(view: View | None) -> Operand | None:
     if view is None:
-        return (0,) * 6
-    offsets = [0]
-    for axis in view.axes[:-2]:
-        for size, stride in axis:
-            offsets = [offset + n * stride for offset in offsets for n in range(size)]
-    table = torch.tensor(offsets, dtype=torch.int64, device="cpu")
-    return memory.address(view), memory.address(table), *view.shape[-2:], *view.strides[-2:]
+        return None
+    batch = merged(itertools.chain(*view.axes[:-2]))
+    pitch, step = view.strides[-2:]
+    strides = *(stride for _, stride in batch), pitch, step if view.axes[-1] else 1
+    return Operand(view, (*(size for size, _ in batch), *view.shape[-2:]), strides)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +37,8 @@ class Matmul(Step):
     b: View
     y: View
 
-    def call(self, memory: Memory) -> Call:
-        matrices = [_matrices(memory, view) for view in (self.a, self.b, self.y)]
-        return memory.kernels.matmul, (*matrices, math.prod(self.y.shape[:-2]), memory.threads)
+    def call(self) -> Call:
+        return {"kernel": "matmul", **{name: _matrices(getattr(self, name)) for name in self.needs}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,15 +61,9 @@ class Attention(Step):
     scale: float
     safe: bool  # whether a row that is masked whole gives zeros, and not NaN
 
-    def call(self, memory: Memory) -> Call:
-        matrices = [_matrices(memory, view) for view in (self.q, self.k, self.v, self.bias, self.y)]
-        return memory.kernels.attention, (
-            *matrices,
-            math.prod(self.y.shape[:-2]),
-            self.scale,
-            self.safe,
-            memory.threads,
-        )
+    def call(self) -> Call:
+        matrices = {name: _matrices(getattr(self, name)) for name in self.needs}
+        return {"kernel": "attention", **matrices, "scale": self.scale, "safe": self.safe}
 
 
 @lowers("bmm")
@@ -96,10 +87,11 @@ def _attention(
     y = as_view(outputs[0])
     require(not is_causal and all(x.shape[-3:-2] in ((), (1,), y.shape[-3:-2]) for x in (key, value)))
     q, k, v = (as_view(x).expanded((*y.shape[:-2], *x.shape[-2:])) for x in (query, key, value))
+    require(isinstance(depth := q.shape[-1], int))
     if isinstance(attn_mask, Tensor) and attn_mask.dtype is torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -math.inf).float()
     bias = None if attn_mask is None else as_view(attn_mask).expanded((*y.shape[:-1], k.shape[-2]))
-    builder.add(Attention(q, k.moved_last(-2), v, bias, y, q.shape[-1] ** -0.5 if scale is None else scale, True))
+    builder.add(Attention(q, k.moved_last(-2), v, bias, y, depth**-0.5 if scale is None else scale, True))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

@@ -2,38 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from normopt.compiler.views import View
+from normopt.compiler.sizes import Int
+from normopt.compiler.views import View, dense_strides
 from normopt.kernels import Unsupported
 
 F = TypeVar("F", bound=Callable[..., None])
-Call = tuple[Any, tuple[Any, ...]]  # a kernel and its arguments
-
-
-class Memory(Protocol):
-    """Where a plan's buffers have been put."""
-
-    kernels: ModuleType
-    threads: int
-
-    def address(self, x: View | Tensor | None) -> int:
-        """0 for None. A tensor is kept alive."""
-
-    def tensor(self, view: View) -> Tensor: ...
+Call = dict[str, Any]  # a step of a program, whose sizes, views, tensors and filters `Table` has yet to name
 
 
 class Builder(Protocol):
     """What a lowering adds its steps to."""
 
-    kernels: ModuleType
     steps: list["Step"]
+    winograd: bool
+    exact_masks: bool  # whether an operator is left to torch where its last bits could decide a mask's pixels
+    paddings: dict[View, tuple[View, Sequence[Int]]]  # by the result: what was padded with zeros, and by how much
 
     def view(self, x: View | Tensor) -> View:
         """Raises Unsupported for one that the pointwise kernel does not take."""
@@ -63,7 +54,7 @@ class Step:
     @property
     def mixes(self) -> bool:
         """Whether it is a layer with weights, after which the last bits are not torch's anyway."""
-        return any(getattr(self, name, None) is not None for name in ("pack", "weight"))
+        return any(getattr(self, name, None) is not None for name in ("filter", "weight"))
 
     @functools.cached_property
     def reads(self) -> list[View]:
@@ -90,8 +81,8 @@ class Step:
         """One step that also applies an activation to its result, or does "add" or "mul" with `other`."""
         return None
 
-    def call(self, memory: Memory) -> Call | Callable[[], object]:
-        """A call of a kernel, or else a Python function."""
+    def call(self) -> Call:
+        """As docs/native-file.md describes it."""
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -145,6 +136,30 @@ def as_vector(x: View | Tensor | None) -> Tensor | None:
         return None
     require(isinstance(x, Tensor) and x.dtype is torch.float32)
     return x.contiguous()  # type: ignore[union-attr]
+
+
+class Operand(NamedTuple):
+    """A view as a kernel takes it, with a stride for each axis whatever its size."""
+
+    view: View  # which gives the buffer, the offset and the dtype
+    shape: Sequence[Int]
+    strides: Sequence[Int]
+
+
+def dense(x: View | None, *shape: Int) -> Operand | None:
+    return x and Operand(x, shape, dense_strides(shape))
+
+
+def rows(x: View | None, *shape: Int) -> Operand | None:
+    """Of this shape but for the last axis; by default a matrix. A row that is only repeated has a pitch of 0."""
+    if x is None:
+        return None
+    shape = shape or (math.prod(x.shape[:-1]),)
+    return Operand(x, (*shape, x.shape[-1]), [*dense_strides((*shape, x.pitch() or 0))[:-1], 1])
+
+
+def pixels(x: View | None) -> Operand | None:
+    return x and rows(x, *x.shape[:-1])
 
 
 def as_pixels(x: View | Tensor) -> View:

@@ -1,7 +1,7 @@
 """The steps that run in Python. No rewrite changes their views."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.recording import Kernel, Op, arguments_of, map_arguments
-from normopt.compiler.steps.base import Memory, Step
+from normopt.compiler.sizes import Size, evaluated
+from normopt.compiler.steps.base import Call, Step
 from normopt.compiler.views import View
 from normopt.kernels import Unsupported
 from normopt.ops import backend
@@ -57,21 +58,23 @@ class Callback(Step):
         function = self.op.function
         return functools.partial(backend.run, *function) if isinstance(function, Kernel) else function
 
-    def call(self, memory: Memory) -> Callable[[], None]:
-        function, changed = self.function, {view.buffer for view in self.op.written}
-        args, keywords = map_arguments(memory.tensor, View, (self.op.args, self.op.keywords))
-        places = [None if view.buffer in changed else memory.tensor(view) for view in self.op.outputs]
+    def call(self) -> Call:
+        return {"kernel": "host", "id": self, "views": [*self.reads, *self.op.outputs]}
 
-        def run() -> None:
-            try:
-                results = function(*args, **keywords)
-            except Exception as error:  # as for an index out of range, which the model's code may catch
-                raise Unsupported("an operator raises for these values") from error
-            for place, result in zip(places, arguments_of(Tensor, results), strict=True):
-                if place is not None:
-                    place.copy_(result)
-
-        return run
+    def run(self, tensors: list[Tensor], sizes: Mapping[str, int]) -> None:
+        """On the tensors of `call`'s views."""
+        remaining, changed = iter(tensors), {view.buffer for view in self.op.written}
+        given = map_arguments(lambda _: next(remaining), View, (self.op.args, self.op.keywords))
+        args, keywords = map_arguments(lambda size: evaluated(size, sizes), Size, given) if sizes else given
+        try:
+            results = self.function(*args, **keywords)
+        except Exception as error:  # as for an index out of range, which the model's code may catch
+            raise Unsupported("an operator raises for these values") from error
+        for view, place, result in zip(self.op.outputs, remaining, arguments_of(Tensor, results), strict=True):
+            if place.shape != result.shape:
+                raise Unsupported("an operator gives another shape than was expected")
+            if view.buffer not in changed:
+                place.copy_(result)
 
     def __str__(self) -> str:
         function = self.op.function

@@ -2,29 +2,46 @@
 
 import dataclasses
 import math
-import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
+from normopt.compiler.sizes import Int, larger
 from normopt.compiler.steps.attention import batched_product
-from normopt.compiler.steps.base import Builder, Call, Memory, Step, as_vector, as_view, is_rows, lowers, pair, require
-from normopt.compiler.views import View
+from normopt.compiler.steps.base import (
+    Builder,
+    Call,
+    Operand,
+    Step,
+    as_vector,
+    as_view,
+    is_rows,
+    lowers,
+    pair,
+    require,
+    rows,
+)
+from normopt.compiler.views import View, dense_strides
 from normopt.ops.activations import ACTIVATIONS
-from normopt.ops.native.convolution import Convolver, Geometry, Pack, contents_of
-from normopt.ops.native.guards import activation_code
 
-# As `join` in kernels/cpu/kernels.h.
-ADD_BEFORE, ADD_AFTER, MULTIPLY_AFTER = range(3)
 _FEW_CHANNELS = 16
-_WIDEST_PANEL = 64  # in any build, a packed weight can be cut after this many output channels
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    """A weight that the runtime packs."""
+
+    weight: Tensor  # [out channels, channels of a group, height, width]
+    stride: tuple[int, ...] = (1, 1)
+    dilation: tuple[int, ...] = (1, 1)
+    groups: int = 1
 
 
 def is_planar(view: View) -> bool:
     """The kernel copies an image of few channels anyway, to pad it."""
-    return len(view.shape) == 4 and view.shape[3] < _FEW_CHANNELS and view.permuted(0, 3, 1, 2).is_contiguous()
+    return len(view.shape) == 4 and view.shape[3] in range(_FEW_CHANNELS) and view.permuted(0, 3, 1, 2).is_contiguous()
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,58 +54,77 @@ class Layer(Step):
     x: View
     other: View | None
     y: View
-    sizes: tuple[int, ...]  # a ConvShape without its pitches and join
+    filter: Filter
+    padding: tuple[Int, Int] | None  # above and to the left; the result's size implies the rest. None for rows.
     bias: Tensor | None
     act: str | None
-    join: int = field(default=ADD_BEFORE, kw_only=True)
+    join: str = field(default="add_before", kw_only=True)  # when and how `other` meets the activation
 
     def followed_by(self, operation: str, other: View | None) -> Self | None:
         if operation in ACTIVATIONS:
-            return dataclasses.replace(self, act=operation) if not self.act and self.join == ADD_BEFORE else None
-        join = MULTIPLY_AFTER if operation == "mul" else ADD_AFTER if self.act else ADD_BEFORE
+            return dataclasses.replace(self, act=operation) if not self.act and self.join == "add_before" else None
+        join = "mul_after" if operation == "mul" else "add_after" if self.act else "add_before"
         return None if self.other else self.changed(other=other, join=join)
 
+    def call(self) -> Call:
+        def image(x: View | None) -> Operand | None:
+            return x and rows(x, *(x.shape[:-1] if self.padding else (math.prod(x.shape[:-1]), 1, 1)))
+
+        planar = self.needs["x"] is is_planar
+        x = Operand(self.x, self.x.shape, dense_strides(self.x.shape, (0, 3, 1, 2))) if planar else image(self.x)
+        numbers = {"filter": self.filter, "padding": self.padding or (0, 0), "bias": self.bias, "act": self.act}
+        return {"x": x, "other": image(self.other), "y": image(self.y), **numbers, "join": self.join, "planar": planar}
+
     def __str__(self) -> str:
-        groups, height, width, stride = self.sizes[7:11]
-        return f"{super().__str__()}: {height}x{width}/{stride}, {groups} groups, {self.act}"
+        height, width = self.filter.weight.shape[2:]
+        return f"{super().__str__()}: {height}x{width}/{self.filter.stride[0]}, {self.filter.groups} groups, {self.act}"
 
 
-def placed(pack: Pack, x: Any, residual: Any, y: Any) -> tuple[View, View | None, View, tuple[int, ...]]:
+class Placed(NamedTuple):
     """The first fields of a `Layer`."""
-    x, y = as_view(x), as_view(y)
-    sizes, _, shape = pack.prepare(x.shape, math.prod(x.shape))
-    require(shape == y.shape)
-    other = None if residual is None else as_view(residual).expanded(shape)
-    if not pack.linear:
-        x, other, y = x.moved_last(1), other and other.moved_last(1), y.moved_last(1)
-    return x, other, y, sizes
+
+    x: View
+    other: View | None
+    y: View
+    filter: Filter
+    padding: tuple[Int, Int] | None
+
+    def reads_planes(self) -> bool:
+        return self.padding is not None and not is_rows(self.x) and is_planar(self.x)
 
 
-def reads_planes(pack: Pack, x: View) -> bool:
-    return not pack.linear and not is_rows(x) and is_planar(x)
+def placed(builder: Builder, x: Any, residual: Any, y: View, weight: Any, geometry: Sequence[Any]) -> Placed:
+    """A weight of two dimensions is a linear layer's. A padding of None is TensorFlow's "same"."""
+    require(isinstance(weight, Tensor) and weight.numel())
+    x, y, (stride, padding, dilation, groups) = as_view(x), as_view(y), geometry
+    other = None if residual is None else as_view(residual).expanded(y.shape)
+    if weight.dim() == 2:
+        return Placed(x, other, y, Filter(weight[:, :, None, None]), None)
+    require(len(x.shape) == 4)
+    filter = Filter(weight, pair(stride), pair(dilation), groups)
+    if padding is None:
+        along = zip(x.shape[2:], y.shape[2:], weight.shape[2:], filter.stride, filter.dilation, strict=True)
+        padding = [larger((n - 1) * step + (k - 1) * gap + 1 - size, 0) // 2 for size, n, k, step, gap in along]
+    top, left = pair(padding)
+    if (found := builder.paddings.get(x)) and not (x.buffer.mutable or found[0].buffer.mutable):
+        x, top, left = found[0], top + found[1][2], left + found[1][0]
+    return Placed(x.moved_last(1), other and other.moved_last(1), y.moved_last(1), filter, (top, left))
 
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Layer):
-    pack: Pack
     winograd: bool
-    skipped: int = 0  # output channels of the pack
 
     def part(self, first: int, y: View) -> Self | None:
         """The step that computes only the channels of `y`, from `first` on."""
-        count, groups = y.shape[-1], self.sizes[7]
-        if first % _WIDEST_PANEL or count % _WIDEST_PANEL or groups > 1 or self.other:
+        if self.filter.groups > 1 or self.other:
             return None
-        bias = None if self.bias is None else self.bias[first : first + count]
-        sizes = *self.sizes[:6], count, *self.sizes[7:]
-        return dataclasses.replace(self, y=y, sizes=sizes, bias=bias, skipped=self.skipped + first)
+        channels = slice(first, first + y.shape[-1])
+        filter = dataclasses.replace(self.filter, weight=self.filter.weight[channels])
+        return dataclasses.replace(self, y=y, filter=filter, bias=None if self.bias is None else self.bias[channels])
 
-    def call(self, memory: Memory) -> Call:
-        pitches = [(view and view.pitch()) or 0 for view in (self.x, self.other, self.y)]
-        weights = self.pack.data[self.skipped * self.pack.per_output :]
-        x, *tensors = map(memory.address, (self.x, weights, self.bias, self.other, self.y))
-        rest = activation_code(self.act), self.winograd, memory.threads
-        return memory.kernels.conv2d, ((*self.sizes, *pitches, self.join), x, bool(pitches[0]), *tensors, *rest)
+    def call(self) -> Call:
+        return {"kernel": "conv", **super().call(), "winograd": self.winograd}
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,38 +134,24 @@ class PlanarConvolution(Convolution):
     needs: ClassVar = Convolution.needs | {"x": is_planar}
 
 
-@lowers(Convolver)
-def _packed(builder: Builder, outputs: list[View], convolver: Convolver, x: View, weight: Any, *arguments: Any) -> None:
-    bias, geometry, residual, act = arguments
-    require(isinstance(weight, Tensor))
-    pack = convolver.pack(builder.kernels, weight, geometry)
-    _add(builder, pack, x, bias, residual, outputs[0], act, convolver.winograd)
+def _add(builder: Builder, x: Any, y: View, weight: Any, bias: Any, geometry: Sequence[Any]) -> None:
+    found = placed(builder, x, None, y, weight, geometry)
+    require(as_view(weight) and (bias is None or tuple(bias.shape) == (len(weight),)))
+    winograd = builder.winograd and weight.shape[2:] == (3, 3) and not _is_round(weight)
+    kind = PlanarConvolution if found.reads_planes() else Convolution
+    builder.add(kind(*found, as_vector(bias), None, winograd))
 
 
-def _add(builder: Builder, pack: Pack, x: View, bias: Any, residual: Any, y: View, act: Any, winograd: bool) -> None:
-    require(bias is None or tuple(bias.shape) == (pack.outputs,))
-    x, other, y, sizes = placed(pack, x, residual, y)
-    kind = PlanarConvolution if reads_planes(pack, x) else Convolution
-    builder.add(kind(x, other, y, sizes, as_vector(bias), act, pack, winograd))
-
-
-_packs: "weakref.WeakValueDictionary[Any, Pack]" = weakref.WeakValueDictionary()
-
-
-def _shared_pack(kernels: ModuleType, weight: Any, geometry: Geometry) -> Pack:
-    """For a weight that no layer has packed. The plans for other shapes use it too."""
-    require(isinstance(weight, Tensor))
-    as_view(weight)
-    key = kernels, contents_of(weight), geometry
-    return _packs.get(key) or _packs.setdefault(key, Pack(kernels, weight, geometry, key))
+def _is_round(weight: Tensor) -> bool:
+    """Whether it is a filter such as a box or Sobel's, with which torch convolves whole numbers exactly."""
+    return not any((part.double() * 256).frac().any() for part in (weight[:1], weight)) and bool(weight.any())
 
 
 @lowers("convolution")
 def _convolution(builder: Builder, outputs: list[View], x: View, weight: Any, bias: Any, *arguments: Any) -> None:
     stride, padding, dilation, transposed, _, groups = arguments
-    require(not transposed and len(x.shape) == 4)
-    pack = _shared_pack(builder.kernels, weight, Geometry(pair(stride), pair(padding), pair(dilation), groups))
-    _add(builder, pack, x, bias, None, outputs[0], None, False)
+    require(not transposed)
+    _add(builder, x, outputs[0], weight, bias, (stride, padding, dilation, groups))
 
 
 @lowers("addmm")
@@ -137,7 +159,7 @@ def _linear(
     builder: Builder, outputs: list[View], bias: Any, x: View, weight: Any, beta: Any = 1, alpha: Any = 1
 ) -> None:
     require(beta == alpha == 1 and isinstance(weight, Tensor))
-    _add(builder, _shared_pack(builder.kernels, weight.T, Geometry()), x, bias, None, outputs[0], None, False)
+    _add(builder, x, outputs[0], weight.T, bias, (1, 0, 1, 1))
 
 
 @lowers("mm")

@@ -1,32 +1,26 @@
 """Pooling and resizing."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
+from normopt.compiler.sizes import value
 from normopt.compiler.steps.base import (
-    LOWERINGS,
     Builder,
     Call,
-    Memory,
     Step,
     as_pixels,
-    as_vector,
     follows_a_layer,
     is_rows,
     lowers,
     pair,
+    pixels,
     require,
 )
 from normopt.compiler.views import View
-from normopt.ops.activations import ACTIVATIONS
-from normopt.ops.native.guards import activation_code
-from normopt.ops.native.squeeze_excite import squeeze_excite
+
+Mapping = dict[str, Any]  # how one axis is resampled, from which the runtime makes its taps for each size
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +29,10 @@ class MaxPool(Step):
 
     x: View
     y: View
-    window: tuple[int, ...]  # the kernel, stride, dilation and padding, each for both axes
+    geometry: dict[str, tuple[int, int]]
 
-    def call(self, memory: Memory) -> Call:
-        x, y = self.x, self.y
-        sizes = *x.shape, *y.shape[1:], y.shape[3], *self.window, x.pitch(), 0, y.pitch(), 0
-        return memory.kernels.max_pool, (sizes, memory.address(x), memory.address(y), memory.threads)
+    def call(self) -> Call:
+        return {"kernel": "max_pool", "x": pixels(self.x), "y": pixels(self.y), **self.geometry}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,51 +41,17 @@ class Resample(Step):
 
     x: View
     y: View
-    taps: tuple[tuple[Tensor, Tensor], ...]  # for each axis, the spans and weights of a `Taps` of kernels/cpu/kernels.h
-    divisors: Tensor | None  # for each pixel of the result
+    down: Mapping
+    across: Mapping
 
-    def call(self, memory: Memory) -> Call:
-        x, y = self.x, self.y
-        taps = [(memory.address(spans), memory.address(weights), weights.shape[1]) for spans, weights in self.taps]
-        sizes = *x.shape, *y.shape[1:3], x.pitch(), y.pitch()
-        rest = memory.address(self.divisors), memory.threads
-        return memory.kernels.resample, (memory.address(x), memory.address(y), *sizes, *taps, *rest)
-
-
-@dataclass(frozen=True, eq=False)
-class SqueezeExcite(Step):
-    needs: ClassVar = {"x": View.is_contiguous, "other": View.is_contiguous, "y": View.is_contiguous}
-    overwrites = ("x", "other")
-
-    x: View
-    other: View | None
-    y: View
-    weights: tuple[Any, ...]
-    inner_act: str | None
-    hard_gate: bool
-    scale: float
-    act: str | None
-
-    def followed_by(self, operation: str, other: View | None) -> Self | None:
-        if operation == "add" and not self.act and not self.other:
-            return self.changed(other=other)
-        return dataclasses.replace(self, act=operation) if operation in ACTIVATIONS and not self.act else None
-
-    def call(self, memory: Memory) -> Call:
-        batch, height, width, channels = self.x.shape
-        sizes = batch, height * width, channels, len(self.weights[0])
-        tensors, weights = map(memory.address, (self.x, self.other, self.y)), map(memory.address, self.weights)
-        rest = self.hard_gate, self.scale, activation_code(self.inner_act), activation_code(self.act), memory.threads
-        return memory.kernels.squeeze_excite, (*tensors, *sizes, *weights, *rest)
-
-
-@lowers(squeeze_excite)
-def _squeeze_excite(builder: Builder, outputs: list[View], _: Any, x: View, weights: Any, *arguments: Any) -> None:
-    *gate, residual, act = arguments
-    require(outputs[0].shape == x.shape and weights[2].shape == weights[0].shape[::-1])
-    require(all(bias is None or bias.shape == w.shape[:1] for w, bias in (weights[:2], weights[2:])))
-    other = None if residual is None else as_pixels(residual).expanded(as_pixels(x).shape)
-    builder.add(SqueezeExcite(as_pixels(x), other, as_pixels(outputs[0]), tuple(map(as_vector, weights)), *gate, act))  # type: ignore[call-arg, misc]
+    def call(self) -> Call:
+        return {
+            "kernel": "resample",
+            "x": pixels(self.x),
+            "y": pixels(self.y),
+            "down": self.down,
+            "across": self.across,
+        }
 
 
 @lowers("max_pool2d_with_indices")
@@ -109,55 +67,57 @@ def _max_pool(
 ) -> None:
     require(pair(dilation) == (1, 1))
     builder.require_unused(outputs[1])
-    window = *pair(kernel), *pair(stride or kernel), 1, 1, *pair(padding)
-    builder.add(MaxPool(as_pixels(x), as_pixels(outputs[0]), window))
+    geometry = {"window": pair(kernel), "stride": pair(stride or kernel), "padding": pair(padding)}
+    builder.add(MaxPool(as_pixels(x), as_pixels(outputs[0]), geometry))
 
 
-def _resized(size: Any, align_corners: bool, *scales: float | None) -> Callable[[int], tuple[Any, ...]]:
-    return lambda axis: ([size[axis], 1], align_corners, (*scales, None, None)[axis])
+def _interpolated(mode: str, axis: int, _: Any, align_corners: bool, *scales: float | None) -> Mapping:
+    return {"mode": mode, "scale": (*scales, None, None)[axis], "align_corners": align_corners}
 
 
-def _nearest(size: Any, *scales: float | None) -> Callable[[int], tuple[Any, ...]]:
-    return lambda axis: ([size[axis], 1], (*scales, None, None)[axis])
+def _nearest(mode: str, axis: int, size: Any, *scales: float | None) -> Mapping:
+    return _interpolated(mode, axis, size, False, *scales)
 
 
-def _averaged(kernel: Any, stride: Any = (), padding: Any = 0, *flags: Any) -> Callable[[int], tuple[Any, ...]]:
-    require(len(flags) < 3 or flags[2] is None)  # a divisor is not one for each axis
-    return lambda n: ([pair(kernel)[n], 1], [pair(stride or kernel)[n], 1], [pair(padding)[n], 0], *flags)
+def _averaged(
+    axis: int,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    _: bool = False,
+    counts: bool = True,
+    divisor: Any = None,
+) -> Mapping:
+    require(divisor is None)  # it is not one for each axis
+    window, stride, padding = (pair(sizes)[axis] for sizes in (kernel, stride or kernel, padding))
+    return {"mode": "average", "window": window, "stride": stride, "padding": padding, "counts_padding": counts}
 
 
-def _padded(pad: Any) -> Callable[[int], tuple[Any, ...]]:
-    return lambda axis: ([0, 0, *pad[2 - 2 * axis : 4 - 2 * axis]],)
+def _padded(mode: str, axis: int, pad: Any) -> Mapping:
+    require(all(value(amount) >= 0 for amount in pad))
+    return {"mode": mode, "before": pad[2 - 2 * axis]}
 
 
-# From an operator's arguments to those with which it treats a column as it does the given axis of an image.
-_SEPARABLE: dict[str, Callable[..., Callable[[int], tuple[Any, ...]]]] = {
-    **dict.fromkeys(("upsample_bilinear2d", "upsample_bicubic2d"), _resized),
-    **dict.fromkeys(("upsample_nearest2d", "_upsample_nearest_exact2d"), _nearest),
-    **dict.fromkeys(("reflection_pad2d", "replication_pad2d"), _padded),
+# Each takes 0 for the rows or 1 for the columns, and then its operator's arguments.
+_SEPARABLE: dict[str, Callable[..., Mapping]] = {
+    "upsample_bilinear2d": functools.partial(_interpolated, "linear"),
+    "upsample_bicubic2d": functools.partial(_interpolated, "cubic"),
+    "upsample_nearest2d": functools.partial(_nearest, "nearest"),
+    "_upsample_nearest_exact2d": functools.partial(_nearest, "nearest_exact"),
+    "reflection_pad2d": functools.partial(_padded, "reflect"),
+    "replication_pad2d": functools.partial(_padded, "replicate"),
     "avg_pool2d": _averaged,
-    "_adaptive_avg_pool2d": lambda size: lambda axis: ([size[axis], 1],),
+    "_adaptive_avg_pool2d": lambda *_: {"mode": "adaptive_average"},
 }
+ON_PIXELS = "max_pool2d_with_indices", *_SEPARABLE
 
 
-def _resample(name: str, builder: Builder, outputs: list[View], x: View, *args: Any) -> None:
-    """Reads the weights off torch's own operator, so that they follow its every convention."""
-    x, y, arguments, taps, counts = as_pixels(x), as_pixels(outputs[0]), _SEPARABLE[name](*args), [], []
+def _resample(mapping: Callable[..., Mapping], builder: Builder, outputs: list[View], x: View, *args: Any) -> None:
+    x, down, across = as_pixels(x), mapping(0, *args), mapping(1, *args)
     # torch's order of operations depends on the sizes and the layout, and decides a mask's pixels at a threshold.
-    require(_SEPARABLE[name] is not _resized or follows_a_layer(builder, x))
-    for axis, size in enumerate(x.shape[1:3]):
-        impulses = torch.eye(size, dtype=torch.float32, device="cpu")[None, :, :, None]
-        matrix = getattr(torch.ops.aten, name).default(impulses, *arguments(axis))[0, :, :, 0].T
-        require(len(matrix) == y.shape[1 + axis])
-        read = (matrix != 0).byte()
-        if "avg_pool" in name:  # a sum and a quotient, where weights of a third would not add up to one
-            counts.append(matrix.amax(1).reciprocal().round())
-            matrix = read.float()
-        first = read.argmax(1)
-        count = size - read.flip(1).argmax(1) - first
-        places = (first[:, None] + torch.arange(int(count.max()), device="cpu")).clamp(max=size - 1)
-        taps.append((torch.stack([first, count], 1), matrix.gather(1, places).contiguous()))
-    builder.add(Resample(x, y, tuple(taps), torch.outer(*counts) if counts else None))
+    require(not builder.exact_masks or down["mode"] not in ("linear", "cubic") or follows_a_layer(builder, x))
+    builder.add(Resample(x, as_pixels(outputs[0]), down, across))
 
 
-LOWERINGS |= {name: functools.partial(_resample, name) for name in _SEPARABLE}
+for _name, _mapping in _SEPARABLE.items():
+    lowers(_name)(functools.partial(_resample, _mapping))

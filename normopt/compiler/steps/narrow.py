@@ -6,12 +6,10 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from normopt.compiler.steps.base import Builder, Call, Memory, is_rows, lowers, require
-from normopt.compiler.steps.convolution import Layer, is_planar, placed, reads_planes
-from normopt.compiler.steps.images import MaxPool
+from normopt.compiler.steps.base import Builder, Call, as_vector, is_rows, lowers, require
+from normopt.compiler.steps.convolution import Layer, is_planar, placed
 from normopt.compiler.views import View
-from normopt.ops.native.guards import activation_code
-from normopt.ops.native.narrow import ELEMENTS, FLOATS, Coding, NarrowConvolver, NarrowPack
+from normopt.ops.native.narrow import FLOATS, Coding, NarrowConvolver, codings_of
 
 
 def _is_rows_or_one_row(view: View) -> bool:
@@ -23,7 +21,6 @@ def _is_rows_or_one_row(view: View) -> bool:
 class NarrowConvolution(Layer):
     needs: ClassVar = Layer.needs | {"other": _is_rows_or_one_row}
 
-    pack: NarrowPack
     weight_scale: Tensor | None
     rounded: Coding  # what x is multiplied as; it is stored so, or as float32
     y_coding: Coding
@@ -37,15 +34,10 @@ class NarrowConvolution(Layer):
     def followed_by(self, operation: str, other: View | None) -> Self | None:
         return super().followed_by(operation, other) if self.y_coding == FLOATS else None
 
-    def call(self, memory: Memory) -> Call:
-        x, other, y = ((memory.address(view), (view and view.pitch()) or 0) for view in (self.x, self.other, self.y))
-        return memory.kernels.narrow_conv2d, (
-            (*self.sizes, 0, 0, 0, self.join), self.pack.address,
-            Coding(self.x.dtype).pixels(*x), self.rounded.pixels(0, 0),
-            memory.address(self.weight_scale), memory.address(self.bias),
-            self.other_coding.pixels(*other), self.y_coding.pixels(*y),
-            activation_code(self.act), memory.threads,
-        )  # fmt: skip
+    def call(self) -> Call:
+        codings = {"input": self.rounded, "other": self.other_coding, "output": self.y_coding}
+        grids = {f"{name}_grid": (coding.scale, coding.zero_point) for name, coding in codings.items()}
+        return {"kernel": "narrow_conv", **super().call(), "weight_scale": self.weight_scale, **grids}
 
     def __str__(self) -> str:
         dtypes = " ".join(str(view.dtype).removeprefix("torch.") for view in (*self.reads, self.y))
@@ -59,18 +51,10 @@ class PlanarNarrowConvolution(NarrowConvolution):
     needs: ClassVar = NarrowConvolution.needs | {"x": is_planar}
 
 
-@dataclass(frozen=True, eq=False)
-class NarrowMaxPool(MaxPool):
-    def call(self, memory: Memory) -> Call:
-        _, (sizes, *rest) = super().call(memory)
-        return memory.kernels.narrow_max_pool, (sizes, ELEMENTS.index(self.x.dtype), *rest)
-
-
 @lowers(NarrowConvolver)
-def _narrow(builder: Builder, outputs: list[View], convolver: NarrowConvolver, x: Any, *arguments: Any) -> None:
+def _narrow(builder: Builder, outputs: list[View], _: NarrowConvolver, x: Any, *arguments: Any) -> None:
     state, geometry, residual, act = arguments
     require(not any(isinstance(tensor, View) for tensor in state))
-    pack, rounded, result = convolver.prepare(builder.kernels, state, geometry)
-    x, other, y, sizes = placed(pack, x, residual, outputs[0])
-    kind = PlanarNarrowConvolution if reads_planes(pack, x) else NarrowConvolution
-    builder.add(kind(x, other, y, sizes, state[1], act, pack, state[2], rounded, result))
+    codings, found = codings_of(state), placed(builder, x, residual, outputs[0], state[0], geometry)
+    kind = PlanarNarrowConvolution if found.reads_planes() else NarrowConvolution
+    builder.add(kind(*found, as_vector(state[1]), act, as_vector(state[2]), *codings))

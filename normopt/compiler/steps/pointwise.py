@@ -10,18 +10,11 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.recording import arguments_of, map_arguments
-from normopt.compiler.steps.base import LOWERINGS, Builder, Call, Memory, Step, as_view, lowers, require
+from normopt.compiler.steps.base import LOWERINGS, Builder, Call, Operand, Step, as_view, lowers, require
 from normopt.compiler.views import Loop, View, nest
-from normopt.ops.activations import ACTIVATIONS
-from normopt.ops.native.guards import activation_code
 
 # A View of the result's shape, a number, or a tuple of an operation or activation and its arguments' formulas.
 Formula = Any
-# As `Operation` in kernels/cpu/kernels.h.
-_OPERATIONS = (
-    "copy", "add", "sub", "mul", "div", "mul_add", "at_least", "at_most", "abs", "sqrt", "exp", "sigmoid", "tanh",
-    "activation",
-)  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,20 +73,15 @@ class Pointwise(Step):
         emit(self.formula if type(self.formula) is tuple else ("copy", self.formula))
         return numbers, operations
 
-    def call(self, memory: Memory) -> Call:
+    def call(self) -> Call:
         loops, (numbers, operations) = self.tiled_loops, self.program(self.reads)
-        start = memory.address(torch.tensor(numbers, dtype=torch.float32, device="cpu"))
-        tensors = [
-            [memory.address(x), *(strides[n] for _, strides in loops)] for n, x in enumerate((self.y, *self.reads))
-        ]
-        tensors += [[start + 4 * n, *[0] * len(loops)] for n in range(len(numbers))]
-        code: list[int] = []
-        for name, *arguments in operations:
-            if name in ACTIVATIONS:
-                name, arguments = "activation", [*arguments, activation_code(name)]
-            code.extend([_OPERATIONS.index(name), *arguments, 0, 0][:4])
-        flat = tuple([number for tensor in (*tensors[1:], tensors[0]) for number in tensor])
-        return memory.kernels.pointwise, (tuple([size for size, _ in loops]), flat, tuple(code), memory.threads)
+        shape = [size for size, _ in loops]
+        y, *inputs = (
+            Operand(x, shape, [strides[n] for _, strides in loops]) for n, x in enumerate((self.y, *self.reads))
+        )
+        constants = (View.constant(torch.tensor(x, dtype=torch.float32, device="cpu")) for x in numbers)
+        inputs += [Operand(x, shape, [0] * len(shape)) for x in constants]
+        return {"kernel": "pointwise", "y": y, "inputs": inputs, "code": operations}
 
     def __str__(self) -> str:
         names = " ".join(arguments_of(str, self.formula)) or "copy"
@@ -179,6 +167,14 @@ def _lower(name: str, builder: Builder, outputs: list[View], *args: Any, **keywo
 
 
 LOWERINGS |= {name: functools.partial(_lower, name) for name in FORMULAS}
+
+
+def _fill(value: float | None, builder: Builder, outputs: list[View], *args: Any, **_: Any) -> None:
+    builder.add(Pointwise(number(args[-1] if value is None else value), builder.view(outputs[0])))
+
+
+for _name, _value in {"zeros": 0.0, "ones": 1.0, "empty": 0.0, "full": None}.items():
+    lowers(_name, f"new_{_name}", f"{_name}_like")(functools.partial(_fill, _value))
 
 
 @lowers("native_batch_norm")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from normopt.compiler.steps.base import Builder, Call, Memory, Step, as_vector, as_view, is_rows, lowers, require
+from normopt.compiler.sizes import Int
+from normopt.compiler.steps.base import Builder, Call, Step, as_vector, as_view, dense, is_rows, lowers, require, rows
 from normopt.compiler.views import View
-from normopt.ops import native
 from normopt.ops.activations import ACTIVATIONS
-from normopt.ops.native.guards import FLOAT32, activation_code, check_eps
+from normopt.ops.native.guards import check_eps
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,15 +26,11 @@ class _OnRows(Step):
     x: View
     y: View
 
-    def _rows(self, memory: Memory) -> tuple[Any, ...]:
-        x, y = self.x, self.y
-        return memory.address(x), memory.address(y), math.prod(x.shape[:-1]), x.shape[-1], x.pitch(), y.pitch()
-
 
 @dataclass(frozen=True, eq=False)
 class Softmax(_OnRows):
-    def call(self, memory: Memory) -> Call:
-        return memory.kernels.softmax, (*self._rows(memory), memory.threads)
+    def call(self) -> Call:
+        return {"kernel": "softmax", "x": rows(self.x), "y": rows(self.y)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,9 +40,9 @@ class LayerNorm(_OnRows):
     eps: float
     centre: bool  # or else it is an RMSNorm
 
-    def call(self, memory: Memory) -> Call:
-        gains = memory.address(self.weight), memory.address(self.bias)
-        return memory.kernels.layer_norm, (*self._rows(memory), *gains, self.eps, self.centre, memory.threads)
+    def call(self) -> Call:
+        numbers = {"weight": self.weight, "bias": self.bias, "eps": self.eps, "centre": self.centre}
+        return {"kernel": "layer_norm", "x": rows(self.x), "y": rows(self.y), **numbers}
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,32 +61,25 @@ class GroupNorm(Step):
     def followed_by(self, operation: str, other: View | None) -> Self | None:
         return dataclasses.replace(self, act=operation) if operation in ACTIVATIONS and not self.act else None
 
-    def call(self, memory: Memory) -> Call:
-        batch, channels = self.x.shape[0], self.x.shape[-1 if self.channels_last else 1]
-        sizes = batch, channels, self.x.elements // (batch * channels), self.channels_last, self.groups
-        x, y, *gains = map(memory.address, (self.x, self.y, self.weight, self.bias))
-        rest = self.eps, activation_code(self.act), 0, memory.threads
-        return memory.kernels.group_norm, (FLOAT32, x, y, *sizes, FLOAT32, *gains, *rest)
+    def call(self) -> Call:
+        batch, *rest = self.x.shape
+        shape = (math.prod(rest[:-1]), rest[-1]) if self.channels_last else (rest[0], math.prod(rest[1:]))
+        numbers = {name: getattr(self, name) for name in ("channels_last", "groups", "weight", "bias", "eps", "act")}
+        return {"kernel": "group_norm", "x": dense(self.x, batch, *shape), "y": dense(self.y, batch, *shape), **numbers}
 
 
 @dataclass(frozen=True, eq=False)
-class Sum(Step):
+class Reduce(Step):
     needs: ClassVar = {"x": View.is_contiguous, "y": View.is_contiguous}
 
     x: View
     y: View
-    inner: int  # the elements after the axes that it adds along
-    mean: bool
+    sizes: tuple[Int, Int, Int]  # of x: the elements before the axes that it reduces, along them, and after them
+    operation: str
 
-    def call(self, memory: Memory) -> Call:
-        sizes = self.y.elements // self.inner, self.x.elements // self.y.elements, self.inner
-        return memory.kernels.reduce, (
-            memory.address(self.x),
-            memory.address(self.y),
-            *sizes,
-            self.mean,
-            memory.threads,
-        )
+    def call(self) -> Call:
+        x, y = dense(self.x, *self.sizes), dense(self.y, *self.sizes[::2])
+        return {"kernel": "reduce", "x": x, "y": y, "operation": self.operation}
 
 
 @lowers("_softmax")
@@ -119,24 +109,19 @@ def _rms_norm(
     builder.add(LayerNorm(as_view(input), as_view(outputs[0]), as_vector(weight), None, eps, False))
 
 
-@lowers(native.group_norm_act)
-def _group_norm_act(builder: Builder, outputs: list[View], _: Any, x: View, groups: int, *arguments: Any) -> None:
-    weight, bias, eps, act = arguments
+@lowers("native_group_norm")
+def _group_norm(builder: Builder, outputs: list[View], x: View, weight: Any, bias: Any, *sizes: Any) -> None:
+    builder.require_unused(*outputs[1:])
+    groups, eps = sizes[-2:]
     check_eps(eps)
     x, y = as_view(x), as_view(outputs[0])
     if channels_last := x.strides[1] == 1:
         x, y = x.moved_last(1), y.moved_last(1)
-    builder.add(GroupNorm(x, y, channels_last, groups, as_vector(weight), as_vector(bias), eps, act))
-
-
-@lowers("native_group_norm")
-def _group_norm(builder: Builder, outputs: list[View], x: View, weight: Any, bias: Any, *sizes: Any) -> None:
-    builder.require_unused(*outputs[1:])
-    _group_norm_act(builder, outputs, None, x, sizes[-2], weight, bias, sizes[-1], None)
+    builder.add(GroupNorm(x, y, channels_last, groups, as_vector(weight), as_vector(bias), eps, None))
 
 
 def _reduce(
-    mean: bool,
+    operation: str,
     builder: Builder,
     outputs: list[View],
     x: View,
@@ -150,12 +135,15 @@ def _reduce(
     kept = [axis for axis in range(rank) if axis not in reduced]
     places = {axis: axis if keepdim else place for place, axis in enumerate(kept)}
     # In the order of x's memory, where the reduced axes are usually neighbours.
-    order = sorted(range(rank), key=lambda axis: -x.strides[axis])
-    last = max((n for n, axis in enumerate(order) if axis in reduced and x.shape[axis] > 1), default=0)
+    order = x.order()
+    last = max((n for n, axis in enumerate(order) if axis in reduced and x.shape[axis] != 1), default=0)
     outer, inner = ([axis for axis in part if axis in kept] for part in (order[:last], order[last:]))
-    x, y = x.permuted(*outer, *[a for a in order if a in reduced], *inner), y.permuted(*map(places.get, outer + inner))  # type: ignore[arg-type]
-    builder.add(Sum(x, y, math.prod(y.shape[len(outer) :]), mean))
+    parts = outer, [axis for axis in order if axis in reduced], inner
+    sizes: Any = tuple(math.prod(x.shape[axis] for axis in part) for part in parts)
+    builder.add(
+        Reduce(x.permuted(*itertools.chain(*parts)), y.permuted(*(places[n] for n in outer + inner)), sizes, operation)
+    )
 
 
-lowers("sum")(functools.partial(_reduce, False))
-lowers("mean")(functools.partial(_reduce, True))
+for _name, _operation in {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}.items():
+    lowers(_name)(functools.partial(_reduce, _operation))

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from normopt.formats.axes import Sizes
-from normopt.formats.places import is_model_code, place, position
 from normopt.formats.sizes import formulas
 from normopt.formats.sizes.expressions import Expression, apply, evaluator, negation
 from normopt.formats.sizes.grid import Grid
 from normopt.formats.sizes.symbols import NotOfSizes, Symbols
+from normopt.graph.places import is_model_code, place, position
 
 _LAYOUT_WORDS = ("contiguous", "channels_last", "stride", "non_overlapping")
 

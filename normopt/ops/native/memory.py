@@ -5,6 +5,7 @@ import weakref
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, empty_like, float32
 from torch._C import _from_dlpack
 
@@ -45,7 +46,8 @@ def like(kernels: ModuleType, x: Tensor, dtype: int, batch: int, channels: int, 
     return _from_dlpack(kernels.allocate((*x.shape, *x.stride())))
 
 
-def copy(kernels: ModuleType, x: Tensor) -> Tensor:
-    """`clone` for a vector, from torch's allocator unless it is large."""
-    size = x.numel()
-    return allocate(kernels, (size, 1)).copy_(x) if size >= _LARGE and x.dtype is float32 else x.clone()
+def empty(kernels: ModuleType, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """For dense strides. From torch's allocator unless it is large."""
+    if dtype is float32 and math.prod(shape) >= _LARGE:
+        return allocate(kernels, (*shape, *strides))
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")

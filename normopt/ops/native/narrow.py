@@ -83,31 +83,15 @@ class NarrowConvolver:
         return NarrowConvolver, ()
 
     def prepare(self, kernels: ModuleType, state: Any, geometry: tuple[Any, ...]) -> tuple[NarrowPack, Coding, Coding]:
-        """The pack, and the codings that the input is multiplied in and that the result has.
-
-        `state` is the weight, the bias, the weight's scale, and the scale and zero point of the input and the output;
-        and whether the output is rounded to bfloat16.
-        """
-        weight, bias, weight_scale, scale, zero_point, output_scale, output_zero_point, rounds = state
-        if type(weight) is not Tensor or not weight.is_cpu or weight.dtype not in _CHOICES or not weight.numel():
-            raise Unsupported("the weight is not a narrow one on the CPU")
-        if len({weight.dtype is torch.int8, *(x is not None for x in (weight_scale, scale, zero_point))}) > 1:
-            raise Unsupported("the weight and the grids do not go together")
-        if rounds and weight.dtype is not torch.bfloat16:
-            raise Unsupported("only a bfloat16 layer rounds its output to that")
-        if bias is None:
-            raise Unsupported("there is no bias")
+        """The pack, and `codings_of` the state."""
+        codings, (weight, bias, weight_scale) = codings_of(state), state[:3]
         kernels.per_channel(FLOAT32, len(weight), bias, weight_scale)
         dot = choose_dot(kernels, weight.dtype)
         key = kernels, dot, seals.contents(weight), geometry
         pack = self._pack  # another thread may replace it
         if pack is None or pack.key != key:
             pack = self._pack = NarrowPack(kernels, weight, Geometry(*geometry), key, dot)
-        return (
-            pack,
-            _coding(pack.input_dtype, scale, zero_point),
-            ROUNDED_FLOATS if rounds else _coding(torch.float32, output_scale, output_zero_point),
-        )
+        return pack, *codings
 
     def __call__(
         self, kernels: ModuleType, x: Tensor, state: Any, geometry: Any, residual: Tensor | None, act: str | None
@@ -131,6 +115,25 @@ class NarrowConvolver:
             result.pixels(y.data_ptr(), pack.outputs), activation_code(act), get_num_threads(),
         )  # fmt: skip
         return y
+
+
+def codings_of(state: Any) -> tuple[Coding, Coding]:
+    """Those that a layer's input is multiplied in, and that its result has.
+
+    `state` is the weight, the bias, the weight's scale, and the scale and zero point of the input and the output;
+    and whether the output is rounded to bfloat16.
+    """
+    weight, bias, weight_scale, scale, zero_point, output_scale, output_zero_point, rounds = state
+    if type(weight) is not Tensor or not weight.is_cpu or weight.dtype not in _CHOICES or not weight.numel():
+        raise Unsupported("the weight is not a narrow one on the CPU")
+    if len({weight.dtype is torch.int8, *(x is not None for x in (weight_scale, scale, zero_point))}) > 1:
+        raise Unsupported("the weight and the grids do not go together")
+    if rounds and weight.dtype is not torch.bfloat16:
+        raise Unsupported("only a bfloat16 layer rounds its output to that")
+    if bias is None:
+        raise Unsupported("there is no bias")
+    result = ROUNDED_FLOATS if rounds else _coding(torch.float32, output_scale, output_zero_point)
+    return _coding(torch.uint8 if weight.dtype is torch.int8 else weight.dtype, scale, zero_point), result
 
 
 def _address(x: Tensor | None) -> int:

@@ -39,11 +39,11 @@ _lowers = functools.partial(lowers, table=_LOWERINGS)
 
 
 class _CudaLowering(Lowering):
-    bakes_weights = False
+    bakes_weights = chooses_layouts = False
 
     def __init__(self, recording: Recording, device: torch.device, with_kernels: bool) -> None:
         self._device, self.lowerings = device, _LOWERINGS if with_kernels else {}
-        super().__init__(None, recording)
+        super().__init__(recording)
 
     def _lower(self, recorded: Op) -> None:
         self._dtype = recorded.outputs[0].dtype

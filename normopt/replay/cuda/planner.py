@@ -15,9 +15,9 @@ from normopt.errors import is_out_of_memory, summary
 from normopt.host import timing
 from normopt.ops import backend, native
 from normopt.ops.trials import rounds_to_tf32
+from normopt.replay.checking import altered, require_alike
 from normopt.replay.cuda import capture
 from normopt.replay.cuda.program import Program
-from normopt.replay.replayer import altered, require_alike
 
 Call = Callable[[list[Tensor]], Any]
 
@@ -28,7 +28,7 @@ _LEAST_TOLERANCE, _MOST_TOLERANCE = 1e-4, 0.1
 
 class CudaPlanner:
     spelt_out = frozenset([native.batch_norm_act, native.concat_batch_norm_act, native.adaptive_avg_pool2d])
-    bakes_weights = False  # to see an edit through `.data`, a guard would have to wait for the GPU
+    bakes_weights = opens = False  # to see an edit through `.data`, a guard would have to wait for the GPU
 
     def __init__(self) -> None:
         self._lanes: dict[Any, capture.Lane] = {}

@@ -1,0 +1,247 @@
+"""The shapes of operators' results, on open sizes. An operator that has no rule here fixes its arguments' sizes.
+
+A rule takes the axes and ATen's arguments, and gives a shape for each result. It must `require` whatever torch would
+check of a size. The operator has run on the example by then, so the arguments are known to be valid for that.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normopt.compiler.recording import arguments_of
+from normopt.compiler.sizes import Axes, Int, Size, value
+from normopt.compiler.tracing.aliases import require
+from normopt.compiler.views import View
+
+Shape = Sequence[Int]
+Rule = Callable[..., list[Shape]]
+RULES: dict[str, Rule] = {}
+
+
+def rule_for(operator: Any) -> Rule | None:
+    found = RULES.get(operator._opname.removesuffix("_"))
+    return found or (pointwise if torch.Tag.pointwise in operator.tags else None)
+
+
+def _shapes(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def _fix_numbers(axes: Axes, *arguments: Any) -> None:
+    for x in arguments_of(Size | View, arguments):
+        axes.fix(x) if isinstance(x, Size) else None
+
+
+def broadcast(axes: Axes, *shapes: Shape) -> list[Int]:
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        size = max(sizes, key=lambda size: (value(size) != 1, size != 1))
+        for other in sizes:
+            if other != 1:
+                require(axes, "eq", other, size if value(other) == value(size) else 1)
+        result.append(size)
+    return result[::-1]
+
+
+@_shapes(
+    "hardswish", "hardsigmoid", "hardtanh", "gelu", "elu", "mish", "softplus", "leaky_relu", "_prelu_kernel", "rsub",
+    "_to_copy", "copy", "fill", "zero", "where", "masked_fill", "threshold", "floor_divide",
+)  # fmt: skip
+def pointwise(axes: Axes, *args: Any, **keywords: Any) -> list[Shape]:
+    _fix_numbers(axes, args, keywords)
+    return [broadcast(axes, *(x.shape for x in (*args, *keywords.values()) if isinstance(x, View | Tensor)))]
+
+
+@_shapes("_softmax", "_log_softmax", "_safe_softmax", "cumsum", "flip", "roll", "tril", "triu")
+@_shapes("zeros_like", "ones_like", "full_like", "empty_like")
+def _alike(axes: Axes, x: Any, *args: Any, **keywords: Any) -> list[Shape]:
+    _fix_numbers(axes, args, keywords)
+    return [x.shape]
+
+
+@_shapes("zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty")
+def _filled(axes: Axes, *args: Any, **_: Any) -> list[Shape]:
+    shape = next(x for x in args if isinstance(x, list | tuple) and not isinstance(x, View))
+    for size in shape:
+        require(axes, "le", 0, size)
+    _fix_numbers(axes, () if args[-1] is shape else args[-1])
+    return [shape]
+
+
+def require_alike(axes: Axes, *shapes: Shape) -> None:
+    for sizes in zip(*shapes, strict=True):
+        for size in sizes[1:]:
+            require(axes, "eq", sizes[0], size)
+
+
+def _per_axis(sizes: Any, count: int) -> list[Any]:
+    sizes = [sizes] if isinstance(sizes, int | Size) else list(sizes)
+    return sizes * count if len(sizes) == 1 else sizes
+
+
+def _windows(
+    axes: Axes, size: Int, window: Int, stride: int, padding: Int, dilation: int = 1, ceil: bool = False
+) -> Int:
+    room = size + 2 * padding - (window - 1) * dilation - 1 + (stride - 1) * ceil
+    require(axes, "le", 1, size)
+    require(axes, "le", 0, room)
+    last = room // stride
+    return last + 1 - (ceil and not axes.holds("le", last * stride + 1, size + padding))
+
+
+@_shapes("convolution")
+def _convolution(axes: Axes, x: Any, weight: Any, bias: Any, *arguments: Any) -> list[Shape]:
+    *geometry, transposed, extra, groups = arguments
+    inputs, outputs = weight.shape[1] * groups, weight.shape[0]
+    inputs, outputs = (outputs, inputs) if transposed else (inputs, outputs)
+    require(axes, "eq", x.shape[1], inputs)
+    require(axes, "eq", outputs if bias is None else bias.shape[0], outputs)
+    shape = [x.shape[0], outputs]
+    along = ([axes.fix(n) for n in _per_axis(sizes, len(x.shape) - 2)] for sizes in (*geometry, extra))
+    for size, window, stride, padding, dilation, more in zip(x.shape[2:], weight.shape[2:], *along, strict=True):
+        if transposed:
+            shape.append((size - 1) * stride - 2 * padding + dilation * (window - 1) + more + 1)
+            require(axes, "le", 1, shape[-1])
+        else:
+            shape.append(_windows(axes, size, window, stride, padding, dilation))
+    return [shape]
+
+
+def _pooled(axes: Axes, x: Any, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Shape:
+    along = [[axes.fix(n) for n in _per_axis(sizes, 2)] for sizes in (window, stride or window, padding, dilation)]
+    return [*x.shape[:-2], *(_windows(axes, *geometry, ceil) for geometry in zip(x.shape[-2:], *along, strict=True))]  # type: ignore[call-arg]
+
+
+@_shapes("max_pool2d_with_indices")
+def _max_pool(
+    axes: Axes, x: Any, window: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> list[Shape]:
+    return [_pooled(axes, x, window, stride, padding, dilation, ceil_mode)] * 2
+
+
+@_shapes("avg_pool2d")
+def _average_pool(
+    axes: Axes, x: Any, window: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False, *_: Any
+) -> list[Shape]:
+    return [_pooled(axes, x, window, stride, padding, 1, ceil_mode)]
+
+
+@_shapes("_adaptive_avg_pool2d", "upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d")
+@_shapes("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
+def _resized(axes: Axes, x: Any, size: Shape, *_: Any) -> list[Shape]:
+    for side in (*x.shape[-2:], *size):
+        require(axes, "le", 1, side)
+    return [[*x.shape[:-2], *_per_axis(size, 2)]]
+
+
+@_shapes("constant_pad_nd", "replication_pad2d")
+def _padded(axes: Axes, x: Any, pad: Shape, fill: Any = 0) -> list[Shape]:
+    shape = list(x.shape)
+    for axis, before, after in zip(itertools.count(-1, -1), pad[::2], pad[1::2]):
+        axes.holds("le", 0, before), axes.holds("le", 0, after)  # or it crops
+        shape[axis] += before + after
+        require(axes, "le", 1, shape[axis])
+    _fix_numbers(axes, fill)
+    return [shape]
+
+
+@_shapes("reflection_pad2d")
+def _reflected(axes: Axes, x: Any, pad: Shape) -> list[Shape]:
+    for n, amount in enumerate(pad):
+        require(axes, "le", amount + 1, x.shape[-1 - n // 2])
+    return _padded(axes, x, pad)
+
+
+@_shapes("mm", "bmm")
+def _product(axes: Axes, a: Any, b: Any) -> list[Shape]:
+    require_alike(axes, (*a.shape[:-2], a.shape[-1]), b.shape[:-1])
+    return [[*a.shape[:-1], b.shape[-1]]]
+
+
+@_shapes("addmm", "baddbmm")
+def _added_product(axes: Axes, added: Any, a: Any, b: Any, **_: Any) -> list[Shape]:
+    (shape,) = _product(axes, a, b)
+    require_alike(axes, shape, broadcast(axes, shape, added.shape))
+    return [shape]
+
+
+@_shapes("scaled_dot_product_attention")
+def _attention(axes: Axes, q: Any, k: Any, v: Any, attn_mask: Any = None, *_: Any, **keywords: Any) -> list[Shape]:
+    require_alike(axes, (q.shape[-1], k.shape[-2]), (k.shape[-1], v.shape[-2]))
+    axes.fix(q.shape[-1])  # which gives the scale
+    heads = [axes.fix(x.shape[-3]) for x in (q, k, v)][:1] if keywords.get("enable_gqa") else []
+    batch = broadcast(axes, *([*x.shape[: -2 - len(heads)], *heads] for x in (q, k, v)))
+    scores = [*batch, q.shape[-2], k.shape[-2]]
+    require_alike(axes, scores, broadcast(axes, scores, () if attn_mask is None else attn_mask.shape))
+    return [[*batch, q.shape[-2], v.shape[-1]]]
+
+
+@_shapes("native_batch_norm")
+def _batch_norm(axes: Axes, x: Any, *arguments: Any) -> list[Shape]:
+    statistics = [axes.fix(x.shape[1]) * arguments[4]]
+    return [x.shape, statistics, statistics]
+
+
+@_shapes("native_layer_norm", "rms_norm")
+def _layer_norm(axes: Axes, x: Any, normalized: Shape, *parameters: Any) -> list[Shape]:
+    require_alike(axes, x.shape[-len(normalized) :], normalized, *(p.shape for p in parameters if hasattr(p, "shape")))
+    statistics = [*x.shape[: -len(normalized)], *[1] * len(normalized)]
+    return [x.shape, statistics, statistics]
+
+
+@_shapes("native_group_norm")
+def _group_norm(axes: Axes, x: Any, *arguments: Any) -> list[Shape]:
+    axes.fix(x.shape[1])
+    return [x.shape, *[[x.shape[0], arguments[-2]]] * 2]
+
+
+def _reduced(axes: Axes, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> list[Shape]:
+    rank = len(x.shape)
+    gone = {n % max(rank, 1) for n in ([dim] if isinstance(dim, int) else dim or range(rank))}
+    require(axes, "le", 1, math.prod(x.shape[n] for n in gone if rank))
+    return [[1 if n in gone else size for n, size in enumerate(x.shape) if keepdim or n not in gone]] * 2
+
+
+RULES |= dict.fromkeys(("sum", "mean", "amax", "amin", "argmax", "argmin", "logsumexp"), _reduced)
+RULES |= dict.fromkeys(("max", "min"), _reduced)  # of two tensors, torch calls `maximum`
+RULES |= dict.fromkeys(("var", "std", "var_mean", "std_mean"), _reduced)
+RULES["linalg_vector_norm"] = lambda axes, x, order=2, *args, **keywords: _reduced(axes, x, *args, **keywords)
+
+
+@_shapes("cat")
+def _concatenated(axes: Axes, pieces: Sequence[Any], dim: int = 0) -> list[Shape]:
+    shapes = [list(piece.shape) for piece in pieces if tuple(piece.shape) != (0,)] or [[0]]
+    total = sum(shape.pop(dim) for shape in shapes)
+    require_alike(axes, *shapes)
+    shapes[0].insert(dim % (len(shapes[0]) + 1), total)
+    return shapes[:1]
+
+
+@_shapes("stack")
+def _stacked(axes: Axes, pieces: Sequence[Any], dim: int = 0) -> list[Shape]:
+    require_alike(axes, *(piece.shape for piece in pieces))
+    shape = list(pieces[0].shape)
+    shape.insert(dim % (len(shape) + 1), len(pieces))
+    return [shape]
+
+
+def narrow_layer(axes: Axes, x: Any, state: Any, geometry: Any, residual: Any, _: Any) -> list[Shape]:
+    weight, (stride, padding, dilation, groups) = state[0], geometry
+    if weight.dim() == 2:
+        require(axes, "eq", x.shape[-1], weight.shape[1])
+        shape: Shape = [*x.shape[:-1], len(weight)]
+    elif padding is None:  # "same"
+        require(axes, "eq", x.shape[1], weight.shape[1] * groups)
+        shape = [x.shape[0], len(weight), *((size - 1) // n + 1 for size, n in zip(x.shape[2:], stride, strict=True))]
+    else:
+        (shape,) = _convolution(axes, x, weight, None, stride, padding, dilation, False, 0, groups)
+    require_alike(axes, shape, shape if residual is None else residual.shape)
+    return [shape]

@@ -10,7 +10,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2 --dist 
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/*)
+$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/*/*.cpp kernels/*/*.h)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python .ci/extras.py $(EXTRAS) -- --constraint constraints.txt > $(VENV)/extras

@@ -15,7 +15,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError
 
-SOURCES = Path("kernels/cpu")
+SOURCES = [Path("kernels", folder) for folder in ("cpu", "runtime", "python")]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if sysconfig.get_platform().endswith("x86_64"):
@@ -69,9 +69,10 @@ class BuildKernels(build_ext):
 setup(
     ext_modules=[
         Extension(
-            f"normopt.kernels._cpu_{name}",
-            sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
-            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            f"normopt_runtime._cpu_{name}",
+            sources=sorted(path.as_posix() for folder in SOURCES for path in folder.glob("*.cpp")),
+            depends=sorted(path.as_posix() for folder in SOURCES for path in folder.glob("*.h")),
+            include_dirs=["kernels"],
             define_macros=[("Py_LIMITED_API", "0x030B0000"), ("NORMOPT_MODULE", f"_cpu_{name}")],
             extra_compile_args=[*COMPILE, *flags],
             extra_link_args=[*LINK],

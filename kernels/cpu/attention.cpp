@@ -91,16 +91,17 @@ void attention(Matrices q, Matrices k, Matrices v, Matrices bias, Matrices y, In
             packed_keys.take(item);
             packed_values.take(item);
             packed_keys.multiply_rows(q.at(item) + first * q.pitch, q.pitch, rows, scores.data(), pitch, true);
-            float sums[kBlockRows];
+            const float* const biases = bias.data ? bias.at(item) : nullptr;
+            float *const results = y.at(item), sums[kBlockRows];
             for (Index r = 0; r < rows; ++r) {
                 float* row = scores.data() + r * pitch;
-                const float* added = bias.address ? bias.at(item) + (first + r) * bias.pitch : nullptr;
+                const float* added = biases ? biases + (first + r) * bias.pitch : nullptr;
                 sums[r] = exponentiate(row, scale, added, row, keys);
             }
             packed_values.multiply_rows(scores.data(), pitch, rows, mixed.data(), out_pitch, true);
             for (Index r = 0; r < rows; ++r) {
                 const float factor = safe && sums[r] == 0 ? 0 : 1 / sums[r];
-                scale_row(mixed.data() + r * out_pitch, factor, y.at(item) + (first + r) * y.pitch, v.columns);
+                scale_row(mixed.data() + r * out_pitch, factor, results + (first + r) * y.pitch, v.columns);
             }
         });
     });

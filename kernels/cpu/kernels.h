@@ -1,4 +1,4 @@
-// The functions that Python calls. They take raw addresses of dense, non-empty tensors, and trust every argument.
+// The functions that Python and the runtime call. They take raw addresses of dense, non-empty tensors, and trust every argument.
 #pragma once
 
 #include <cstdint>
@@ -95,9 +95,9 @@ void squeeze_excite(const float* x, const float* residual, float* y, Index batch
 
 void activation(const float* x, float* y, Index count, Activation act, int threads);
 
-// The kernels from here on serve replay, and take float32. A pitch is the distance from one row to the next.
+// The kernels from here on serve programs, and take float32. A pitch is the distance from one row to the next.
 
-// What an instruction of `pointwise` does. normopt/compiler/steps/pointwise.py numbers these in the same order.
+// What an instruction of `pointwise` does. kernels/runtime/adapters.cpp names these.
 enum class Operation {
     copy,
     add,
@@ -131,31 +131,42 @@ void softmax(const float* x, float* y, Index rows, Index columns, Index x_pitch,
 // Sees x as [outer, terms, inner], and writes the sum or the `mean` of the terms.
 void reduce(const float* x, float* y, Index outer, Index terms, Index inner, bool mean, int threads);
 
-// A batch of matrices, which Python passes as a tuple. `offsets` is the address of an Index for each.
-struct Matrices {
-    Index address, offsets, rows, columns, pitch, step;  // the step is from one column to the next
+// Likewise, the `largest` or else the least of the terms. A NaN among them is the result.
+void reduce_extreme(const float* x, float* y, Index outer, Index terms, Index inner, bool largest, int threads);
 
-    float* at(Index item) const { return reinterpret_cast<float*>(address) + reinterpret_cast<Index*>(offsets)[item]; }
+// A batch of matrices, which is numbered by nested loops of these sizes and strides.
+struct Matrices {
+    float* data;
+    int loops;
+    const Index *sizes, *strides;
+    Index rows, columns, pitch, step;  // the step is from one column to the next
+
+    float* at(Index item) const {
+        float* start = data;
+        for (int loop = loops - 1; loop >= 0; item /= sizes[loop--]) start += item % sizes[loop] * strides[loop];
+        return start;
+    }
 };
 
 // y = a * b. Only b may have a step other than 1.
 void matmul(Matrices a, Matrices b, Matrices y, Index batch, int threads);
 
 // y = softmax(q * k * scale + bias) * v, so k is already transposed. Only k and v may have a step other than 1. The
-// bias's address may be 0. With `safe`, a row whose scores are all minus infinity gives zeros.
+// bias's data may be null. With `safe`, a row whose scores are all minus infinity gives zeros.
 void attention(Matrices q, Matrices k, Matrices v, Matrices bias, Matrices y, Index batch, float scale, bool safe,
                int threads);
 
-// For each position along an axis of the result: the first input that it reads, and how many; and `most` weights.
+// How one axis is resampled. For each position of the result:
 struct Taps {
-    Index spans, weights, most;  // two addresses, of Index pairs and of floats
+    const Index* spans;    // the first input that it reads, and how many
+    const float* weights;  // `most` apart; with 0, all positions have the same
+    Index most;
+    const float* divisors;  // or null. A pixel's sum is divided once, by the product of its two.
 };
 
 // Any linear map on channels-last images that treats rows and columns separately: resizing, or average pooling.
-// Unless `divisors` is null, it holds a number for each pixel of a resulting image, by which that pixel is divided.
 void resample(const float* x, float* y, Index batch, Index height, Index width, Index channels, Index out_height,
-              Index out_width, Index x_pitch, Index y_pitch, Taps down, Taps across, const float* divisors,
-              int threads);
+              Index out_width, Index x_pitch, Index y_pitch, Taps down, Taps across, int threads);
 
 // Gives the system the memory that is kept for later results.
 void release_memory();

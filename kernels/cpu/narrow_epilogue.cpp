@@ -112,7 +112,7 @@ NarrowEpilogue::NarrowEpilogue(const NarrowConv& conv) : conv_(conv), other_grid
     biases_.resize(factors_.size());
     NanWatch watch;
     for_vectors(conv.shape.out_channels, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
-        const Floats bias = biases_[c / kLanes] = load(conv.bias + c, lanes);
+        const Floats bias = biases_[c / kLanes] = conv.bias ? load(conv.bias + c, lanes) : Floats{};
         if (!conv.weight_scale) return;
         const Floats factor = factors_[c / kLanes] = load(conv.weight_scale + c, lanes) * conv.rounded.scale;
         // If no sum can overflow, only a residual of floats can bring a NaN.

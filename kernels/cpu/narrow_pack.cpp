@@ -1,14 +1,11 @@
 // Packs a narrow weight as panels of steps.
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
-#include <mutex>
 #include <numeric>
 
 #include "narrow.h"
+#include "pages.h"
 #include "parallel.h"
 
 namespace normopt {
@@ -21,32 +18,6 @@ constexpr int kPairLimit = 128;
 // How far ahead a step's twin is looked for.
 constexpr Index kTwinSearch = 128;
 constexpr Index kVector = sizeof(Ints);
-
-// Weights lie one after another on huge pages. A call reads each just once, and would wait on every small page.
-std::shared_ptr<Byte> allocate_weights(Index bytes) {
-    constexpr Index kHugePage = 2 << 20, kSlab = 4 * kHugePage;
-    const auto fresh = [](Index size) {
-        void* data;
-        if (posix_memalign(&data, size < kHugePage ? kLine : kHugePage, size)) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-        if (size >= kHugePage) madvise(data, size / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
-        return std::shared_ptr<Byte>(static_cast<Byte*>(data), std::free);
-    };
-#ifdef __SANITIZE_ADDRESS__
-    return fresh(bytes);
-#endif
-    if (bytes > kSlab / 2) return fresh(bytes);
-    static std::mutex mutex;
-    static std::weak_ptr<Byte> open;
-    static Index used;
-    const std::lock_guard lock(mutex);
-    std::shared_ptr<Byte> slab = open.lock();
-    if (!slab || used + bytes > kSlab) open = slab = fresh(kSlab), used = 0;
-    Byte* start = slab.get() + used;
-    used += round_up(bytes, kLine);
-    return {slab, start};
-}
 
 // A panel before it is put in its place.
 struct Steps {

@@ -39,7 +39,7 @@ void scatter_part(const Byte* from, Index pitch, Index count, Index size, Byte* 
 NarrowWindows::NarrowWindows(const NarrowConv& conv) : conv_(conv), s_(conv.shape), order_(s_, conv.rounded.element) {
     ConvShape& s = s_;
     if (s.kernel_height * s.kernel_width * s.stride_height * s.stride_width == 1 && s.out_height == s.height &&
-        s.out_width == s.width) {  // one long row
+        s.out_width == s.width && !s.pad_top && !s.pad_left) {  // one long row
         s.out_width = s.width *= s.batch * s.height;
         s.batch = s.height = s.out_height = 1;
     }

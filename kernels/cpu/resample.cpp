@@ -8,8 +8,8 @@ namespace {
 // y = the weighted sum of the runs of `count` values that position `at` reads, which lie `pitch` apart, over `divisor`.
 NORMOPT_INLINE void mix(const Taps& taps, Index at, const float* x, Index pitch, float* y, Index count,
                         float divisor = 1) {
-    const Index* span = reinterpret_cast<const Index*>(taps.spans) + 2 * at;
-    const float* weights = reinterpret_cast<const float*>(taps.weights) + at * taps.most;
+    const Index* span = taps.spans + 2 * at;
+    const float* weights = taps.weights + at * taps.most;
     x += span[0] * pitch;
     with_count<1, 2, 3>(span[1], [&](auto reads) NORMOPT_INLINE_LAMBDA {
         for_vectors(count, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
@@ -23,8 +23,7 @@ NORMOPT_INLINE void mix(const Taps& taps, Index at, const float* x, Index pitch,
 }  // namespace
 
 void resample(const float* x, float* y, Index batch, Index height, Index width, Index channels, Index out_height,
-              Index out_width, Index x_pitch, Index y_pitch, Taps down, Taps across, const float* divisors,
-              int threads) {
+              Index out_width, Index x_pitch, Index y_pitch, Taps down, Taps across, int threads) {
     const Index elements = batch * channels * (height * width + out_height * out_width);
     parallel_for(batch * out_height, elements, threads, [=](Index begin, Index end) {
         const Buffer mixed(width * channels);
@@ -35,8 +34,9 @@ void resample(const float* x, float* y, Index batch, Index height, Index width, 
                 mix(down, line % out_height, image + run * x_pitch, width * x_pitch, mixed.data() + run * channels,
                     width * channels / runs);
             }
+            const float line_divisor = down.divisors ? down.divisors[line % out_height] : 1;
             for (Index pixel = 0; pixel < out_width; ++pixel) {
-                const float divisor = divisors ? divisors[line % out_height * out_width + pixel] : 1;
+                const float divisor = line_divisor * (across.divisors ? across.divisors[pixel] : 1);
                 mix(across, pixel, mixed.data(), channels, y + (line * out_width + pixel) * y_pitch, channels, divisor);
             }
         }

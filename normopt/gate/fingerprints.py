@@ -29,7 +29,8 @@ def path_digest(path: Path) -> str:
 
 
 def _own_files(suffix: str) -> Iterator[tuple[str, Path]]:
-    for package in ("normopt", "normopt.kernels", "normopt.sample_models"):  # apart, in an editable install
+    # They lie apart in an editable install.
+    for package in ("normopt", "normopt.kernels", "normopt.sample_models", "normopt_runtime"):
         spec = importlib.util.find_spec(package)
         for folder in map(Path, (spec and spec.submodule_search_locations) or ()):
             for file in folder.rglob(f"*{suffix}"):

@@ -47,7 +47,7 @@ def test_the_kernels_share_torchs_openmp_runtime():
 
 def test_without_a_compiler_the_package_builds_and_runs_on_the_reference(tmp_path):
     source, built = tmp_path / "source", tmp_path / "built"
-    for name in ("normopt", "kernels", "recipes", "sample_models"):
+    for name in ("normopt", "normopt_runtime", "kernels", "recipes", "sample_models"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)

@@ -1,4 +1,4 @@
-"""What must hold before a kernel may run. The checks on tensors themselves are in kernels/cpu/tensors.cpp."""
+"""What must hold before a kernel may run. The checks on tensors themselves are in kernels/python/tensors.cpp."""
 
 from math import inf
 from types import ModuleType

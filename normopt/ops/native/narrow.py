@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, get_num_threads
 
-from normopt.errors import choose
+from normopt.errors import InputError
 from normopt.kernels import Unsupported
 from normopt.ops import seals
 from normopt.ops.backend import chosen_kernels
@@ -20,8 +20,7 @@ from normopt.ops.native.guards import FLOAT32, activation_code, check_inference
 # Both as in kernels/cpu/narrow_kernels.h.
 ELEMENTS = torch.float32, torch.uint8, torch.bfloat16, torch.float16
 DOTS = "floats", "byte_pairs", "vnni", "amx_int8", "bf16", "amx_bf16"
-# By the weight's dtype, fastest first.
-_CHOICES = {torch.int8: ("amx_int8", "vnni", "byte_pairs"), torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ()}
+_WEIGHTS = torch.int8, torch.bfloat16, torch.float16
 FEW_CHANNELS = 16  # an image with fewer may be planar
 
 
@@ -48,8 +47,10 @@ def choose_dot(kernels: ModuleType, dtype: torch.dtype) -> str:
 
 @functools.cache
 def _choose_dot(kernels: ModuleType, dtype: torch.dtype, without: str) -> str:
-    barred = [choose("instruction", name, DOTS[1:], "NORMOPT_WITHOUT") for name in without.replace(",", " ").split()]
-    return next((dot for dot in _CHOICES[dtype] if dot not in barred and kernels.has_dot(DOTS.index(dot))), "floats")
+    try:
+        return kernels.choose_dot(str(dtype).removeprefix("torch."))  # which reads the variable itself
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def lack_of_instructions(dtype: torch.dtype) -> str | None:
@@ -89,7 +90,7 @@ class NarrowConvolver:
         and whether the output is rounded to bfloat16.
         """
         weight, bias, weight_scale, scale, zero_point, output_scale, output_zero_point, rounds = state
-        if type(weight) is not Tensor or not weight.is_cpu or weight.dtype not in _CHOICES or not weight.numel():
+        if type(weight) is not Tensor or not weight.is_cpu or weight.dtype not in _WEIGHTS or not weight.numel():
             raise Unsupported("the weight is not a narrow one on the CPU")
         if len({weight.dtype is torch.int8, *(x is not None for x in (weight_scale, scale, zero_point))}) > 1:
             raise Unsupported("the weight and the grids do not go together")

@@ -8,8 +8,9 @@
 #include <memory>
 #include <vector>
 
-#include "buffer.h"
-#include "kernels.h"
+#include "cpu/buffer.h"
+#include "cpu/kernels.h"
+#include "objects.h"
 
 namespace normopt {
 namespace {
@@ -34,11 +35,6 @@ struct ExchangeApi {
 
 decltype(ExchangeApi::export_borrowed) export_borrowed;
 PyObject *tensor_type, *parameter_type, *to_dlpack, *unsupported, *is_neg;
-
-struct Release {
-    void operator()(PyObject* object) const { Py_DECREF(object); }
-};
-using Owned = std::unique_ptr<PyObject, Release>;
 
 // A non-empty CPU tensor of a dtype that has kernels, whose memory holds just what it appears to.
 class View {
@@ -115,17 +111,6 @@ decltype(export_borrowed) find_borrowing_export() {
         static_cast<ExchangeApi*>(capsule ? PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api") : nullptr);
     PyErr_Clear();
     return api && api->major == 1 ? api->export_borrowed : nullptr;
-}
-
-// A tuple of item(i) for i in [0, size), where `item` returns a new reference or null.
-template <class Item>
-PyObject* tuple_of(Py_ssize_t size, Item item) {
-    Owned tuple(PyTuple_New(size));
-    for (Py_ssize_t i = 0; tuple && i < size; ++i) {
-        PyObject* value = item(i);
-        if (!value || PyTuple_SetItem(tuple.get(), i, value) < 0) return nullptr;
-    }
-    return tuple.release();
 }
 
 // DLPack's DLManagedTensor, followed by what it points to.

@@ -1,9 +1,10 @@
 // Tells in microseconds whether anything has been done to a model. Objects count by their addresses.
+#include "digest.h"
+
 #include <algorithm>
 #include <cstring>
 
-#include "kernels.h"
-#include "program.h"
+#include "cpu/kernels.h"
 
 namespace normopt {
 namespace {

@@ -9,9 +9,11 @@
 #include <type_traits>
 #include <utility>
 
-#include "elements.h"
-#include "narrow_kernels.h"
-#include "program.h"
+#include "cpu/elements.h"
+#include "cpu/narrow_kernels.h"
+#include "digest.h"
+#include "objects.h"
+#include "programs.h"
 #include "tensors.h"
 
 namespace normopt {
@@ -44,36 +46,15 @@ T from_python(PyObject* object) {
         T shape;
         std::memcpy(static_cast<void*>(&shape), sizes, sizeof shape);
         return shape;
-    } else if constexpr (std::is_class_v<T>) {  // any other struct of Index fields
-        const auto fields = from_python<std::vector<Index>>(object);
-        T value{};
-        if (fields.size() * sizeof(Index) == sizeof value) {
-            std::memcpy(static_cast<void*>(&value), fields.data(), sizeof value);
-        } else if (!PyErr_Occurred()) {
-            PyErr_SetString(PyExc_TypeError, "a tuple has the wrong length");
-        }
-        return value;
     } else {
         return static_cast<T>(PyLong_AsLongLong(object));
     }
 }
 
-class WithoutGil {
-public:
-    ~WithoutGil() { PyEval_RestoreThread(state_); }
-
-private:
-    PyThreadState* state_ = PyEval_SaveThread();
-};
-
 template <class Result, class... Args, std::size_t... position>
 PyObject* call(Result (*kernel)(Args...), [[maybe_unused]] PyObject* const* objects, std::index_sequence<position...>) {
     std::tuple<std::decay_t<Args>...> args{from_python<std::decay_t<Args>>(objects[position])...};
     if (PyErr_Occurred()) return nullptr;
-    if (program_in_making) {
-        program_in_making->push_back([kernel, args] { std::apply(kernel, args); });
-        return Py_NewRef(Py_None);
-    }
     const auto run = [&] {
         WithoutGil released;
         return std::apply(kernel, std::move(args));
@@ -101,10 +82,6 @@ PyObject* call(Result (*kernel)(Args...), PyObject* const* objects, Py_ssize_t c
     } catch (const std::exception&) {  // allocation is the only other thing in a kernel that throws
         return PyErr_NoMemory();
     }
-}
-
-PyMethodDef variadic(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
-    return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, nullptr};
 }
 
 template <auto kernel>
@@ -141,27 +118,16 @@ PyMethodDef methods[] = {
     bind<packed_conv_size>("packed_conv_size"),
     bind<pack_conv_weight>("pack_conv_weight"),
     bind<conv2d>("conv2d"),
-    bind<has_dot>("has_dot"),
     bind<pack_narrow_weight>("pack_narrow_weight"),
     bind<free_narrow_pack>("free_narrow_pack"),
     bind<narrow_conv2d>("narrow_conv2d"),
-    bind<narrow_max_pool>("narrow_max_pool"),
     bind<max_pool>("max_pool"),
     bind<squeeze_excite>("squeeze_excite"),
     bind<activation>("activation"),
-    bind<pointwise>("pointwise"),
-    bind<layer_norm>("layer_norm"),
-    bind<softmax>("softmax"),
-    bind<reduce>("reduce"),
-    bind<matmul>("matmul"),
-    bind<attention>("attention"),
-    bind<resample>("resample"),
     bind<release_memory>("release_memory"),
     variadic("recognize", recognize),
     variadic("per_channel", per_channel),
-    variadic("execute", execute),
     variadic("digest", digest),
-    {"program", make_program, METH_O, nullptr},
     {"plain", plain, METH_O, nullptr},
     {"dense", dense, METH_O, nullptr},
     {"allocate", allocate, METH_O, nullptr},
@@ -175,12 +141,13 @@ constexpr bool kThreaded = true;
 constexpr bool kThreaded = false;
 #endif
 
-int add_constants(PyObject* module) {
+int complete(PyObject* module) {
+    if (PyModule_AddFunctions(module, program_methods) < 0) return -1;
     if (PyModule_AddStringConstant(module, "INSTRUCTION_SET", kInstructionSet) < 0) return -1;
     return PyModule_AddObjectRef(module, "THREADED", kThreaded ? Py_True : Py_False);
 }
 
-PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_constants)}, {}};
+PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(complete)}, {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "cpu", nullptr, 0, methods, slots, nullptr, nullptr, nullptr};
 
 }  // namespace

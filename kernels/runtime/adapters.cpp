@@ -1,0 +1,399 @@
+// From a step of the table to a call of its kernel; step.h explains the three stages. A kernel trusts its arguments, so
+// its adapter must check all that it assumes beyond each view lying inside its memory.
+#include <algorithm>
+#include <cmath>
+
+#include "step.h"
+#include "taps.h"
+
+namespace normopt::runtime {
+namespace {
+
+const Ranks kMatrices{2, kMostAxes};
+
+// What both convolutions have.
+struct Layer {
+    Layer(Fields& f, Fields::Dtypes input, Fields::Dtypes results)
+        : filter(f.filter("filter")),
+          x(f.input("x", 4, input)),
+          other(f.optional("other", 4, results)),
+          bias(f.optional("bias", 1)),
+          y(f.output("y", 4, results)),
+          padding(f.pair("padding")),
+          act(f.activation("act")),
+          planar(f.flag("planar")) {
+        constexpr const char* kJoins[] = {"add_before", "add_after", "mul_after"};
+        join = within("join", [&] { return f["join"].choice(kJoins); });
+    }
+
+    // A planar x gets the pitch 0.
+    ConvShape shape(const Bound& at, bool other_may_repeat) const {
+        const Tensor in = at[x], out = at[y];
+        ConvShape s = filter.shape;
+        s.batch = in.shape[0], s.height = in.shape[1], s.width = in.shape[2];
+        s.out_height = out.shape[1], s.out_width = out.shape[2];
+        s.pad_top = at[padding[0]], s.pad_left = at[padding[1]], s.join = join;
+        in.require_shape({s.batch, s.height, s.width, s.channels});
+        out.require_shape({s.batch, s.out_height, s.out_width, s.out_channels});
+        at[other].require_shape_of(out);
+        at[bias].require_dense({s.out_channels});
+        if (planar) in.require_strides({s.channels * s.height * s.width, s.width, 1, s.height * s.width});
+        s.x_pitch = planar ? 0 : in.pitch(), s.other_pitch = at[other].pitch(other_may_repeat), s.y_pitch = out.pitch();
+        require_padding(s.pad_top, s.height, s.out_height, s.stride_height, (s.kernel_height - 1) * s.dilation_height);
+        require_padding(s.pad_left, s.width, s.out_width, s.stride_width, (s.kernel_width - 1) * s.dilation_width);
+        // The kernels estimate their work in integers.
+        times(s.batch * s.out_height * s.out_width + 64, filter.weight_bytes(), Index(1) << 56);
+        return s;
+    }
+
+    static void require_padding(Index before, Index inputs, Index outputs, Index stride, Index reach) {
+        require(0 <= before && before <= kLongestReach, "the padding is out of range");
+        require((outputs - 1) * stride + reach + 1 - before - inputs <= kLongestReach, "y is too large for x");
+    }
+
+    const Filter& filter;
+    Operand x, other, bias, y;
+    std::array<Size, 2> padding;
+    Activation act;
+    bool planar;
+    int join;
+};
+
+Binder adapt_conv(Fields& f) {
+    const Layer layer(f, {}, {});
+    const bool winograd = f.flag("winograd");
+    if (layer.filter.dtype != Scalar::float32) throw Malformed("the filter is not float32");
+    return [=](const Bound& at) -> Call {
+        const auto* weights = static_cast<const float*>(layer.filter.packed.get());
+        return [s = layer.shape(at, false), x = at[layer.x], bias = at[layer.bias], other = at[layer.other],
+                y = at[layer.y], act = layer.act, weights, winograd](const Frame& run) {
+            conv2d(s, run.at(x), s.x_pitch, weights, run.at(bias), run.at(other), run.at(y), act, winograd, run.threads);
+        };
+    };
+}
+
+Element element_of(Scalar dtype) {
+    return dtype == Scalar::uint8      ? Element::uint8
+           : dtype == Scalar::bfloat16 ? Element::bfloat16
+           : dtype == Scalar::float16  ? Element::float16
+                                       : Element::float32;
+}
+
+// Without its address and pitch.
+Pixels on_grid(Fields& f, const char* name, Element element) {
+    return within(name, [&] {
+        Pixels pixels{nullptr, 0, element, 0, 0};
+        if (!f[name].is_null()) {
+            const double scale = f[name].list(2)[0].number();
+            if (scale && !(1e-37 < scale && scale < 1e37)) throw Malformed("the scale is out of range");
+            pixels.scale = scale, pixels.zero_point = f[name].list(2)[1].integer(0, scale ? 255 : 0);
+        }
+        if (element == Element::uint8 && !pixels.scale) throw Malformed("uint8 needs a grid");
+        return pixels;
+    });
+}
+
+Binder adapt_narrow_conv(Fields& f) {
+    const Layer layer(f, {Scalar::float32, Scalar::uint8, Scalar::bfloat16, Scalar::float16},
+                      {Scalar::float32, Scalar::uint8, Scalar::bfloat16});
+    const Operand weight_scale = f.optional("weight_scale", 1);
+    const Pixels rounded = on_grid(f, "input_grid", layer.filter.element());
+    const Pixels other_grid = on_grid(f, "other_grid", element_of(layer.other.dtype));
+    const Pixels y_grid = on_grid(f, "output_grid", element_of(layer.y.dtype));
+    const Element stored = element_of(layer.x.dtype);
+    const bool int8 = layer.filter.dtype == Scalar::int8;
+    if (rounded.element == Element::float32) throw Malformed("the filter is float32");
+    if (stored != Element::float32 && stored != rounded.element) throw Malformed("x and the filter differ in dtype");
+    if (bool(weight_scale) != int8 || (rounded.zero_point && !int8)) {
+        throw Malformed("an int8 filter, and no other, has a weight_scale and a zero point");
+    }
+    if (layer.planar && (stored != Element::float32 || layer.filter.shape.channels >= 16)) {
+        throw Malformed("a planar x must be float32, with fewer than 16 channels");
+    }
+    return [=](const Bound& at) -> Call {
+        at[weight_scale].require_dense({layer.filter.shape.out_channels});
+        const auto* pack = static_cast<const NarrowPack*>(layer.filter.packed.get());
+        return [=, s = layer.shape(at, true), x = at[layer.x], scales = at[weight_scale], bias = at[layer.bias],
+                other = at[layer.other], y = at[layer.y], act = layer.act](const Frame& run) {
+            const auto placed = [&](Pixels pixels, const Tensor& tensor, Index pitch) {
+                pixels.data = run.at<void>(tensor), pixels.pitch = pitch;
+                return pixels;
+            };
+            narrow_conv2d(s, pack, {run.at<void>(x), s.x_pitch, stored, 0, 0}, rounded, run.at(scales), run.at(bias),
+                          placed(other_grid, other, s.other_pitch), placed(y_grid, y, s.y_pitch), act, run.threads);
+        };
+    };
+}
+
+Binder adapt_max_pool(Fields& f) {
+    const Operand input = f.input("x", 4, {Scalar::float32, Scalar::uint8, Scalar::bfloat16});
+    const Operand output = f.output("y", 4, {input.dtype});
+    const auto window = f.pair("window"), stride = f.pair("stride"), padding = f.pair("padding");
+    return [=](const Bound& at) -> Call {
+        const Tensor x = at[input], y = at[output];
+        const Index channels = x.shape[3];
+        y.require_shape({x.shape[0], y.shape[1], y.shape[2], channels});
+        for (int axis : {0, 1}) {
+            const Index size = at[window[axis]], step = at[stride[axis]], before = at[padding[axis]];
+            require(0 <= before && before < size && size <= kLargest && 0 < step && step <= kLargest,
+                    "the window, stride or padding is out of range");
+            require(times(y.shape[1 + axis] - 1, step) - before < x.shape[1 + axis], "a window lies outside the image");
+        }
+        const ConvShape s{x.shape[0], x.shape[1], x.shape[2], channels, y.shape[1], y.shape[2], channels, channels,
+                          at[window[0]], at[window[1]], at[stride[0]], at[stride[1]], 1, 1, at[padding[0]],
+                          at[padding[1]], x.pitch(), 0, y.pitch()};
+        return [=](const Frame& run) {
+            if (x.dtype == Scalar::float32) return max_pool(s, run.at(x), run.at(y), run.threads);
+            narrow_max_pool(s, element_of(x.dtype), run.at<void>(x), run.at<void>(y), run.threads);
+        };
+    };
+}
+
+Binder adapt_squeeze_excite(Fields& f) {
+    const Operand input = f.input("x", 3), residual = f.optional("other", 3), output = f.output("y", 3);
+    const std::array weights{f.input("reduce_weight", 2), f.optional("reduce_bias", 1), f.input("expand_weight", 2),
+                             f.optional("expand_bias", 1)};
+    const bool hard_gate = f.flag("hard_gate");
+    const float scale = f.number("scale");
+    const Activation inner_act = f.activation("inner_act"), act = f.activation("act");
+    return [=](const Bound& at) -> Call {
+        const Tensor x = at[input], other = at[residual], y = at[output];
+        const std::array w{at[weights[0]], at[weights[1]], at[weights[2]], at[weights[3]]};
+        const Index batch = x.shape[0], pixels = x.shape[1], channels = x.shape[2], hidden = w[0].shape[0];
+        for (const Tensor& image : {x, other, y}) image.require_dense({batch, pixels, channels});
+        w[0].require_dense({hidden, channels}), w[1].require_dense({hidden});
+        w[2].require_dense({channels, hidden}), w[3].require_dense({channels});
+        times(batch, hidden * channels, Index(1) << 56);
+        return [=](const Frame& run) {
+            squeeze_excite(run.at(x), run.at(other), run.at(y), batch, pixels, channels, hidden, run.at(w[0]),
+                           run.at(w[1]), run.at(w[2]), run.at(w[3]), hard_gate, scale, inner_act, act, run.threads);
+        };
+    };
+}
+
+// Appends the four numbers of an instruction, whose arguments may be any of the `known` values before it.
+void add_instruction(std::vector<Index>& code, const Value& instruction, Index known) {
+    struct Kind {
+        const char* name;
+        Operation operation;
+        std::size_t arguments;
+    };
+    constexpr Kind kKinds[] = {
+        {"copy", Operation::copy, 1},         {"add", Operation::add, 2},         {"sub", Operation::sub, 2},
+        {"mul", Operation::mul, 2},           {"div", Operation::div, 2},         {"mul_add", Operation::mul_add, 3},
+        {"at_least", Operation::at_least, 2}, {"at_most", Operation::at_most, 2}, {"abs", Operation::abs, 1},
+        {"sqrt", Operation::sqrt, 1},         {"exp", Operation::exp, 1},         {"sigmoid", Operation::sigmoid, 1},
+        {"tanh", Operation::tanh, 1},
+    };
+    if (instruction.list().empty()) throw Malformed("an instruction is empty");
+    const Value& name = instruction.list()[0];
+    const auto* found = std::find_if(kKinds, std::end(kKinds), [&](Kind kind) { return name.text() == kind.name; });
+    const Kind kind = found == std::end(kKinds) ? Kind{"", Operation::activation, 1} : *found;
+    Index numbers[4] = {Index(kind.operation)};
+    if (kind.operation == Operation::activation) numbers[2] = name.choice(kActivations);
+    const auto& parts = instruction.list(1 + kind.arguments);
+    for (std::size_t i = 1; i < parts.size(); ++i) numbers[i] = parts[i].integer(0, known - 1);
+    code.insert(code.end(), numbers, numbers + 4);
+}
+
+Binder adapt_pointwise(Fields& f) {
+    const Operand output = f.output("y", kMatrices);
+    std::vector<Operand> operands = f.inputs("inputs", output.rank);
+    std::vector<Index> code;
+    within("code", [&] {
+        for (const Value& entry : f["code"].list()) add_instruction(code, entry, operands.size() + code.size() / 4);
+        if (code.empty()) throw Malformed("there is no instruction");
+    });
+    operands.push_back(output);
+    return [=](const Bound& at) -> Call {
+        const Tensor y = at[output];
+        std::vector<Tensor> tensors;
+        std::vector<Index> layouts;
+        tensors.reserve(operands.size()), layouts.reserve(operands.size() * (y.rank + 1));
+        for (const Operand operand : operands) {
+            const Tensor& x = tensors.emplace_back(at[operand]);
+            x.require_shape_of(y);
+            layouts.push_back(0);
+            layouts.insert(layouts.end(), x.strides, x.strides + x.rank);
+        }
+        return [sizes = std::vector<Index>(y.shape, y.shape + y.rank), tensors = std::move(tensors),
+                layouts = std::move(layouts), &code](const Frame& run) {
+            std::vector<Index> placed = layouts;
+            for (std::size_t i = 0; i < tensors.size(); ++i) {
+                placed[i * (sizes.size() + 1)] = reinterpret_cast<Index>(run.at(tensors[i]));
+            }
+            pointwise(sizes, placed, code, run.threads);
+        };
+    };
+}
+
+void require_rows(const Tensor& x, const Tensor& y) {
+    y.require_shape_of(x), x.require_dense_rows(), y.require_dense_rows();
+}
+
+Binder adapt_layer_norm(Fields& f) {
+    const Operand input = f.input("x", 2), output = f.output("y", 2);
+    const Operand gain = f.optional("weight", 1), shift = f.optional("bias", 1);
+    const float eps = f.number("eps");
+    const bool centre = f.flag("centre");
+    return [=](const Bound& at) -> Call {
+        const Tensor x = at[input], y = at[output], weight = at[gain], bias = at[shift];
+        require_rows(x, y), weight.require_dense({x.shape[1]}), bias.require_dense({x.shape[1]});
+        return [=](const Frame& run) {
+            layer_norm(run.at(x), run.at(y), x.shape[0], x.shape[1], x.strides[0], y.strides[0], run.at(weight),
+                       run.at(bias), eps, centre, run.threads);
+        };
+    };
+}
+
+Binder adapt_softmax(Fields& f) {
+    const Operand input = f.input("x", 2), output = f.output("y", 2);
+    return [=](const Bound& at) -> Call {
+        const Tensor x = at[input], y = at[output];
+        require_rows(x, y);
+        return [=](const Frame& run) {
+            softmax(run.at(x), run.at(y), x.shape[0], x.shape[1], x.strides[0], y.strides[0], run.threads);
+        };
+    };
+}
+
+Binder adapt_group_norm(Fields& f) {
+    const Operand input = f.input("x", 3), output = f.output("y", 3);
+    const Operand gain = f.optional("weight", 1), shift = f.optional("bias", 1);
+    const bool channels_last = f.flag("channels_last");
+    const Index groups = within("groups", [&] { return f["groups"].integer(1, kLargest); });
+    const double eps = f.number("eps");
+    const Activation act = f.activation("act");
+    return [=](const Bound& at) -> Call {
+        const Tensor x = at[input], y = at[output], weight = at[gain], bias = at[shift];
+        const Index channels = x.shape[channels_last ? 2 : 1], pixels = x.shape[channels_last ? 1 : 2];
+        y.require_shape_of(x), x.require_dense(), y.require_dense();
+        weight.require_dense({channels}), bias.require_dense({channels});
+        require(channels % groups == 0, "the groups do not divide the channels");
+        return [=](const Frame& run) {
+            group_norm(DType::float32, run.at(x), run.at(y), x.shape[0], channels, pixels, channels_last, groups,
+                       DType::float32, run.at(weight), run.at(bias), eps, act, nullptr, run.threads);
+        };
+    };
+}
+
+Binder adapt_reduce(Fields& f) {
+    enum { kSum, kMean, kMax, kMin };
+    static constexpr const char* kNames[] = {"sum", "mean", "max", "min"};
+    const Operand input = f.input("x", 3), output = f.output("y", 2);
+    const int operation = within("operation", [&] { return f["operation"].choice(kNames); });
+    return [=](const Bound& at) -> Call {
+        const Tensor x = at[input], y = at[output];
+        x.require_dense(), y.require_dense({x.shape[0], x.shape[2]});
+        return [=](const Frame& run) {
+            (operation < kMax ? reduce : reduce_extreme)(run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2],
+                                                         operation == kMean || operation == kMax, run.threads);
+        };
+    };
+}
+
+// A view [*batch, rows, columns].
+struct Stack : Tensor {
+    explicit Stack(const Tensor& x) : Tensor(x) {
+        if (x) rows = shape[rank - 2], columns = shape[rank - 1];
+        for (int axis = 0; axis < rank - 2; ++axis) batch *= shape[axis];
+    }
+
+    void require_sizes(Index items, Index height, Index width) const {
+        if (role && (batch != items || rows != height || columns != width)) {
+            throw Refused(role + (" should be " + std::to_string(items)) + " matrices of " + std::to_string(height) +
+                          " by " + std::to_string(width));
+        }
+    }
+
+    Matrices in(const Frame& run) const {
+        if (!role) return {};
+        return {run.at(*this), rank - 2, shape, strides, rows, columns, strides[rank - 2], strides[rank - 1]};
+    }
+
+    Index batch = 1, rows = 0, columns = 0;
+};
+
+Binder adapt_matmul(Fields& f) {
+    const Operand left = f.input("a", kMatrices), right = f.input("b", kMatrices), output = f.output("y", kMatrices);
+    return [=](const Bound& at) -> Call {
+        const Stack a(at[left]), b(at[right]), y(at[output]);
+        a.require_sizes(y.batch, y.rows, b.rows), b.require_sizes(y.batch, a.columns, y.columns);
+        a.require_dense_rows(), y.require_dense_rows();
+        times(y.batch * y.rows * y.columns, a.columns, Index(1) << 56);
+        return [=](const Frame& run) { matmul(a.in(run), b.in(run), y.in(run), y.batch, run.threads); };
+    };
+}
+
+Binder adapt_attention(Fields& f) {
+    const Operand query = f.input("q", kMatrices), key = f.input("k", kMatrices), value = f.input("v", kMatrices);
+    const Operand added = f.optional("bias", kMatrices), output = f.output("y", kMatrices);
+    const float scale = f.number("scale");
+    const bool safe = f.flag("safe");
+    return [=](const Bound& at) -> Call {
+        const Stack q(at[query]), k(at[key]), v(at[value]), bias(at[added]), y(at[output]);
+        q.require_sizes(y.batch, y.rows, k.rows), k.require_sizes(y.batch, q.columns, v.rows);
+        v.require_sizes(y.batch, k.columns, y.columns), bias.require_sizes(y.batch, y.rows, k.columns);
+        q.require_dense_rows(), bias.require_dense_rows(), y.require_dense_rows();
+        times(y.batch * y.rows, k.columns, Index(1) << 56);
+        return [=](const Frame& run) {
+            attention(q.in(run), k.in(run), v.in(run), bias.in(run), y.in(run), y.batch, scale, safe, run.threads);
+        };
+    };
+}
+
+Binder adapt_resample(Fields& f) {
+    const Operand input = f.input("x", 4), output = f.output("y", 4);
+    const AxisMap down_map(f, "down"), across_map(f, "across");
+    return [=](const Bound& at) -> Call {
+        const Tensor x = at[input], y = at[output];
+        y.require_shape({x.shape[0], y.shape[1], y.shape[2], x.shape[3]});
+        const Index x_pitch = x.pitch(), y_pitch = y.pitch(), sides = y.shape[1] + y.shape[2];
+        return [=, down = down_map.taps(at, x.shape[1], y.shape[1], sides),
+                across = across_map.taps(at, x.shape[2], y.shape[2], sides)](const Frame& run) {
+            resample(run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2], x.shape[3], y.shape[1], y.shape[2],
+                     x_pitch, y_pitch, down.taps(), across.taps(), run.threads);
+        };
+    };
+}
+
+Binder adapt_host(Fields& f) {
+    const Index id = within("id", [&] { return f["id"].integer(); });
+    const std::vector<Operand> views = f.host_views("views");
+    return [=](const Bound& at) -> Call {
+        std::vector<Tensor> operands;
+        for (const Operand view : views) operands.push_back(at[view]);
+        return [id, operands = std::move(operands)](const Frame& run) {
+            if (!run.host) throw Malformed("the program has a host step, and was given no host");
+            run.host(id, operands, run);
+        };
+    };
+}
+
+constexpr std::pair<std::string_view, Binder (*)(Fields&)> kAdapters[] = {
+    {"attention", adapt_attention},
+    {"conv", adapt_conv},
+    {"group_norm", adapt_group_norm},
+    {"host", adapt_host},
+    {"layer_norm", adapt_layer_norm},
+    {"matmul", adapt_matmul},
+    {"max_pool", adapt_max_pool},
+    {"narrow_conv", adapt_narrow_conv},
+    {"pointwise", adapt_pointwise},
+    {"reduce", adapt_reduce},
+    {"resample", adapt_resample},
+    {"softmax", adapt_softmax},
+    {"squeeze_excite", adapt_squeeze_excite},
+};
+
+}  // namespace
+
+Binder adapt(Fields& fields) {
+    const std::string& kernel = fields["kernel"].text();
+    for (const auto& [name, adapter] : kAdapters) {
+        if (name == kernel) return adapter(fields);
+    }
+    throw Malformed("this runtime has no such kernel");
+}
+
+}  // namespace normopt::runtime

@@ -1,0 +1,85 @@
+#include "filter.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+
+#include "cpu/pages.h"
+
+namespace normopt::runtime {
+
+Dot choose_dot(Scalar dtype) {
+    const char* const setting = std::getenv("NORMOPT_WITHOUT");
+    unsigned barred = 0;
+    std::string name;
+    for (const unsigned char letter : std::string(setting ? setting : "") + ",") {
+        if (letter != ',' && !std::isspace(letter)) {
+            name += letter == '-' ? '_' : std::tolower(letter);
+        } else if (!name.empty()) {
+            barred |= 1u << within("NORMOPT_WITHOUT", [&] { return Value(std::exchange(name, "")).choice(kDots); });
+        }
+    }
+    constexpr std::pair<Scalar, Dot> kFastestFirst[] = {{Scalar::int8, Dot::amx_int8},
+                                                        {Scalar::int8, Dot::vnni},
+                                                        {Scalar::int8, Dot::byte_pairs},
+                                                        {Scalar::bfloat16, Dot::amx_bf16},
+                                                        {Scalar::bfloat16, Dot::bf16}};
+    for (const auto& [takes, dot] : kFastestFirst) {
+        if (takes == dtype && !(barred >> int(dot) & 1) && has_dot(dot)) return dot;
+    }
+    return Dot::floats;
+}
+
+Filter::Filter(const Value& description) : dtype(Scalar(description["dtype"].choice(kScalars))) {
+    if (dtype != Scalar::float32 && dtype != Scalar::int8 && dtype != Scalar::bfloat16 && dtype != Scalar::float16) {
+        throw Malformed(std::string("a filter cannot be ") + kScalars[int(dtype)]);
+    }
+    constexpr Index kWidest = 1 << 28;
+    const auto &sizes = description["shape"].list(4), &stride = description["stride"].list(2),
+               &dilation = description["dilation"].list(2);
+    const auto extent = [](const Value& value) { return value.integer(1, kLongestReach); };
+    ConvShape& s = shape;
+    s.out_channels = sizes[0].integer(1, kWidest);
+    s.groups = description["groups"].integer(1, s.out_channels);
+    s.channels = sizes[3].integer(1, kWidest / s.groups) * s.groups;
+    s.kernel_height = extent(sizes[1]), s.kernel_width = extent(sizes[2]);
+    s.stride_height = extent(stride[0]), s.stride_width = extent(stride[1]);
+    s.dilation_height = extent(dilation[0]), s.dilation_width = extent(dilation[1]);
+    if (s.out_channels % s.groups) throw Malformed("a filter's groups do not divide its output channels");
+    // A narrow pack counts a window's bytes in 32 bits, and may pad each tap to a cache line.
+    if (s.kernel_height * s.kernel_width * (s.channels + 64) > 2 * kWidest ||
+        std::max((s.kernel_height - 1) * s.dilation_height, (s.kernel_width - 1) * s.dilation_width) > kLongestReach) {
+        throw Malformed("a filter's window is too large");
+    }
+    dot_ = dtype == Scalar::float32 ? Dot::floats : choose_dot(dtype);
+}
+
+Index Filter::weight_bytes() const {
+    const ConvShape& s = shape;
+    return s.kernel_height * s.kernel_width * (s.channels / s.groups) * s.out_channels * bytes_of(dtype);
+}
+
+Element Filter::element() const {
+    return dtype == Scalar::int8       ? Element::uint8
+           : dtype == Scalar::bfloat16 ? Element::bfloat16
+           : dtype == Scalar::float16  ? Element::float16
+                                       : Element::float32;
+}
+
+void Filter::pack(const void* weight, Index bytes, int threads) {
+    if (bytes != weight_bytes()) {
+        throw Malformed("a filter of " + std::to_string(weight_bytes()) + " bytes has a weight of " +
+                        std::to_string(bytes));
+    }
+    if (std::uintptr_t(weight) % bytes_of(dtype)) throw Malformed("a filter's weight is not aligned to its dtype");
+    if (dtype == Scalar::float32) {
+        const auto floats = allocate_weights(packed_conv_size(shape) * sizeof(float));
+        pack_conv_weight(shape, static_cast<const float*>(weight), reinterpret_cast<float*>(floats.get()), threads);
+        packed = floats;
+    } else {
+        const Index address = pack_narrow_weight(shape, element(), dot_, weight, threads);
+        packed = std::shared_ptr<NarrowPack>(reinterpret_cast<NarrowPack*>(address), free_narrow_pack);
+    }
+}
+
+}  // namespace normopt::runtime

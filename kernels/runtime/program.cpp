@@ -1,0 +1,84 @@
+#include "program.h"
+
+namespace normopt::runtime {
+
+Program::Program(const Value& table, Constants given_constants, Filters given_filters)
+    : constants(std::move(given_constants)), filters(std::move(given_filters)), sizes(table) {
+    within("buffers", [&] {
+        const auto& buffers = table["buffers"].map();
+        for (const auto& [name, buffer] : buffers) add_memory(name, {Memory::arena, sizes.parse(buffer["bytes"])});
+        for (std::size_t i = 0; i < buffers.size(); ++i) {
+            if (const Value& name = buffers[i].second["reuses"]; !name.is_null()) memories[i].reuses = find_memory(name);
+        }
+    });
+    for (const auto& [name, constant] : constants) {
+        add_memory(name, {Memory::constant, sizes.parse(Value(constant.bytes)), constant.data.get()});
+    }
+    within("inputs", [&] {
+        for (const Value& view : table["inputs"].list()) inputs.push_back(add_external(view, "an input", Memory::input));
+    });
+    within("outputs", [&] {
+        for (const Value& view : table["outputs"].list()) {
+            outputs.push_back(add_external(view, "an output", Memory::output));
+        }
+    });
+    for (const Value& entry : *within("steps", [&] { return &table["steps"].list(); })) add_step(entry);
+}
+
+void Program::add_memory(const std::string& name, Memory memory) {
+    if (!named_.emplace(name, memories.size()).second) throw Malformed(in_quotes(name) + " is defined twice");
+    memories.push_back(memory);
+}
+
+int Program::find_memory(const Value& name) const {
+    const auto found = named_.find(name.text());
+    if (found == named_.end()) throw Malformed("no buffer or constant is named " + in_quotes(name.text()));
+    return found->second;
+}
+
+Operand Program::add_view(const Value& view, const char* role, Use use) {
+    const auto &parts = view.list(5), &shape = parts[3].list(), &strides = parts[4].list(shape.size());
+    if (shape.size() > kMostAxes) throw Malformed("a view has too many axes");
+    const int index = find_memory(parts[0]), rank = shape.size();
+    const Scalar dtype = Scalar(parts[1].choice(kScalars));
+    Memory& memory = memories[index];
+    if (use == Use::write && (memory.kind == Memory::input || memory.kind == Memory::constant)) {
+        throw Malformed(in_quotes(parts[0].text()) + " is an input or a constant, and cannot be written");
+    }
+    if (use != Use::any && std::uintptr_t(memory.data) % bytes_of(dtype)) {
+        throw Malformed(in_quotes(parts[0].text()) + " is not aligned to its dtype");
+    }
+    if (!steps.empty()) {
+        memory.last = steps.size() - 1;
+        if (memory.first < 0) memory.first = memory.last;
+    }
+    views.push_back({role, use, index, rank, dtype, sizes.parse(parts[2]), dimensions.size()});
+    for (const Value& size : shape) dimensions.push_back(sizes.parse(size));
+    for (const Value& stride : strides) dimensions.push_back(sizes.parse(stride));
+    return {int(views.size() - 1), rank, dtype};
+}
+
+Operand Program::add_external(const Value& view, const char* role, Memory::Kind kind) {
+    const Operand operand = add_view(view, role, Use::any);
+    Memory& memory = memories[views.back().memory];
+    if (memory.kind == Memory::arena) {
+        memory.kind = kind, memory.external = externals.size();
+        externals.push_back(views.back().memory);
+    }
+    if (memory.kind != kind) throw Malformed(in_quotes(view.list()[0].text()) + " is a constant, or an input's already");
+    return operand;
+}
+
+void Program::add_step(const Value& entry) {
+    std::string label = "step " + std::to_string(steps.size());
+    label += within(label, [&] { return " (" + entry["kernel"].text() + ")"; });
+    Step& step = steps.emplace_back(Step{label, views.size(), 0, false, {}});
+    within(label, [&] {
+        Fields fields(*this, entry);
+        step.bind = adapt(fields);
+        fields.require_all_read();
+    });
+    step.end_view = views.size();
+}
+
+}  // namespace normopt::runtime

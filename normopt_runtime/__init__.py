@@ -1,0 +1,1 @@
+"""Runs the programs that normopt compiles. It needs numpy alone."""

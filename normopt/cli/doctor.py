@@ -18,10 +18,9 @@ def doctor(as_json: flags.Json = False) -> None:
             from normopt.formats import FORMATS
             from normopt.models import hugging_face
             from normopt.ops import native_status, triton_status
-            from normopt.ops.onednn import onednn_works
             from normopt.targets.tpu import audit, estimates
 
-            native, packed, versions = native_status(), onednn_works(), library_versions()
+            native, versions = native_status(), library_versions()
             triton = triton_status()
         parts = {name: (not format.missing(), format.missing() or format.runtime) for name, format in FORMATS.items()}
         parts["xla-audit"] = not audit.missing(), audit.missing() or f"torch-xla's {audit.device_name()} device"
@@ -32,7 +31,6 @@ def doctor(as_json: flags.Json = False) -> None:
             native.available,
             f"{native.instruction_set}, {threads}" if native.available else f"{native.reason}; {rebuild}",
         )
-        parts["onednn"] = packed, "the second engine for convolutions" if packed else "not in this build of torch"
         parts["triton"] = triton.available, triton.reason or f"the CUDA kernels, on Triton {triton.version}"
         dask = importlib.util.find_spec("distributed") is not None
         parts["dask"] = dask, "gate --scheduler" if dask else f"run: {install_command('dask')}"

@@ -20,6 +20,7 @@ def recipes(
         with screen.working():
             from normopt.conversion.recipe import built_in, load_recipe, recipe_text
             from normopt.passes import PASSES
+            from normopt.passes.retired import RETIRED
 
         if name is not None:
             screen.document(load_recipe(name).to_table())
@@ -35,7 +36,12 @@ def recipes(
             }
             for cls in PASSES.values()
         ]
-        screen.document({"recipes": [r.to_table() | {"description": r.description} for r in listed], "passes": passes})
+        retired = [
+            {"name": name, "description": "Retired: stands for compile.", "trainable": False, "options": options}
+            for name, options in RETIRED.items()
+        ]
+        tables = [recipe.to_table() | {"description": recipe.description} for recipe in listed]
+        screen.document({"recipes": tables, "passes": [*passes, *retired]})
         table = Table("recipe", "", box=None)
         for recipe in listed:
             table.add_row(recipe.name, recipe.description)

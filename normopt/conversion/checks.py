@@ -76,7 +76,7 @@ class Checks:
         with trial as replayer, unchanged(model), torch.no_grad(), all_seeded(0):
             outputs = [invoke(model, *trees.fresh(probe.inputs)) for _ in range(TRIAL_CALL)]
         steps = zip(self._rewritten.passes, self._rewritten.recipe.passes, strict=True)
-        done = next(report for report, step in steps if step.planner is planner)
+        done = next(report for report, step in steps if step.planner and report.matches)
         if refusal := replayer.refusal() if replayer else "its forward has been patched":
             done.refusals.append(Site(done.matches.pop().module, refusal))
             return None

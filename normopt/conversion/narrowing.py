@@ -40,6 +40,7 @@ _BATCH = 2
 _LEAST_SHARE = 0.1  # of the multiplications: with less, the result does not deserve the precision's name
 _LEAST_GAIN = 1.05
 _FOR_BUDGET = "the budget needs it"
+_GATES = "it works on pooled values, where rounding gains no time"
 
 
 class Narrowing:
@@ -57,8 +58,10 @@ class Narrowing:
         self._batch = _BATCH if "batch" in probes else batch_size(loaded.example) or 1
         self.exact = snapshot(rewritten.model)
         sites, refusals = find_sites(rewritten.recording())
+        if not options.make_target().narrows_gates:
+            refusals |= {path: _GATES for path, site in sites.items() if site.gates}
         twins: dict[str, Any] = dict(self.exact.named_modules(remove_duplicate=False))
-        sites = {path: site._replace(layer=twins[path]) for path, site in sites.items()}
+        sites = {path: site._replace(layer=twins[path]) for path, site in sites.items() if path not in refusals}
         self._study = Study(self.exact, sites, self._precision, self._data.calibration, self._batch)
         self._study.refusals |= refusals
         self._slower: dict[str, str] = {}

@@ -24,7 +24,7 @@ from normopt.guards.entries import guards_in
 from normopt.host.progress import log, quiet
 from normopt.models.loading import LoadedModel
 from normopt.ops.narrow import Grid
-from normopt.precision.sites import Narrow
+from normopt.precision.sites import Narrow, find_sites
 from normopt.report.records import Report
 from normopt.targets.base import Candidate
 from normopt.verification.arguments import without_unused
@@ -84,7 +84,10 @@ def _convert_again(model: nn.Module, record: dict[str, Any]) -> None:
     modes = {module: module.training for module in model.modules()}
     try:
         with quiet(), seeded(), torch.inference_mode(False):
-            _rewrite(model, record)
+            rewritten = _rewrite(model, record)
+            if not all(requires_grad for _, requires_grad in wanted):
+                fused = _once_fused(rewritten, record)
+                wanted = [(x, requires_grad) for x, requires_grad in wanted if x not in fused]
     except Exception as error:
         if record["state_dict"] is not None:
             raise CheckFailed(f"The pickled model cannot be converted again here: {summary(error)}.") from error
@@ -98,7 +101,7 @@ def _convert_again(model: nn.Module, record: dict[str, Any]) -> None:
 
 
 @without_tf32()
-def _rewrite(model: nn.Module, record: dict[str, Any]) -> None:
+def _rewrite(model: nn.Module, record: dict[str, Any]) -> Rewritten:
     if record["example"] is None:
         raise InputError("it takes no made-up input, and a pickle does not hold your example")
     dtype, first = float_dtype(model) or torch.float32, next(iter((*model.parameters(), *model.buffers())), None)
@@ -133,6 +136,15 @@ def _rewrite(model: nn.Module, record: dict[str, Any]) -> None:
     add_guards(rewritten, report, checks.candidate, narrow)
     if record["state_dict"] is not None:
         model.load_state_dict(record["state_dict"])
+    return rewritten
+
+
+def _once_fused(rewritten: Rewritten, record: dict[str, Any]) -> set[Tensor]:
+    """An earlier release took the layers of squeeze-and-excite out of the model, and so pickled them unfrozen."""
+    if all(step["name"] != "fuse-squeeze-excite" for step in record["recipe"]["passes"]):
+        return set()
+    sites = find_sites(rewritten.recording())[0].items()
+    return {x for path, site in sites if site.gates and path not in record["added"] for x in site.layer.parameters()}
 
 
 def _numbers(stored: dict[str, Any] | None) -> Numbers | None:

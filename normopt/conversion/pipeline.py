@@ -16,7 +16,7 @@ from normopt.conversion.checks import Checks
 from normopt.conversion.exports import resolve_formats, user_inputs
 from normopt.conversion.narrowing import Narrowing
 from normopt.conversion.options import Options, PathLike
-from normopt.conversion.recipe import Recipe, recipe_for
+from normopt.conversion.recipe import Recipe, idle_skips, recipe_for
 from normopt.conversion.requests import request_of
 from normopt.conversion.rewrite import Rewritten, rewrite
 from normopt.conversion.saving import Conversion, write_bundle
@@ -207,7 +207,7 @@ def rewrite_loaded(loaded: LoadedModel, options: Options) -> tuple[Rewritten, Re
         with step("Rewriting", report.seconds):
             rewritten = rewrite(loaded.module, loaded.example, recipe, dtype)
     rewritten.describe_in(report)
-    report.notices += loaded.notices
+    report.notices += [*loaded.notices, *idle_skips(options, recipe)]
     if any(isinstance(module, torch.jit.ScriptModule) for module in loaded.module.modules()):
         report.notices.append("Scripted modules are left as they are, and not counted. Convert before scripting.")
     if calibrated := [site for done in report.passes for site in done.matches if site.error is not None]:

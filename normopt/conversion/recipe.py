@@ -10,7 +10,8 @@ from typing import Any
 
 from normopt.conversion.options import Options
 from normopt.errors import InputError, choose, require_at_most
-from normopt.passes import PASSES, Pass
+from normopt.passes import PASSES, Compile, Pass
+from normopt.passes.retired import ABSORBED, RETIRED, Step, successor, upgraded
 from normopt.targets import TARGETS
 from normopt.toml_files import MOST_ITEMS, parse, read_text, typed, with_keys
 from normopt.verification.compare import Tolerance
@@ -34,7 +35,7 @@ class Recipe:
             raise InputError(f"{where}: the key 'passes' is missing. Add, for example, passes = [\"fold-bn\"].")
         entries = typed(table, "passes", list, [], where)
         require_at_most(len(entries), MOST_PASSES, "passes", where, "Name each pass once or twice.")
-        passes = tuple(_read_pass(entry, where) for entry in entries)
+        passes = tuple(PASSES[kind](**given) for kind, given in upgraded([_read_pass(x, where) for x in entries]))
         limits = with_keys(typed(table, "tolerance", dict, {}, where), ("rtol", "atol"), f"{where}, [tolerance]")
         try:
             tolerance = Tolerance(**limits)
@@ -51,22 +52,31 @@ class Recipe:
         """With every option spelt out, so that a later default cannot change what a stored recipe means."""
         return {
             "name": self.name,
-            "passes": [{"name": step.name, **dataclasses.asdict(step)} for step in self.passes],
+            "passes": list(map(table_of, self.passes)),
             "tolerance": {key: value for key, value in vars(self.tolerance).items() if value is not None},
             "exclude": list(self.exclude),
         }
 
 
-def _read_pass(entry: Any, where: str) -> Pass:
+def table_of(step: Pass) -> dict[str, Any]:
+    return {"name": step.name, **dataclasses.asdict(step)}
+
+
+def pass_name(name: str, where: str) -> str:
+    """As it is spelt, also if it is a retired pass's."""
+    return choose("pass", name, [*PASSES, *RETIRED], where)
+
+
+def _read_pass(entry: Any, where: str) -> Step:
     entry = {"name": entry} if isinstance(entry, str) else entry
     names = [value for key, value in entry.items() if key.lower() == "name"] if isinstance(entry, dict) else []
     if not names or not isinstance(names[0], str):
         raise InputError(f"{where}: each entry of 'passes' must be a name, or a table with a 'name', not {entry!r}.")
-    cls = PASSES[choose("pass", names[0], PASSES, where)]
-    defaults = dataclasses.asdict(cls())
-    where = f"{where}, pass '{cls.name}'"
+    name = pass_name(names[0], where)
+    defaults = RETIRED[name] if name in RETIRED else dataclasses.asdict(PASSES[name]())
+    where = f"{where}, pass '{name}'"
     options = with_keys(entry, ("name", *defaults), where)
-    return cls(**{key: typed(options, key, type(default), default, where) for key, default in defaults.items()})
+    return name, {key: typed(options, key, type(default), default, where) for key, default in defaults.items()}
 
 
 def built_in() -> dict[str, str]:
@@ -112,12 +122,21 @@ def _require_possible_precision(options: Options) -> None:
         )
 
 
+def idle_skips(options: Options, recipe: Recipe) -> list[str]:
+    """A notice if a skipped pass's work is still done, by `compile`."""
+    parts = {*RETIRED, *ABSORBED} if any(step.name == Compile.name for step in recipe.passes) else ()
+    names = ", ".join(name for given in options.skip if (name := pass_name(given, "--skip")) in parts)
+    return (
+        [f"Skipping {names} does not keep compile from doing that work. To turn it off, skip compile."] if names else []
+    )
+
+
 def recipe_for(options: Options) -> Recipe:
     """The recipe that is named, or else the target's, as the other options change it."""
     target, tolerance = options.make_target(), Tolerance(options.rtol, options.atol)
     _require_possible_precision(options)
     recipe = load_recipe(options.recipe or (target.training_recipe if options.train else target.recipe))
-    skipped = {choose("pass", name, PASSES, "--skip") for name in options.skip}
+    skipped = {successor(pass_name(name, "--skip")) for name in options.skip}
     passes = tuple(step for step in recipe.passes if step.name not in skipped)
     if options.train and (unfit := [step.name for step in passes if not step.trainable]):
         fit = ", ".join(name for name, cls in PASSES.items() if cls.trainable)

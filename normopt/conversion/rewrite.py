@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from normopt import trees
-from normopt.conversion.recipe import Recipe
+from normopt.conversion.recipe import Recipe, table_of
 from normopt.errors import CheckFailed, summary, unknown
 from normopt.graph import code
 from normopt.graph.calls import Inputs, invoke, split
@@ -27,7 +27,6 @@ from normopt.guards.guard import Guard
 from normopt.guards.original import Original
 from normopt.guards.survey import Survey
 from normopt.host.progress import detail
-from normopt.layers.packed import PackedConv2d
 from normopt.models.outputs import fails_on
 from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
@@ -48,7 +47,7 @@ class Rewritten:
     value_branch: str | None  # where the result's Python code depends on tensor values, which a trace would freeze
     # Once the checks are over, which are to see the rewritten layers alone. It takes a guard's `reopener` and `origin`.
     add_guards: Callable[[Any, dict[str, Any]], None]
-    planner: type[Planner] | None  # with which the guards will replay its calls
+    planner: Callable[[], Planner] | None  # with which the guards will replay its calls
     recording: Callable[[], Recording]  # of the model as it is now
     amend: Callable[[Pass], PassReport]  # makes one more pass, for inference, before the guards are added
 
@@ -120,8 +119,6 @@ def rewrite(
             guard = Guard(survey, first.traces, recording.traces, workload)
             entries = survey.entries(), survey.other_methods()
             with torch.inference_mode(False):
-                for layer in (layer for layer in model.modules() if isinstance(layer, PackedConv2d)):
-                    layer.lay_out_weight(for_torch=False)
                 way_back.seal()
             Checkpoints(way_back).install()
             guard.arm(survey, lambda: install(guard, *entries))
@@ -140,7 +137,7 @@ def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
     model = duplicate(converted)
     rewritten = rewrite(bare(model), *arguments)
     steps = zip(rewritten.passes, rewritten.recipe.passes, strict=True)
-    if not any(report.matches and not step.planner for report, step in steps):
+    if not any(report.matches and not (step.planner and _replays(model, step)) for report, step in steps):
         passes = [dataclasses.replace(report, matches=[]) for report in rewritten.passes]
         same = cast(model.eval(), arguments[2])
         return dataclasses.replace(rewritten, model=same, passes=passes, add_guards=lambda *_: None, planner=None)
@@ -148,6 +145,12 @@ def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
         guard.require_original("A further conversion starts from the original")
         guard.original.restore()
     return rewrite(model, *arguments)
+
+
+def _replays(model: nn.Module, step: Pass) -> bool:
+    """Whether the whole model already has this pass's planner, with the same options."""
+    guards = [guard for guard in guards_in(model) if guard.original.model is model and guard.replayer]
+    return any(table_of(step) in guard.origin.get("recipe", {}).get("passes", ()) for guard in guards)
 
 
 def _with_its_code(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Module, Ran]]:

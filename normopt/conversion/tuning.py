@@ -1,4 +1,4 @@
-"""Time a rewritten model beside the original, and drop the optional choices that lose on this machine."""
+"""Time a rewritten model beside the original, and drop the optional passes that lose on this machine."""
 
 import contextlib
 import dataclasses
@@ -24,10 +24,8 @@ from normopt.replay.trial import replaying
 from normopt.report.records import Speed
 from normopt.targets.base import Timer
 
-# A choice loses only by more than both of these, and more than the spread of the timings.
+# A pass loses only by more than both of these, and more than the spread of the timings.
 _LEAST_FRACTION, _LEAST_SECONDS = 0.05, 1e-4
-# A result that gains this much with choices that are known to suit the machine is not searched for a pass that loses.
-_SETTLED = 1.2
 
 
 def tune(
@@ -56,36 +54,30 @@ def tune(
             return timer({"original": baseline, **others, **{name: r.model for name, r in rewrites.items()}}, inputs)
 
     detail("Timing")
-    proven = best.planner is not None and timer is measure and all(step.is_proven() for step in recipe.passes)
-    times = time({}, result=best) if proven else {}
-    if not times or times["original"].median < _SETTLED * times["result"].median:
-        times = time(stages, result=best)
+    times = time(stages, result=best)
     before, after = times.pop("original"), times["result"]
     stages.clear()
     changes = []
-    for step, other in _trials(best, times):
-        passes = [other if done is step else done for done in best.recipe.passes]
-        trial = rewrite(original, example, dataclasses.replace(recipe, passes=tuple(filter(None, passes))), dtype)
-        detail(f"Timing another choice for {step.name}")
+    for name in _suspects(times):
+        passes = tuple(step for step in best.recipe.passes if step.name != name)
+        trial = rewrite(original, example, dataclasses.replace(recipe, passes=passes), dtype)
+        detail(f"Timing it without {name}")
         times = time({}, result=best, trial=trial)
         before, after = times["original"], times["result"]
         if _clearly_faster(times["trial"], after):
             best, after = trial, times["trial"]
-            changes.append(f"dropped {step.name}" if other is None else f"changed {step.name} to {other.options()}")
+            changes.append(f"dropped {name}")
     batch = shapes.batch_size(inputs)
     return best, Speed(
         before.median, after.median, before.median / after.median, batch, torch.get_num_threads(), changes
     )
 
 
-def _trials(first: Rewritten, times: Mapping[str, Timing]) -> Iterator[tuple[Pass, Pass | None]]:
-    """Each pass with what to try in its place, the last pass first. `times` are from before each, then the result."""
-    names = list(times)
-    for name, following in reversed(list(itertools.pairwise(names))):
-        step = next(step for step in first.recipe.passes if step.name == name)
-        yield from ((step, other) for other in step.alternatives())
+def _suspects(times: Mapping[str, Timing]) -> Iterator[str]:
+    """The passes that seem to lose, the last first. `times` are from before each, and then the result's."""
+    for name, following in reversed(list(itertools.pairwise(times))):
         if any(_clearly_faster(times[name], times[later]) for later in (following, "result")):
-            yield step, None
+            yield name
 
 
 def _clearly_faster(a: Timing, b: Timing) -> bool:

@@ -1,14 +1,17 @@
 """How much each entry was rewritten before. A pass that does nothing is numerically perfect, so only this shows it."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from normopt.conversion.recipe import recipe_for
 from normopt.errors import InputError
 from normopt.gate import files, fingerprints
 from normopt.gate.entry import Entry
 from normopt.gate.outcome import Failure, Outcome
 from normopt.ops import native_status
+from normopt.passes import Compile
+from normopt.passes.retired import ABSORBED, RETIRED, successor
 from normopt.toml_files import parse, read_text, typed, with_keys
 
 VERSION = 1
@@ -24,7 +27,7 @@ class Counts:
 
     @classmethod
     def of(cls, entry: Entry, outcome: Outcome) -> "Counts":
-        rewrites = {name: n for name, n in (outcome.rewrites or {}).items() if n and name not in entry.uncounted}
+        rewrites = _counted(entry, outcome.rewrites or {})
         # No pass removes an RMSNorm, and a stored baseline may not have counted them.
         return cls(rewrites, {kind: n for kind, n in outcome.calls_after.items() if n and kind != "rms_norm"})
 
@@ -64,8 +67,8 @@ class Baseline:
             return []
         old, new = self.entries[entry.id], Counts.of(entry, outcome)
         found = []
-        for name, before in old.rewrites.items():
-            if (now := new.rewrites.get(name, 0)) < before and name not in entry.uncounted:
+        for name, before in _counted(entry, old.rewrites).items():
+            if (now := new.rewrites.get(name, 0)) < before:
                 cause = f" It refused {outcome.refusals[name]}." if name in outcome.refusals else ""
                 cause = cause if name in outcome.rewrites else " The recipe no longer runs it."
                 found.append(f"{name} made {now} of the baseline's {before} rewrites.{cause}")
@@ -78,7 +81,7 @@ class Baseline:
             found[-1] += f" Since the baseline: {upgrades}." if upgrades else ""
             if reason := native_status().reason:
                 found[-1] += (
-                    f" Several passes need the CPU kernels, which this install lacks: {reason}."
+                    f" compile and cuda-graphs need the CPU kernels, which this install lacks: {reason}."
                     " To gate without them, list those passes under 'uncounted' in the zoo."
                 )
             found[-1] += " If all this is intended, run with --update-baseline."
@@ -86,8 +89,16 @@ class Baseline:
 
     def is_behind(self, entry: Entry, outcome: Outcome) -> bool:
         """Whether the entry is now rewritten further, so that the baseline would let that be lost again."""
-        old, new = self.entries[entry.id], Counts.of(entry, outcome)
-        return any(n > old.rewrites.get(name, 0) for name, n in new.rewrites.items())
+        old, new = _counted(entry, self.entries[entry.id].rewrites), Counts.of(entry, outcome)
+        return any(n > old.get(name, 0) for name, n in new.rewrites.items())
+
+
+def _counted(entry: Entry, rewrites: dict[str, int]) -> dict[str, int]:
+    """Under today's names. An earlier release's baseline also counts passes whose work `compile` has taken over."""
+    steps = {step.name for step in recipe_for(replace(entry, skip=())).passes}
+    absorbed = set(ABSORBED) - steps if Compile.name in steps else ()
+    left_out = {*map(successor, entry.uncounted), *RETIRED, *absorbed}
+    return {successor(name): n for name, n in rewrites.items() if n and successor(name) not in left_out}
 
 
 def _libraries() -> dict[str, str]:

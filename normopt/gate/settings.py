@@ -11,6 +11,7 @@ from normopt.errors import InputError, choose
 from normopt.formats import FORMATS
 from normopt.models.input_shapes import Shape, parse_shape, require_few_axes
 from normopt.passes import PASSES
+from normopt.passes.retired import RETIRED
 from normopt.precision.sites import Narrow
 from normopt.targets import TARGETS
 from normopt.toml_files import typed, with_keys
@@ -112,8 +113,8 @@ _KEYS: dict[str, Callable[[_Reader, str], Any]] = {
     **dict.fromkeys(("checkpoint", "inputs", "calibration"), _Reader.path),
     **dict.fromkeys(("min_speedup", "timeout", "memory_gb"), _Reader.number),
     **dict.fromkeys(("rtol", "atol", "min_agreement", "min_snr"), lambda reader, key: reader.number(key, zero=True)),
-    "skip": lambda reader, key: reader.choices(key, "pass", PASSES),
-    "uncounted": lambda reader, key: reader.choices(key, "pass", [*PASSES, Narrow.name]),
+    "skip": lambda reader, key: reader.choices(key, "pass", [*PASSES, *RETIRED]),
+    "uncounted": lambda reader, key: reader.choices(key, "pass", [*PASSES, *RETIRED, Narrow.name]),
     "targets": lambda reader, key: reader.choices(key, "target", TARGETS),
     "formats": lambda reader, key: reader.choices(key, "format", FORMATS),
     "dtype": lambda reader, key: DTYPES[choose("dtype", reader.text(key), DTYPES, reader.where)],

@@ -149,16 +149,6 @@ class Block:
             if not source.users and not source._erased and source not in self._varying and source.op != "placeholder":
                 self._erase(source)
 
-    def merge(self, op: Op, layer: nn.Module) -> None:
-        """Call `layer` on the op's first argument, instead of the op and the child that is called on its result."""
-        first, second = self._nodes[op.position], self._nodes[op.position + 1]
-        if list(first.users) != [second] or second.op != "call_module" or not first.args:
-            raise self._refusal("it also uses the size of the tensor in between")
-        with self.graph.inserting_before(first):
-            second.replace_all_uses_with(self.graph.call_module(self._adopt(layer, op.name), (first.args[0],)))
-        self.graph.erase_node(second)
-        self.graph.erase_node(first)
-
     def unwrap(self, replacements: list[list[Op | Frame]]) -> None:
         """Put in each step's place the calls that do its work. Places then count along the new steps."""
         paths = {child: path for path, child in self._shell.named_modules()}
@@ -179,8 +169,8 @@ class Block:
             self.graph.erase_node(node)
         self._nodes = nodes
 
-    def absorb(self, host: int, taken: tuple[int, ...], add: int | None, extras: list[Any], with_hooks: bool) -> bool:
-        """Replace a run of steps by `layer(x, residual, *extras)`, unless something else refers to a tensor in it."""
+    def absorb(self, host: int, taken: tuple[int, ...], add: int | None, act: str | None, with_hooks: bool) -> bool:
+        """Replace a run of steps by `layer(x, residual, act)`, unless something else refers to a tensor in it."""
         run = [self._nodes[place] for place in (host, *taken)]
         addition = None if add is None else self._nodes[add]
         if run[0].op != "call_module" or any(list(a.users) != [b] for a, b in itertools.pairwise(run)):
@@ -188,7 +178,7 @@ class Block:
         if any(len(node.all_input_nodes) != 1 + (node is addition) for node in run):
             return False  # an argument is computed, if only from a size
         residual = addition and next(node for node in addition.all_input_nodes if node not in run)
-        arguments = run[0].args[0], residual, *extras
+        arguments = run[0].args[0], residual, act
         with self.graph.inserting_before(addition or run[0]):
             if with_hooks:
                 fused = self.graph.call_module(str(run[0].target), arguments)

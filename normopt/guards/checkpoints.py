@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normopt.errors import InputError
+from normopt.guards import old_keys
 from normopt.guards.original import Original
 from normopt.guards.slots import slots
 from normopt.ops import seals
@@ -37,7 +38,7 @@ class Checkpoints:
     def install(self) -> None:
         rewritten = {module for module, _ in self._original.rewritten_tensors()} | self._original.replaced.keys()
         for module in self._original.attachable():
-            if not rewritten.isdisjoint(module.modules()):
+            if module is self._original.model or not rewritten.isdisjoint(module.modules()):
                 module._register_state_dict_hook(self._mark)
                 module._register_load_state_dict_pre_hook(self._screen, with_module=True)
 
@@ -73,11 +74,13 @@ class Checkpoints:
             self._is_screening = False
         with self._original.assembled(module) as twins:
             old = twins[module].state_dict()
+        was_fused = self._rename(module, state, prefix, given, own, old)
         differing = {key for key in own | old if key not in own or key not in old or not _is(own[key], old[key])}
         concerned = sorted(differing & given.keys())
         foreign = [key for key in concerned if not (key in own and _equal(given[key], own[key]))]
         known = not was_edited and all(key in old and _equal(given[key], old[key]) for key in foreign)
-        is_converted = set(concerned) == differing & own.keys() and (_MARK in metadata or own.keys() != old.keys())
+        is_marked = _MARK in metadata or was_fused or own.keys() != old.keys()
+        is_converted = set(concerned) == differing & own.keys() and is_marked
         if foreign and (known or not is_converted):
             if not known:
                 raise WrongLayout(
@@ -98,6 +101,24 @@ class Checkpoints:
             self._original.guard.premises().put_back(module)
         self._screened = set(module.modules()) - {module}
         self._accept(module, {key: state[prefix + key] for key in own if prefix + key in state}, metadata)
+
+    @staticmethod
+    def _rename(module: nn.Module, state: dict[str, Any], prefix: str, given: dict[str, Any], *ours: Any) -> bool:
+        """Bring an earlier release's keys up to date, in `state` and in `given`. Returns whether it had any."""
+        try:
+            new = old_keys.renamed(module, given, *ours)
+        except old_keys.NoPlace as key:
+            raise WrongLayout(
+                f"This state_dict seems to be from an earlier normopt, whose fused layer had {prefix}{key}. Nothing "
+                "was loaded. Load the original's weights into the original, and convert that. If you no longer have "
+                "them, load this state_dict with that release, and save the whole module with torch.save."
+            ) from None
+        gone = given.keys() - new.keys()
+        for key in gone:
+            del state[prefix + key], given[key]
+        given |= new
+        state.update({prefix + key: x for key, x in new.items()})
+        return bool(gone)
 
     def _accept(self, module: nn.Module, given: dict[str, Any], metadata: dict[str, Any]) -> None:
         """Tell the guard which values are another conversion's. It refuses a call with any others."""

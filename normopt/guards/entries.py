@@ -17,7 +17,6 @@ from normopt.guards import tracers
 from normopt.guards.checkpoints import is_checkpoint_hook
 from normopt.guards.guard import Guard, running
 from normopt.guards.slots import Absent, Attachment
-from normopt.layers.packed import PackedConv2d
 from normopt.ops import seals
 
 # Hugging Face's names for writing a checkpoint that the original's class is to read.
@@ -210,7 +209,6 @@ def bare(model: nn.Module, share_tensors: bool = False, scripted: bool = False) 
     twin = duplicate(model, share_tensors, memo)
     for module in twin.modules():
         _strip(module)
-        module.lay_out_weight(for_torch=True) if isinstance(module, PackedConv2d) else None
     if scripted and any(guard.has_other_paths(model) for guard in guards):
         vars(twin)["__prepare_scriptable__"] = _Constant(vars(model)["__prepare_scriptable__"])
     return twin

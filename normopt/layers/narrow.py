@@ -6,10 +6,8 @@ one uint8 `Grid`, and padded with that grid's zero:
     steps = clamp(round(x * (1 / scale)), -zero_point, 255 - zero_point)      ties go to even
     y = act(conv(steps, weight) * (scale * weight_scale) + bias + residual)   the sums are exact integers
 
-With an `output` grid, `y` is rounded to that last of all. A residual is added as it comes. So a tensor that feeds both
-a layer and a later residual travels as uint8 alone only if its producer has an `output` grid, best the very grid that
-the layer has for its input. A tensor that only int8 layers read needs none: readers with equal grids share one uint8
-copy, which the producer writes.
+A residual is added as it comes. With an `output` grid, `y` is rounded to that last of all, as an ONNX file's
+convolutions do. No conversion gives a layer one, or sets `rounds_output`; the pickles of an earlier release have both.
 
 Any int8 weight gives the exact result on every processor. Without VNNI, x86 is quickest where neighbouring weights
 of one sign add up to at most 128, and pays only for the pairs that do not. Other runtimes' kernels saturate on those,
@@ -17,9 +15,9 @@ so a weight that is to be exported should have none: round the odd columns of `w
 `pair_bounds` of the column before, and check with `saturating_pairs`. Both are in `normopt.ops.narrow`.
 
 **bf16 and fp16.** The weight is stored in that dtype and the input is rounded to it. The sums, bias, residual and
-activation are float32. With `rounds_output`, a bf16 result is rounded to bfloat16 last of all, so that it can travel
-as that although it is a later residual. On CUDA, torch's half-precision operators also round the sums to the dtype
-before the bias is added, so fp16 needs the input, the weight and those sums all below 65504.
+activation are float32. With `rounds_output`, a bf16 result is rounded to bfloat16 last of all. On CUDA, torch's
+half-precision operators also round the sums to the dtype before the bias is added, so fp16 needs the input, the weight
+and those sums all below 65504.
 
 The state is the buffers and the bias, so a layer built with no values takes them from `load_state_dict`.
 """
@@ -35,7 +33,6 @@ from normopt.errors import choose
 from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.layers.inference import ForInference
 from normopt.layers.layout import has_channels_last_strides
-from normopt.layers.packed import PackedConv2d, PackedLinear
 from normopt.layers.same_conv import SameConv2d
 from normopt.ops.activations import finish
 from normopt.ops.backend import run
@@ -154,8 +151,7 @@ def can_narrow(layer: nn.Module) -> bool:
     """Whether it is of a kind that `narrowed` takes: nothing but a product, with any padding a number of zeros."""
     if isinstance(layer, nn.Conv2d) and (layer.padding_mode != "zeros" or isinstance(layer.padding, str)):
         return False
-    kinds = nn.Conv2d, Conv2dSame, SameConv2d, EpilogueConv2d, PackedConv2d, nn.Linear, Linear, PackedLinear
-    return type(layer) in kinds
+    return type(layer) in (nn.Conv2d, Conv2dSame, SameConv2d, EpilogueConv2d, nn.Linear, Linear)
 
 
 def narrowed(
@@ -167,7 +163,6 @@ def narrowed(
     bias: Tensor | None = None,
     input: Grid | None = None,
     output: Grid | None = None,
-    rounds_output: bool = False,
 ) -> NarrowConv2d | NarrowLinear:
     """The layer that stands for `source`, with its geometry, layout and activation.
 
@@ -180,8 +175,6 @@ def narrowed(
         raise ValueError(f"a {type(source).__name__} is not a plain convolution or linear layer")
     if (precision == "int8") != (input is not None) or (input is None and (output or weight_scale is not None)):
         raise ValueError("int8 needs an input grid, and no other precision takes grids or scales")
-    if rounds_output and precision != "bf16":
-        raise ValueError("only bf16 takes rounds_output")
     like = source.weight.detach()
     weight = (like if weight is None else weight.detach()).to(like.device).reshape(like.shape)
     buffers = {}
@@ -191,15 +184,14 @@ def narrowed(
     buffers["narrow_weight"] = torch.empty_like(like, dtype=DTYPES[precision]).copy_(weight)
     bias = source.bias if bias is None else bias
     bias = like.new_zeros(len(like)) if bias is None else bias.detach().to(like.device).reshape(len(like))
-    own = type(source) in (EpilogueConv2d, PackedConv2d, PackedLinear)
+    own = type(source) is EpilogueConv2d
     kind = NarrowLinear if isinstance(source, nn.Linear) else NarrowConv2d
     layer = kind(precision, bias.to(torch.float32, copy=True), vars(source)["act"] if own else None, buffers)
-    layer.rounds_output = rounds_output
     names: tuple[str, ...] = "in_features", "out_features"
     if isinstance(layer, NarrowConv2d):
         names = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"
         layer.same_pad = vars(source)["same_pad"] if own else type(source) is not nn.Conv2d
-        layer.channels_last = type(source) is PackedConv2d or has_channels_last_strides(like)
+        layer.channels_last = has_channels_last_strides(like)
     for name in names:
         setattr(layer, name, getattr(source, name))
     return layer.eval()

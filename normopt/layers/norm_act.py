@@ -1,14 +1,14 @@
 """A norm and its activation on one bundled kernel."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normopt import ops
+from normopt import moved, ops
 from normopt.layers.inference import ForInference
 from normopt.ops.activations import activate, finish
+
+__getattr__ = moved.names_from(__name__)
 
 
 def _buffer(tensor: Tensor | None) -> Tensor | None:
@@ -40,30 +40,6 @@ class FusedBatchNormAct(ForInference):
         else:
             return ops.batch_norm_act(
                 x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps, residual=residual, act=act
-            )
-
-
-class ConcatBatchNormAct(nn.Module):
-    """Runs `normopt.ops.concat_batch_norm_act` on a list of tensors, with another layer's statistics."""
-
-    def __init__(self, norm: FusedBatchNormAct) -> None:
-        super().__init__()
-        self.norm = norm
-
-    def state_dict(self, *args: Any, **options: Any) -> Any:
-        """With copies, since safetensors refuses a tensor that is there under two names."""
-        state = super().state_dict(*args, **options)
-        for key in () if options.get("keep_vars") else self.norm.state_dict(prefix=f"{options.get('prefix', '')}norm."):
-            state[key] = state[key].clone()
-        return state
-
-    def forward(self, pieces: list[Tensor]) -> Tensor:
-        if torch.jit.is_scripting():
-            return self.norm(torch.cat(pieces, 1))
-        else:
-            norm = self.norm
-            return ops.concat_batch_norm_act(
-                pieces, norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps, act=norm.act
             )
 
 

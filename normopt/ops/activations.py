@@ -13,8 +13,6 @@ class Activation:
     function: Callable[[Tensor], Tensor]
     # The torch functions that compute it, each with the arguments after the input for which it does.
     spellings: dict[str, dict[str, Any]]
-    onednn: tuple[str, str] | None = None  # its post-op and algorithm; oneDNN's ReLU and ReLU6 turn a NaN into zero
-    costly: bool = False  # whether a kernel for it alone beats torch's
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
@@ -25,10 +23,10 @@ def gelu_tanh(x: Tensor) -> Tensor:
 TABLE = {
     "relu": Activation(F.relu, {"relu": {}}),
     "relu6": Activation(F.relu6, {"relu6": {}, "hardtanh": {"min_val": 0, "max_val": 6}}),
-    "silu": Activation(F.silu, {"silu": {}}, ("swish", ""), costly=True),
-    "gelu": Activation(F.gelu, {"gelu": {"approximate": "none"}}, ("gelu", "none"), costly=True),
-    "hardswish": Activation(F.hardswish, {"hardswish": {}}, ("hardswish", "")),
-    "gelu_tanh": Activation(gelu_tanh, {"gelu": {"approximate": "tanh"}}, ("gelu", "tanh"), costly=True),
+    "silu": Activation(F.silu, {"silu": {}}),
+    "gelu": Activation(F.gelu, {"gelu": {"approximate": "none"}}),
+    "hardswish": Activation(F.hardswish, {"hardswish": {}}),
+    "gelu_tanh": Activation(gelu_tanh, {"gelu": {"approximate": "tanh"}}),
 }
 ACTIVATIONS = {name: activation.function for name, activation in TABLE.items()}
 _DEFAULTS = {"approximate": "none"}

@@ -21,12 +21,6 @@ T = TypeVar("T")
 BACKENDS = ("auto", "native", "reference", "triton")
 
 
-class Engine:
-    """A kernel that needs none of the bundled C++. It too raises Unsupported for a call that it cannot serve."""
-
-    run: Callable[..., Any]
-
-
 class BackendError(RuntimeError):
     """The backend forced by `use_backend` is missing, or cannot serve a call."""
 
@@ -159,15 +153,13 @@ def obstacle() -> str | None:
     return "the reference was asked for" if _choice.name == "reference" else observer()
 
 
-def run(kernel: Callable[..., T] | Engine, reference: Callable[..., T], *args: Any) -> T:
-    """Calls `kernel(kernels, *args)`, or an engine, if it can serve; and otherwise `reference(*args)`.
+def run(kernel: Callable[..., T], reference: Callable[..., T], *args: Any) -> T:
+    """Calls `kernel(kernels, *args)` if it can serve; and otherwise `reference(*args)`.
 
     The "triton" backend calls instead the function that `normopt.ops.triton` lists for `reference`.
     """
     if not (reason := obstacle()):
         try:
-            if isinstance(kernel, Engine):
-                return kernel.run(*args)
             if (kernels := _choice.kernels) is not None:
                 return kernel(kernels, *args)
             if _choice.triton is not None and reference in _choice.triton:

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -61,8 +61,11 @@ class Pass(ABC):
     optional: ClassVar[bool] = False  # whether it is there for speed alone, so that tuning may drop it
     # Whether it only swaps layers of its own kind, in one round. Such passes in a row can share one recording.
     local: ClassVar[bool] = False
-    # Of a pass that changes no layer, but has the guards replay the model's calls with this.
-    planner: ClassVar[type[Planner] | None] = None
+
+    @property
+    def planner(self) -> Callable[[], Planner] | None:
+        """Of a pass that changes no layer: makes the planner with which the guards replay the model's calls."""
+        return None
 
     @abstractmethod
     def plan(self, recording: Recording, plan: Plan) -> None:
@@ -70,14 +73,3 @@ class Pass(ABC):
 
     def apply(self, plan: Plan) -> None:
         plan.edits.apply()
-
-    def alternatives(self) -> list["Pass"]:
-        """The same pass with other options, which may be faster on this machine."""
-        return []
-
-    def is_proven(self) -> bool:
-        """Whether its choices are known to suit this kind of machine."""
-        return True
-
-    def options(self) -> str:
-        return ", ".join(f"{key}={value}" for key, value in vars(self).items())

@@ -1,5 +1,6 @@
 """The layers that can be narrowed, and the pass that swaps them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,11 +9,10 @@ import torch
 from torch import nn
 
 from normopt.formats.numbers import Numbers
-from normopt.graph.dataflow import Frame, Refused
+from normopt.graph.dataflow import Frame, Refused, Value
 from normopt.graph.recording import Recording
 from normopt.layers.balanced import balanced
 from normopt.layers.narrow import NarrowConv2d, NarrowLinear, can_narrow, narrowed
-from normopt.layers.packed import PackedConv2d
 from normopt.ops.narrow import Grid
 from normopt.passes.analysis.fusion import activation_name, require_plain
 from normopt.passes.base import Pass, Plan
@@ -23,27 +23,22 @@ Scheme = Mapping[str, Numbers | None]  # by the path of each layer that is narro
 class Site(NamedTuple):
     layer: nn.Conv2d | nn.Linear
     rectified: bool  # whether a ReLU is all that reads its sums
-    # If its result is some layer's residual, and only layers read it: those that multiply it, and those that add it.
-    takers: tuple[str, ...]
-    adders: tuple[str, ...]
+    gates: bool  # whether it works on pooled values for a feature map, as in squeeze-and-excite
 
 
 def find_sites(recording: Recording) -> tuple[dict[str, Site], dict[str, str]]:
     """By path: the convolutions and linear layers that can be swapped, and why the others cannot."""
-    layers, refusals = dict[nn.Module, str](), {}
-    for module in recording.calls:
+    sites, refusals = {}, {}
+    for module, frames in recording.calls.items():
         if isinstance(module, nn.modules.conv._ConvNd | nn.Linear | nn.MultiheadAttention):
             try:
                 _require_swappable(recording, module)
-                layers[module] = recording.path(module)
             except Refused as refusal:
                 refusals[recording.path(module)] = str(refusal)
-    sites = {}
-    for module, path in layers.items():
-        assert isinstance(module, nn.Conv2d | nn.Linear)
-        frames = recording.calls[module]
-        readers = {_readers(frame, layers) for frame in frames}
-        sites[path] = Site(module, all(map(_is_rectified, frames)), *readers.pop() if len(readers) == 1 else ((), ()))
+                continue
+            assert isinstance(module, nn.Conv2d | nn.Linear)
+            gates = all(_is_pooled(frame.inputs[0]) for frame in frames) and any(map(_meets_a_map, frames))
+            sites[recording.path(module)] = Site(module, all(map(_is_rectified, frames)), gates)
     return sites, refusals
 
 
@@ -68,14 +63,21 @@ def _is_rectified(frame: Frame) -> bool:
     return not result.escape and [activation_name(op) for op in result.readers] == ["relu"]
 
 
-def _readers(frame: Frame, layers: Mapping[nn.Module, str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    result = frame.outputs[0]
-    readers = list(dict.fromkeys(op.frame for op in result.readers))
-    if result.escape or any(reader.module not in layers for reader in readers):
-        return (), ()
-    takers = tuple(layers[reader.module] for reader in readers if reader.inputs[0] is result)
-    adders = tuple(layers[reader.module] for reader in readers if reader.inputs[0] is not result)
-    return takers if adders else (), adders
+def _is_pooled(value: Value) -> bool:
+    """Whether it is one vector for each item."""
+    return math.prod(value.shape[1:]) == max(value.shape[1:], default=1)
+
+
+def _meets_a_map(frame: Frame) -> bool:
+    """Whether its result, while it is still one vector, is combined with a tensor that has many."""
+    pending, seen = list(frame.outputs), set()
+    while pending:
+        for op in set(pending.pop().readers) - seen:
+            seen.add(op)
+            if not all(map(_is_pooled, op.activations)):
+                return True
+            pending += filter(_is_pooled, op.outputs)
+    return False
 
 
 def narrow_layer(
@@ -91,18 +93,7 @@ def narrow_layer(
 
 
 def narrow_layers(sites: Mapping[str, Site], precision: str, scheme: Scheme) -> dict[str, NarrowConv2d | NarrowLinear]:
-    """A residual is rounded by the layer that makes it, where it can then travel narrow on the CPU."""
-    layers = {}
-    for path, site in ((path, site) for path, site in sites.items() if path in scheme):
-        if precision == "int8":  # only onto a grid that its other readers round it to anyway
-            takers = map(scheme.get, site.takers)
-            grids = {numbers.input if numbers and numbers.gain is None else None for numbers in takers}
-            layers[path] = narrow_layer(site.layer, precision, scheme[path], grids.pop() if len(grids) == 1 else None)
-        else:
-            travels = bool(site.adders) and scheme.keys() >= {*site.takers, *site.adders}
-            rounds = travels and precision == "bf16" and type(site.layer) is PackedConv2d
-            layers[path] = narrowed(site.layer, precision, rounds_output=rounds)
-    return layers
+    return {path: narrow_layer(site.layer, precision, scheme[path]) for path, site in sites.items() if path in scheme}
 
 
 @dataclass(frozen=True)

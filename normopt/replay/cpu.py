@@ -17,18 +17,16 @@ from normopt.compiler.rewrites import REWRITES
 from normopt.compiler.steps.base import Step
 from normopt.compiler.views import Buffer, View
 from normopt.ops import backend, native, seals
-from normopt.ops.native import activation, max_pool, memory
+from normopt.ops.native import memory
 from normopt.replay import arena
 
 
 class CpuPlanner:
-    spelt_out = frozenset(
-        [native.batch_norm_act, native.concat_batch_norm_act, native.adaptive_avg_pool2d, activation.activate,
-         max_pool.max_pool2d]
-    )  # fmt: skip
+    spelt_out = frozenset([native.batch_norm_act, native.concat_batch_norm_act, native.adaptive_avg_pool2d])
     bakes_weights = True
 
-    def __init__(self) -> None:
+    def __init__(self, winograd: bool = True) -> None:
+        self.winograd = winograd
         # A model's plans share one workspace, and one more for each further thread that calls at the same time.
         self.idle: list[_Workspace] = []
         memory.keepers.add(self)

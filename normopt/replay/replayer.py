@@ -86,14 +86,14 @@ class Call(NamedTuple):
 
 
 class Replayer:
-    def __init__(self, planner: type[Planner], wait: int = PLANNED_CALL) -> None:
-        self._planner, self._wait = planner(), wait
+    def __init__(self, planner: Callable[[], Planner], wait: int = PLANNED_CALL) -> None:
+        self._factory, self._planner, self._wait = planner, planner(), wait
         self.signatures: dict[Hashable, Signature] = {}
         self._planning = threading.Lock()
         self._clock, self._told = 0, False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Replayer, (type(self._planner), self._wait)  # a plan holds addresses
+        return Replayer, (self._factory, self._wait)  # a plan holds addresses
 
     def refusal(self) -> str | None:
         """Why it holds no plan, if it does not."""

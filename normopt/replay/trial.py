@@ -1,7 +1,7 @@
 """Replay a model that has no guards yet, to time it and to check it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -21,7 +21,7 @@ class _Replayed:
 
 
 @contextlib.contextmanager
-def replaying(module: nn.Module, method: str, planner: type[Planner] | None) -> Iterator[Replayer | None]:
+def replaying(module: nn.Module, method: str, planner: Callable[[], Planner] | None) -> Iterator[Replayer | None]:
     """Within this, the method is planned at its TRIAL_CALL; unless it has been patched."""
     if planner is None or method in vars(module):
         yield None

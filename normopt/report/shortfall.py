@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from normopt.report.records import PassReport
 
 # The passes that the gains come from. The others build on their work.
-_MAIN = ("bake-weights", "fold-bn", "channels-last", "prepack-convs", "prepack-linears")
+_MAIN = ("bake-weights", "fold-bn", "channels-last", "compile")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ def shortfall(passes: list["PassReport"]) -> Shortfall | None:
         for cause, module in lost:
             groups[cause][module] = None
         if done.name in _MAIN and lost and 2 * len(lost) >= (sites := len(done.matches) + len(done.refusals)):
-            losses.append(f"{done.name} left {len(lost)} of {sites} layers as they were")
+            left = "the model as it was" if done.name == "compile" else f"{len(lost)} of {sites} layers as they were"
+            losses.append(f"{done.name} left {left}")
     changed = any(done.matches for done in passes)
     if not passes or (changed and not losses):
         return None

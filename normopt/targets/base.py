@@ -37,7 +37,7 @@ class Candidate:
     training_inputs: Inputs
     tolerance: Tolerance
     drift: Mapping[str, float] | None = None  # of narrow layers: the errors that show it to be as it was measured
-    planner: type[Planner] | None = None  # with which its calls will be replayed
+    planner: Callable[[], Planner] | None = None  # with which its calls will be replayed
 
     def judge(self, reference: Reference, module: nn.Module, probes: list[Expected]) -> Verdict:
         """A copy of the module, by the standard that suits its precision."""
@@ -59,6 +59,7 @@ class Target:
     any_device: ClassVar[bool] = False  # whether its files are moved to another device than they are written on
     precisions: ClassVar[tuple[str, ...]] = ()  # the values of --precision that it takes
     narrows: ClassVar[bool] = True  # whether that changes the module's layers, and not only how a program multiplies
+    narrows_gates: ClassVar[bool] = True  # also the tiny layers of squeeze-and-excite, which only makes files smaller
 
     audit: bool = True
     strict: bool = False

@@ -10,6 +10,7 @@ class Cpu(Target):
     recipe, training_recipe = "cpu", "train"
     timed = tuned = True
     precisions = ("int8", "bf16", "fp16")
+    narrows_gates = False
 
     def slower_narrow(self, layer: nn.Module) -> str | None:
         depthwise = isinstance(layer, nn.Conv2d) and 1 < layer.groups == layer.in_channels

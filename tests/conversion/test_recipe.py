@@ -5,7 +5,7 @@ from normopt.conversion.recipe import Recipe, built_in, load_recipe
 
 TEXT = """\
 exclude = ["head"]
-passes = ["fold-bn", { name = "prepack-convs", fuse_activation = false }]
+passes = ["fold-bn", { name = "native-norms", fuse_activation = false }]
 
 [tolerance]
 rtol = 1e-3
@@ -27,7 +27,7 @@ def test_a_built_in_recipe_survives_being_stored(name):
 
 def test_a_users_recipe_sets_options_and_tolerances(tmp_path):
     recipe = load_recipe(written(tmp_path, TEXT))
-    assert [step.name for step in recipe.passes] == ["fold-bn", "prepack-convs"]
+    assert [step.name for step in recipe.passes] == ["fold-bn", "native-norms"]
     assert (recipe.passes[1].fuse_activation, recipe.tolerance.rtol, recipe.exclude) == (False, 1e-3, ("head",))
 
 
@@ -49,7 +49,7 @@ def test_the_way_a_file_is_saved_does_not_matter(tmp_path, variant):
     [
         (TEXT.replace("passes", "pases"), "'pases'. Did you mean 'passes'"),
         (TEXT.replace("fold-bn", "fold-nb"), "Did you mean 'fold-bn'"),
-        (TEXT.replace("fuse_activation", "fuse_activations"), "pass 'prepack-convs'.*Did you mean 'fuse_activation'"),
+        (TEXT.replace("fuse_activation", "fuse_activations"), "pass 'native-norms'.*Did you mean 'fuse_activation'"),
         (TEXT.replace("false", '"no"'), "'fuse_activation' must be true or false"),
         (TEXT.replace("1e-3", "-1"), "rtol must be"),
         (TEXT.replace("1e-3", "nan"), "rtol must be"),

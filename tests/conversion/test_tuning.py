@@ -8,9 +8,8 @@ from toys import assert_same, images, needs_kernels, sample
 
 import normopt
 from normopt.conversion import tuning
+from normopt.guards.entries import guards_in
 from normopt.host.timing import Timing
-from normopt.layers.packed import PackedConv2d
-from normopt.ops.onednn import OneDnnConvolver, onednn_works
 
 REAL_CLOCK = tuning.measure
 
@@ -23,8 +22,13 @@ def clock(monkeypatch, seconds, spread=0.0):
     )
 
 
-def packed(model):
-    return [module for module in model.modules() if isinstance(module, PackedConv2d)]
+def is_on_trial(model):
+    """Whether it is being timed with its calls replayed."""
+    return "forward" in vars(model)
+
+
+def compiled(model):
+    return any(guard.replayer for guard in guards_in(model))
 
 
 def names(result):
@@ -32,33 +36,20 @@ def names(result):
 
 
 def test_a_choice_that_clearly_loses_is_dropped_and_stays_dropped(monkeypatch, tmp_path):
-    clock(monkeypatch, lambda model: 0.02 if packed(model) else 0.01)
+    clock(monkeypatch, lambda model: 0.02 if is_on_trial(model) else 0.01)
     model, x = sample("resnet"), images(size=32)
     result = normopt.convert(model, (x,))
-    assert result.report.speed.changes == ["dropped prepack-convs"]
-    assert "prepack-convs" not in names(result) and "channels-last" in names(result) and not packed(result.model)
+    assert result.report.speed.changes == ["dropped compile"]
+    assert "compile" not in names(result) and "fold-bn" in names(result) and not compiled(result.model)
     assert_same(model, result.model, x)
-    assert not packed(normopt.load(result.save(tmp_path / "out", []), model))
+    assert not compiled(normopt.load(result.save(tmp_path / "out", []), model))
 
 
 def test_a_loss_within_the_noise_changes_nothing(monkeypatch):
-    clock(monkeypatch, lambda model: 0.012 if packed(model) else 0.01, spread=0.3)
+    clock(monkeypatch, lambda model: 0.012 if is_on_trial(model) else 0.01, spread=0.3)
     result = normopt.convert(sample("resnet"), (images(size=32),))
-    assert not result.report.speed.changes and packed(result.model)
+    assert not result.report.speed.changes and compiled(result.model)
     assert result.report.speed.speedup == pytest.approx(1 / 1.2)
-
-
-@pytest.mark.skipif(not onednn_works(), reason="this torch has no oneDNN")
-def test_the_faster_engine_is_recorded(monkeypatch):
-    def on_onednn(model):
-        return any(isinstance(module._convolver, OneDnnConvolver) for module in packed(model))
-
-    model, x = sample("resnet"), images(size=32)
-    default = on_onednn(normopt.convert(model, (x,), tune=False).model)
-    clock(monkeypatch, lambda model: 0.01 if packed(model) and on_onednn(model) != default else 0.02)
-    result = normopt.convert(model, (x,))
-    assert on_onednn(result.model) != default
-    assert result.report.recipe["passes"][names(result).index("prepack-convs")]["engine"] != "auto"
 
 
 def test_no_tune_times_nothing(cli, monkeypatch):

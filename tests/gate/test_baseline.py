@@ -117,7 +117,7 @@ def test_an_install_without_kernels_fails_the_bundled_baseline_and_is_told_why(m
     entry = replace(read_zoo(BUNDLED).select(["sample:tiny_resnet"], ["cpu"])[0], formats=(), load_bundle=False)
     outcome = job.check(entry, tmp_path)
     message = " ".join(loss.message for loss in baseline.losses(entry, outcome))
-    assert not outcome.failures and "prepack-linears made 0" in message
+    assert not outcome.failures and "compile made 0" in message
     assert "kernels, which this install lacks: they were not built" in message
-    advised = ("prepack-convs", "prepack-linears", "native-layers", "fuse-squeeze-excite", "fuse-blocks", "replay")
-    assert not baseline.losses(replace(entry, uncounted=advised), outcome)
+    earlier = ("prepack-convs", "prepack-linears", "native-layers", "fuse-squeeze-excite", "fuse-blocks", "replay")
+    assert not any(baseline.losses(replace(entry, uncounted=advised), outcome) for advised in (("compile",), earlier))

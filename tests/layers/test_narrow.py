@@ -7,17 +7,16 @@ import torch.nn.functional as F
 from timm.layers import Conv2dSame, StdConv2d
 from torch import nn
 
+from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.layers.narrow import DTYPES, narrowed
-from normopt.layers.packed import PackedConv2d, PackedLinear
 from normopt.ops.narrow import Grid, pair_bounds, saturating_pairs
-from normopt.ops.native.convolution import Convolver
 
 GRID = Grid.covering(-3, 5)
 SOURCES = {
     "conv": lambda: (nn.Conv2d(6, 10, 3, 2, 1), torch.randn(2, 6, 9, 8)),
     "same": lambda: (Conv2dSame(6, 6, 3, 2, groups=6, bias=False), torch.randn(2, 6, 8, 7)),
-    "packed": lambda: (PackedConv2d(nn.Conv2d(6, 10, 1), False, "relu", Convolver()), torch.randn(2, 6, 5, 4)),
-    "linear": lambda: (PackedLinear(nn.Linear(12, 7), "gelu"), torch.randn(2, 5, 12)),
+    "epilogue": lambda: (EpilogueConv2d(nn.Conv2d(6, 10, 1), False, "relu"), torch.randn(2, 6, 5, 4)),
+    "linear": lambda: (nn.Linear(12, 7), torch.randn(2, 5, 12)),
 }
 
 

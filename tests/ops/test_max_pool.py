@@ -1,10 +1,9 @@
 import torch
-import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from ops.oracle import each_build, random, seeded, widths
-
-from normopt.layers.max_pool import NativeMaxPool2d
+from replay.planning import plan_of
+from torch import nn
 
 small = st.integers(1, 5)
 
@@ -16,7 +15,9 @@ def test_equals_torch_with_nan_and_inf(channels, height, width, kernel, stride, 
     x = random(2, channels, height, width, last=True)
     for value in torch.nan, torch.inf, -torch.inf:
         x[torch.rand_like(x) < 0.02] = value
-    expected = F.max_pool2d(x, kernel, stride, padding, ceil_mode=ceil_mode)
+    pool = nn.MaxPool2d(kernel, stride, padding, ceil_mode=ceil_mode)
+    expected = pool(x)
     for _ in each_build():
-        actual = NativeMaxPool2d(kernel, stride, padding, ceil_mode=ceil_mode)(x)
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        plan = plan_of(pool, x)
+        assert "MaxPool" in [type(step).__name__ for step in plan.steps]
+        torch.testing.assert_close(plan([x]), expected, rtol=0, atol=0, equal_nan=True)

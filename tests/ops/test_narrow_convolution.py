@@ -133,7 +133,8 @@ def test_a_missing_value_reaches_the_results_that_read_it_and_no_others(precisio
 @pytest.mark.parametrize("outputs", [5, 64, 83])
 def test_a_bf16_result_can_be_rounded(outputs):
     source, x, residual = nn.Linear(40, outputs), random(9, 40), random(9, outputs)
-    plain, rounding = (narrowed(source, "bf16", rounds_output=rounds) for rounds in (False, True))
+    plain, rounding = narrowed(source, "bf16"), narrowed(source, "bf16")
+    rounding.rounds_output = True  # as in the pickles of an earlier release
     for _ in each_dot("bf16"):
         assert torch.equal(rounding(x, residual, "relu"), plain(x, residual, "relu").bfloat16().float())
     with ops.use_backend("reference"):

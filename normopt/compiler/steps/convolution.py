@@ -13,7 +13,7 @@ from normopt.compiler.steps.attention import batched_product
 from normopt.compiler.steps.base import Builder, Call, Memory, Step, as_vector, as_view, is_rows, lowers, pair, require
 from normopt.compiler.views import View
 from normopt.ops.activations import ACTIVATIONS
-from normopt.ops.native.convolution import Convolver, Geometry, Pack, contents_of
+from normopt.ops.native.convolution import Geometry, Pack, contents_of
 from normopt.ops.native.guards import activation_code
 
 # As `join` in kernels/cpu/kernels.h.
@@ -96,14 +96,6 @@ class PlanarConvolution(Convolution):
     """On an image as callers lay it out."""
 
     needs: ClassVar = Convolution.needs | {"x": is_planar}
-
-
-@lowers(Convolver)
-def _packed(builder: Builder, outputs: list[View], convolver: Convolver, x: View, weight: Any, *arguments: Any) -> None:
-    bias, geometry, residual, act = arguments
-    require(isinstance(weight, Tensor))
-    pack = convolver.pack(builder.kernels, weight, geometry)
-    _add(builder, pack, x, bias, residual, outputs[0], act, convolver.winograd)
 
 
 def _add(builder: Builder, pack: Pack, x: View, bias: Any, residual: Any, y: View, act: Any, winograd: bool) -> None:

@@ -16,7 +16,6 @@ from normopt.compiler.steps.base import (
     Memory,
     Step,
     as_pixels,
-    as_vector,
     follows_a_layer,
     is_rows,
     lowers,
@@ -26,7 +25,6 @@ from normopt.compiler.steps.base import (
 from normopt.compiler.views import View
 from normopt.ops.activations import ACTIVATIONS
 from normopt.ops.native.guards import activation_code
-from normopt.ops.native.squeeze_excite import squeeze_excite
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,15 +83,6 @@ class SqueezeExcite(Step):
         tensors, weights = map(memory.address, (self.x, self.other, self.y)), map(memory.address, self.weights)
         rest = self.hard_gate, self.scale, activation_code(self.inner_act), activation_code(self.act), memory.threads
         return memory.kernels.squeeze_excite, (*tensors, *sizes, *weights, *rest)
-
-
-@lowers(squeeze_excite)
-def _squeeze_excite(builder: Builder, outputs: list[View], _: Any, x: View, weights: Any, *arguments: Any) -> None:
-    *gate, residual, act = arguments
-    require(outputs[0].shape == x.shape and weights[2].shape == weights[0].shape[::-1])
-    require(all(bias is None or bias.shape == w.shape[:1] for w, bias in (weights[:2], weights[2:])))
-    other = None if residual is None else as_pixels(residual).expanded(as_pixels(x).shape)
-    builder.add(SqueezeExcite(as_pixels(x), other, as_pixels(outputs[0]), tuple(map(as_vector, weights)), *gate, act))  # type: ignore[call-arg, misc]
 
 
 @lowers("max_pool2d_with_indices")

@@ -1,6 +1,6 @@
 """Guards and autograd around the C++ kernels.
 
-The functions exported here serve `normopt.ops`; the other files serve the inference layers of the `cpu` target.
+The functions exported here serve `normopt.ops`; the other files serve the compiler and the narrow layers.
 Each function takes the kernels, then its reference's arguments. It raises `Unsupported`, before changing anything,
 for whatever it cannot serve. That includes bad arguments, so that the error a caller sees is torch's own.
 """

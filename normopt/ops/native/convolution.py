@@ -1,4 +1,4 @@
-"""Convolutions and linear layers for inference in float32, on a weight that is packed once."""
+"""The weight of a convolution or linear layer, packed once for the kernels."""
 
 from collections.abc import Hashable
 from types import ModuleType
@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, get_num_threads
 
+from normopt import moved
 from normopt.kernels import Unsupported
 from normopt.ops import seals
 from normopt.ops.native import memory
-from normopt.ops.native.guards import FLOAT32, activation_code, check_inference, residual_address
 
 _MOST_SHAPES = 64
+
+__getattr__ = moved.names_from(__name__)
 
 
 class Geometry(NamedTuple):
@@ -84,63 +86,3 @@ def contents_of(weight: Tensor) -> Hashable:
     if not (seals.is_plain(weight) and weight.is_cpu and weight.dtype is torch.float32 and weight.numel()):
         raise Unsupported("a weight is not a plain float32 tensor on the CPU")
     return seals.contents(weight)
-
-
-class Convolver:
-    """Computes `act(conv2d(x) + residual)` for one layer, or `linear` if the weight has two dimensions.
-
-    It packs the weight at the first call, and again when that has other values.
-    """
-
-    def __init__(self, winograd: bool = False) -> None:
-        self.winograd = winograd
-        self._pack: Pack | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Convolver, (self.winograd,)
-
-    def pack(self, kernels: ModuleType, weight: Tensor, geometry: tuple[Any, ...]) -> Pack:
-        key = kernels, contents_of(weight), geometry
-        pack = self._pack  # another thread may replace it
-        if pack is None or pack.key != key:
-            pack = self._pack = Pack(kernels, weight, Geometry(*geometry), key)
-        return pack
-
-    def __call__(
-        self,
-        kernels: ModuleType,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        geometry: tuple[Any, ...],
-        residual: Tensor | None,
-        act: str | None,
-    ) -> Tensor:
-        check_inference(x, weight, bias, residual)
-        pack = self.pack(kernels, weight, geometry)
-        try:
-            x_at, dtype, shape, elements, channels_last = kernels.dense(x)
-        except Unsupported:
-            kernels.plain(x)
-            x = _without_gaps(x, pack.linear)
-            x_at, dtype, shape, elements, channels_last = kernels.dense(x)
-        if dtype != FLOAT32:
-            raise Unsupported("the input is not float32")
-        sizes, layout, result = pack.calls.get(shape) or pack.prepare(shape, elements)
-        if pack.linear and channels_last:
-            x = x.contiguous()
-            x_at = x.data_ptr()
-        channels_last = channels_last or pack.linear or elements == shape[0] * shape[1]
-        bias_at = kernels.per_channel(FLOAT32, pack.outputs, bias)[1]
-        residual_at = 0 if residual is None else residual_address(kernels, residual, result, not pack.linear)
-        activation = activation_code(act)
-        y = memory.allocate(kernels, layout)
-        kernels.conv2d(
-            sizes, x_at, channels_last, pack.address, bias_at, residual_at, y.data_ptr(),
-            activation, self.winograd, get_num_threads(),
-        )  # fmt: skip
-        return y
-
-
-def _without_gaps(x: Tensor, linear: bool) -> Tensor:
-    return x.contiguous(memory_format=torch.contiguous_format if linear or x.dim() != 4 else torch.channels_last)

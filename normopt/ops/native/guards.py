@@ -1,7 +1,6 @@
 """What must hold before a kernel may run. The checks on tensors themselves are in kernels/cpu/tensors.cpp."""
 
 from math import inf
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor, is_autocast_enabled, is_grad_enabled
@@ -62,26 +61,6 @@ def check_inference(*tensors: Tensor | None) -> None:
             raise Unsupported("the kernel has no backward pass")
     if is_autocast_enabled("cpu"):
         raise Unsupported("autocast is on")
-
-
-def image(kernels: ModuleType, x: Tensor) -> tuple[int, tuple[int, ...]]:
-    """The address and shape of a batch of channels_last float32 images."""
-    address, dtype, shape, elements, channels_last = kernels.dense(x)
-    if dtype != FLOAT32 or len(shape) != 4 or not (channels_last or shape[1] == 1 or elements == shape[0] * shape[1]):
-        raise Unsupported("a tensor is not a batch of channels_last float32 images")
-    return address, shape
-
-
-def residual_address(kernels: ModuleType, residual: Tensor, shape: tuple[int, ...], is_image: bool) -> int:
-    if is_image:
-        address, own_shape = image(kernels, residual)
-    else:
-        address, dtype, own_shape, _, channels_last = kernels.dense(residual)
-        if dtype != FLOAT32 or channels_last:
-            raise Unsupported("the residual is not a contiguous float32 tensor")
-    if own_shape != shape:
-        raise Unsupported("the residual differs from the result in shape")
-    return address
 
 
 def is_number(value: Any) -> bool:

@@ -74,7 +74,7 @@ class NarrowPack(Pack):
 
 
 class NarrowConvolver:
-    """Computes one narrow layer. It notices a changed weight as `Convolver` does."""
+    """Computes one narrow layer. It packs the weight at the first call, and again when that has other values."""
 
     def __init__(self) -> None:
         self._pack: NarrowPack | None = None

@@ -1,6 +1,5 @@
 """What the passes that put in kernels share."""
 
-import torch
 from timm.layers import Conv2dSame
 from torch import nn
 
@@ -32,19 +31,9 @@ def require_plain_conv(recording: Recording, conv: nn.Conv2d) -> None:
         raise Refused("its padding is not a number of zeros")
 
 
-def require_float32(plan: Plan, frames: list[Frame]) -> None:
-    if plan.dtype != torch.float32 or any(value.device.type != "cpu" for frame in frames for value in frame.inputs):
-        raise Refused(Cause("the kernel is for float32 on the CPU", "Convert a float32 model that is on the CPU."))
-
-
 def require_kernels() -> None:
     if not ops.native_status().available:
         raise Refused(Cause("the bundled kernels are not built", "`normopt doctor` says how to get them."))
-
-
-def require_float32_kernels(plan: Plan, frames: list[Frame]) -> None:
-    require_kernels()
-    require_float32(plan, frames)
 
 
 def activation_name(op: Op) -> str | None:

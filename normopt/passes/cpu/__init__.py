@@ -1,1 +1,1 @@
-"""Passes that put in the layers which run on kernels."""
+"""The pass that hands a model to the CPU's compiler."""

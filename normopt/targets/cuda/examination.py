@@ -1,7 +1,7 @@
 """Check a conversion for the `cuda` target on the GPU at hand."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -114,7 +114,11 @@ def _judge_kernels(
 
 
 def _time(
-    models: dict[str, nn.Module], planner: type[Planner] | None, inputs: Inputs, device: torch.device, found: Findings
+    models: dict[str, nn.Module],
+    planner: Callable[[], Planner] | None,
+    inputs: Inputs,
+    device: torch.device,
+    found: Findings,
 ) -> None:
     """The layers time their kernels during the first call."""
     if len(models) == 1:

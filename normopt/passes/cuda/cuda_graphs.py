@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from normopt.graph.recording import Recording
@@ -5,6 +6,7 @@ from normopt.layers.inference import ForInference
 from normopt.passes.analysis.fusion import require_kernels
 from normopt.passes.base import Pass, Plan
 from normopt.replay.cuda import CudaPlanner
+from normopt.replay.replayer import Planner
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,10 @@ class CudaGraphs(Pass):
 
     name = "cuda-graphs"
     local = True  # and not optional, as each shape has a trial of its own
-    planner = CudaPlanner
+
+    @property
+    def planner(self) -> Callable[[], Planner]:
+        return CudaPlanner
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         if any(isinstance(module, ForInference) for module in recording.model.modules()):

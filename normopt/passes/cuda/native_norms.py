@@ -4,7 +4,7 @@ import torch
 
 from normopt.graph.dataflow import Op, Refused, Value, same_constant
 from normopt.graph.recording import Recording
-from normopt.layers.norm_act import ConcatBatchNormAct, FusedBatchNormAct, FusedGroupNormAct
+from normopt.layers.norm_act import FusedBatchNormAct, FusedGroupNormAct
 from normopt.passes.analysis.fusion import take_activation
 from normopt.passes.analysis.norms import batch_norm_arguments, batch_norm_starts, run_at
 from normopt.passes.base import Pass, Plan
@@ -24,7 +24,7 @@ class NativeNorms(Pass):
         ops = list(recording.first_runs())
         for op in batch_norm_starts(ops) + [op for op in ops if op.name == "group_norm"]:
             module = op.frame.module
-            if type(module) not in (FusedBatchNormAct, ConcatBatchNormAct, FusedGroupNormAct):
+            if type(module) not in (FusedBatchNormAct, FusedGroupNormAct):
                 with plan.considering(module):
                     recording.require_changeable(module)
                     kernel = "group_norm_act" if op.name == "group_norm" else "batch_norm_act"

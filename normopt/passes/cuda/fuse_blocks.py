@@ -1,6 +1,5 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
@@ -10,13 +9,11 @@ from normopt.graph.recording import Recording
 from normopt.graph.wrappers import Wrappers
 from normopt.layers.epilogue_conv import EpilogueConv2d
 from normopt.layers.norm_act import FusedBatchNormAct
-from normopt.layers.packed import PackedConv2d, PackedLinear
-from normopt.layers.squeeze_excite import SqueezeExcite
 from normopt.passes.analysis.fusion import activation_name
 from normopt.passes.base import Pass, Plan
 
 # Their `forward` takes a residual and an activation.
-_HOSTS = (EpilogueConv2d, PackedConv2d, PackedLinear, FusedBatchNormAct, SqueezeExcite)
+_HOSTS = (EpilogueConv2d, FusedBatchNormAct)
 
 Step = Op | Frame
 
@@ -29,7 +26,6 @@ class _Epilogue:
     taken: tuple[int, ...]
     add: int | None
     act: str | None
-    scale: float
     visible: bool  # whether some module of the original returns the result
 
 
@@ -66,9 +62,8 @@ class FuseBlocks(Pass):
 
 
 def _fuse(block: Block, epilogue: _Epilogue) -> bool:
-    extras: list[Any] = [epilogue.act] if epilogue.scale == 1 else [epilogue.act, epilogue.scale]
     # A hook on the layer would see a tensor that the original never shows, which verification takes for a fault.
-    return block.absorb(epilogue.host, epilogue.taken, epilogue.add, extras, with_hooks=epilogue.visible)
+    return block.absorb(epilogue.host, epilogue.taken, epilogue.add, epilogue.act, with_hooks=epilogue.visible)
 
 
 def _describe(fused: list[_Epilogue]) -> str:
@@ -89,10 +84,7 @@ def _epilogues(plan: Plan, wrappers: Wrappers, block: Frame, steps: list[Step]) 
             continue
         if len(step.args) != 1 or not step.tensors_only or not wrappers.may_bypass(step.module):
             continue
-        value, taken, add, act, scale = step.outputs[0], [], None, None, 1.0
-        while type(step.module) is SqueezeExcite and (op := reader(value)) and (factor := _factor(op, value)):
-            value, scale = op.outputs[0], scale * factor
-            taken.append(places[op])
+        value, taken, add, act = step.outputs[0], [], None, None
         if (op := reader(value)) and _adds_residual(op, value) and not _written_before(step, op):
             value, add = op.outputs[0], places[op]
             taken.append(add)
@@ -101,9 +93,7 @@ def _epilogues(plan: Plan, wrappers: Wrappers, block: Frame, steps: list[Step]) 
             taken.append(places[op])
         if taken:
             used.update(taken)
-            yield _Epilogue(
-                host, tuple(taken), add, act, scale, value in block.outputs or steps[taken[-1]] not in places
-            )
+            yield _Epilogue(host, tuple(taken), add, act, value in block.outputs or steps[taken[-1]] not in places)
 
 
 def _sole_op(plan: Plan, wrappers: Wrappers, step: Step) -> Op | None:
@@ -114,12 +104,6 @@ def _sole_op(plan: Plan, wrappers: Wrappers, step: Step) -> Op | None:
     if isinstance(op, Op) and activation_name(op) and wrappers.may_bypass(step.module):
         return op if plan.edits.is_chain(step.module, {0}) else None
     return None
-
-
-def _factor(op: Op, value: Value) -> float | None:
-    others = [arg for arg in op.args if arg is not value]
-    plain = op.name in ("mul", "rmul", "imul") and not op.kwargs and len(others) == 1
-    return float(others[0]) if plain and type(others[0]) in (int, float) else None
 
 
 def _adds_residual(op: Op, value: Value) -> bool:

@@ -1,0 +1,1 @@
+"""Passes that put in the layers and the graphs that a GPU has kernels for."""

@@ -197,6 +197,7 @@ void add_instruction(std::vector<Index>& code, const Value& instruction, Index k
 }
 
 Binder adapt_pointwise(Fields& f) {
+    f.may_be_empty = true;  // as a padding is, at some sizes
     const Operand output = f.output("y", kMatrices);
     std::vector<Operand> operands = f.inputs("inputs", output.rank);
     std::vector<Index> code;
@@ -207,6 +208,7 @@ Binder adapt_pointwise(Fields& f) {
     operands.push_back(output);
     return [=](const Bound& at) -> Call {
         const Tensor y = at[output];
+        if (std::count(y.shape, y.shape + y.rank, 0)) return [](const Frame&) {};
         std::vector<Tensor> tensors;
         std::vector<Index> layouts;
         tensors.reserve(operands.size()), layouts.reserve(operands.size() * (y.rank + 1));

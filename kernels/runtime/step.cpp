@@ -14,6 +14,7 @@ const Value& Fields::operator[](const char* name) {
 Operand Fields::operand(const Value& value, const char* name, Use use, Ranks ranks, Dtypes dtypes) {
     return within(name, [&] {
         const Operand x = program_.add_view(value, name, use);
+        program_.views[x.view].may_be_empty = may_be_empty;
         if (x.rank < ranks.least || x.rank > ranks.most) throw Malformed("cannot have rank " + std::to_string(x.rank));
         const bool taken = dtypes.size() ? std::count(dtypes.begin(), dtypes.end(), x.dtype) : x.dtype == Scalar::float32;
         if (!taken && use != Use::any) throw Malformed(std::string("cannot be ") + kScalars[int(x.dtype)]);

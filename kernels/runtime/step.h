@@ -86,6 +86,8 @@ public:
     // A field that no adapter reads would be a later version's, and the step would be wrong without it.
     void require_all_read() const;
 
+    bool may_be_empty = false;  // the views that are read from now on
+
 private:
     Operand operand(const Value& value, const char* name, Use use, Ranks ranks, Dtypes dtypes);
 

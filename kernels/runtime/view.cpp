@@ -81,13 +81,13 @@ Tensor evaluate(const View& view, Index offset, const Index* dimensions, Index m
         elements = times(elements, x.shape[axis]);
         last += times(x.shape[axis] - 1, x.strides[axis]);
     }
-    if (empty && view.use != Use::any) refuse(x, "is empty");
+    if (empty && view.use != Use::any && !view.may_be_empty) refuse(x, "is empty");
     if (!empty && (last + 1) * bytes_of(x.dtype) > memory_bytes) {
         refuse(x, "at offset " + std::to_string(offset) + ", is out of the bounds of its " +
                       std::to_string(memory_bytes) + " bytes");
     }
     // This also keeps a few bytes from being the result of endless work.
-    if (view.use == Use::write && elements > last - offset + 1) refuse(x, "has elements that overlap");
+    if (!empty && view.use == Use::write && elements > last - offset + 1) refuse(x, "has elements that overlap");
     return x;
 }
 

@@ -29,6 +29,7 @@ struct View {
     Scalar dtype;
     Size offset;
     std::size_t first;  // of its sizes and then its strides, in the program's `dimensions`
+    bool may_be_empty = false;
 };
 
 // A region is a block of memory whose address is known only when the program runs. Region 0 starts at address 0.

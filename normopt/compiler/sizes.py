@@ -245,7 +245,7 @@ class Axes:
     def __init__(self, example: Mapping[str, int], place: Callable[[], str | None] = lambda: None) -> None:
         self.atoms = [Atom(name, (), size, max(size, _USUAL_LEAST), 1) for name, size in example.items()]
         self._polynomials: dict[frozenset[Any], Size] = {}
-        self._known: dict[tuple[Any, ...], Any] = {}  # the results of arithmetic
+        self._known: dict[Any, dict[tuple[Int, Int], Any]] = collections.defaultdict(dict)  # the results of arithmetic
         self._made: dict[tuple[str, Int, Int], Int] = {}
         self._solved: dict[int, Int] = {}  # the atoms that a condition has tied to others
         self._conditions: dict[tuple[str, Int], Condition] = {}
@@ -254,11 +254,11 @@ class Axes:
 
     def remembered(self, function: Callable[..., Any], a: Int, b: Int) -> Any:
         try:
-            return self._known[function, a, b]
+            return self._known[function][a, b]
         except KeyError:
             if not isinstance(a, int | Size) or not isinstance(b, int | Size):
                 return NotImplemented
-            return self._known.setdefault((function, a, b), function(self, a, b))
+            return self._known[function].setdefault((a, b), function(self, a, b))
 
     def polynomial(self, found: Mapping[Monomial, int]) -> Int:
         found = {atoms: k for atoms, k in found.items() if k}
@@ -272,15 +272,20 @@ class Axes:
 
     def atom(self, name: str, a: Int, b: Int) -> Int:
         if (name, a, b) not in self._made:
-            operation, bounds = _OPERATIONS[name], [self._least(a), self._least(b)]
-            known = [bound for bound in bounds if bound is not None]
-            least = max(known, default=None) if name == "max" else operation(*known) if len(known) == 2 and (
-                name == "min" or isinstance(b, int)) else None  # fmt: skip
-            self.atoms.append(
-                Atom(name, (a, b), operation(value(a), value(b)), operation(usual(a), usual(b) or 1), least)
-            )
+            numbers = _OPERATIONS[name](value(a), value(b)), _OPERATIONS[name](usual(a), usual(b) or 1)
+            self.atoms.append(atom := Atom(name, (a, b), *numbers, None))
+            self._bound(atom)
             self._made[name, a, b] = self.variable(len(self.atoms) - 1)
         return self.now(self._made[name, a, b])
+
+    def _bound(self, atom: Atom) -> None:
+        """From below, by its arguments."""
+        a, b = map(self._least, atom.arguments)
+        if atom.name == "max":
+            a, b = (b if a is None else a), (a if b is None else b)
+        if a is not None and b is not None and (atom.name != "floordiv" or (a >= 0 and b > 0)):
+            least = 0 if atom.name == "floordiv" and b != atom.arguments[1] else _OPERATIONS[atom.name](a, b)
+            atom.least = least if atom.least is None else max(least, atom.least)
 
     def _least(self, x: Int) -> int | None:
         if not isinstance(x, Size):
@@ -317,12 +322,22 @@ class Axes:
         return size
 
     def _require_natural(self, gap: Int) -> None:
-        if isinstance(gap, Size) and not at_least(gap, 0):
-            self._note("le", gap)
-            (atoms, k), *others = (term for term in gap.terms.items() if term[0])
-            if not others and len(atoms) == 1 and k > 0:
-                self.atoms[atoms[0]].least = -(gap.terms.get((), 0) // k)
-                self._forget(_is_natural)
+        """A bound on a quotient is one on what is divided, and of those on one atom only the highest is kept."""
+        if not isinstance(gap, Size) or at_least(gap, 0):
+            return
+        (atoms, k), *others = (term for term in gap.terms.items() if term[0])
+        if others or len(atoms) > 1 or k < 0:
+            return self._note("le", gap)
+        atom, least = self.atoms[atoms[0]], -(gap.terms.get((), 0) // k)
+        if atom.name == "floordiv" and isinstance(atom.arguments[1], int):
+            self._require_natural(atom.arguments[0] - least * atom.arguments[1])
+        else:
+            self._conditions["least", atoms[0]] = Condition("le", least, self.variable(atoms[0]), self._place())
+        atom.least = least
+        for later in self.atoms[atoms[0] + 1 :]:
+            self._forget(_is_natural)
+            self._bound(later) if later.arguments else None
+        self._forget(_is_natural)
 
     def _note(self, relation: str, gap: Int) -> None:
         if relation != "le" and max(terms(gap).items())[1] < 0:
@@ -354,7 +369,7 @@ class Axes:
         self._forget(_resolved)
 
     def _forget(self, function: Any) -> None:
-        self._known = {key: known for key, known in self._known.items() if key[0] is not function}
+        self._known[function].clear()
 
     def conditions(self) -> Iterator[Condition]:
         return iter(self._conditions.values())

@@ -31,9 +31,10 @@ from normopt.models.outputs import fails_on
 from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
 from normopt.passes.base import Plan, Site
-from normopt.replay.replayer import Planner, Replayer
+from normopt.replay.replayer import PLANNED_CALL, Planner, Replayer, parts_of
 from normopt.report.records import PassReport, Report
 from normopt.report.shortfall import shortfall
+from normopt.verification.running import all_seeded
 
 
 @dataclass(frozen=True)
@@ -117,19 +118,30 @@ def rewrite(
         if changed:
             survey = Survey(way_back, ledger, first.traces, recording.traces, trains, ran)
             guard = Guard(survey, first.traces, recording.traces, workload)
-            entries = survey.entries(), survey.other_methods()
+            replayer = Replayer(planner) if planner else None
+            entries = survey.entries(parts_of(model) if replayer and replayer.opens else ()), survey.other_methods()
             with torch.inference_mode(False):
                 way_back.seal()
             Checkpoints(way_back).install()
             guard.arm(survey, lambda: install(guard, *entries))
             for seen in zip(trees.fresh((workload.example, workload.second), dtype), first.traces, strict=False):
                 guard.admit(*seen)
-            guard.replayer, guard.reopener, guard.origin = Replayer(planner) if planner else None, reopener, origin
+            guard.replayer, guard.reopener, guard.origin = replayer, reopener, origin
+            if replayer and replayer.opens and not workload.evolving:
+                _compile_now(model, replayer, trees.fresh(workload.example, dtype))
 
     calls = calls_before, calls_after
     return Rewritten(
         model, recipe, workload, reports, *calls, next(branches, None), add_guards, planner, lambda: recording, amend
     )
+
+
+def _compile_now(model: nn.Module, replayer: Replayer, example: Inputs) -> None:
+    """So that the user's first call finds a program. Where the whole gets none, the last round is for its parts."""
+    with torch.no_grad(), all_seeded(0), unchanged(model):
+        for _ in range(PLANNED_CALL):
+            if replayer.refusal(model):
+                invoke(model, *trees.fresh(example))
 
 
 def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-import normopt_runtime.program as runtime
 import torch
 from torch import Tensor
 
+import normopt_runtime.program as runtime
 from normopt.compiler.opening import Compiled, attempts, compiled
 from normopt.compiler.program import plain_weight
 from normopt.compiler.recording import Recording

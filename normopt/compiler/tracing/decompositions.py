@@ -3,8 +3,9 @@
 Each takes ATen's arguments, as tensors and numbers, and may return NotImplemented.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,17 @@ def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[...,
         return function
 
     return register
+
+
+def _broadcast(*shapes: Sequence[Any]) -> list[Any]:
+    """torch's own would ask whether each size is 1. What is expanded to this shape is checked then."""
+    along = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return [next((size for size in sizes if type(size) is not int or size != 1), 1) for sizes in along][::-1]
+
+
+@_decomposes(aten.broadcast_tensors.default)
+def _broadcast_tensors(tensors: list[Tensor]) -> list[Tensor]:
+    return [x.expand(_broadcast(*(y.shape for y in tensors))) for x in tensors]
 
 
 @_decomposes(aten.linear.default)
@@ -39,7 +51,7 @@ def _matmul(a: Tensor, b: Tensor) -> Any:
         return y.squeeze(-1) if b.dim() == 1 else y
     if b.dim() == 2:
         return _linear(a, b.t())
-    batch = torch.broadcast_tensors(a[..., 0, 0], b[..., 0, 0])[0].shape
+    batch = _broadcast(a.shape[:-2], b.shape[:-2])
     a, b = (x.expand(*batch, *x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
     return torch.bmm(a, b).view(*batch, a.shape[-2], b.shape[-1])
 

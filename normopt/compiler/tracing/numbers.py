@@ -3,14 +3,18 @@
 torch's own nodes rest on sympy, which takes longer to import than a model takes to trace with these.
 """
 
+import dis
 import math
 import operator
+import traceback
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, Self
 
 import torch
 
 from normopt.compiler.sizes import Axes, Int, Size, at_least, larger, smaller, usual, value
+from normopt.graph.places import is_model_code
 
 # What torch asks in these files is about strides. Either answer is right, as long as a "yes" holds at every shape.
 _LAYOUT_FILES = "Contiguity.h", "SymbolicShapeMeta", "TensorImpl", "MemoryFormat.h", "TensorBase.h"
@@ -25,6 +29,19 @@ def unwrapped(x: Any) -> Any:
     """A Size for an open integer. Any other open number is fixed."""
     node = x.node
     return node.now() if isinstance(node, Integer) else node.guard_float() if node.is_float() else node.bool_()
+
+
+def _is_in_message(frame: FrameType) -> bool:
+    """Whether the text is being made within a call of `_assert`."""
+    code = list(dis.get_instructions(frame.f_code))
+    here = next((x.positions for x in reversed(code) if x.offset <= frame.f_lasti), None)
+
+    def span(at: Any) -> tuple[Any, Any]:
+        return (at.lineno or 0, at.col_offset or 0), (at.end_lineno or 0, at.end_col_offset or 0)
+
+    starts = {span(x.positions)[0] for x in code if x.argval == "_assert"}
+    calls = [span(x.positions) for x in code if x.opname.startswith("CALL") and span(x.positions)[0] in starts]
+    return any(first <= span(here)[0] and span(here)[1] <= last for first, last in calls)
 
 
 class _Node:
@@ -64,8 +81,9 @@ class _Node:
         return self.str()
 
     def str(self) -> Any:
-        """A model's code may well go by the text."""
-        return str(self.fixed())
+        """A model's code may well go by the text; but not by the message that it hands to `torch._assert`."""
+        frames = (frame for frame, _ in traceback.walk_stack(None) if is_model_code(frame))
+        return "?" if (frame := next(frames, None)) and _is_in_message(frame) else str(self.fixed())
 
     def fixed(self) -> Any:
         raise NotImplementedError

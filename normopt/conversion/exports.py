@@ -43,7 +43,9 @@ def _holds(name: str, options: Options) -> bool:
 def require_fit_formats(options: Options) -> None:
     if unfit := [name for name in options.formats or () if not _holds(name, options)]:
         fit = [name for name in FORMATS if _holds(name, options)]
-        way_out = f"Use --format {fit[0]}" if fit else "Leave out --format, and get the module with normopt.load"
+        way_out = (
+            f"Use --format {' or '.join(fit)}" if fit else "Leave out --format, and get the module with normopt.load"
+        )
         raise InputError(f"The {unfit[0]} format cannot hold --precision {options.precision}. {way_out}.")
 
 
@@ -52,10 +54,10 @@ def resolve_formats(options: Options) -> tuple[list[str], list[str]]:
     require_fit_formats(options)
     names = options.make_target().formats if options.formats is None else options.formats
     names = [name for name in names if _holds(name, options)]
-    for owner in FORMATS if options.opset or options.input_names or options.output_names else ():
-        if owner not in names and (idle := [name for name in FORMATS[owner].options if getattr(options, name)]):
-            flag = f"--{idle[0].replace('_', '-').removesuffix('s')}"
-            raise InputError(f"{flag} is for the {owner} format, which is not being written. Add --format {owner}.")
+    for option in (option for option in ("opset", "input_names", "output_names") if getattr(options, option)):
+        if not any(option in FORMATS[name].options for name in names):
+            flag = f"--{option.replace('_', '-').removesuffix('s')}"
+            raise InputError(f"{flag} is for the onnx format, which is not being written. Add --format onnx.")
     if not names and (options.dynamic or options.embed_preprocessing):
         raise InputError("--dynamic and --embed-preprocessing are for the files, and none is being written.")
     absent = {name: cause for name in names if (cause := FORMATS[name].missing())}
@@ -121,7 +123,7 @@ def check_export(
     chosen, path, size = probes_taken(written, probes), folder / format.path, size_of(folder, format)
     file = FileReport(name, format.path, format.runtime, size, written.dynamic_batch, written.any_resolution)
     try:
-        runner = open_export(format.load, path, written)
+        runner = open_export(format.load_apart or format.load, path, written)
     except Exception as error:
         cause = str(error) if isinstance(error, CheckFailed) else summary(error)
         return dataclasses.replace(

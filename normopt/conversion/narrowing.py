@@ -19,6 +19,7 @@ from normopt.errors import CheckFailed, summary
 from normopt.formats import FORMATS
 from normopt.formats.base import Written
 from normopt.formats.numbers import Rounded
+from normopt.formats.subject import Subject
 from normopt.graph.calls import split
 from normopt.graph.modules import snapshot
 from normopt.graph.shapes import batch_size
@@ -188,6 +189,7 @@ class Narrowing:
         self,
         folder: Path,
         exports: Mapping[str, Written],
+        subject_for: Callable[[nn.Module], Subject],
         probes: dict[str, Expected],
         inputs: PathLike | None,
         report: Report,
@@ -212,7 +214,7 @@ class Narrowing:
                 ):
                     written = exports[file.format]
                     report.files[number], drift[file.format] = self._narrow_file(
-                        file, written, folder, Path(aside), data, probes_taken(written, probes), report
+                        file, written, subject_for, folder, Path(aside), data, probes_taken(written, probes), report
                     )
         return Rounding(self._precision, self._budget, self._without(self._best.kept), drift)
 
@@ -220,27 +222,33 @@ class Narrowing:
         self,
         file: FileReport,
         written: Written,
+        subject_for: Callable[[nn.Module], Subject],
         folder: Path,
         aside: Path,
         data: Data,
         probes: list[Expected],
         report: Report,
     ) -> tuple[FileReport, dict[str, float]]:
-        """A file rounds more than the module does, so it may have to keep more layers."""
+        """Another runtime rounds more than the module does, so its file may have to keep more layers."""
         format, study, path = FORMATS[file.format], self._study, folder / file.path
         for part in folder.glob(f"{file.path}*"):
             part.rename(aside / part.name)
         batch = self._batch if written.dynamic_batch else batch_size(self._loaded.example) or 1
 
+        @functools.lru_cache(1)
         def write(kept: Kept) -> tuple[set[str], Callable[..., Any]]:
-            assert format.narrow
-            layers = {
-                p: Rounded(study.sites[p].layer.weight, study.sites[p].layer.bias, n)
-                for p, n in self._without(kept).items()
-            }
-            found = format.narrow(aside / file.path, path, self._precision, layers)
+            scheme = self._without(kept)
+            if format.narrow:
+                layers = {
+                    p: Rounded(study.sites[p].layer.weight, study.sites[p].layer.bias, n) for p, n in scheme.items()
+                }
+                found = format.narrow(aside / file.path, path, self._precision, layers)
+            else:
+                found, again = set(scheme), format.export(subject_for(study.narrowed(scheme)), path)
+                if again.open_axes() != written.open_axes():
+                    self._fail(report, f"In {self._precision}, {file.path} cannot keep its axes open.")
             try:
-                return found, open_export(format.load, path, written)
+                return found, open_export(format.load_apart or format.load, path, written)
             except Exception as error:
                 self._fail(
                     report, f"{format.runtime} does not load {file.path} in {self._precision} ({summary(error)})."
@@ -251,9 +259,9 @@ class Narrowing:
             return data.measure(file.path, write(kept)[1], self._loaded, self._budget, batch)
 
         best = self._spend(
-            self._best.kept.difference(self._slower),
+            self._best.kept.difference(self._slower if format.narrow else ()),
             measure,
-            lambda: study.noises(data.judged, in_file=True) if self._precision == "int8" else self._noises,
+            lambda: study.noises(data.judged, True) if self._precision == "int8" and format.narrow else self._noises,
         )
         self._record(best, report)
         found, runner = write(best.kept)
@@ -261,12 +269,13 @@ class Narrowing:
             self._fail(report, f"No layer's weight was found in {file.path}, so none could be made {self._precision}.")
         assert report.precision and format.signature
         for layer in report.precision.layers:
-            if (not layer.kept or layer.module in self._slower) and layer.module not in found:
+            if (not layer.kept or (format.narrow and layer.module in self._slower)) and layer.module not in found:
                 unfound = "its weight is shared, or the exporter has changed or dropped it"
                 layer.kept_in_files[file.path] = _FOR_BUDGET if layer.module in best.kept else unfound
         size, speedup = size_of(folder, format), None
         if self._options.tune and self._precision == "int8":
-            runners: dict[str, Any] = {"exact": open_export(format.load, aside / file.path, written), "result": runner}
+            paths = {"exact": aside / file.path, "result": path}
+            runners: dict[str, Any] = {name: open_export(format.load, at, written) for name, at in paths.items()}
             times = tuning.measure(runners, probes[0].inputs)
             self._note_no_gain(file.path, speedup := times["exact"].median / times["result"].median, report)
         report.precision.gains.append(Gain(file.path, len(found), study.share(found), file.size, size, speedup))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import errno
+import functools
 import json
 import shutil
 from dataclasses import dataclass
@@ -87,6 +88,8 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
     report.notices += notices
     report.photos = photos_of(conversion.loaded, options.embed_preprocessing)
     request = dataclasses.replace(request_of(conversion.loaded, options), any_device=elsewhere or target.any_device)
+    winograd = all(getattr(step, "winograd", True) for step in conversion.rewritten.recipe.passes)
+    request = dataclasses.replace(request, winograd=winograd)
     required = required or bool(request.dynamic or request.pixels)
     # The files are made and checked with the arguments as they were given: another size may read one that these do not.
     model, probes = candidate.model, file_probes(candidate, request)
@@ -100,10 +103,13 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
         tensors.save_weights(conversion.loaded.module, folder)
         stored = tensors.save_probes(public, conversion.loaded.module, folder)
         source = _rebuildable_source(conversion, report)
-        exports = _export(conversion, request, probes | given, frozen, names, folder, report)
+        subject_for = functools.partial(_subject, conversion, request, probes)
+        exports = _export(conversion, subject_for(model), probes | given, frozen, names, folder, report)
         precision = None
         if narrowing and report.passed:
-            precision = narrowing.narrow_files(folder, exports, probes, options.inputs, report).save(folder)
+            precision = narrowing.narrow_files(folder, exports, subject_for, probes, options.inputs, report).save(
+                folder
+            )
         elif inputs is not None and report.passed:
             check_user_inputs(candidate, folder, inputs, report, exports)
         target.check_files(candidate, folder, report, exports, inputs)
@@ -121,9 +127,15 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
     return report
 
 
+def _subject(conversion: Conversion, request: Request, probes: dict[str, Expected], model: nn.Module) -> Subject:
+    batch, resolution = (probes[kind].inputs if kind in probes else None for kind in ("batch", "resolution"))
+    branch, original = conversion.rewritten.value_branch, conversion.candidate.reference.rounded
+    return Subject(model, probes["example"].inputs, batch, resolution, branch, request, original)
+
+
 def _export(
     conversion: Conversion,
-    request: Request,
+    subject: Subject,
     probes: dict[str, Expected],
     frozen: dict[str, str],
     names: list[str],
@@ -131,10 +143,7 @@ def _export(
     report: Report,
 ) -> dict[str, Written]:
     """Adds each file to the report, and returns what those that were written take."""
-    rewritten, candidate, example = conversion.rewritten, conversion.candidate, probes["example"].inputs
-    batch, resolution = (probes[kind].inputs if kind in probes else None for kind in ("batch", "resolution"))
-    original = candidate.reference.rounded
-    subject = Subject(rewritten.model, example, batch, resolution, rewritten.value_branch, request, original)
+    candidate, request = conversion.candidate, subject.request
     exports, later = {}, sequel(candidate.reference, probes["example"]) if names else []
     for name in names:
         format = FORMATS[name]

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from normopt.formats.base import Format
 
 FORMATS: "Registry[Format]" = Registry(
+    native="normopt.formats.native.format:NATIVE",
     onnx="normopt.formats.onnx:ONNX",
     torchscript="normopt.formats.torchscript:TORCHSCRIPT",
     pt2="normopt.formats.pt2:PT2",

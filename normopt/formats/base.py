@@ -107,8 +107,10 @@ class Format:
     options: tuple[str, ...] = ()  # those of a conversion that are for this format alone
     second: "Runtime | None" = None  # where else the file runs, if that is installed
     load_on: Callable[[Path, torch.device], Runner] | None = None  # for a file that torch can run on another device
-    precisions: tuple[str, ...] = ()  # those that `narrow` can give a float32 file
-    # Copies the file at one path to another, with these layers in that precision. Returns those that it found.
+    load_apart: Callable[[Path], Runner] | None = None  # in another process, where the file is then checked
+    precisions: tuple[str, ...] = ()
+    # Copies the float32 file at one path to another, with these layers in that precision. Returns those that it found.
+    # Without this, `export` takes the rounded layers themselves.
     narrow: Callable[[Path, Path, str, Mapping[str, Rounded]], set[str]] | None = None
 
 

@@ -19,7 +19,8 @@ from normopt.graph.calls import Inputs, split
 from normopt.host.progress import quiet
 from normopt.verification.compare import InOrder
 
-SUFFIXES = {".onnx": "onnx", ".pt2": "pt2", **dict.fromkeys((".pt", ".pth", ".ts", ".torchscript"), "torchscript")}
+SUFFIXES = {".normopt": "native", ".onnx": "onnx", ".pt2": "pt2"}
+SUFFIXES |= dict.fromkeys((".pt", ".pth", ".ts", ".torchscript"), "torchscript")
 
 
 def named_arguments(model: Any, inputs: Inputs) -> dict[str, Any]:
@@ -48,7 +49,7 @@ class ForeignFile:
         except Exception as error:
             raise InputError(
                 f"{self.format.runtime} does not load {path} ({summary(error)}). "
-                "It must be an .onnx file with its side files, a .pt2 file or a TorchScript file."
+                "It must be an .onnx file with its side files, a .normopt or .pt2 file, or a TorchScript file."
             ) from error
 
     def tensors(self, model: Any, inputs: Inputs) -> list[Tensor]:

@@ -6,6 +6,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import normopt_runtime
+
 _KEYS = ("source", "preprocessing")
 _MOST_BYTES = 1 << 20
 
@@ -26,6 +28,9 @@ def _texts(path: Path) -> dict[str, Any]:
 
         model = onnx.load(path, format="protobuf", load_external_data=False)
         return {entry.key: entry.value for entry in model.metadata_props}
+    if path.suffix.lower() == ".normopt":
+        native = normopt_runtime.load(path)
+        return {key: json.dumps(getattr(native, key)) for key in _KEYS}
     if not zipfile.is_zipfile(path):
         return {}
     with zipfile.ZipFile(path) as archive:  # pt2 and TorchScript both have a folder of extra files

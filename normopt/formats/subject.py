@@ -3,6 +3,7 @@
 import inspect
 import math
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from normopt import trees
-from normopt.errors import ExportError, summary
+from normopt.errors import ExportError, InputError, summary
 from normopt.formats.axes import Axes, Sizes, free_batches
 from normopt.formats.pixels import OnPixels, Pixels
 from normopt.graph.calls import Inputs, invoke, split
@@ -20,6 +21,7 @@ from normopt.graph.modules import duplicate
 from normopt.graph.places import is_model_code, place
 from normopt.graph.state import unchanged
 from normopt.layers.layout import enter_layout, restore_layout
+from normopt.layers.narrow import NarrowLayer
 from normopt.verification.compare import relative_error
 from normopt.verification.running import run
 
@@ -38,6 +40,7 @@ class Request:
     metadata: dict[str, str] = field(default_factory=dict)
     precision: str | None = None  # of the heavy layers' arithmetic, in the formats that can set it
     any_device: bool = False  # whether a file must run on whichever device its weights and inputs are moved to
+    winograd: bool = True  # whether a program may convolve so
 
 
 class _Adapter(nn.Module):
@@ -113,7 +116,24 @@ class Subject:
         self.other_batch = other_batch and tuple(trees.tensors(other_batch))
         self.other_resolution = other_resolution and tuple(trees.tensors(other_resolution))
         self.value_branch = value_branch
+        self.is_rounded = any(isinstance(layer, NarrowLayer) for layer in model.modules())
         self.captures: dict[tuple[str, ...], Any] = {}  # by the axes that are open
+
+    def chosen_names(self) -> tuple[list[str], list[str]]:
+        """The user's names, in order, and the default ones for the rest."""
+        request, chosen = self.request, []
+        for kind, given, own in (
+            ("input", request.input_names, self.input_names),
+            ("output", request.output_names, self.output_names),
+        ):
+            if len(given) > len(own):
+                raise InputError(f"--{kind}-name is given {len(given)} times, but the {kind}s are: {', '.join(own)}.")
+            chosen.append([*given, *own[len(given) :]])
+        if repeated := [name for name, count in Counter(chosen[0] + chosen[1]).items() if count > 1]:
+            raise InputError(
+                f"Two of the file's inputs and outputs would be named '{repeated[0]}'. Give each its own name."
+            )
+        return chosen[0], chosen[1]
 
     def flattened(self) -> nn.Module:
         """The model with all its outputs in one tuple."""

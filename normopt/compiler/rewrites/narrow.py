@@ -1,4 +1,7 @@
-"""Store a tensor as uint8 or bfloat16 where all that read it would round it so anyway. No result changes."""
+"""Store a tensor as uint8 or bfloat16 where all the layers that multiply it would round it so anyway.
+
+A layer that adds it as a residual then gets it rounded too. The accuracy budget is measured with that.
+"""
 
 import dataclasses
 from typing import Any
@@ -42,13 +45,15 @@ def _shared_coding(buffers: list[Buffer], steps: list[Step]) -> Coding | None:
         return None
     readers = [layer for layer in layers if layer.x.buffer in buffers]
     written = {_written(layer) for layer in layers if layer.y.buffer in buffers}
-    # A residual is added as it comes, so it must have been rounded already.
-    if FLOATS in written and any(layer.other and layer.other.buffer in buffers for layer in layers):
-        return None
     codings = {layer.rounded for layer in readers} | written - {FLOATS}
+    if FLOATS in written and any(layer.other and layer.other.buffer in buffers for layer in layers):
+        if any(layer.padding is None for layer in layers):  # the stream of an MLP adds up many small terms
+            return None
+        if not readers:
+            codings |= {layer.rounded if layer.rounded.dtype is torch.bfloat16 else FLOATS for layer in layers}
     if len(codings) != 1 or any(type(layer) is not NarrowConvolution for layer in readers):
         return None
-    return next((coding for coding in codings if coding.dtype is not torch.float16), None)
+    return next((coding for coding in codings if coding.dtype in (torch.uint8, torch.bfloat16)), None)
 
 
 def _written(layer: NarrowConvolution) -> Coding:

@@ -11,7 +11,7 @@ from normopt.formats import capturing, pt2
 from normopt.formats.base import Format, Written
 from normopt.formats.numbers import Rounded
 from normopt.formats.onnx import older_exporter
-from normopt.formats.onnx.interface import chosen_names, name_axes, name_ports, signature
+from normopt.formats.onnx.interface import name_axes, name_ports, signature
 from normopt.formats.onnx.opsets import DEFAULT_OPSET, LOWEST_EXPORTED, require_known, set_opset
 from normopt.formats.onnx.runtimes import OPENVINO, inner_tensors, load
 from normopt.formats.onnx.stand_ins import stand_ins
@@ -32,7 +32,7 @@ def export(subject: Subject, path: Path) -> Written:
         raise ExportError("ONNX Runtime cannot run bfloat16 on the CPU, so the file could not be checked; use float16")
     opset = subject.request.opset or DEFAULT_OPSET
     require_known(opset)
-    chosen_names(subject)
+    subject.chosen_names()
 
     def translate(captured: capturing.Captured) -> Runner:
         with stand_ins(captured.program.graph_module), general_shapes():
@@ -69,7 +69,7 @@ def _finish(model: Any, subject: Subject, axes: tuple[str, ...], opset: int, pat
     ir.passes.common.OutputFixPass()(model)
     ir.passes.common.ClearMetadataAndDocStringPass()(model)  # it holds this machine's paths
     set_opset(model, opset)
-    name_ports(model, *chosen_names(subject))
+    name_ports(model, *subject.chosen_names())
     name_axes(model, subject.axes.only(axes))
     model.metadata_props.update(subject.request.metadata)
     _save(model, path)

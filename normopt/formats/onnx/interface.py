@@ -5,26 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from normopt.errors import InputError
 from normopt.formats.base import Port, Signature
-from normopt.formats.subject import Subject
-
-
-def chosen_names(subject: Subject) -> tuple[list[str], list[str]]:
-    """The user's names, in order, and the default ones for the rest."""
-    request, chosen = subject.request, []
-    for kind, given, own in (
-        ("input", request.input_names, subject.input_names),
-        ("output", request.output_names, subject.output_names),
-    ):
-        if len(given) > len(own):
-            raise InputError(f"--{kind}-name is given {len(given)} times, but the {kind}s are: {', '.join(own)}.")
-        chosen.append([*given, *own[len(given) :]])
-    if repeated := [name for name, count in Counter(chosen[0] + chosen[1]).items() if count > 1]:
-        raise InputError(
-            f"Two of the file's inputs and outputs would be named '{repeated[0]}'. Give each its own name."
-        )
-    return chosen[0], chosen[1]
 
 
 def name_ports(model: Any, inputs: list[str], outputs: list[str]) -> None:

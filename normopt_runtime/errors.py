@@ -1,4 +1,8 @@
-"""Why a call can fail although its program is sound."""
+"""What the runtime raises."""
+
+
+class BadFile(ValueError):
+    """The file is damaged, malformed, newer than this runtime, or of another kind."""
 
 
 class Refused(ValueError):

@@ -39,9 +39,9 @@ class Binding:
         self.arena_bytes: int = arena_bytes
 
     def run(
-        self, addresses: Sequence[int], threads: int, host: Host | None = None, timed: bool = False
+        self, addresses: Sequence[Any], threads: int, host: Host | None = None, timed: bool = False
     ) -> tuple[float, ...] | None:
-        """Takes the address of each external buffer. Returns each step's seconds if `timed`. Raises `Declined`."""
+        """Takes each external buffer's address or array. Returns each step's seconds if `timed`. Raises `Declined`."""
         return self._run(self._native, addresses, threads, host, bool(timed))
 
 

@@ -22,7 +22,7 @@ def test_imports_point_down():
         if layer.startswith("__"):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("normopt"):
+            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "normopt":
                 for alias in node.names:
                     imported = f"{node.module}.{alias.name}".split(".")[1]
                     assert LAYERS.index(imported) >= LAYERS.index(layer), f"{path.name} imports {node.module}"

@@ -13,15 +13,17 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_every_package_is_listed_for_the_wheel():
-    folders = [path.parent for top in ("normopt", "kernels") for path in (ROOT / top).rglob("__init__.py")]
+    folders = [
+        path.parent for top in ("normopt", "normopt_runtime", "kernels") for path in (ROOT / top).rglob("__init__.py")
+    ]
     found = {".".join(folder.relative_to(ROOT).parts).removeprefix("normopt.") for folder in folders}
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert found | {"recipes", "sample_models"} == {name.removeprefix("normopt.") for name in listed}
 
 
-def test_the_install_is_one_typed_and_licensed_package():
+def test_the_install_is_typed_and_licensed():
     installed = importlib.metadata.distribution("normopt")
-    assert installed.read_text("top_level.txt").split() == ["normopt"]
+    assert installed.read_text("top_level.txt").split() == ["normopt", "normopt_runtime"]
     assert installed.metadata["License-Expression"] == "MIT"
     assert (Path(normopt.__file__).parent / "py.typed").exists()
 
@@ -37,7 +39,9 @@ def test_every_library_that_is_imported_is_declared():
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 imported |= {name.partition(".")[0] for name in names}
     distributions = {"PIL": "pillow", "distributed": "dask", "torch_xla": "torch-xla", "yaml": "pyyaml"}
-    assert {distributions.get(name, name) for name in imported - sys.stdlib_module_names - {"normopt"}} <= declared
+    assert {
+        distributions.get(name, name) for name in imported - sys.stdlib_module_names - {"normopt", "normopt_runtime"}
+    } <= declared
 
 
 def test_an_extra_that_cannot_be_had_costs_one_line_and_stops_nothing(monkeypatch, capsys):

@@ -10,6 +10,8 @@
 #include "cpu/team.h"
 #include "objects.h"
 #include "runtime/binding.h"
+#include "runtime/checksum.h"
+#include "runtime/loader.h"
 
 namespace normopt {
 namespace {
@@ -151,7 +153,30 @@ PyObject* parse_program(Arguments args) {
     Filters filters;
     for_entries(args[1], [&](std::string name, PyObject* item) { constants[name] = borrow(item); });
     for_entries(args[2], [&](std::string name, PyObject* item) { filters[name] = unwrap<Filter>(item); });
-    return wrap(std::make_shared<Program>(to_value(args[0]), std::move(constants), std::move(filters)));
+    return wrap(std::make_shared<Program>(to_value(args[0]), constants, std::move(filters)));
+}
+
+// checksum(buffer) -> int
+PyObject* sum_buffer(Arguments args) {
+    const Constant buffer = borrow(args[0]);
+    return PyLong_FromUnsignedLongLong(checksum(buffer.data.get(), buffer.bytes));
+}
+
+// load_program(table, {name: (offset, bytes, checksum)}, descriptor, threads) -> program
+PyObject* load_program(Arguments args) {
+    std::unordered_map<std::string, Stored> tensors;
+    for_entries(args[1], [&](std::string name, PyObject* item) {
+        long long offset, bytes;
+        unsigned long long sum;
+        checked(PyArg_ParseTuple(item, "LLK", &offset, &bytes, &sum));
+        tensors[name] = {offset, bytes, sum};
+    });
+    const Value table = to_value(args[0]);
+    const int descriptor = integer(args[2]), threads = thread_count(args[3]);
+    return wrap([&] {
+        const WithoutGil released;
+        return load(table, tensors, descriptor, threads);
+    }());
 }
 
 // release_arenas(program)
@@ -202,11 +227,23 @@ void run_released(const Binding& binding, const std::vector<std::uintptr_t>& add
     binding.run(addresses, options);
 }
 
-// run_binding(binding, addresses, threads, host, timed) -> None, or each step's seconds
+// Of an array, which the caller keeps while the program runs.
+std::uintptr_t address_of(PyObject* array, const Binding& binding, std::size_t position) {
+    const Constant buffer = borrow(array);
+    const std::vector<int>& externals = binding.program().externals;
+    if (position < externals.size() && buffer.bytes != binding.bytes(externals[position])) {
+        throw Malformed("an array does not have the size of its buffer");
+    }
+    return std::uintptr_t(buffer.data.get());
+}
+
+// run_binding(binding, addresses or arrays, threads, host, timed) -> None, or each step's seconds
 PyObject* run_binding(Arguments args) {
     const Binding& binding = *unwrap<Binding>(args[0]);
     std::vector<std::uintptr_t> addresses;
-    for_items(args[1], [&](PyObject* address) { addresses.push_back(integer(address)); });
+    for_items(args[1], [&](PyObject* memory) {
+        addresses.push_back(PyLong_Check(memory) ? integer(memory) : address_of(memory, binding, addresses.size()));
+    });
     const bool timed = args[4] == Py_True;
     std::vector<double> seconds(timed ? binding.program().steps.size() : 0);
     run_released(binding, addresses, {thread_count(args[2]), {}, {}, timed ? seconds.data() : nullptr}, args[3]);
@@ -243,6 +280,8 @@ PyMethodDef program_methods[] = {
     variadic("choose_dot", guarded<name_dot, 1>),
     variadic("pack_filter", guarded<pack_filter, 3>),
     variadic("parse_program", guarded<parse_program, 3>),
+    variadic("checksum", guarded<sum_buffer, 1>),
+    variadic("load_program", guarded<load_program, 4>),
     variadic("release_arenas", guarded<release_arenas, 1>),
     variadic("bind_program", guarded<bind_program, 3>),
     variadic("run_binding", guarded<run_binding, 5>),

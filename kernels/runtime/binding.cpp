@@ -80,7 +80,7 @@ void Binding::place_buffers(bool separate) {
         const Memory& memory = p.memories[p.views[i].memory];
         const int block = block_of[p.views[i].memory];
         Tensor& x = bound_.tensors[i];
-        x.address = memory.kind == Memory::constant ? Address{0, reinterpret_cast<Index>(memory.data)}
+        x.address = memory.kind == Memory::constant ? Address{0, reinterpret_cast<Index>(memory.data.get())}
                     : memory.kind != Memory::arena  ? Address{1 + memory.external, 0}
                     : separate                      ? Address{arena + block, 0}
                                                     : Address{arena, blocks[block].offset};

@@ -5,8 +5,18 @@
 #include <cstdlib>
 
 #include "cpu/pages.h"
+#include "cpu/product.h"
 
 namespace normopt::runtime {
+namespace {
+
+// Whole panels, and enough of them to be worth a call to the system.
+Index slice_channels(const ConvShape& shape) {
+    constexpr Index kLeastFloats = 32 << 10;
+    return round_up(ceil_div(kLeastFloats, Panel::depth(shape)), kPanelColumns);
+}
+
+}  // namespace
 
 Dot choose_dot(Scalar dtype) {
     const char* const setting = std::getenv("NORMOPT_WITHOUT");
@@ -73,13 +83,27 @@ void Filter::pack(const void* weight, Index bytes, int threads) {
     }
     if (std::uintptr_t(weight) % bytes_of(dtype)) throw Malformed("a filter's weight is not aligned to its dtype");
     if (dtype == Scalar::float32) {
-        const auto floats = allocate_weights(packed_conv_size(shape) * sizeof(float));
-        pack_conv_weight(shape, static_cast<const float*>(weight), reinterpret_cast<float*>(floats.get()), threads);
-        packed = floats;
+        allocate();
+        pack_conv_weight(shape, static_cast<const float*>(weight), static_cast<float*>(packed.get()), threads);
     } else {
         const Index address = pack_narrow_weight(shape, element(), dot_, weight, threads);
         packed = std::shared_ptr<NarrowPack>(reinterpret_cast<NarrowPack*>(address), free_narrow_pack);
     }
+}
+
+// Without groups, a pack is those of its panels one after another.
+Index Filter::slice_bytes() const {
+    const bool in_panels = dtype == Scalar::float32 && shape.groups == 1;
+    return in_panels ? weight_bytes() / shape.out_channels * slice_channels(shape) : weight_bytes();
+}
+
+void Filter::allocate() { packed = allocate_weights(packed_conv_size(shape) * sizeof(float)); }
+
+void Filter::pack_slice(Index slice, const float* weight) {
+    const Index first = slice * slice_channels(shape);
+    ConvShape part = shape;
+    part.out_channels = std::min(slice_channels(shape), shape.out_channels - first);
+    pack_conv_weight(part, weight, static_cast<float*>(packed.get()) + first * Panel::depth(shape), 1);
 }
 
 }  // namespace normopt::runtime

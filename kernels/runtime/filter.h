@@ -25,12 +25,17 @@ public:
     // Does not keep the weight.
     void pack(const void* weight, Index bytes, int threads);
 
+    // Or, after `allocate`, a slice of the weight at a time, where `slice_bytes` is less than the whole.
+    Index slice_bytes() const;
+    void allocate();
+    void pack_slice(Index slice, const float* weight);
+
     // What the input is multiplied as.
     Element element() const;
 
     Scalar dtype;
     ConvShape shape{};                  // without the sizes of an image
-    std::shared_ptr<const void> packed;  // floats, or for another dtype a NarrowPack
+    std::shared_ptr<void> packed;  // floats, or for another dtype a NarrowPack
 
 private:
     Dot dot_;

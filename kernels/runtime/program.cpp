@@ -2,17 +2,17 @@
 
 namespace normopt::runtime {
 
-Program::Program(const Value& table, Constants given_constants, Filters given_filters)
-    : constants(std::move(given_constants)), filters(std::move(given_filters)), sizes(table) {
+Program::Program(const Value& table, const Constants& constants, Filters given_filters)
+    : filters(std::move(given_filters)), sizes(table) {
     within("buffers", [&] {
         const auto& buffers = table["buffers"].map();
         for (const auto& [name, buffer] : buffers) add_memory(name, {Memory::arena, sizes.parse(buffer["bytes"])});
         for (std::size_t i = 0; i < buffers.size(); ++i) {
-            if (const Value& name = buffers[i].second["reuses"]; !name.is_null()) memories[i].reuses = find_memory(name);
+            if (const Value& name = buffers[i].second["reuses"]; !name.is_null()) memories[i].reuses = find_memory(name.text());
         }
     });
     for (const auto& [name, constant] : constants) {
-        add_memory(name, {Memory::constant, sizes.parse(Value(constant.bytes)), constant.data.get()});
+        add_memory(name, {Memory::constant, sizes.parse(Value(constant.bytes)), constant.data});
     }
     within("inputs", [&] {
         for (const Value& view : table["inputs"].list()) inputs.push_back(add_external(view, "an input", Memory::input));
@@ -30,22 +30,22 @@ void Program::add_memory(const std::string& name, Memory memory) {
     memories.push_back(memory);
 }
 
-int Program::find_memory(const Value& name) const {
-    const auto found = named_.find(name.text());
-    if (found == named_.end()) throw Malformed("no buffer or constant is named " + in_quotes(name.text()));
+int Program::find_memory(const std::string& name) const {
+    const auto found = named_.find(name);
+    if (found == named_.end()) throw Malformed("no buffer or constant is named " + in_quotes(name));
     return found->second;
 }
 
 Operand Program::add_view(const Value& view, const char* role, Use use) {
     const auto &parts = view.list(5), &shape = parts[3].list(), &strides = parts[4].list(shape.size());
     if (shape.size() > kMostAxes) throw Malformed("a view has too many axes");
-    const int index = find_memory(parts[0]), rank = shape.size();
+    const int index = find_memory(parts[0].text()), rank = shape.size();
     const Scalar dtype = Scalar(parts[1].choice(kScalars));
     Memory& memory = memories[index];
     if (use == Use::write && (memory.kind == Memory::input || memory.kind == Memory::constant)) {
         throw Malformed(in_quotes(parts[0].text()) + " is an input or a constant, and cannot be written");
     }
-    if (use != Use::any && std::uintptr_t(memory.data) % bytes_of(dtype)) {
+    if (use != Use::any && std::uintptr_t(memory.data.get()) % bytes_of(dtype)) {
         throw Malformed(in_quotes(parts[0].text()) + " is not aligned to its dtype");
     }
     if (!steps.empty()) {

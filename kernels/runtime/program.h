@@ -20,7 +20,7 @@ struct Memory {
 
     Kind kind;
     Size bytes;
-    const void* data = nullptr;  // of a constant
+    std::shared_ptr<const void> data = nullptr;  // of a constant
     int external = -1;           // its place among the caller's buffers
     int reuses = -1;
     int first = -1, last = -1;  // of the steps that name it
@@ -36,11 +36,11 @@ struct Step {
 class Program {
 public:
     // Throws `Malformed`.
-    Program(const Value& table, Constants constants, Filters filters);
+    Program(const Value& table, const Constants& constants, Filters filters);
 
     Operand add_view(const Value& view, const char* role, Use use);
+    int find_memory(const std::string& name) const;
 
-    const Constants constants;
     const Filters filters;
     Sizes sizes;
     std::vector<Memory> memories;
@@ -53,7 +53,6 @@ public:
 
 private:
     void add_memory(const std::string& name, Memory memory);
-    int find_memory(const Value& name) const;
     Operand add_external(const Value& view, const char* role, Memory::Kind kind);
     void add_step(const Value& entry);
 

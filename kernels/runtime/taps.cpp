@@ -14,7 +14,7 @@ Index pixel_at(float position, Index inputs) {
     return position < inputs ? Index(std::floor(std::max(position, -1.0f))) : inputs - 1;
 }
 
-// Keys' cubic with a = -0.75, within 1 of the centre and beyond. torch's x86 builds fuse the same multiplications.
+// Keys' cubic with a = -0.75, within 1 of the centre and beyond. Fused by hand, so that every build agrees.
 float cubic_near(float x) { return std::fma(std::fma(1.25f, x, -2.25f) * x, x, 1.0f); }
 float cubic_far(float x) { return std::fma(std::fma(std::fma(-0.75f, x, 3.75f), x, -6.0f), x, 3.0f); }
 
@@ -57,17 +57,16 @@ float AxisMap::ratio(Index inputs, Index outputs) const {
 
 float AxisMap::position(float ratio, Index output) const {
     if (align_corners_) return ratio * float(output);
+    // Fused, as in torch 2.14. In 2.9 that depends on the sizes and the layout.
     const float centre = std::fma(ratio, float(output) + 0.5f, -0.5f);
     return mode_ == cubic ? centre : std::max(centre, 0.0f);
 }
 
-// torch has two kernels that round differently. A `small` result takes the first, and a contiguous image otherwise
-// takes the second.
+// torch's kernel for a `small` result ignores the scale if the size stays or doubles. That for a larger, contiguous
+// one does not.
 Index AxisMap::nearest_to(Index output, Index inputs, Index outputs, bool small) const {
     const float step = ratio(inputs, outputs);
-    if (mode_ == nearest_exact) {
-        return pixel_at(small ? (output + 0.5) * step : double(position(step, output)) + 0.5, inputs);
-    }
+    if (mode_ == nearest_exact) return pixel_at((output + 0.5) * step, inputs);
     if (small && (outputs == inputs || outputs == 2 * inputs)) return output / (outputs / inputs);
     return pixel_at(float(output) * step, inputs);
 }

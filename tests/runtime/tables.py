@@ -1,11 +1,16 @@
 """Writes programs by hand, and runs them."""
 
 import math
+import os
 
+import pytest
 import torch
 
+from normopt.compiler.file import write
 from normopt_runtime import kernels
 from normopt_runtime.program import Program, pack
+
+not_sanitized = pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan holds on to freed memory")
 
 
 def name_of(dtype):
@@ -97,6 +102,13 @@ class Table:
         build, constants = kernels.load(instruction_set), {name: as_bytes(x) for name, x in self.constants.items()}
         filters = {name: pack(build, f, constants[f["weight"]], 2) for name, f in self.table["filters"].items()}
         return Program(build, self.table, constants, filters)
+
+    def write(self, path, **interface):
+        inputs, outputs = (range(len(self.table[side])) for side in ("inputs", "outputs"))
+        names = {"inputs": [f"x{i}" for i in inputs], "outputs": [f"y{i}" for i in outputs]}
+        structure = {"list": [{"output": i} for i in outputs]}
+        write(path, self.table, self.constants, names | {"structure": structure} | interface)
+        return path
 
     def results(self):
         """The outputs for the example: in each build, in the arena on two threads and out of it on one."""

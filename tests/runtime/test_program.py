@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from runtime.cases import make
 from processes import wait_for
+from runtime.cases import make
 from runtime.tables import Table, channels, not_sanitized, run
 from toys import needs_kernels
 
@@ -66,7 +66,10 @@ def test_a_binding_describes_the_callers_buffers():
 
 OPERATORS = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "eq", "ne", "le", "lt")},
-    **{"min": min, "max": max, "and": lambda a, b: bool(a and b), "or": lambda a, b: bool(a or b)},
+    "min": min,
+    "max": max,
+    "and": lambda a, b: bool(a and b),
+    "or": lambda a, b: bool(a or b),
 }
 
 

@@ -66,10 +66,12 @@ def test_densenet121_runs_the_cpp_kernel(tmp_path):
     report = run(
         "convert", "densenet121", "--random-weights", "--target", "cpu", "--format", "torchscript", "-o", tmp_path
     )
-    assert [len(step["matches"]) for step in report["passes"] if step["name"] == "native-norms"] == [62]
-    model = normopt.load(tmp_path)
-    with normopt.ops.use_backend("native"), torch.profiler.profile() as profile:
-        model(torch.randn(1, 3, 224, 224))
+    assert [len(step["matches"]) for step in report["passes"] if step["name"] == "compile"] == [1]
+    model, x = normopt.load(tmp_path), torch.randn(1, 3, 224, 224)
+    for _ in range(3):
+        model(x)
+    with torch.profiler.profile() as profile:
+        model(x)
     assert not [event.name for event in profile.events() if "batch_norm" in event.name]
 
 

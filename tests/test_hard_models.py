@@ -6,7 +6,7 @@ from toys import assert_same, bn_left, converted
 import normopt
 
 
-@pytest.mark.parametrize("target", ["cpu", "tpu", "onnx"])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "tpu", "onnx"])
 @pytest.mark.parametrize("name", CASES)
 def test_is_right_and_reaches_the_best_count(name, target):
     factory, left, _ = CASES[name]
@@ -20,7 +20,7 @@ def test_is_right_and_reaches_the_best_count(name, target):
         assert_same(model, result.model, torch.randn(1, 3, 21, 26))
 
 
-@pytest.mark.parametrize("target", ["cpu", "onnx"])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "onnx"])
 @pytest.mark.parametrize("name", CASES)
 def test_a_second_conversion_changes_nothing(name, target):
     x = torch.randn(2, 3, 32, 32)

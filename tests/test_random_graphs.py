@@ -70,7 +70,7 @@ def test_rewriting_never_changes_a_random_graph():
     rewrites = []
 
     @settings(max_examples=300, deadline=None, derandomize=True, database=None)
-    @given(STEPS, BACK, st.sampled_from(["cpu", "onnx"]))
+    @given(STEPS, BACK, st.sampled_from(["cuda", "onnx"]))
     def check(steps, also_returned, target):
         torch.manual_seed(len(steps))
         model = randomise(Program(steps, also_returned))
@@ -80,5 +80,5 @@ def test_rewriting_never_changes_a_random_graph():
         rewrites.extend(step.name for step in result.passes if step.matches)
 
     check()
-    for name in ("fold-bn", "fold-scales", "bake-weights", "prepack-convs", "native-norms"):
+    for name in ("fold-bn", "fold-scales", "bake-weights", "conv-epilogue", "native-norms"):
         assert rewrites.count(name) >= 10, name

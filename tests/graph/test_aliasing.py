@@ -4,9 +4,10 @@ import pytest
 import torch
 from timm.layers import StdConv2d
 from torch import nn
-from toys import BN, assert_same, bn_left, chain, conv, images, matched, net
+from toys import BN, assert_same, bn_left, chain, conv, images, net
 
 import normopt
+from normopt.layers.layout import has_channels_last_strides
 
 
 def spare(x):
@@ -72,17 +73,27 @@ USES = {
 
 
 def right_on_large_values(model, **options):
-    result = normopt.convert(model, (images(),), tune=False, **options)
-    for _ in range(4):
-        assert_same(model, result.model, images() * 300)
+    """Where the compiler chooses the layout, and then where channels-last does. Returns the second conversion."""
+    for target in "cpu", "cuda":
+        result = normopt.convert(model, (images(),), target, tune=False, **options)
+        for _ in range(4):
+            assert_same(model, result.model, images() * 300)
     return result
+
+
+def restrided(result):
+    return [
+        path
+        for path, layer in result.model.named_modules()
+        if isinstance(layer, nn.Conv2d) and has_channels_last_strides(layer.weight)
+    ]
 
 
 @pytest.mark.parametrize("name", USES)
 def test_the_layers_before_it_keep_their_layout(name):
     model = net(lambda s, x: s.after(USES[name](s.before(x))), before=chain(conv(), conv(8, 8)), after=conv(8, 4))
-    packed = matched(right_on_large_values(model), "prepack-convs")
-    assert packed == ([] if "branch" in name else ["after"])  # all that follows a branch is within its reach
+    laid_out = restrided(right_on_large_values(model))
+    assert laid_out == ([] if "branch" in name else ["after"])  # all that follows a branch is within its reach
 
 
 @pytest.mark.parametrize(
@@ -95,7 +106,7 @@ def test_the_layers_before_it_keep_their_layout(name):
     ],
 )
 def test_a_write_that_the_other_side_never_sees_costs_nothing(use):
-    assert matched(right_on_large_values(net(lambda s, x: use(s.conv(x)), conv=conv())), "prepack-convs") == ["conv"]
+    assert restrided(right_on_large_values(net(lambda s, x: use(s.conv(x)), conv=conv()))) == ["conv"]
 
 
 def test_a_block_that_hands_on_its_input():
@@ -118,22 +129,24 @@ def test_a_layer_that_writes_to_its_input():
 
 
 @pytest.mark.parametrize("scale", [lambda x: x.mul_(2), lambda x: x.data.mul_(2), lambda x: x.contiguous().mul_(2)])
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
 @torch.no_grad()
-def test_a_factor_that_is_written_to_the_input(scale):
+def test_a_factor_that_is_written_to_the_input(scale, target):
     model = net(lambda s, x: s.conv(scale(x)), conv=conv())
-    module, x = normopt.convert(model, (images(),), tune=False).model, images()
+    module, x = normopt.convert(model, (images(),), target, tune=False).model, images()
     module(given := x.clone())
     assert torch.equal(given, x * 2)
 
 
-def test_a_tensor_that_the_next_call_writes_through():
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_tensor_that_the_next_call_writes_through(target):
     def forward(s, x):
         spare(s.last.flatten(1))
         s.last = s.conv(x) + s.last.mean()
         return s.last * 1
 
     model = net(forward, conv=conv(), last=nn.Buffer(torch.zeros(2, 8, 12, 12)))
-    module = normopt.convert(model, (images(),), tune=False).model
+    module = normopt.convert(model, (images(),), target, tune=False).model
     with torch.no_grad():
         for x in (images() * 300 for _ in range(3)):
             torch.testing.assert_close(module(x), model(x), rtol=0, atol=1e-2)
@@ -143,11 +156,12 @@ def test_a_tensor_that_the_next_call_writes_through():
     "results",
     [lambda x, y: (y, y), lambda x, y: (y, y.flatten(1)), lambda x, y: (y, y[..., 1]), lambda x, y: (y, x[..., 1])],
 )
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
 @torch.no_grad()
-def test_what_the_caller_holds_shares_memory_as_it_did(results):
+def test_what_the_caller_holds_shares_memory_as_it_did(results, target):
     model = net(lambda s, x: results(x, s.body(x)), body=chain(conv(), conv(8, 8)))
-    result = normopt.convert(model, (images(),), tune=False)
-    assert len(matched(result, "prepack-convs")) == 2
+    result = normopt.convert(model, (images(),), target, tune=False)
+    assert len(restrided(result)) == (2 if target == "cuda" else 0)
     for _ in range(4):
         x, seen = images(), []
         for module in model, result.model:

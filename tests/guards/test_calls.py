@@ -82,7 +82,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("target", ["cpu", "onnx"])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "onnx"])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_an_option_that_breaks_a_fold(name, target, went_back):
     forward, options = OPTIONS[name]
@@ -131,7 +131,7 @@ def test_a_view_on_a_path_that_the_data_chooses():
         return y.view(2, -1) if x.mean() > 3 else y.flatten(1)
 
     model = net(forward, body=chain(conv(), BN(8)))
-    result = normopt.convert(model, (images(),))
+    result = normopt.convert(model, (images(),), "cuda")
     assert any(step.matches for step in result.report.passes if step.name == "channels-last")
     assert_same(model, result.model, images() + 5)
 

@@ -16,9 +16,10 @@ import normopt
 
 
 @pytest.mark.parametrize("name", ["resnet", "nfnet", "densenet"])
-def test_a_hook_on_any_layer_sees_what_it_sees_in_the_original(name, went_back):
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_hook_on_any_layer_sees_what_it_sees_in_the_original(name, target, went_back):
     model, x = sample(name), images(size=32)
-    module = converted(model, "cpu", x).model
+    module = converted(model, target, x).model
 
     def seen_by_a_hook(model, path):
         seen, layer = [], model.get_submodule(path)

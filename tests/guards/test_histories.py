@@ -98,7 +98,7 @@ class History:
         self.rng, self.folder, self.patch = random.Random(seed), folder, patch
         torch.manual_seed(seed)
         self.model = randomise(Net(self.rng)).requires_grad_(False)
-        target = self.rng.choice(["cpu", "cpu", "cpu", "onnx"])
+        target = self.rng.choice(["cpu", "cpu", "cuda", "onnx"])
         self.result = normopt.convert(self.model, (images(size=16),), target, tune=False)
         self.module, self.handles, self.paths = self.result.model, [], list(dict(self.model.named_modules()))[1:]
 

@@ -16,7 +16,7 @@ from toys import BN, assert_same, chain, conv, converted, images, net, sample
 import normopt
 
 
-@pytest.mark.parametrize("target", ["cpu", "onnx"])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "onnx"])
 @pytest.mark.parametrize("name", ["resnet", "nfnet", "densenet"])
 @torch.no_grad()
 def test_each_layer_and_block(name, target):
@@ -59,7 +59,7 @@ def test_a_part_that_is_taken_out(name):
         torch.testing.assert_close(PARTS[name](module)(x), PARTS[name](model)(x), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("target", ["cpu", "onnx"])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "onnx"])
 def test_torch_fx_traces_a_forward_that_was_rewritten(target):
     model = net(lambda s, x: s.b((s.bn(s.a(x)) * 0.5).relu()) + x, a=conv(), bn=BN(8), b=conv(8, 3))
     assert_same(model, torch.fx.symbolic_trace(converted(model, target).model), images())

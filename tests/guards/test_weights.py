@@ -79,14 +79,13 @@ def test_a_view_that_is_held_across_calls(hold):
         assert_same(model, module, images())
 
 
-def test_a_read_that_breaks_the_seals_costs_no_memory_and_no_pack():
+def test_a_read_that_breaks_the_seals_costs_no_memory():
     model = chain(conv(3, 64), BN(64), nn.ReLU(), conv(64, 64), BN(64))
     module = warmed(model)
-    pack = module[3]._convolver._pack
     torch.save(module.state_dict(), io.BytesIO())
     assert_same(model, module, images())
     snapshot = guards_in(module)[0].original.snapshots[module[3]]["weight"]
-    assert module[3]._convolver._pack is pack and seals.address(snapshot) == seals.address(module[3].weight)
+    assert seals.address(snapshot) == seals.address(module[3].weight)
 
 
 def test_this_torch_lets_its_tensors_be_watched_at_a_glance():
@@ -220,7 +219,8 @@ def test_a_state_dict_that_is_kept_after_it_was_saved_prevents_no_seal():
     module = warmed(model)
     gc.collect()  # of the conversion's own views
     torch.save(state := module.state_dict(), io.BytesIO())
-    module(images())
+    for _ in range(30):  # until it has a plan again, which is what reads that weight
+        module(images())
     assert seals.is_sealed(module[5].weight)
     state["5.weight"].data[5] = model[5].weight.data[5] = 9
     assert_same(model, module, images())

@@ -42,7 +42,9 @@ def planned(layer, x, residual=None, act=None):
 
     others = [] if residual is None else [residual]
     plan = plan_of(run, x, *others)
-    assert any("Convolution" in type(step).__name__ for step in plan.steps)
+    # torch multiplies rows that lie apart as a batch of matrices, which is another kernel.
+    if isinstance(layer, nn.Conv2d) or x.is_contiguous():
+        assert any("Convolution" in type(step).__name__ for step in plan.steps)
     return lambda x: plan([x, *others])
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from precision.rounded import classifier, fragile, narrow, narrow_paths, photos, snr
 from torch import nn
+from torchvision.ops import SqueezeExcitation
 from toys import BN, chain, conv, needs_kernels, net
 
 import normopt
@@ -67,6 +68,22 @@ def test_activations_stay_narrow_through_a_residual_block(precision, dtype):
         module(photos(1))
     (signature,) = module.forward.guard.replayer.signatures.values()
     assert [step.y.dtype for step in signature.ready[1].steps][:4] == [dtype] * 3 + [torch.float32]
+
+
+def gated_by_linear_layers():
+    def forward(self, x):
+        return x * self.fc(x.mean((2, 3))).view(len(x), -1, 1, 1).expand_as(x)
+
+    return net(forward, fc=chain(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16), nn.Sigmoid()))
+
+
+@pytest.mark.parametrize("make", [lambda: SqueezeExcitation(16, 4), gated_by_linear_layers])
+def test_layers_that_gate_a_feature_map_stay_float32_and_a_head_on_pooled_values_does_not(make):
+    head = nn.AdaptiveAvgPool2d(1), conv(16, 32, 1), nn.ReLU(), nn.Flatten(), nn.Linear(32, 5)
+    result = narrow(chain(conv(3, 16), make(), *head), "bf16")
+    assert narrow_paths(result.model) == ["0", "3", "6"]
+    [(reason, kept)] = result.report.precision.kept_by_reason().items()
+    assert "pooled values" in reason and len(kept) == 2
 
 
 def test_the_sensitive_layer_is_kept_and_no_other():

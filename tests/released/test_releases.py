@@ -18,6 +18,7 @@ from normopt import ops
 from normopt.cli import app
 from normopt.guards.entries import bare
 from normopt.layers.narrow import NarrowLayer
+from normopt.passes.retired import RETIRED
 
 HERE = Path(__file__).parent
 
@@ -132,4 +133,5 @@ def test_a_zoo_meets_its_baseline_and_its_results_merge(path, cli):
     new = json.loads(cli("gate zoo.toml --json").stdout)
     assert new["selection"] == old["selection"] and not any("No baseline" in notice for notice in new["notices"])
     assert [entry["command"] for entry in new["entries"]] == [entry["command"] for entry in old["entries"]]
-    assert {key for key in keys(old) if not key.startswith(".libraries.")} <= keys(new)
+    retired = {f".entries.outcome.rewrites.{name}" for name in RETIRED}  # a count for each pass that ran
+    assert {key for key in keys(old) - retired if not key.startswith(".libraries.")} <= keys(new)

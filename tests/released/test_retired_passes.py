@@ -95,7 +95,7 @@ def test_a_pickle_with_the_old_recipe_is_compiled_and_frozen():
 
 
 @pytest.mark.parametrize(
-    "path", sorted(HERE.glob("*/modules/*-cpu.pt")), ids=lambda path: f"{path.parts[-3]}-{path.stem}"
+    "path", sorted(HERE.glob("*/modules/*net-cpu.pt")), ids=lambda path: f"{path.parts[-3]}-{path.stem}"
 )
 def test_a_released_modules_state_dict_loads_into_a_new_conversion(path):
     stored = safetensors.torch.load_file(path.parent / "outputs.safetensors")

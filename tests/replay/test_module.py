@@ -60,7 +60,7 @@ def pair():
 def test_the_report_says_whether_calls_are_replayed():
     model, _ = with_head(lambda self, y: y[y.sum((1, 2, 3)) > -1e9])
     refused = normopt.convert(model, images(), tune=False).report.passes[-1]
-    assert refused.name == "replay" and not refused.matches and "decides the shape" in refused.refusals[0].detail
+    assert refused.name == "compile" and not refused.matches and "decides the shape" in refused.refusals[0].detail
     assert normopt.convert(model.body, images(), tune=False).report.passes[-1].matches
     assert not guards_in(normopt.convert(model.body, images(), tune=False, skip=["replay"]).model)[0].replayer
 

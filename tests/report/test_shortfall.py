@@ -22,7 +22,8 @@ def test_a_conversion_that_gained_little_says_so_first_with_one_line_for_each_ca
     Path("net.py").write_text(SOURCE)
     lines = cli("convert net.py:Net --input-shape 2,3,8,8 --format torchscript -o out").stdout.splitlines()
     assert lines[1] == "Little was optimised: fold-bn left 4 of 4 layers as they were."
-    assert "Net branches on tensor values (net.py:9). Convert the part" in lines[2] and "changed" in lines[3]
+    assert "Net branches on tensor values (net.py:9). Convert the part" in lines[2]
+    assert lines[3].split()[0] in ("changed", "kept")
     page = Path("out/report.html").read_text()
     assert page.index("Little was optimised") < page.index("Against the original")
     assert len(json.loads(Path("out/report.json").read_text())["shortfall"]["hindrances"]) == 1

@@ -42,8 +42,8 @@ def test_it_is_declined_where_a_copy_would_lose_a_write():
         y.flatten(1).relu_()
         return y
 
-    result = converted(net(forward, conv=conv()), "cpu")
-    assert "writes through a reshape" in reasons(result, "channels-last") and not matched(result, "prepack-convs")
+    result = converted(net(forward, conv=conv()), "cuda")
+    assert "writes through a reshape" in reasons(result, "channels-last") and not matched(result, "channels-last")
 
 
 @pytest.mark.parametrize("loses_a_write", [False, True])
@@ -61,7 +61,7 @@ def test_a_model_that_rounds_badly_is_judged_by_its_own_rounding(loses_a_write):
 
 def test_other_ranks_are_untouched():
     model = chain(conv(), nn.Unflatten(1, (2, 4)), nn.Conv3d(2, 2, 3), nn.Flatten(2), nn.Conv1d(2, 2, 3))
-    result = converted(model, "cpu")
+    result = converted(model, "cuda")
     assert result.model[2].weight.is_contiguous() and "0" in matched(result, "channels-last")
 
 

@@ -15,9 +15,9 @@ GPU_PYTEST = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(GPU_RUN) -m pytest --qu
 # Replay's guards are in the C++ extension, so without one there are no CUDA graphs. setup.py would take minutes.
 kernels/_cpu_portable.abi3.so:
 	mkdir -p build/gpu-objects && cd build/gpu-objects && rm -f *.o && \
-	ls ../../kernels/cpu/*.cpp | xargs -n 1 -P $$(nproc) $(CXX) -c -fPIC -std=c++17 -O2 -fopenmp -Wno-psabi \
+	ls ../../kernels/cpu/*.cpp | xargs -n 1 -P $$(nproc) $(CXX) -c -fPIC -std=c++17 -O2 -pthread -Wno-psabi \
 		-DPy_LIMITED_API=0x030B0000 -DNORMOPT_MODULE=_cpu_portable -I$(GPU_INCLUDE)
-	$(CXX) -shared -fopenmp build/gpu-objects/*.o -o $@
+	$(CXX) -shared -pthread build/gpu-objects/*.o -o $@
 
 gpu-tree: kernels/_cpu_portable.abi3.so
 	@rm -rf $(GPU_TREE) && mkdir -p $(GPU_TREE)/normopt

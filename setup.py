@@ -23,22 +23,17 @@ if sysconfig.get_platform().endswith("x86_64"):
 
 # No -ffast-math: NaN and inf must propagate, and sums must keep their order.
 COMPILE = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-fno-math-errno", "-ffp-contract=fast", "-fvisibility=hidden"]
-LINK = []
+COMPILE += ["-pthread"]
+LINK = ["-pthread"]
 if os.environ.get("NORMOPT_SANITIZE") == "1":
-    LINK = ["-fsanitize=address,undefined"]
+    LINK += ["-fsanitize=address,undefined"]
     COMPILE += [*LINK, "-O1", "-g1", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
 
-USES_OPENMP = "#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n"
 USES_DOT_PRODUCTS = 'void f() { asm("tilerelease"); asm("{vex} vpdpbusd %ymm0, %ymm1, %ymm2"); }\n'  # binutils 2.36
 
 
 class BuildKernels(build_ext):
     def build_extensions(self) -> None:
-        # On macOS a second OpenMP runtime beside torch's aborts the process.
-        if sys.platform != "darwin" and self.builds(USES_OPENMP, "-fopenmp"):
-            for extension in self.extensions:
-                extension.extra_compile_args.append("-fopenmp")
-                extension.extra_link_args.append("-fopenmp")
         if "avx2" in INSTRUCTION_SETS and not self.builds(USES_DOT_PRODUCTS):
             for extension in self.extensions:
                 extension.define_macros.append(("NORMOPT_OLD_ASSEMBLER", "1"))
@@ -52,15 +47,12 @@ class BuildKernels(build_ext):
         command.build_temp = os.path.join(self.build_temp, extension.name)
         build_ext.build_extension(command, extension)
 
-    def builds(self, source: str, *flags: str) -> bool:
+    def builds(self, source: str) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.cpp")
             probe.write_text(source)
             try:
-                objects = self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=[*flags])
-                self.compiler.link_shared_object(
-                    objects, os.path.join(folder, "probe.so"), extra_postargs=[*flags], target_lang="c++"
-                )
+                self.compiler.compile([str(probe)], output_dir=folder)
             except (CCompilerError, ExecError):
                 return False
         return True

@@ -7,9 +7,10 @@ cpu/tensors.h the functions that get an address from a tensor.
 import importlib
 from types import ModuleType
 
-# Before any build: with torch's OpenMP runtime already loaded, the kernels bind to it and share its threads.
 import torch
 from torch.utils.dlpack import to_dlpack
+
+from normopt.kernels import openmp
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # fastest first
 
@@ -62,4 +63,5 @@ def require_cuda() -> ModuleType:
 def _import(instruction_set: str) -> ModuleType:
     module = importlib.import_module(f"{__name__}._cpu_{instruction_set}")
     module.recognize(torch.Tensor, torch.nn.Parameter, to_dlpack, Unsupported)
+    openmp.lend(module)
     return module

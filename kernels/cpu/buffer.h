@@ -1,5 +1,6 @@
 // Memory for results and scratch space. Large blocks are kept for reuse: the system hands out fresh pages so slowly
-// that filling a new tensor can take longer than the convolution that computes it.
+// that filling a new tensor can take longer than the convolution that computes it. They go back to the system
+// when they have been unused for some seconds, and at `release_memory`.
 #pragma once
 
 #include <cstddef>

@@ -1,6 +1,8 @@
 // Packs weights, and chooses how to convolve.
 #include "conv.h"
 
+#include <utility>
+
 #include "buffer.h"
 #include "parallel.h"
 #include "windows.h"
@@ -10,9 +12,44 @@ namespace {
 
 bool is_depthwise(const ConvShape& s) { return s.groups == s.channels && s.groups == s.out_channels && s.groups > 1; }
 
+// The lanes of a and b in turn, from lane `first` of each.
+template <int first, int... lane>
+NORMOPT_INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, lane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (first + lane / 2 + lane % 2 * kLanes)...);
+#else
+    return __builtin_shuffle(a, b, Ints{(first + lane / 2 + lane % 2 * kLanes)...});
+#endif
+}
+
+// Each pass moves one bit of an element's row into its lane, and one of its lane into its row.
+NORMOPT_INLINE void transpose_square(Floats (&rows)[kLanes]) {
+    constexpr int kHalf = kLanes / 2;
+    constexpr std::make_integer_sequence<int, kLanes> lanes;
+    NORMOPT_UNROLL for (int pass = 0; pass < __builtin_ctz(kLanes); ++pass) {
+        Floats mixed[kLanes];
+        NORMOPT_UNROLL for (int i = 0; i < kHalf; ++i) {
+            mixed[2 * i] = interleave<0>(rows[i], rows[i + kHalf], lanes);
+            mixed[2 * i + 1] = interleave<kHalf>(rows[i], rows[i + kHalf], lanes);
+        }
+        NORMOPT_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+    }
+}
+
 // From [columns, depth] to [depth, width], with zeros in the columns that are left over.
 void transpose(const float* from, float* to, Index columns, Index width, Index depth) {
-    for (Index k = 0; k < depth; ++k) {
+    const Index whole = depth / kLanes * kLanes;
+    for (Index k = 0; k < whole; k += kLanes) {
+        for (Index n = 0; n < width; n += kLanes) {
+            Floats square[kLanes];
+            NORMOPT_UNROLL for (int i = 0; i < kLanes; ++i) {
+                square[i] = n + i < columns ? load(from + (n + i) * depth + k, Full{}) : Floats{};
+            }
+            transpose_square(square);
+            NORMOPT_UNROLL for (int i = 0; i < kLanes; ++i) store(to + (k + i) * width + n, square[i], Full{});
+        }
+    }
+    for (Index k = whole; k < depth; ++k) {
         for (Index n = 0; n < width; ++n) to[k * width + n] = n < columns ? from[n * depth + k] : 0.0f;
     }
 }
@@ -53,6 +90,7 @@ void pack_conv_weight(ConvShape s, const float* weight, float* packed, int threa
 
 void conv2d(ConvShape s, const float* x, bool channels_last, const float* packed, const float* bias,
             const float* residual, float* y, Activation act, bool winograd, int threads) {
+    threads = useful_threads(threads);
     if (!s.x_pitch || !channels_last) s.x_pitch = s.channels;
     const auto or_dense = [&](Index pitch) { return pitch ? pitch : s.out_channels; };
     Conv conv{

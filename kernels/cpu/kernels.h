@@ -160,4 +160,8 @@ void resample(const float* x, float* y, Index batch, Index height, Index width, 
 // Gives the system the memory that is kept for later results.
 void release_memory();
 
+// From now until a fork, a call that asks for as many threads as that OpenMP runtime has runs on those. Takes the
+// addresses of its GOMP_parallel_start, GOMP_parallel_end, omp_get_max_threads, _thread_num and _num_procs.
+void borrow_threads(void* parallel_start, void* parallel_end, void* max_threads, void* thread_num, void* num_procs);
+
 }  // namespace normopt

@@ -157,6 +157,7 @@ PyMethodDef methods[] = {
     bind<attention>("attention"),
     bind<resample>("resample"),
     bind<release_memory>("release_memory"),
+    bind<borrow_threads>("borrow_threads"),
     variadic("recognize", recognize),
     variadic("per_channel", per_channel),
     variadic("execute", execute),
@@ -169,15 +170,9 @@ PyMethodDef methods[] = {
     {},
 };
 
-#ifdef _OPENMP
-constexpr bool kThreaded = true;
-#else
-constexpr bool kThreaded = false;
-#endif
-
 int add_constants(PyObject* module) {
     if (PyModule_AddStringConstant(module, "INSTRUCTION_SET", kInstructionSet) < 0) return -1;
-    return PyModule_AddObjectRef(module, "THREADED", kThreaded ? Py_True : Py_False);
+    return PyModule_AddObjectRef(module, "THREADED", Py_True);
 }
 
 PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_constants)}, {}};

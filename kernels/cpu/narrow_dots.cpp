@@ -209,7 +209,7 @@ void convolve_by_dots(const NarrowConv& conv) {
 
 void narrow_conv2d(ConvShape shape, const NarrowPack* pack, Pixels x, Pixels rounded, const float* weight_scale,
                    const float* bias, Pixels other, Pixels y, Activation act, int threads) {
-    const NarrowConv conv{shape, *pack, x, rounded, weight_scale, bias, other, y, act, threads};
+    const NarrowConv conv{shape, *pack, x, rounded, weight_scale, bias, other, y, act, useful_threads(threads)};
     pack->dot == Dot::floats ? convolve_by_floats(conv) : convolve_by_dots(conv);
 }
 

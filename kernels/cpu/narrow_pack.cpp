@@ -5,9 +5,9 @@
 #include <array>
 #include <cmath>
 #include <cstdlib>
-#include <mutex>
 #include <numeric>
 
+#include "fork_safe.h"
 #include "narrow.h"
 #include "parallel.h"
 
@@ -37,10 +37,9 @@ std::shared_ptr<Byte> allocate_weights(Index bytes) {
     return fresh(bytes);
 #endif
     if (bytes > kSlab / 2) return fresh(bytes);
-    static std::mutex mutex;
     static std::weak_ptr<Byte> open;
     static Index used;
-    const std::lock_guard lock(mutex);
+    const std::lock_guard lock(fork_safe_mutex);
     std::shared_ptr<Byte> slab = open.lock();
     if (!slab || used + bytes > kSlab) open = slab = fresh(kSlab), used = 0;
     Byte* start = slab.get() + used;

@@ -1,75 +1,33 @@
-// Threads that stay together for a whole program, so that each of its kernels need not wake them.
+// The threads that a call runs on: the kernels' own, or those of torch's OpenMP runtime.
 #pragma once
 
-#include <atomic>
 #include <functional>
-#include <thread>
 
 #include "kernels.h"
 
 namespace normopt {
 
-class Team {
-public:
-    // Set on the thread that leads a program, between its jobs.
-    static inline thread_local Team* current = nullptr;
-
-    // Calls job(member, size) on every member, and returns when all are done. The job must not throw.
-    template <class Job>
-    void share(const Job& job) {
-        job_ = &job;
-        call_ = [](const void* job, Index member, Index size) { (*static_cast<const Job*>(job))(member, size); };
-        const Index round = round_.load(std::memory_order_relaxed) + 1;
-        current = nullptr;
-        round_.store(round, std::memory_order_release);
-        job(0, size);
-        wait_until([&] { return done_.load(std::memory_order_acquire) == round * (size - 1); });
-        current = this;
-    }
-
-    // What the other members do, until they are dismissed.
-    void serve(Index member) {
-        for (Index round = 1;; ++round) {
-            wait_until([&] { return round_.load(std::memory_order_acquire) == round; });
-            if (!call_) return;
-            call_(job_, member, size);
-            done_.fetch_add(1, std::memory_order_release);
-        }
-    }
-
-    void dismiss() {
-        call_ = nullptr;
-        round_.fetch_add(1, std::memory_order_release);
-    }
-
-    Index size = 1;
-
-private:
-    // Yields after some microseconds, as the awaited thread may need this very core.
-    template <class Condition>
-    static void wait_until(Condition holds) {
-        for (int spins = 0; !holds();) {
-            if (spins == 1000) {
-                std::this_thread::yield();
-                continue;
-            }
-            ++spins;
-#if defined(__x86_64__)
-            __builtin_ia32_pause();
-#endif
-        }
-    }
-
-    const void* job_ = nullptr;
-    void (*call_)(const void*, Index, Index) = nullptr;
-    std::atomic<Index> round_{0};
-    alignas(64) std::atomic<Index> done_{0};
-};
-
-// Runs `body` on this thread, while up to `threads - 1` others stand by for its kernels. Rethrows what it throws.
+// Runs `body` on this thread, while up to `threads - 1` others stand by for its kernels. They are not woken until
+// there is enough to do. Rethrows what `body` throws.
 void run_with_team(int threads, const std::function<void()>& body);
 
-// How many cores this process may use.
+// How many cores this process may use, by its affinity and its cgroup quota; or NORMOPT_CORES, if that is set.
 int usable_cores();
+
+// `threads`, or as many as there are cores for. For a kernel whose work grows with the number of parts.
+int useful_threads(int threads);
+
+// What parallel.h hands over: run(body, begin, end) does a part of [0, count).
+struct Loop {
+    void (*run)(const void* body, Index begin, Index end);
+    const void* body;
+    Index count;
+};
+
+// Below this many elements, waking other threads costs more than it saves; and below that many, even if they are awake.
+constexpr Index kParallelElements = 32768, kTeamElements = 4096;
+
+// Runs the whole loop on several threads; or returns false, if the caller had better run it alone.
+bool share_loop(const Loop& loop, Index elements, int threads);
 
 }  // namespace normopt

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 # `python -m pytest` puts the project's folder first, where kernels/ would hide the package that transformers imports.
 sys.path.sort(key=lambda folder: os.path.isfile(os.path.join(folder, "kernels.mk")))
 os.environ.setdefault("TRITON_INTERPRET", "1")  # before torchvision imports Triton; `make test-gpu` sets 0
+os.environ.setdefault("NORMOPT_CORES", "8")  # or a small machine would never cut a kernel into many parts
 
 import pytest
 import torch

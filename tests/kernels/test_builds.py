@@ -36,13 +36,11 @@ def test_the_binding_rejects_wrong_arguments():
         kernels.load().renorm(*["text"] * 10)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_kernels_share_torchs_openmp_runtime():
-    assert kernels.load().THREADED
-    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-    from_system = {path for path in mapped if "libgomp" in path and "site-packages" not in path}
-    from_torch = {path for path in mapped if "libgomp" in path and "/torch" in path}
-    assert not (from_system and from_torch)
+def test_no_build_links_to_openmp():
+    for name in kernels.runnable():
+        binary = Path(kernels.load(name).__file__).read_bytes()
+        assert b"libgomp" not in binary
+        assert b"libomp" not in binary
 
 
 def test_without_a_compiler_the_package_builds_and_runs_on_the_reference(tmp_path):

@@ -7,10 +7,10 @@ python/tensors.h the functions that get an address from a tensor. The builds the
 import importlib
 from types import ModuleType
 
-# Before any build: with torch's OpenMP runtime already loaded, the kernels bind to it and share its threads.
 import torch
 from torch.utils.dlpack import to_dlpack
 
+from normopt.kernels import openmp
 from normopt_runtime import kernels as builds
 from normopt_runtime.kernels import INSTRUCTION_SETS, runnable
 
@@ -25,6 +25,7 @@ def load(instruction_set: str | None = None) -> ModuleType:
     """The kernels built for `instruction_set`; by default the fastest. Raises ImportError, with the reason."""
     module = builds.load(instruction_set)
     module.recognize(torch.Tensor, torch.nn.Parameter, to_dlpack, Unsupported)
+    openmp.lend(module)
     return module
 
 

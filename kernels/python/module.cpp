@@ -125,6 +125,7 @@ PyMethodDef methods[] = {
     bind<squeeze_excite>("squeeze_excite"),
     bind<activation>("activation"),
     bind<release_memory>("release_memory"),
+    bind<borrow_threads>("borrow_threads"),
     variadic("recognize", recognize),
     variadic("per_channel", per_channel),
     variadic("digest", digest),
@@ -135,16 +136,9 @@ PyMethodDef methods[] = {
     {},
 };
 
-#ifdef _OPENMP
-constexpr bool kThreaded = true;
-#else
-constexpr bool kThreaded = false;
-#endif
-
 int complete(PyObject* module) {
     if (PyModule_AddFunctions(module, program_methods) < 0) return -1;
-    if (PyModule_AddStringConstant(module, "INSTRUCTION_SET", kInstructionSet) < 0) return -1;
-    return PyModule_AddObjectRef(module, "THREADED", kThreaded ? Py_True : Py_False);
+    return PyModule_AddStringConstant(module, "INSTRUCTION_SET", kInstructionSet);
 }
 
 PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(complete)}, {}};

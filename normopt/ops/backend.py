@@ -29,7 +29,7 @@ class BackendError(RuntimeError):
 class NativeStatus:
     available: bool
     instruction_set: str | None  # "avx512", "avx2" or "portable"
-    threaded: bool  # False if the compiler had no OpenMP
+    threaded: bool  # whenever they are available
     reason: str | None  # why they are not available
 
 
@@ -70,7 +70,7 @@ def native_status() -> NativeStatus:
     kernels = _choice.kernels or _default_kernels
     if kernels is None:
         return NativeStatus(available=False, instruction_set=None, threaded=False, reason=_why_missing)
-    return NativeStatus(available=True, instruction_set=kernels.INSTRUCTION_SET, threaded=kernels.THREADED, reason=None)
+    return NativeStatus(available=True, instruction_set=kernels.INSTRUCTION_SET, threaded=True, reason=None)
 
 
 def triton_status() -> TritonStatus:

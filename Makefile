@@ -50,6 +50,7 @@ lint: install
 # It goes on from what is in build/bench: delete that to measure again.
 bench: libraries
 	for step in export prepare time; do build/libraries/bin/python benchmarks/models.py $$step build/bench || exit; done
+	build/libraries/bin/python benchmarks/serving.py build/bench
 	build/libraries/bin/python benchmarks/tables.py time build/bench
 
 # The same for the AVX2 table, on a processor without AVX-512.

@@ -48,12 +48,12 @@ def headline(results: Mapping[str, Any]) -> Table:
     rows = {}
     for name in MODELS:
         seconds = results[name]["1"]
-        floats = [seconds[tool] * 1e3 for tool in ("eager", "torch.compile", *PEERS, "normopt")]
+        floats = [seconds[tool] * 1e3 for tool in ("eager", "torch.compile", *PEERS, "normopt", "file")]
         integers = [fastest(seconds, f"{tool} int8") * 1e3 for tool in (*PEERS, "normopt")]
         rows[name] = [*floats, ratio(seconds), *integers, ratio(seconds, " int8")]
-    titles = ["eager", "compile", "ORT", "OpenVINO", "normopt", "ratio", "ORT int8", "OpenVINO int8", "normopt int8"]
+    titles = ["eager", "compile", "ORT", "OpenVINO", "module", "file", "ratio", "ORT int8", "OpenVINO int8", "module int8"]
     time = "{:.1f}".format
-    return with_means([*titles, "ratio"], rows, [*[time] * 5, shown, *[time] * 3, shown])
+    return with_means([*titles, "ratio"], rows, [*[time] * 6, shown, *[time] * 3, shown])
 
 
 def beside_peers(runs: Mapping[str, Seconds]) -> Table:
@@ -63,13 +63,27 @@ def beside_peers(runs: Mapping[str, Seconds]) -> Table:
 
 
 def costs(results: Mapping[str, Any]) -> Table:
-    rows = [["model", "convert, s", "compile, s", "first call", "third call", "eager, MB", "normopt, MB"]]
+    rows = [["model", "convert, s", "compile, s", "first call", "eager, MB", "normopt, MB"]]
     for name in MODELS:
         found = results[name]
-        calls = [f"{found['first calls'][n] / found[str(LARGE_BATCH)]['normopt']:.1f}" for n in (0, 2)]
+        first = f"{found['first call'] / found[str(LARGE_BATCH)]['normopt']:.1f}"
         memory = [f"{size / 1e6:.0f}" for size in found["memory"]]
-        rows.append([name, f"{found['convert']:.0f}", f"{found['compile']:.0f}", *calls, *memory])
+        rows.append([name, f"{found['convert']:.0f}", f"{found['compile']:.0f}", first, *memory])
     return rows
+
+
+def cold_start(results: Mapping[str, list[float]]) -> Table:
+    rows = [[name, f"{seconds:.2f}", f"{peak / 1e6:.0f}"] for name, (seconds, peak) in results.items()]
+    return [["", "seconds", "peak memory, MB"], *rows]
+
+
+def streams(results: Mapping[str, Seconds]) -> Table:
+    rows = {
+        name: [found["ONNX Runtime"], *(found["ONNX Runtime"] / found[x] for x in ("module", "file")), found["bind"] * 1e3]
+        for name, found in results.items()
+    }
+    two = "{:.2f}".format
+    return with_means(["ORT, s", "module's ratio", "file's ratio", "new shape, ms"], rows, [two, shown, shown, two])
 
 
 def markdown(rows: Table) -> str:
@@ -107,7 +121,10 @@ def main(step: str, folder: Path) -> None:
         timm, others = (beside_peers({name: results[name] for name in names}) for names in (MODELS, OTHER_LIBRARIES))
         parts = {"AVX2": markdown(timm + others[1:-1]), "AVX2 machine": machine()}
     else:
+        serving = json.loads((folder / "serving.json").read_text())
         parts = {
+            "cold start": markdown(cold_start(serving.pop("cold"))),
+            "streams": markdown(streams(serving)),
             "speed": markdown(headline(results)),
             "batch": markdown(beside_peers({name: results[name][str(LARGE_BATCH)] for name in MODELS})),
             "libraries": markdown(beside_peers({name: results[name]["1"] for name in OTHER_LIBRARIES})[:-1]),

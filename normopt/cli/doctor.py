@@ -26,10 +26,9 @@ def doctor(as_json: flags.Json = False) -> None:
         parts["xla-audit"] = not audit.missing(), audit.missing() or f"torch-xla's {audit.device_name()} device"
         parts["tpu-compiler"] = not estimates.missing(), estimates.missing() or f"compiles for {', '.join(TPUS)}"
         rebuild = "pip needs --force-reinstall --no-deps --no-cache-dir for that"
-        threads = "torch's threads" if native.threaded else "one thread (the compiler had no OpenMP)"
         parts["cpu-kernels"] = (
             native.available,
-            f"{native.instruction_set}, {threads}" if native.available else f"{native.reason}; {rebuild}",
+            str(native.instruction_set) if native.available else f"{native.reason}; {rebuild}",
         )
         parts["triton"] = triton.available, triton.reason or f"the CUDA kernels, on Triton {triton.version}"
         dask = importlib.util.find_spec("distributed") is not None

@@ -34,6 +34,7 @@ from normopt.passes.base import Plan, Site
 from normopt.replay.replayer import PLANNED_CALL, Planner, Replayer, parts_of
 from normopt.report.records import PassReport, Report
 from normopt.report.shortfall import shortfall
+from normopt.replay.subclasses import carries_metadata
 from normopt.verification.running import all_seeded
 
 
@@ -128,12 +129,16 @@ def rewrite(
                 guard.admit(*seen)
             guard.replayer, guard.reopener, guard.origin = replayer, reopener, origin
             if replayer and replayer.opens and not workload.evolving:
-                _compile_now(model, replayer, trees.fresh(workload.example, dtype))
+                _compile_now(model, replayer, trees.map_tensors(_plain, trees.fresh(workload.example, dtype)))
 
     calls = calls_before, calls_after
     return Rewritten(
         model, recipe, workload, reports, *calls, next(branches, None), add_guards, planner, lambda: recording, amend
     )
+
+
+def _plain(x: torch.Tensor) -> torch.Tensor:
+    return x.as_subclass(torch.Tensor) if carries_metadata(type(x)) else x
 
 
 def _compile_now(model: nn.Module, replayer: Replayer, example: Inputs) -> None:

@@ -16,9 +16,9 @@ from normopt.compiler.effects import obstacle_in, takes_fast_path, written_place
 from normopt.compiler.modes import OperatorMode, is_composite, without_modes
 from normopt.compiler.recording import Kernel, Op, Recording, Unplannable, arguments_of, assembler, map_arguments
 from normopt.compiler.views import Buffer, View
-from normopt.graph.kinds import METADATA, MODES, function_name
+from normopt.graph.kinds import METADATA, function_name
 from normopt.graph.profiling import is_pure, profiled, variable_read
-from normopt.graph.reads import Reader, TooMuch
+from normopt.graph.reads import Reader, TooMuch, names_in
 from normopt.graph.watch import PLAIN, Watch
 from normopt.ops import backend, seals
 from normopt.ops.seals import span
@@ -52,7 +52,7 @@ class Recorder:
         if any(isinstance(layer, torch.jit.ScriptModule) for layer in self._reader.modules):
             raise Unplannable("a part of it is scripted")
         self._read_hooks(self._reader.modules[1:])
-        self.minds_modes = False  # whether its code asks about gradients, or inference mode
+        self.names: set[str] = set()  # in the code that runs, other than torch's and normopt's
         self._in_list = False  # whether the running function was given computed values in a list
         self._variables: weakref.WeakKeyDictionary[Any, tuple[Buffer, int]] = weakref.WeakKeyDictionary()
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()  # the constants that this call has computed
@@ -121,7 +121,7 @@ class Recorder:
                 home = f"{frame.f_globals.get('__name__')}."
                 trusted = self._codes[frame.f_code] = home.startswith(("torch.", "normopt."))
                 self._reader.add_frame(frame)
-                self.minds_modes |= not trusted and not MODES.isdisjoint(frame.f_code.co_names)
+                self.names.update(() if trusted else names_in(frame.f_code))
             if event == "call" and (names := variable_read(frame)):
                 self._reader.add_codes({}, names)
         except (TooMuch, RecursionError):

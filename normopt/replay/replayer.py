@@ -17,10 +17,12 @@ from normopt.compiler.recording import Recording, Unplannable
 from normopt.compiler.views import order_of
 from normopt.errors import summary
 from normopt.graph.interceptor import without_collection
+from normopt.graph.kinds import MODES
 from normopt.graph.watch import PLAIN, Watch
 from normopt.host.progress import log
 from normopt.kernels import Unsupported
 from normopt.ops import backend
+from normopt.replay import subclasses
 from normopt.replay.checking import altered, require_alike
 from normopt.replay.recorder import Recorder
 
@@ -85,7 +87,8 @@ class Planned:
     watch: Watch
     plan: Any
     weights: list[Tensor]
-    modes: Hashable  # for gradients and inference, if its code asks about them; or else None
+    names: set[str]  # that the model's own code has
+    modes: Hashable  # for gradients and inference, if that code asks about them; or else None
     used: int  # when last
     served: int = 0
     checked: set[int] = field(default_factory=set)  # the open axes along which it has been right at a second size
@@ -162,11 +165,12 @@ class Replayer:
 
     def _describe(self, x: Any, tensors: list[Tensor], sized: bool = True) -> Any:
         kind = type(x)
-        if kind is Tensor and self._planner.takes(x) and x.layout is torch.strided and not x.is_nested:
+        is_plain = kind is Tensor or (self.opens and isinstance(x, Tensor) and subclasses.carries_metadata(kind))
+        if is_plain and self._planner.takes(x) and x.layout is torch.strided and not x.is_nested:
             if (x.requires_grad and torch.is_grad_enabled()) or not x.numel() or x.is_neg() or x.is_conj():
                 raise Unplannable
             tensors.append(x)
-            return (x.shape, x.stride(), x.dtype, x.device) if sized else (x.dim(), _layout(x), x.dtype, x.device)
+            return (kind, x.shape, x.stride(), x.dtype, x.device) if sized else (x.dim(), _layout(x), x.dtype, x.device)
         if kind in PLAIN:
             return kind, repr(x) if kind is float else x  # which tells -0.0 from 0.0
         if kind is tuple or kind is list:
@@ -215,8 +219,10 @@ class Replayer:
     def _borrow(self, signature: Signature, tensors: list[Tensor], python_path: Callable[[], Any] | None) -> None:
         """The first time that an axis has another size, the plan is compared with `python_path`, and so needs that."""
         for planned in list(signature.family.plans):
-            if planned.modes in (None, _modes()) and (plan := planned.plan.resized(tensors)):
+            is_blind = planned.modes in (None, _modes()) and not subclasses.could_tell(planned.names, tensors)
+            if is_blind and (plan := planned.plan.resized(subclasses.plain(tensors))):
                 axes = {n for n, (a, b) in enumerate(zip(plan.sizes, planned.plan.sizes, strict=True)) if a != b}
+                plan = plan if _are_plain(tensors) else subclasses.Wrapping(plan)
                 if not axes <= planned.checked:
                     if python_path is None or not planned.watch.holds():
                         continue
@@ -268,7 +274,7 @@ class Replayer:
                     return ready[1](found.tensors)
                 return whole(*args, **keywords)
         signature.calls += 1
-        is_due = signature.calls >= signature.wait or signature.family.first_calls > 0
+        is_due = (signature.calls >= signature.wait or signature.family.first_calls > 0) and _are_plain(found.tensors)
         if not is_due or sys.getprofile() or self._is_put_off(signature) or not self._planning.acquire(blocking=False):
             return self.in_parts(call, args, keywords)
         try:
@@ -336,8 +342,8 @@ class Replayer:
             refuse(error)
             return output
         (watch := Watch([premises, recorder.watch])).holds()  # the first look takes longest
-        modes = _modes() if recorder.minds_modes else None
-        planned = Planned(watch, plan, recorder.watch.tensors(), modes, self._clock)
+        modes = None if MODES.isdisjoint(recorder.names) else _modes()
+        planned = Planned(watch, plan, recorder.watch.tensors(), recorder.names, modes, self._clock)
         signature.calls, signature.ready, signature.refusal = 0, (planned, plan), None
         family.plans = [*family.plans, planned]
         family.first_calls *= getattr(plan, "is_open", False)  # the next size would need a plan of its own too
@@ -353,6 +359,10 @@ def _calling(replayer: Replayer | None, call: Callable[..., Any], /, *args: Any,
         return call(*args, **keywords)
     finally:
         parts.replayer = outer
+
+
+def _are_plain(tensors: list[Tensor]) -> bool:
+    return all(type(x) is Tensor for x in tensors)
 
 
 def _layout(x: Tensor) -> Hashable:

@@ -8,12 +8,13 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from replay.planning import plans_of
 from torch import nn
-from toys import BN, assert_same, chain, conv, images, needs_kernels, net
+from torchvision import tv_tensors
+from toys import BN, assert_same, chain, conv, images, needs_kernels, net, operators
 
 import normopt
 from normopt import ops
@@ -26,8 +27,15 @@ pytestmark = needs_kernels
 SETTINGS = types.SimpleNamespace(gain=1.0)
 
 
-def plans(module):
-    return plans_of(guards_in(module)[0].replayer)
+def plans(module, part=None):
+    """The programs that stand for the whole of the module's calls, or of this part's."""
+    kept = guards_in(module)[0].replayer._plans.get(module if part is None else part, ())
+    return [planned.plan for planned, _ in kept if planned.watch.holds()]
+
+
+def runs_torch(module, *inputs):
+    """Whether torch convolves in this call."""
+    return "aten::convolution" in operators(lambda _: module(*inputs), None)
 
 
 def warmed(module, x):
@@ -75,13 +83,109 @@ def test_a_cache_that_only_the_original_has_filled_does_not_count_against_the_pl
     assert result.report.passes[-1].matches and plans(warmed(result.model, loaded.example[0]))
 
 
-def test_each_shape_gets_a_plan_and_they_are_bounded(pair):
-    model, module = pair
+def test_one_program_serves_each_size_from_the_first_call():
+    model = chain(conv(stride=2), BN(8), nn.ReLU(), nn.MaxPool2d(2), conv(8, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    module = normopt.convert(model, images(1), tune=False).model
+    assert not runs_torch(module, images(1))
+    assert_same(model, module, torch.randn(2, 3, 9, 20))  # which is compared with the code, as its axes are new
+    for shape in (1, 3, 4, 3), (7, 3, 31, 5), (3, 3, 12, 12):
+        assert not runs_torch(module, x := torch.randn(shape))
+        assert_same(model, module, x)
+    assert len(plans(module)) == 1
+    with pytest.raises(RuntimeError, match="too small"):
+        module(torch.randn(1, 3, 2, 2))
+
+
+def test_another_path_gets_another_program():
+    model, module = with_head(lambda self, y: y * 2 if y.shape[-1] % 2 else -y)
+    for size in 12, 13, 14, 15, 16, 17:
+        assert_same(model, module, images(size=size))
+    assert len(plans(module)) == 2 and not runs_torch(module, images(size=21))
+
+
+def test_a_program_that_is_wrong_at_a_new_size_is_not_used():
+    """To the tracer, a size is no int."""
+    model, module = with_head(lambda self, y: y + (y.shape[-1] - 12) * isinstance(y.shape[-1], int))
+    for size in 13, 14, 13, 15:
+        assert_same(model, module, images(size=size))
+
+
+def test_programs_for_one_shape_are_bounded_and_their_parts_are_open():
+    model, module = with_head(lambda self, y: y * {n: n / 7 for n in range(40)}[int(y.shape[0])])
     for batch in range(1, 21):
         assert_same(model, warmed(module, images(batch)), images(batch))
-    assert len(plans(module)) == 16
-    assert_same(model, module, images(2))
+    assert len(plans(module)) == 16 and len(plans(module, module.body)) == 1
+    assert not runs_torch(module, images(33))
     assert_same(model, warmed(module, x := images().contiguous(memory_format=torch.channels_last)), x)
+
+
+def test_a_model_that_branches_on_its_data_runs_in_parts():
+    model, module = with_head(lambda self, y: self.head(y[y.sum((1, 2, 3)) > -1e9]), head=conv(8, 2))
+    assert not plans(module) and plans(module, module.body) and plans(module, module.head)
+    assert not runs_torch(module, images())
+    assert_same(model, module, images(5, 7))
+    assert not runs_torch(module, images(3, 9))
+
+
+def test_a_size_that_is_kept_in_an_attribute_stays_a_number():
+    def keep(self, y):
+        self.size = y.shape
+        return y
+
+    model, module = with_head(keep)
+    for size in 12, 12, 9, 9, 9, 9, 12:
+        assert_same(model, module, images(size=size))
+        assert module.size == (2, 8, size, size) and all(type(n) is int for n in module.size)
+
+
+def test_anchors_that_are_made_again_on_each_call_do_not_prevent_a_plan():
+    def decode(self, y):
+        self.anchors = torch.arange(y.shape[-1]) + 0.5
+        return y + self.anchors
+
+    model, module = with_head(decode)
+    assert plans(warmed(module, images()))
+    for size in 12, 7, 12:
+        assert_same(model, module, images(size=size))
+        assert type(module.anchors) is torch.Tensor and len(module.anchors) == size
+
+
+def test_a_hook_without_an_effect_is_compiled_too():
+    settings = {"gain": 2.0}
+    model = chain(conv(), nn.ReLU(), conv(8, 4))
+    module = normopt.convert(model, images(), tune=False).model
+    for layer in model[0], module[0]:
+        layer.register_forward_hook(lambda _, __, y: y * settings["gain"])
+    assert plans(warmed(module, images()))
+    settings["gain"] = 3.0
+    assert_same(model, module, images())
+
+
+class Tagged(torch.Tensor):
+    scale = 2.0
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        return result * 2 if func is torch.conv2d else result
+
+
+def test_an_input_that_carries_metadata_runs_the_program(pair):
+    model, module = pair
+    y = module((x := images()).as_subclass(Tagged))
+    assert type(y) is Tagged and torch.equal(y.as_subclass(torch.Tensor), module(x))
+    assert not runs_torch(module, x.as_subclass(Tagged))
+    image = tv_tensors.Image(x)
+    assert type(module(image)) is type(model(image)) and not runs_torch(module, image)
+
+
+def test_a_subclass_that_could_matter_runs_the_code():
+    model = net(lambda self, x: self.conv(x) * getattr(x, "scale", 1.0), conv=conv())
+    module, x = normopt.convert(model, images(), tune=False).model, images()
+    for kind in Tagged, Doubling:
+        torch.testing.assert_close(module(x.as_subclass(kind)), model(x.as_subclass(kind)))
 
 
 def test_results_are_the_callers_own(pair):
@@ -102,7 +206,7 @@ def test_threads_share_the_module(pair):
 @torch.enable_grad()
 def test_gradients_and_other_modes(pair):
     model, module = pair
-    assert len(plans(warmed(module, images()))) == 2
+    assert not runs_torch(module, images()) and len(plans(module)) == 1
     x = images().requires_grad_()
     ours, theirs = (torch.autograd.grad(m(x).square().sum(), x)[0] for m in (module, model))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * theirs.abs().max())
@@ -118,7 +222,7 @@ def test_gradients_and_other_modes(pair):
 def test_copies_have_plans_of_their_own(pair):
     model, module = pair
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
-        assert not plans(twin) and plans(warmed(twin, images()))
+        assert plans(warmed(twin, images())) and plans(twin)[0].program is not plans(module)[0].program
         twin[6].bias += 1
         torch.testing.assert_close(twin(x := images()), module(x) + 1)
         assert_same(model, module, images())
@@ -222,7 +326,7 @@ def test_a_call_that_does_more_than_compute_keeps_its_code(reason):
     )
     module.head = UNPLANNABLE[reason]
     warmed(warmed(module, images()), images())
-    assert not plans(module) and reason in guards_in(module)[0].replayer.refusal()
+    assert not plans(module) and reason in guards_in(module)[0].replayer.refusal(module)
 
 
 def test_options_and_structured_results():
@@ -239,13 +343,14 @@ def test_options_and_structured_results():
     assert len(plans(module)) == 3 and ours["parts"][0].shape == (8, 12, 12)
 
 
-def test_release_memory_frees_the_arena_and_keeps_the_plan(pair):
-    model, module = pair
-    planner = guards_in(module)[0].replayer._planner
+def test_release_memory_frees_the_arena_and_keeps_the_plan():
+    model = chain(conv(3, 64), nn.ReLU(), conv(64, 1))
+    module, resident = normopt.convert(model, images(), tune=False).model, psutil.Process().memory_info
+    module(images(1, 600))
+    before = resident().rss
     ops.release_memory()
-    assert not planner.idle and plans(module)
+    assert before - resident().rss > 64 * 600 * 600 * 4 * 0.9 and plans(module)
     assert_same(model, module, images())
-    assert planner.idle
 
 
 @pytest.mark.parametrize(

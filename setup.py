@@ -6,7 +6,6 @@ plain PyTorch. NORMOPT_SANITIZE=1 builds with AddressSanitizer and UndefinedBeha
 
 import copy
 import os
-import sys
 import sysconfig
 import tempfile
 from pathlib import Path

@@ -81,7 +81,9 @@ public:
         used_bytes_ -= block.bytes;
         idle_bytes_ += block.bytes;
         idle_.push_back(block);
-        if (!sweeping_ && idle_bytes_ >= kWorthSweeping) sweeping_ = start_thread("normopt-memory", [this] { sweep(); });
+        if (!sweeping_ && idle_bytes_ >= kWorthSweeping) {
+            sweeping_ = start_thread("normopt-memory", [this] { sweep(); });
+        }
         discard_while(lock, [&] { return idle_bytes_ > std::min(kMostKept, 3 * peak_bytes_); });
     }
 

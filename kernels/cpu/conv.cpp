@@ -39,8 +39,9 @@ NORMOPT_INLINE void transpose_square(Floats (&rows)[kLanes]) {
 // From [columns, depth] to [depth, width], with zeros in the columns that are left over.
 void transpose(const float* from, float* to, Index columns, Index width, Index depth) {
     const Index whole = depth / kLanes * kLanes;
-    for (Index k = 0; k < whole; k += kLanes) {
-        for (Index n = 0; n < width; n += kLanes) {
+    // Along the depth first: a processor can fetch ahead in a vector's worth of columns, but not in a whole panel's.
+    for (Index n = 0; n < width; n += kLanes) {
+        for (Index k = 0; k < whole; k += kLanes) {
             Floats square[kLanes];
             NORMOPT_UNROLL for (int i = 0; i < kLanes; ++i) {
                 square[i] = n + i < columns ? load(from + (n + i) * depth + k, Full{}) : Floats{};

@@ -33,7 +33,7 @@ bool spin_until(Condition holds, KeepOn keep_on) {
     }
 }
 
-// Rounding, and whether denormals are flushed. Each thread has its own, and a result must not depend on who computes it.
+// Rounding, and whether denormals are flushed. Each thread has its own, which must not show in a result.
 std::uint64_t float_mode() {
     std::uint64_t mode = 0;
 #if defined(__x86_64__)
@@ -106,7 +106,8 @@ void Crew::lead(const Loop& loop, int shares) {
     const auto finished = [&] { return done_.load() == due; };
     if (!finished()) {
         take_over(0, round);
-        if (!spin_until(finished, [](auto waited) { return waited < kForHelper; })) members_[0].bed.sleep_until(finished);
+        const auto keep_on = [](auto waited) { return waited < kForHelper; };
+        if (!spin_until(finished, keep_on)) members_[0].bed.sleep_until(finished);
     }
     if (failed_.load(std::memory_order_relaxed)) {
         failed_.store(false);

@@ -12,7 +12,7 @@ namespace normopt {
 template <class Body>
 void parallel_for(Index count, Index elements, int threads, const Body& body) {
     if (threads > 1 && count > 1 && elements >= kTeamElements) {
-        const auto run = [](const void* body, Index begin, Index end) { (*static_cast<const Body*>(body))(begin, end); };
+        const auto run = [](const void* it, Index begin, Index end) { (*static_cast<const Body*>(it))(begin, end); };
         if (share_loop({run, &body, count}, elements, threads)) return;
     }
     body(0, count);

@@ -30,7 +30,7 @@ def tasks(name=None):
     found = []
     for task in Path("/proc/self/task").iterdir():
         try:
-            status = dict(line.split(":\\t", 1) for line in (task / "status").read_text().splitlines() if ":\\t" in line)
+            status = dict(line.partition(":\\t")[::2] for line in (task / "status").read_text().splitlines())
         except OSError:  # it has just ended
             continue
         found += [status] if name in (None, status["Name"]) else []

@@ -13,6 +13,8 @@
 namespace normopt {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // A crew and the threads that it has so far. It serves one caller at a time, and is never destroyed.
 struct Team {
     Crew crew;
@@ -30,6 +32,7 @@ struct OpenMp {
 // Lists under fork_safe_mutex: the teams with threads of their own, and those that borrow.
 Team *own_teams, *borrowing_teams;
 std::atomic<const OpenMp*> openmp{nullptr};
+std::atomic<Clock::time_point> borrows_again{Clock::time_point{}};
 std::atomic<int> callers{0};  // with enough to do for several threads
 
 // A child has none of its parent's threads, nor OpenMP's, and a region would wait for those forever.
@@ -48,9 +51,20 @@ const int cores_asked = [] {
 int recent_quota() {
     static std::atomic<int> cores{0};
     static std::atomic<std::int64_t> read_at{0};
-    const std::int64_t second = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::seconds(1);
+    const std::int64_t second = Clock::now().time_since_epoch() / std::chrono::seconds(1);
     if (!cores || read_at != second) read_at = second, cores = quota_cores();
     return cores;
+}
+
+// A region starts and ends only when all its threads are there, which takes a time slice if one has lost its core. Own
+// threads are not waited for, so they then serve for long enough to make such waits a small part of the time.
+template <class Wait>
+void wait_for_openmp(Wait wait) {
+    using namespace std::chrono_literals;
+    const Clock::time_point start = Clock::now();
+    wait();
+    const Clock::duration waited = Clock::now() - start;
+    if (waited > 1ms) borrows_again = start + waited + std::min<Clock::duration>(20 * waited, 1s);
 }
 
 // The first that is free, so that later ones serve only in a crowd, and never need many threads. Null without memory.
@@ -78,7 +92,7 @@ public:
             team_->crew.expect_loops(false);
             if (lender_) {
                 team_->crew.dismiss(size_);
-                lender_->parallel_end();
+                wait_for_openmp(lender_->parallel_end);
             }
             const std::lock_guard lock(fork_safe_mutex);
             team_->taken = false;
@@ -112,14 +126,14 @@ private:
         if (wanted < 2) return;
         // Only all of them: libgomp ends and restarts its threads when their number changes.
         const OpenMp* const lender = openmp;
-        const bool borrows = lender && wanted == lender->max_threads();
+        const bool borrows = lender && wanted == lender->max_threads() && Clock::now() >= borrows_again.load();
         if (!(team_ = take_team(borrows ? borrowing_teams : own_teams))) return;
         Crew* const crew = &team_->crew;
         crew->expect_loops(true);
         if (borrows) {
             lender_ = lender, size_ = wanted;
             crew->reopen();
-            return lender->parallel_start(serve_borrowed, this, wanted);
+            return wait_for_openmp([&] { lender->parallel_start(serve_borrowed, this, wanted); });
         }
         for (; team_->size < wanted; ++team_->size) {
             const auto serve = [crew, member = team_->size] {

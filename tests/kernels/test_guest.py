@@ -110,10 +110,8 @@ def test_torch_and_the_kernels_work_on_both_sides_of_a_fork():
     serve("""
 def work():
     relu(2)
-    assert not tasks("normopt") or os.getpid() == parent
     relu(3)
     assert (x + x).sum() == 2 * len(x)
-parent = os.getpid()
 work()
 in_child(lambda: (work(), in_child(work)))
 work()

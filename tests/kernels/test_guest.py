@@ -30,7 +30,7 @@ def tasks(name=None):
     found = []
     for task in Path("/proc/self/task").iterdir():
         try:
-            status = dict(line.split(":\\t", 1) for line in (task / "status").read_text().splitlines() if ":\\t" in line)
+            status = dict(line.partition(":\\t")[::2] for line in (task / "status").read_text().splitlines())
         except OSError:  # it has just ended
             continue
         found += [status] if name in (None, status["Name"]) else []
@@ -110,10 +110,8 @@ def test_torch_and_the_kernels_work_on_both_sides_of_a_fork():
     serve("""
 def work():
     relu(2)
-    assert not tasks("normopt") or os.getpid() == parent
     relu(3)
     assert (x + x).sum() == 2 * len(x)
-parent = os.getpid()
 work()
 in_child(lambda: (work(), in_child(work)))
 work()

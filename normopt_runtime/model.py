@@ -52,6 +52,8 @@ class Model:
         # Not of a method: with a cycle, a dropped model's memory would wait for the collector.
         bind = functools.partial(_Call, build, file, program, self._interface)
         self._call_for = functools.lru_cache(_KEPT_BINDINGS)(bind)
+        if not self._interface.axes:  # then all can be checked at once
+            self._call_for(tuple(spec.shape for spec in self._interface.inputs))
         metadata = field(interface, "metadata", dict, {})
 
         self.path, self.threads = file, threads

@@ -83,7 +83,8 @@ Value to_value(PyObject* object, int depth = 0) {
 
 // Keeps the object's memory in place. Only a capsule's destructor drops the last owner, so it has the GIL then.
 Constant borrow(PyObject* object) {
-    const std::shared_ptr<Py_buffer> buffer(new Py_buffer{}, [](Py_buffer* held) { PyBuffer_Release(held), delete held; });
+    const std::shared_ptr<Py_buffer> buffer(new Py_buffer{},
+                                            [](Py_buffer* held) { PyBuffer_Release(held), delete held; });
     checked(PyObject_GetBuffer(object, buffer.get(), PyBUF_SIMPLE) == 0);
     return {{buffer, buffer->buf}, buffer->len};
 }
@@ -195,7 +196,8 @@ PyObject* bind_program(Arguments args) {
         return tuple_of(operands.size(), [&](Py_ssize_t i) {
             const Tensor x = binding->bound()[operands[i]];
             return Py_BuildValue("isLNN", x.address.region - 1, kScalars[int(x.dtype)],
-                                 static_cast<long long>(x.offset), numbers(x.shape, x.rank), numbers(x.strides, x.rank));
+                                 static_cast<long long>(x.offset), numbers(x.shape, x.rank),
+                                 numbers(x.strides, x.rank));
         });
     };
     Owned capsule(wrap(binding));
@@ -276,16 +278,11 @@ PyObject* guarded(PyObject*, Arguments args, Py_ssize_t count) try {
 }  // namespace
 
 PyMethodDef program_methods[] = {
-    variadic("usable_cores", guarded<count_cores, 0>),
-    variadic("choose_dot", guarded<name_dot, 1>),
-    variadic("pack_filter", guarded<pack_filter, 3>),
-    variadic("parse_program", guarded<parse_program, 3>),
-    variadic("checksum", guarded<sum_buffer, 1>),
-    variadic("load_program", guarded<load_program, 4>),
-    variadic("release_arenas", guarded<release_arenas, 1>),
-    variadic("bind_program", guarded<bind_program, 3>),
-    variadic("run_binding", guarded<run_binding, 5>),
-    {},
+    variadic("usable_cores", guarded<count_cores, 0>),      variadic("choose_dot", guarded<name_dot, 1>),
+    variadic("pack_filter", guarded<pack_filter, 3>),       variadic("parse_program", guarded<parse_program, 3>),
+    variadic("checksum", guarded<sum_buffer, 1>),           variadic("load_program", guarded<load_program, 4>),
+    variadic("release_arenas", guarded<release_arenas, 1>), variadic("bind_program", guarded<bind_program, 3>),
+    variadic("run_binding", guarded<run_binding, 5>),       {},
 };
 
 }  // namespace normopt

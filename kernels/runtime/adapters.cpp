@@ -67,7 +67,8 @@ Binder adapt_conv(Fields& f) {
         const auto* weights = static_cast<const float*>(layer.filter.packed.get());
         return [s = layer.shape(at, false), x = at[layer.x], bias = at[layer.bias], other = at[layer.other],
                 y = at[layer.y], act = layer.act, weights, winograd](const Frame& run) {
-            conv2d(s, run.at(x), s.x_pitch, weights, run.at(bias), run.at(other), run.at(y), act, winograd, run.threads);
+            conv2d(s, run.at(x), s.x_pitch, weights, run.at(bias), run.at(other), run.at(y), act, winograd,
+                   run.threads);
         };
     };
 }
@@ -139,9 +140,10 @@ Binder adapt_max_pool(Fields& f) {
                     "the window, stride or padding is out of range");
             require(times(y.shape[1 + axis] - 1, step) - before < x.shape[1 + axis], "a window lies outside the image");
         }
-        const ConvShape s{x.shape[0], x.shape[1], x.shape[2], channels, y.shape[1], y.shape[2], channels, channels,
-                          at[window[0]], at[window[1]], at[stride[0]], at[stride[1]], 1, 1, at[padding[0]],
-                          at[padding[1]], x.pitch(), 0, y.pitch()};
+        const ConvShape s{x.shape[0], x.shape[1], x.shape[2],     channels,       y.shape[1],    y.shape[2],
+                          channels,   channels,   at[window[0]],  at[window[1]],  at[stride[0]], at[stride[1]],
+                          1,          1,          at[padding[0]], at[padding[1]], x.pitch(),     0,
+                          y.pitch()};
         return [=](const Frame& run) {
             if (x.dtype == Scalar::float32) return max_pool(s, run.at(x), run.at(y), run.threads);
             narrow_max_pool(s, element_of(x.dtype), run.at<void>(x), run.at<void>(y), run.threads);

@@ -34,7 +34,7 @@ public:
     Element element() const;
 
     Scalar dtype;
-    ConvShape shape{};                  // without the sizes of an image
+    ConvShape shape{};             // without the sizes of an image
     std::shared_ptr<void> packed;  // floats, or for another dtype a NarrowPack
 
 private:

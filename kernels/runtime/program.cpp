@@ -8,14 +8,16 @@ Program::Program(const Value& table, const Constants& constants, Filters given_f
         const auto& buffers = table["buffers"].map();
         for (const auto& [name, buffer] : buffers) add_memory(name, {Memory::arena, sizes.parse(buffer["bytes"])});
         for (std::size_t i = 0; i < buffers.size(); ++i) {
-            if (const Value& name = buffers[i].second["reuses"]; !name.is_null()) memories[i].reuses = find_memory(name.text());
+            if (const Value& name = buffers[i].second["reuses"]; !name.is_null())
+                memories[i].reuses = find_memory(name.text());
         }
     });
     for (const auto& [name, constant] : constants) {
         add_memory(name, {Memory::constant, sizes.parse(Value(constant.bytes)), constant.data});
     }
     within("inputs", [&] {
-        for (const Value& view : table["inputs"].list()) inputs.push_back(add_external(view, "an input", Memory::input));
+        for (const Value& view : table["inputs"].list())
+            inputs.push_back(add_external(view, "an input", Memory::input));
     });
     within("outputs", [&] {
         for (const Value& view : table["outputs"].list()) {
@@ -65,7 +67,8 @@ Operand Program::add_external(const Value& view, const char* role, Memory::Kind 
         memory.kind = kind, memory.external = externals.size();
         externals.push_back(views.back().memory);
     }
-    if (memory.kind != kind) throw Malformed(in_quotes(view.list()[0].text()) + " is a constant, or an input's already");
+    if (memory.kind != kind)
+        throw Malformed(in_quotes(view.list()[0].text()) + " is a constant, or an input's already");
     return operand;
 }
 

@@ -21,7 +21,7 @@ struct Memory {
     Kind kind;
     Size bytes;
     std::shared_ptr<const void> data = nullptr;  // of a constant
-    int external = -1;           // its place among the caller's buffers
+    int external = -1;                           // its place among the caller's buffers
     int reuses = -1;
     int first = -1, last = -1;  // of the steps that name it
 };

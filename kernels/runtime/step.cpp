@@ -15,7 +15,8 @@ Operand Fields::operand(const Value& value, const char* name, Use use, Ranks ran
     return within(name, [&] {
         const Operand x = program_.add_view(value, name, use);
         if (x.rank < ranks.least || x.rank > ranks.most) throw Malformed("cannot have rank " + std::to_string(x.rank));
-        const bool taken = dtypes.size() ? std::count(dtypes.begin(), dtypes.end(), x.dtype) : x.dtype == Scalar::float32;
+        const bool taken =
+            dtypes.size() ? std::count(dtypes.begin(), dtypes.end(), x.dtype) : x.dtype == Scalar::float32;
         if (!taken && use != Use::any) throw Malformed(std::string("cannot be ") + kScalars[int(x.dtype)]);
         return x;
     });
@@ -42,7 +43,8 @@ std::vector<Operand> Fields::inputs(const char* name, Ranks ranks, Dtypes dtypes
 std::vector<Operand> Fields::host_views(const char* name) {
     program_.steps.back().on_host = true;
     std::vector<Operand> operands;
-    for (const Value& view : (*this)[name].list()) operands.push_back(operand(view, name, Use::any, {0, kMostAxes}, {}));
+    for (const Value& view : (*this)[name].list())
+        operands.push_back(operand(view, name, Use::any, {0, kMostAxes}, {}));
     return operands;
 }
 

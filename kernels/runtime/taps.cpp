@@ -100,8 +100,8 @@ TapTable AxisMap::averaged(const Bound& bound, Index inputs, Index outputs) cons
     }
     for (Index i = 0; i < outputs; ++i) {
         const Index start = mode_ == average ? i * stride - padding : i * inputs / outputs;
-        const Index stop = mode_ == average ? std::min(start + window, inputs + padding)
-                                            : ((i + 1) * inputs + outputs - 1) / outputs;
+        const Index stop =
+            mode_ == average ? std::min(start + window, inputs + padding) : ((i + 1) * inputs + outputs - 1) / outputs;
         const Index first = std::max<Index>(start, 0), count = std::min(stop, inputs) - first;
         require(count > 0, "a window lies outside the image");
         table.spans[2 * i] = first, table.spans[2 * i + 1] = count;

@@ -7,7 +7,20 @@
 
 namespace normopt::runtime {
 
-enum class Scalar { float32, uint8, int8, bfloat16, float16, boolean, int16, int32, int64, float64, complex64, complex128 };
+enum class Scalar {
+    float32,
+    uint8,
+    int8,
+    bfloat16,
+    float16,
+    boolean,
+    int16,
+    int32,
+    int64,
+    float64,
+    complex64,
+    complex128
+};
 constexpr const char* kScalars[] = {"float32", "uint8", "int8",  "bfloat16", "float16",   "bool",
                                     "int16",   "int32", "int64", "float64",  "complex64", "complex128"};
 

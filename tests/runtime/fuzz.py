@@ -213,7 +213,7 @@ def try_file(path):
     os.environ["NORMOPT_WITHOUT"] = random.choice(BARRED)
     try:
         model = normopt_runtime.load(path, random.choice([1, 2, 3]))
-    except BadFile:
+    except (BadFile, MemoryError):
         return "bad file"
     repr(model)
     axes = {}

@@ -324,7 +324,14 @@ def test_an_input_that_is_not_dense(tmp_path):
     t, _ = make("softmax")
     t.table["inputs"][0][4] = [1, 7]
     with pytest.raises(BadFile, match="not dense"):
-        load(t.write(tmp_path / "file"))(t.examples[0].numpy())
+        load(t.write(tmp_path / "file"))
+
+
+def test_a_file_of_one_shape_has_its_bounds_checked_as_it_loads(tmp_path):
+    t, _ = make("softmax")
+    t.table["steps"][0]["x"][2] = 6
+    with pytest.raises(BadFile, match=r"step 0 \(softmax\): x.* out of the bounds"):
+        load(t.write(tmp_path / "file"))
 
 
 def test_what_no_file_can_hold(tmp_path):

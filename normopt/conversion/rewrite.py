@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from normopt import trees
-from normopt.conversion.recipe import Recipe
+from normopt.conversion.recipe import Recipe, table_of
 from normopt.errors import CheckFailed, summary, unknown
 from normopt.graph import code
 from normopt.graph.calls import Inputs, invoke, split
@@ -27,14 +27,14 @@ from normopt.guards.guard import Guard
 from normopt.guards.original import Original
 from normopt.guards.survey import Survey
 from normopt.host.progress import detail
-from normopt.layers.packed import PackedConv2d
 from normopt.models.outputs import fails_on
 from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
 from normopt.passes.base import Plan, Site
-from normopt.replay.replayer import Planner, Replayer
+from normopt.replay.replayer import PLANNED_CALL, Planner, Replayer, parts_of
 from normopt.report.records import PassReport, Report
 from normopt.report.shortfall import shortfall
+from normopt.verification.running import all_seeded
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Rewritten:
     value_branch: str | None  # where the result's Python code depends on tensor values, which a trace would freeze
     # Once the checks are over, which are to see the rewritten layers alone. It takes a guard's `reopener` and `origin`.
     add_guards: Callable[[Any, dict[str, Any]], None]
-    planner: type[Planner] | None  # with which the guards will replay its calls
+    planner: Callable[[], Planner] | None  # with which the guards will replay its calls
     recording: Callable[[], Recording]  # of the model as it is now
     amend: Callable[[Pass], PassReport]  # makes one more pass, for inference, before the guards are added
 
@@ -118,16 +118,17 @@ def rewrite(
         if changed:
             survey = Survey(way_back, ledger, first.traces, recording.traces, trains, ran)
             guard = Guard(survey, first.traces, recording.traces, workload)
-            entries = survey.entries(), survey.other_methods()
+            replayer = Replayer(planner) if planner else None
+            entries = survey.entries(parts_of(model) if replayer and replayer.opens else ()), survey.other_methods()
             with torch.inference_mode(False):
-                for layer in (layer for layer in model.modules() if isinstance(layer, PackedConv2d)):
-                    layer.lay_out_weight(for_torch=False)
                 way_back.seal()
             Checkpoints(way_back).install()
             guard.arm(survey, lambda: install(guard, *entries))
             for seen in zip(trees.fresh((workload.example, workload.second), dtype), first.traces, strict=False):
                 guard.admit(*seen)
-            guard.replayer, guard.reopener, guard.origin = Replayer(planner) if planner else None, reopener, origin
+            guard.replayer, guard.reopener, guard.origin = replayer, reopener, origin
+            if replayer and replayer.opens and not workload.evolving:
+                _compile_now(model, replayer, trees.fresh(workload.example, dtype))
 
     calls = calls_before, calls_after
     return Rewritten(
@@ -135,12 +136,20 @@ def rewrite(
     )
 
 
+def _compile_now(model: nn.Module, replayer: Replayer, example: Inputs) -> None:
+    """So that the user's first call finds a program. Where the whole gets none, the last round is for its parts."""
+    with torch.no_grad(), all_seeded(0), unchanged(model):
+        for _ in range(PLANNED_CALL):
+            if replayer.refusal(model):
+                invoke(model, *trees.fresh(example))
+
+
 def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
     """A model that is, or holds, a converted one. To rewrite that further, start from its original, for one guard."""
     model = duplicate(converted)
     rewritten = rewrite(bare(model), *arguments)
     steps = zip(rewritten.passes, rewritten.recipe.passes, strict=True)
-    if not any(report.matches and not step.planner for report, step in steps):
+    if not any(report.matches and not (step.planner and _replays(model, step)) for report, step in steps):
         passes = [dataclasses.replace(report, matches=[]) for report in rewritten.passes]
         same = cast(model.eval(), arguments[2])
         return dataclasses.replace(rewritten, model=same, passes=passes, add_guards=lambda *_: None, planner=None)
@@ -148,6 +157,12 @@ def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
         guard.require_original("A further conversion starts from the original")
         guard.original.restore()
     return rewrite(model, *arguments)
+
+
+def _replays(model: nn.Module, step: Pass) -> bool:
+    """Whether the whole model already has this pass's planner, with the same options."""
+    guards = [guard for guard in guards_in(model) if guard.original.model is model and guard.replayer]
+    return any(table_of(step) in guard.origin.get("recipe", {}).get("passes", ()) for guard in guards)
 
 
 def _with_its_code(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Module, Ran]]:

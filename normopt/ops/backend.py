@@ -21,12 +21,6 @@ T = TypeVar("T")
 BACKENDS = ("auto", "native", "reference", "triton")
 
 
-class Engine:
-    """A kernel that needs none of the bundled C++. It too raises Unsupported for a call that it cannot serve."""
-
-    run: Callable[..., Any]
-
-
 class BackendError(RuntimeError):
     """The backend forced by `use_backend` is missing, or cannot serve a call."""
 
@@ -35,7 +29,7 @@ class BackendError(RuntimeError):
 class NativeStatus:
     available: bool
     instruction_set: str | None  # "avx512", "avx2" or "portable"
-    threaded: bool  # False if the compiler had no OpenMP
+    threaded: bool  # whenever they are available
     reason: str | None  # why they are not available
 
 
@@ -76,7 +70,7 @@ def native_status() -> NativeStatus:
     kernels = _choice.kernels or _default_kernels
     if kernels is None:
         return NativeStatus(available=False, instruction_set=None, threaded=False, reason=_why_missing)
-    return NativeStatus(available=True, instruction_set=kernels.INSTRUCTION_SET, threaded=kernels.THREADED, reason=None)
+    return NativeStatus(available=True, instruction_set=kernels.INSTRUCTION_SET, threaded=True, reason=None)
 
 
 def triton_status() -> TritonStatus:
@@ -159,15 +153,13 @@ def obstacle() -> str | None:
     return "the reference was asked for" if _choice.name == "reference" else observer()
 
 
-def run(kernel: Callable[..., T] | Engine, reference: Callable[..., T], *args: Any) -> T:
-    """Calls `kernel(kernels, *args)`, or an engine, if it can serve; and otherwise `reference(*args)`.
+def run(kernel: Callable[..., T], reference: Callable[..., T], *args: Any) -> T:
+    """Calls `kernel(kernels, *args)` if it can serve; and otherwise `reference(*args)`.
 
     The "triton" backend calls instead the function that `normopt.ops.triton` lists for `reference`.
     """
     if not (reason := obstacle()):
         try:
-            if isinstance(kernel, Engine):
-                return kernel.run(*args)
             if (kernels := _choice.kernels) is not None:
                 return kernel(kernels, *args)
             if _choice.triton is not None and reference in _choice.triton:

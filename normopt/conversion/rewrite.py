@@ -142,8 +142,11 @@ def _plain(x: torch.Tensor) -> torch.Tensor:
 
 
 def _compile_now(model: nn.Module, replayer: Replayer, example: Inputs) -> None:
-    """So that the user's first call finds a program. Where the whole gets none, the last round is for its parts."""
-    with torch.no_grad(), all_seeded(0), unchanged(model):
+    """So that the user's first call finds a program. Where the whole gets none, the last round is for its parts.
+
+    A call that gets one has no effect but to fill the caches that the program rests on, so those stay.
+    """
+    with torch.no_grad(), all_seeded(0), unchanged(model, unless=lambda: not replayer.refusal(model)):
         for _ in range(PLANNED_CALL):
             if replayer.refusal(model):
                 invoke(model, *trees.fresh(example))

@@ -28,7 +28,7 @@ Undo = Callable[[], bool]  # returns whether there was anything to undo
 
 
 @contextlib.contextmanager
-def unchanged(*models: Any) -> Iterator[list[Any]]:
+def unchanged(*models: Any, unless: Callable[[], bool] = bool) -> Iterator[list[Any]]:
     """On exit, put back what these modules or generators held on entry, and list the objects that had changed.
 
     That covers attributes, the contents of containers and helper objects, random generators, and the values of
@@ -40,8 +40,9 @@ def unchanged(*models: Any) -> Iterator[list[Any]]:
     try:
         yield touched
     finally:
-        touched += [x for x in empty if x and _refill(x, ())]
-        touched += [x for x, undo in undos if undo()]
+        if not unless():
+            touched += [x for x in empty if x and _refill(x, ())]
+            touched += [x for x, undo in undos if undo()]
 
 
 @contextlib.contextmanager

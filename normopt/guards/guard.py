@@ -207,7 +207,7 @@ class Guard:
         self, module: nn.Module, method: str, fast: Callable[..., Any], args: Inputs, keywords: dict[str, Any]
     ) -> Any:
         replayer = self.replayer
-        found = replayer and replayer.look_up(module, method, args, keywords, not self._minds_old_sizes)
+        found = replayer and replayer.look_up(module, method, args, keywords, not (self._minds_old_sizes or self._minds_modes))
         if found and found.plan:  # which has been made for this route, and watches all that the route depends on
             with contextlib.suppress(Unsupported):  # as when an int8 layer meets a NaN
                 return found.plan(found.tensors)

@@ -182,7 +182,7 @@ class Replayer:
     def look_up(
         self, module: nn.Module, method: str, args: tuple[Any, ...], keywords: dict[str, Any], borrows: bool = True
     ) -> Call | None:
-        """None for a call that can have no plan. With `borrows`, one that was made at another size will do."""
+        """None for a call that can have no plan. With `borrows`, one from another size or mode is taken at once."""
         tensors: list[Tensor] = []
         try:
             arguments = self._describe(args, tensors), self._describe(keywords, tensors) if keywords else None
@@ -195,7 +195,7 @@ class Replayer:
             family = module, method, self._describe((args, keywords), [], sized=False), rest
             signature = self._add_signature(key, family)
         signature.used = self._clock = self._clock + 1
-        if borrows and not signature.ready and self.opens:
+        if borrows and not signature.ready and self.opens and _are_plain(tensors):
             self._borrow(signature, tensors, None)
         if ready := signature.ready:
             planned = ready[0]

@@ -96,7 +96,7 @@ def test_a_batch_that_the_code_fixes_is_said_to_be_fixed(tmp_path):
 @pytest.mark.parametrize(
     ("head", "cause"),
     [
-        (lambda self, y: torch.linalg.inv(y + 9 * torch.eye(12)), r"aten.linalg_inv_ex.*\(test_native.py:\d+\)"),
+        (lambda self, y: torch.lgamma(y + 1), r"aten.lgamma.*\(test_native.py:\d+\)"),
         (lambda self, y: y if y.mean() > 0 else -y, r"reads computed values.*\(test_native.py:\d+\)"),
     ],
     ids=["operator", "branch"],

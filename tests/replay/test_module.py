@@ -221,8 +221,9 @@ def test_gradients_and_other_modes(pair):
 
 def test_copies_have_plans_of_their_own(pair):
     model, module = pair
+    program = plans(module)[0].program
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
-        assert plans(warmed(twin, images())) and plans(twin)[0].program is not plans(module)[0].program
+        assert plans(warmed(twin, images())) and plans(twin)[0].program is not program
         twin[6].bias += 1
         torch.testing.assert_close(twin(x := images()), module(x) + 1)
         assert_same(model, module, images())

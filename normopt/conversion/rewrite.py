@@ -27,6 +27,7 @@ from normopt.guards.guard import Guard
 from normopt.guards.original import Original
 from normopt.guards.survey import Survey
 from normopt.host.progress import detail
+from normopt.layers.inference import ForInference
 from normopt.models.outputs import fails_on
 from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
@@ -137,7 +138,7 @@ def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
     model = duplicate(converted)
     rewritten = rewrite(bare(model), *arguments)
     steps = zip(rewritten.passes, rewritten.recipe.passes, strict=True)
-    if not any(report.matches and not (step.planner and _replays(model, step)) for report, step in steps):
+    if not any(report.matches and (not step.planner or _is_new_to(model, step)) for report, step in steps):
         passes = [dataclasses.replace(report, matches=[]) for report in rewritten.passes]
         same = cast(model.eval(), arguments[2])
         return dataclasses.replace(rewritten, model=same, passes=passes, add_guards=lambda *_: None, planner=None)
@@ -147,10 +148,12 @@ def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
     return rewrite(model, *arguments)
 
 
-def _replays(model: nn.Module, step: Pass) -> bool:
-    """Whether the whole model already has this pass's planner, with the same options."""
+def _is_new_to(model: nn.Module, step: Pass) -> bool:
+    """Whether this planner alone is worth a new start. Not from fused layers, whose inner tensors would differ."""
+    if any(isinstance(layer, ForInference) for layer in model.modules()):
+        return False
     guards = [guard for guard in guards_in(model) if guard.original.model is model and guard.replayer]
-    return any(table_of(step) in guard.origin.get("recipe", {}).get("passes", ()) for guard in guards)
+    return all(table_of(step) not in guard.origin.get("recipe", {}).get("passes", ()) for guard in guards)
 
 
 def _with_its_code(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Module, Ran]]:

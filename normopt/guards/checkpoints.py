@@ -107,9 +107,9 @@ class Checkpoints:
         """Bring an earlier release's keys up to date, in `state` and in `given`. Returns whether it had any."""
         try:
             new = old_keys.renamed(module, given, *ours)
-        except old_keys.NoPlace as key:
+        except old_keys.NoPlace as lost:
             raise WrongLayout(
-                f"This state_dict seems to be from an earlier normopt, whose fused layer had {prefix}{key}. Nothing "
+                f"This state_dict seems to be from an earlier normopt, whose fused layer had {prefix}{lost}. Nothing "
                 "was loaded. Load the original's weights into the original, and convert that. If you no longer have "
                 "them, load this state_dict with that release, and save the whole module with torch.save."
             ) from None

@@ -21,11 +21,15 @@ OneDnnConvolver = Convolver
 
 
 class PackedLinear(ForInference, nn.Linear):
+    act: str | None
+
     def forward(self, x: Tensor, residual: Tensor | None = None, act: str | None = None) -> Tensor:
         return finish(F.linear(x, self.weight, self.bias), residual, self.act if act is None else act)
 
 
 class NativeActivation(nn.Module):
+    act: str
+
     def forward(self, x: Tensor) -> Tensor:
         return activate(x, self.act)
 
@@ -34,12 +38,13 @@ class ConcatBatchNormAct(nn.Module):
     def state_dict(self, *args: Any, **options: Any) -> Any:
         """With copies, since safetensors refuses a tensor that is there under two names."""
         state = super().state_dict(*args, **options)
-        for key in () if options.get("keep_vars") else self.norm.state_dict(prefix=f"{options.get('prefix', '')}norm."):
+        prefix = f"{options.get('prefix', '')}norm."
+        for key in () if options.get("keep_vars") else self.get_submodule("norm").state_dict(prefix=prefix):
             state[key] = state[key].clone()
         return state
 
     def forward(self, pieces: list[Tensor]) -> Tensor:
-        return self.norm(torch.cat(pieces, 1))
+        return self.norm(torch.cat(pieces, 1))  # type: ignore[operator]
 
 
 class SqueezeExcite(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from normopt.formats.numbers import Numbers
-from normopt.graph.dataflow import Frame, Refused, Value
+from normopt.graph.dataflow import Frame, Op, Refused, Value
 from normopt.graph.recording import Recording
 from normopt.layers.balanced import balanced
 from normopt.layers.narrow import NarrowConv2d, NarrowLinear, can_narrow, narrowed
@@ -70,7 +70,7 @@ def _is_pooled(value: Value) -> bool:
 
 def _meets_a_map(frame: Frame) -> bool:
     """Whether its result, while it is still one vector, is combined with a tensor that has many."""
-    pending, seen = list(frame.outputs), set()
+    pending, seen = list(frame.outputs), set[Op]()
     while pending:
         for op in set(pending.pop().readers) - seen:
             seen.add(op)

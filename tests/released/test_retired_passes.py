@@ -105,6 +105,18 @@ def test_a_released_modules_state_dict_loads_into_a_new_conversion(path):
     torch.testing.assert_close(module(stored["input"]), expected, rtol=0, atol=1e-4 * expected.abs().max())
 
 
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/modules/*-cpu.pt")), ids=lambda p: f"{p.parts[-3]}-{p.stem}")
+def test_a_released_module_runs_its_own_layers_and_converts_again(path, caplog):
+    stored = safetensors.torch.load_file(path.parent / "outputs.safetensors")
+    module, expected = torch.load(path, weights_only=False), stored[path.stem]
+    for _ in range(4):
+        torch.testing.assert_close(module(stored["input"]), expected, rtol=0, atol=1e-4 * expected.abs().max())
+    assert "original's layers" not in caplog.text
+    again = normopt.convert(module, stored["input"]).model
+    torch.testing.assert_close(again(stored["input"]), expected, rtol=0, atol=1e-4 * expected.abs().max())
+    safetensors.torch.save({k: x.contiguous() for k, x in module.state_dict().items()})
+
+
 def test_the_grids_of_rounded_residuals_are_left_out():
     module = normopt.load(HERE / "f282c0b/bundles/tiny_resnet-cpu-int8")
     state, x = module.state_dict(), images(size=32)

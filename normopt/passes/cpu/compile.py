@@ -31,7 +31,7 @@ class Compile(Pass):
         return functools.partial(CpuPlanner, winograd=self.winograd)
 
     def plan(self, recording: Recording, plan: Plan) -> None:
-        layers = {module for module in recording.model.modules() if isinstance(module, _LAYERS)}
+        layers: set[nn.Module] = {module for module in recording.model.modules() if isinstance(module, _LAYERS)}
         layers |= {op.frame.module for op in recording.main.ops if op.name in _FUNCTIONS}
         if layers - recording.excluded:
             with plan.considering(recording.model):

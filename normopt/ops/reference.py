@@ -97,3 +97,8 @@ def conv_act(
     act: str | None,
 ) -> Tensor:
     return finish(F.conv2d(x, weight, bias, stride, padding, dilation, groups), residual, act)
+
+
+def is_round(weight: Tensor) -> bool:
+    """Whether it is a filter such as a box or Sobel's, with which torch convolves whole numbers exactly."""
+    return not any((part.detach().double() * 256).frac().any() for part in (weight[:1], weight)) and bool(weight.any())

@@ -18,7 +18,7 @@ from normopt.compiler.recording import Kernel, Op, Recording, Unplannable, argum
 from normopt.compiler.views import Buffer, View
 from normopt.graph.kinds import METADATA, function_name
 from normopt.graph.profiling import is_pure, profiled, variable_read
-from normopt.graph.reads import Reader, TooMuch, names_in
+from normopt.graph.reads import Reader, TooMuch, is_trusted, names_in
 from normopt.graph.watch import PLAIN, Watch
 from normopt.ops import backend, seals
 from normopt.ops.seals import span
@@ -121,7 +121,7 @@ class Recorder:
                 home = f"{frame.f_globals.get('__name__')}."
                 trusted = self._codes[frame.f_code] = home.startswith(("torch.", "normopt."))
                 self._reader.add_frame(frame)
-                self.names.update(() if trusted else names_in(frame.f_code))
+                self.names.update(() if trusted or is_trusted(frame.f_globals) else names_in(frame.f_code))
             if event == "call" and (names := variable_read(frame)):
                 self._reader.add_codes({}, names)
         except (TooMuch, RecursionError):

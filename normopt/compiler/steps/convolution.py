@@ -25,6 +25,7 @@ from normopt.compiler.steps.base import (
 )
 from normopt.compiler.views import View, dense_strides
 from normopt.ops.activations import ACTIVATIONS
+from normopt.ops.reference import is_round
 
 _FEW_CHANNELS = 16
 
@@ -137,14 +138,9 @@ class PlanarConvolution(Convolution):
 def _add(builder: Builder, x: Any, y: View, weight: Any, bias: Any, geometry: Sequence[Any]) -> None:
     found = placed(builder, x, None, y, weight, geometry)
     require(as_view(weight) and (bias is None or tuple(bias.shape) == (len(weight),)))
-    winograd = builder.winograd and weight.shape[2:] == (3, 3) and not _is_round(weight)
+    winograd = builder.winograd and weight.shape[2:] == (3, 3) and not is_round(weight)
     kind = PlanarConvolution if found.reads_planes() else Convolution
     builder.add(kind(*found, as_vector(bias), None, winograd))
-
-
-def _is_round(weight: Tensor) -> bool:
-    """Whether it is a filter such as a box or Sobel's, with which torch convolves whole numbers exactly."""
-    return not any((part.double() * 256).frac().any() for part in (weight[:1], weight)) and bool(weight.any())
 
 
 @lowers("convolution")

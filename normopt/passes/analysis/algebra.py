@@ -93,8 +93,3 @@ def absorb(
         b = b * after.scale + after.shift
     w = (w.transpose(1, 2) if transposed else w).reshape(weight.shape)
     return w.to(weight), None if bias is None and not b.any() else b.to(weight)
-
-
-def is_round(weight: Tensor) -> bool:
-    """Whether it is a filter such as a box or Sobel's, with which torch convolves whole numbers exactly."""
-    return not any((part.detach().double() * 256).frac().any() for part in (weight[:1], weight)) and bool(weight.any())

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from normopt.graph.dataflow import Op, Refused, Slot
+from normopt.ops.reference import is_round
 from normopt.passes.analysis import algebra
 from normopt.passes.analysis.algebra import Affine
 from normopt.passes.analysis.norms import AffineRun, run_at
@@ -200,7 +201,7 @@ class Folding:
 def _require_no_new_rounding(maps: dict[tuple[Layer, str], Affine]) -> None:
     """`box(mask) / 9` is 1 inside the mask, and nine times a rounded ninth may not be."""
     for (layer, _), affine in maps.items():
-        if algebra.is_round(layer.weight) and not algebra.is_round(affine.scale.reshape(-1)):
+        if is_round(layer.weight) and not is_round(affine.scale.reshape(-1)):
             raise Refused("the layer's weights are round numbers, whose sums are exact, and would no longer be")
 
 

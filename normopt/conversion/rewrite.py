@@ -15,11 +15,10 @@ from normopt import trees
 from normopt.conversion.recipe import Recipe
 from normopt.errors import CheckFailed, summary, unknown
 from normopt.graph import code
-from normopt.graph.calls import Inputs, invoke, split
-from normopt.graph.modules import cast, duplicate, float_dtype, seeded
-from normopt.graph.profiling import Ran, beyond_guards, code_by_module
+from normopt.graph.calls import split
+from normopt.graph.exploring import Explored, explore
+from normopt.graph.modules import cast, duplicate, float_dtype, lazy_duplicate, seeded
 from normopt.graph.recording import Recording, Workload
-from normopt.graph.state import unchanged
 from normopt.guards.checkpoints import Checkpoints
 from normopt.guards.conditions import Ledger
 from normopt.guards.entries import bare, guards_in, install
@@ -70,13 +69,13 @@ def rewrite(
     """Rewrite in the model's own precision, and cast to `dtype` at the end. `into` is a copy to rewrite."""
     if guards_in(original):
         return _rewrite_again(original, example, recipe, dtype, after_pass, before_pass)
-    model = (duplicate(original) if into is None else into).eval()
+    model = (lazy_duplicate(original) if into is None else into).eval()
     example = trees.fresh(example, float_dtype(model))
     _require_matching_globs(model, recipe.exclude)
     with seeded(), torch.inference_mode(False):
         detail("Recording")
-        workload, ran = _with_its_code(model, _explore(model, example))
-        recording = Recording(model, workload, recipe.exclude)
+        workload, ran, traces = _explore(model, example)
+        recording = Recording(model, workload, recipe.exclude, traces)
         calls_before, first = count_calls(recording.main), recording
         way_back, ledger = Original(model, original), Ledger()
         reports = []
@@ -150,17 +149,6 @@ def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
     return rewrite(model, *arguments)
 
 
-def _with_its_code(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Module, Ran]]:
-    def run(calls: list[tuple[Callable[..., Any], Inputs]]) -> None:
-        for call, inputs in calls:
-            invoke(call, *trees.fresh(inputs))
-
-    with unchanged(model), torch.no_grad():
-        ran = code_by_module(model, lambda: run(workload.calls(model)))
-        unguardable = beyond_guards(ran, lambda: run([(model, workload.lightest)]))
-    return dataclasses.replace(workload, unguardable=unguardable), ran
-
-
 def _run_pass(
     rewrite_pass: Pass, recording: Recording, recipe: Recipe, dtype: torch.dtype, ledger: Ledger
 ) -> tuple[Recording, PassReport]:
@@ -199,11 +187,11 @@ def _failure(culprit: Pass, error: Exception) -> CheckFailed:
     )
 
 
-def _explore(model: nn.Module, example: tuple[Any, ...]) -> Workload:
+def _explore(model: nn.Module, example: tuple[Any, ...]) -> Explored:
     if not callable(getattr(model, method := split(example)[2], None)):
         raise unknown("method", method, ["forward", *code.entry_methods(model)], "--method")
     try:
-        return Workload.explore(model, example)
+        return explore(model, example)
     except Exception as error:
         raise fails_on(example, error) from error
 

@@ -280,7 +280,11 @@ class Interceptor(TorchFunctionMode):
             varies = not all(value.constant for value in values_in(recorded))
             if varies and name not in kinds.METADATA:
                 self._note_handlers()
-            run = functools.partial(self._sketch.call, function) if self._sketch and varies else function
+            run = function
+            if sketch := self._sketch:
+                if varies and name == "hidden":
+                    sketch.values_matter()
+                run = functools.partial(sketch.call if varies else sketch.compute, function)
             try:
                 result = _call_directly(run, args, kwargs, tensors)
             except Exception:
@@ -375,6 +379,8 @@ class Interceptor(TorchFunctionMode):
 
     def _branch(self, cause: str | None = None, *, decides: bool) -> None:
         """Note that the running call chooses a path by tensor values, and what the other paths could get hold of."""
+        if self._sketch:
+            self._sketch.values_matter()
         stack = list(self._stack())
         cause = cause or f"branches on tensor values ({code.line_of(code.caller())})"
         # Any of those paths may raise, and so the choice reaches as far as the last caller that could catch that.

@@ -88,6 +88,17 @@ def duplicate(module: M, share_tensors: bool = False, memo: dict[int, Any] | Non
     return twin
 
 
+def lazy_duplicate(module: M) -> M:
+    """A `duplicate` whose large weights take no memory until they, or the original's, are written to."""
+    with torch.inference_mode(False):
+        large = (x for x in module.parameters() if type(x) is nn.Parameter and _is_sealed_whole(x))
+        return duplicate(module, memo={id(x): nn.Parameter(seals.copy(x), x.requires_grad) for x in large})
+
+
+def _is_sealed_whole(x: Tensor) -> bool:
+    return seals.can_share(x) and x.nbytes == x.untyped_storage().nbytes() and seals.seal_if_large(x)
+
+
 def snapshot(module: M) -> M:
     """A copy that shares the weights' memory, but whose parameters can be given new data on their own."""
     twin, fresh = duplicate(module, share_tensors=True), {}

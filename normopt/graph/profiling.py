@@ -86,9 +86,11 @@ def _is_library_or_function(x: Any) -> bool:
     return isinstance(x, FunctionType) or (isinstance(home, ModuleType) and not is_users(vars(home).get("__file__")))
 
 
-def code_by_module(model: nn.Module, run: Callable[[], Any]) -> dict[nn.Module, Ran]:
+def code_by_module(
+    model: nn.Module, run: Callable[[], Any], earlier: dict[nn.Module, Ran] | None = None
+) -> dict[nn.Module, Ran]:
     modules = {id(module): module for module in model.modules()}
-    found: dict[nn.Module, Ran] = collections.defaultdict(Ran)
+    found: dict[nn.Module, Ran] = collections.defaultdict(Ran, earlier or {})
     stack: list[tuple[FrameType | None, Ran]] = [(None, found[model])]
 
     def listen(frame: FrameType, event: str, function: Any) -> None:

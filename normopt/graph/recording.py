@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from normopt import trees
 from normopt.graph import aliasing, reach, shapes
-from normopt.graph.calls import Inputs, invoke
-from normopt.graph.dataflow import HOOK, RETURNED, Cause, Frame, Home, Op, Refused, Slot, Trace, Value, same_constant
+from normopt.graph.calls import Inputs
+from normopt.graph.dataflow import HOOK, RETURNED, Cause, Frame, Home, Op, Refused, Slot, Trace, Value
 from normopt.graph.hazards import Hazards
 from normopt.graph.interceptor import Interceptor
-from normopt.graph.modules import WEIGHT_HOOKS, stored_tensors, user_hooks
+from normopt.graph.modules import WEIGHT_HOOKS, user_hooks
 from normopt.graph.sketch import Sketch, is_blind
-from normopt.graph.state import unchanged
 
 
 @dataclass(frozen=True)
@@ -32,19 +30,6 @@ class Workload:
     evolving: frozenset[Home] = frozenset()  # the stored tensors that each call changes further
     sketch: Sketch = field(default_factory=Sketch, compare=False)
     unguardable: dict[nn.Module, str] = field(default_factory=dict)  # whose code reads what cannot be watched, and how
-
-    @classmethod
-    def explore(cls, model: nn.Module, example: Inputs) -> "Workload":
-        """Raises what the model does on its example."""
-        evolving = _evolving(model, example)
-        batch = shapes.other_batch(model, example)
-        resolution = shapes.other_resolution(model, batch or example)
-        entry_points = {
-            name: entry
-            for name, entry in shapes.entry_points(model).items()
-            if shapes.accepts(model, shapes.lightest(example, batch, resolution), entry)
-        }
-        return cls(example, batch, resolution, entry_points, evolving)
 
     @property
     def second(self) -> Inputs:
@@ -63,30 +48,17 @@ class Workload:
         return self.sketch.attempt(lambda: Interceptor(model, self.evolving, self.sketch).run(call, inputs))
 
 
-def _evolving(model: nn.Module, inputs: Inputs) -> frozenset[Home]:
-    """A running average or a frame counter, but not a cache, or a weight that is renormalised in place."""
-
-    def after(scale: float | None) -> dict[Home, torch.Tensor]:
-        if scale:
-            invoke(model, *trees.map_tensors(lambda x: x * scale if x.is_floating_point() else x.clone(), inputs))
-        return {home: x.clone() for home, x in stored_tensors(model).items() if home[1] not in home[0]._parameters}
-
-    def changed(old: dict[Home, torch.Tensor], new: dict[Home, torch.Tensor]) -> frozenset[Home]:
-        return frozenset(home for home, x in new.items() if not same_constant(x, old.get(home)))
-
-    with unchanged(model), torch.no_grad():
-        start, once = after(None), after(1)
-        return changed(start, once) and changed(once, after(0.9))
-
-
 class Recording:
     """What a model did on a workload. It describes the model until the next edit."""
 
-    def __init__(self, model: nn.Module, workload: Workload, exclude: Sequence[str] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, workload: Workload, exclude: Sequence[str] = (), traces: list[Trace] | None = None
+    ) -> None:
+        """`traces` are those of the workload's calls, where they have just been made."""
         self.model = model
         self.workload = workload
         self.paths = {module: path for path, module in model.named_modules()}
-        self.traces = [workload.trace(model, call, inputs) for call, inputs in workload.calls(model)]
+        self.traces = traces or [workload.trace(model, call, inputs) for call, inputs in workload.calls(model)]
         workload.sketch.trusted = all(map(is_blind, self.traces))
         self.calls: dict[nn.Module, list[Frame]] = defaultdict(list)
         self.runs: dict[Slot, list[Op]] = defaultdict(list)

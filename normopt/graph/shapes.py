@@ -51,14 +51,14 @@ def accepts(model: nn.Module, inputs: Inputs, call: Callable[..., Any] = invoke)
     return True
 
 
-def other_batch(model: nn.Module, inputs: Inputs) -> Inputs | None:
+def other_batch(inputs: Inputs, takes: Callable[[Inputs], bool]) -> Inputs | None:
     """The inputs at a second batch size, if the model takes one."""
     batch = batch_size(inputs)
     sizes = [] if batch is None else [size for size in (1, 2, 3) if size != batch]
-    return next((other for size in sizes if accepts(model, other := with_batch(inputs, size))), None)
+    return next((other for size in sizes if takes(other := with_batch(inputs, size))), None)
 
 
-def other_resolution(model: nn.Module, inputs: Inputs) -> Inputs | None:
+def other_resolution(inputs: Inputs, takes: Callable[[Inputs], bool]) -> Inputs | None:
     """The inputs at a second resolution, if the model takes one. An odd one is preferred: it changes the padding."""
     if not any(x.dim() > 2 for x in trees.tensors(inputs)):
         return None
@@ -66,7 +66,7 @@ def other_resolution(model: nn.Module, inputs: Inputs) -> Inputs | None:
         lambda n: max(n * 3 // 8, 64) | 1 if n >= 128 else n + 5,
         lambda n: n + 32 if n >= 32 else n * 2,
     ]
-    return next((other for resize in resizers if accepts(model, other := _with_resolution(inputs, resize))), None)
+    return next((other for resize in resizers if takes(other := _with_resolution(inputs, resize))), None)
 
 
 def lightest(*choices: Inputs | None) -> Inputs:

@@ -32,7 +32,7 @@ def seed_weights(model: nn.Module, example: tuple[Any, ...]) -> None:
         small = all(x.shape[1:].numel() < 2**16 for x in trees.tensors(example))
         example = batch if accepts(model, batch := with_batch(example, 8 if small else 2)) else example
         with contextlib.suppress(Exception):  # the rewrite reports a model that rejects its input, with advice
-            _settle(model, example, other_resolution(model, example) if small else None)
+            _settle(model, example, other_resolution(example, lambda x: accepts(model, x)) if small else None)
 
 
 def _settle(model: nn.Module, example: tuple[Any, ...], other: tuple[Any, ...] | None) -> None:

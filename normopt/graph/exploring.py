@@ -1,0 +1,96 @@
+"""Find the calls that stand for a model's use, and what its code does in them, in as few runs as will do."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normopt import trees
+from normopt.graph import shapes
+from normopt.graph.calls import Inputs, invoke
+from normopt.graph.dataflow import Home, Trace, same_constant
+from normopt.graph.modules import stored_tensors, user_hooks
+from normopt.graph.profiling import Ran, beyond_guards, code_by_module
+from normopt.graph.recording import Workload
+from normopt.graph.sketch import Sketch, Sketching
+from normopt.graph.state import unchanged
+
+Call = tuple[Callable[..., Any], Inputs]
+
+
+class Explored(NamedTuple):
+    workload: Workload
+    ran: dict[nn.Module, Ran]
+    traces: list[Trace] | None  # of the workload's calls; None if they took an evolving tensor for a constant
+
+
+def explore(model: nn.Module, example: Inputs) -> Explored:
+    """Raises what the model does on its example. It takes another call if that can be recorded."""
+    hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    workload = Workload(example, sketch=Sketch(trusted=not hooks and not any(map(user_hooks, model.modules()))))
+    traces = [workload.trace(model, model, example)]
+
+    def takes(inputs: Inputs, call: Callable[..., Any] = model) -> bool:
+        try:
+            traces.append(workload.trace(model, call, inputs))
+        except Exception:
+            return False
+        return True
+
+    batch = shapes.other_batch(example, takes)
+    resolution = shapes.other_resolution(batch or example, takes)
+    if not (batch or resolution):
+        traces.append(workload.trace(model, model, example))
+    del traces[1:-1]  # the last one is of `workload.second`
+    light, entries = shapes.lightest(example, batch, resolution), shapes.entry_points(model)
+    entries = {name: entry for name, entry in entries.items() if takes(light, functools.partial(entry, model))}
+    workload, ran = _profile(model, Workload(example, batch, resolution, entries, sketch=workload.sketch))
+    return Explored(workload, ran, None if workload.evolving else traces)
+
+
+def _profile(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Module, Ran]]:
+    """Run the calls one after another, as a user does. Each trace started from the same state."""
+    # Under any mode, torch's attention layers leave their fused path, whose code must be seen too.
+    is_sketched = workload.sketch.trusted and not any(isinstance(m, nn.MultiheadAttention) for m in model.modules())
+
+    def run(calls: list[Call]) -> None:
+        for call, inputs in calls:
+            inputs = trees.fresh(inputs)
+            with Sketching(workload.sketch) if is_sketched else contextlib.nullcontext():
+                invoke(call, *inputs)
+
+    first, *others = workload.calls(model)
+    with unchanged(model) as touched, torch.no_grad():
+        start = _stored(model)
+        ran = code_by_module(model, lambda: run([first]))
+        is_stateful = bool(_changed(start, _stored(model)))
+        ran = code_by_module(model, lambda: run(others), ran)
+        unguardable = beyond_guards(ran, lambda: run([(model, workload.lightest)]))
+    if is_sketched and (touched or unguardable):  # a later call may then take a path that no trace has shown blind
+        workload.sketch.trusted = False
+        return _profile(model, workload)
+    evolving = _evolving(model, workload.example) if is_stateful else frozenset()
+    return replace(workload, evolving=evolving, unguardable=unguardable), ran
+
+
+def _stored(model: nn.Module) -> dict[Home, Tensor]:
+    return {home: x.clone() for home, x in stored_tensors(model).items() if home[1] not in home[0]._parameters}
+
+
+def _changed(old: dict[Home, Tensor], new: dict[Home, Tensor]) -> frozenset[Home]:
+    return frozenset(home for home, x in new.items() if not same_constant(x, old.get(home)))
+
+
+def _evolving(model: nn.Module, inputs: Inputs) -> frozenset[Home]:
+    """A running average or a frame counter, but not a cache, or a weight that is renormalised in place."""
+
+    def after(scale: float) -> dict[Home, Tensor]:
+        invoke(model, *trees.map_tensors(lambda x: x * scale if x.is_floating_point() else x.clone(), inputs))
+        return _stored(model)
+
+    with unchanged(model), torch.no_grad():
+        return _changed(after(1), after(0.9))

@@ -33,7 +33,7 @@ def operators(bundle):
 @pytest.mark.skipif(bool(stablehlo.missing()), reason=str(stablehlo.missing()))
 def test_nfnet_runs_on_xla_with_no_standardisation(tmp_path):
     report = run("convert", "nfnet_f0", "--target", "tpu", "-o", tmp_path)
-    assert {file["format"]: file["verdict"]["passed"] for file in report["files"]} == {"pt2": True, "stablehlo": True}
+    assert {file["format"]: file["verdict"]["passed"] for file in report["files"]} == {"stablehlo": True}
     text = (tmp_path / "stablehlo/functions/forward.mlir").read_text()
     assert text.count("stablehlo.convolution") == 81 and "batch_norm" not in text and "sqrt" not in text
 

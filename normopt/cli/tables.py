@@ -121,6 +121,9 @@ def _hand_over(console: Console, report: "Report") -> None:
     if not served:
         model = ", model=YourModel()" if report.source == "code" else ""
         console.print(Text(f'  model = normopt.load("{report.bundle}"{model})'), soft_wrap=True)
+    if not report.files and not report.precision:
+        hint = "For a file that runs without normopt, add --format pt2, onnx or torchscript."
+        console.print(Text(hint), soft_wrap=True)
     for file in files:
         console.print(Text(file.path, "bold"), soft_wrap=True)
         for name, fact in handover.facts(file):

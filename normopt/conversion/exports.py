@@ -51,6 +51,8 @@ def resolve_formats(options: Options) -> tuple[list[str], list[str]]:
     """The formats to write, and notices about default ones that are left out. One that is asked for must be there."""
     require_fit_formats(options)
     names = options.make_target().formats if options.formats is None else options.formats
+    if options.formats is None and not names and (options.dynamic or options.embed_preprocessing):
+        names = ("pt2",)  # those options ask for a file
     names = [name for name in names if _holds(name, options)]
     for owner in FORMATS if options.opset or options.input_names or options.output_names else ():
         if owner not in names and (idle := [name for name in FORMATS[owner].options if getattr(options, name)]):

@@ -50,12 +50,13 @@ class Target:
 
     recipe: ClassVar[str]
     training_recipe: ClassVar[str]
-    formats: ClassVar[tuple[str, ...]] = ("pt2",)  # written by default
+    formats: ClassVar[tuple[str, ...]] = ()  # written by default; each is another copy of the weights
     needs_export: ClassVar[bool] = False  # whether the files are the point, so that a module alone is a failure
     served: ClassVar[str | None] = None  # the format that people run in place of the module
     timed: ClassVar[bool] = False  # whether timing that file, or the module, on the CPU tells how fast it will be
     tuned: ClassVar[bool] = False  # whether optional passes are timed, and dropped if they lose
     audited: ClassVar[bool] = False  # whether it has an audit, which `strict` judges
+    examined: ClassVar[bool] = False  # whether `check` chooses kernels, and so needs every probe when loading too
     any_device: ClassVar[bool] = False  # whether its files are moved to another device than they are written on
     precisions: ClassVar[tuple[str, ...]] = ()  # the values of --precision that it takes
     narrows: ClassVar[bool] = True  # whether that changes the module's layers, and not only how a program multiplies

@@ -25,7 +25,7 @@ def build(width=4):
 
 def test_convert_twice_and_verify(cli):
     for _ in range(2):
-        output = cli("convert sample:tiny_densenet --target cpu").stdout
+        output = cli("convert sample:tiny_densenet --target cpu --format pt2").stdout
     assert "BatchNorm 11 -> 6" in output and 'normopt.load("converted/sample-tiny_densenet-cpu")' in output
     assert "kept" in output and len(output.partition("Published")[0].splitlines()) < 13
     names = sorted(path.name for path in Path("converted/sample-tiny_densenet-cpu").iterdir())

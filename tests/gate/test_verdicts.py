@@ -28,7 +28,7 @@ def test_the_least_zoo_passes_and_says_that_it_has_no_baseline(cli):
     result = cli("gate zoo.toml")
     assert "The gate passes: 1 passed" in result.stdout and "No baseline guards" in result.stdout
     outcome = json.loads(Path("gate-results/results.json").read_text())["entries"][0]["outcome"]
-    assert set(outcome["errors"]) == {"module", "pt2"} and outcome["rewrites"]["bake-weights"] == 9
+    assert set(outcome["errors"]) == {"module"} and outcome["rewrites"]["bake-weights"] == 9
     assert sorted(path.name for path in Path().iterdir()) == ["gate-results", "zoo.toml"]
 
 

@@ -83,11 +83,11 @@ def test_a_model_that_names_its_device_stays_there_with_a_notice():
 def test_the_files_are_checked_on_the_gpu(tmp_path, monkeypatch):
     result = normopt.convert(chain(conv(), BN(8)), (images(),), "cuda", tune=False)
     monkeypatch.setattr(device, "find", lambda inputs: DEVICE)
-    result.save(tmp_path / "out")
+    result.save(tmp_path / "out", ["pt2"])
     (file,) = result.report.files
     assert file.second_runtime == device.name(DEVICE) and file.second_verdict
 
     monkeypatch.setattr(device, "place", lambda inputs, _: tuple(1.01 * x.to(DEVICE) for x in inputs))
     assert f"On {file.second_runtime}, model.pt2 differs" in normopt.verify_bundle(tmp_path / "out").failures()[0]
     with pytest.raises(normopt.CheckFailed, match="Nothing was published"):
-        result.save(tmp_path / "again")
+        result.save(tmp_path / "again", ["pt2"])

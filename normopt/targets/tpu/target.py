@@ -23,7 +23,7 @@ class Tpu(Target):
 
     @property
     def formats(self) -> tuple[str, ...]:  # type: ignore[override]
-        return "pt2", self._program()
+        return (self._program(),)
 
     def _program(self, asked: Collection[str] = ()) -> str:
         """The format that a TPU runs. Where torch-xla is installed, jax's has to be asked for."""

@@ -33,7 +33,7 @@ def test_without_torch_xla_the_tpu_target_writes_a_program_that_jax_alone_serves
     monkeypatch.setattr("normopt.formats.stablehlo.torch.__version__", "1.0.0")
     assert stablehlo.missing()
     report = json.loads(cli("convert sample:tiny_std_mean --target tpu --strict -o out --json").stdout)
-    assert [(file["format"], file["dynamic_batch"]) for file in report["files"]] == [("pt2", True), ("jax", True)]
+    assert [(file["format"], file["dynamic_batch"]) for file in report["files"]] == [("jax", True)]
     assert sorted(os.listdir("out/jax")) == ["model.jax", "model.mlir", "weights.safetensors"]
     cli("verify out")
 

@@ -62,5 +62,5 @@ def test_the_activation_comes_back_when_the_norm_is_replaced():
 
 def test_a_bundle_for_training_loads_and_exports(tmp_path):
     model, x = sample("resnet"), images(4, 32)
-    normopt.convert(model, (x,), train=True).save(tmp_path)
+    normopt.convert(model, (x,), train=True).save(tmp_path, ["pt2"])
     assert_trains_alike(model, normopt.load(tmp_path, model=model), x)

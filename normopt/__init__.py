@@ -1,10 +1,13 @@
 """Remove the cost of normalisation from PyTorch vision models, check the numbers, and export."""
 
+import contextlib
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
 from normopt.errors import BackendMissing, CheckFailed, ExportError, InputError, NormoptError
+from normopt.host.garbage import without_full_collections
+from normopt.host.imports import deferring_dynamo
 from normopt.moved import Redirect
 
 if TYPE_CHECKING:
@@ -53,7 +56,8 @@ def __getattr__(name: str) -> Any:
     if name == "ops":
         return importlib.import_module("normopt.ops")
     if name in _HOMES:
-        return getattr(importlib.import_module(f"normopt.{_HOMES[name]}"), name)
+        with without_full_collections(), deferring_dynamo() if name == "load" else contextlib.nullcontext():
+            return getattr(importlib.import_module(f"normopt.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'normopt' has no attribute '{name}'")
 
 

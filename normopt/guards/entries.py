@@ -85,10 +85,13 @@ class Entry(Attachment):
         return getattr(type(module), self.method)(module, *args, **keywords)
 
 
-@torch.compiler.assume_constant_result
 def _is_clear(token: str, names: tuple[str, ...], *values: Any) -> bool:
     """Dynamo runs this as it compiles, on the real arguments. It compiles again for any that take another path."""
     return bool(torch.compiler.disable(_route_is_clear)(_entries[token], names, values))
+
+
+# All that `torch.compiler.assume_constant_result` does, besides importing Dynamo.
+_is_clear._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _route_is_clear(entry: Entry, names: tuple[str, ...], values: tuple[Any, ...]) -> bool:

@@ -6,8 +6,8 @@ import json
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors.torch
 import torch
@@ -98,13 +98,19 @@ def _own_error(subject: Subject) -> float:
     return min(max(errors, default=0.0), 1.0)
 
 
+def _bfloat16() -> Any:
+    import ml_dtypes  # which takes 0.4 s, and every bundle that is opened imports this file
+
+    return ml_dtypes.bfloat16
+
+
 def to_array(x: Tensor) -> np.ndarray:
     x = x.detach().cpu().resolve_conj()
-    return x.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
+    return x.view(torch.int16).numpy().view(_bfloat16()) if x.dtype == torch.bfloat16 else x.numpy()
 
 
 def to_tensor(x: np.ndarray) -> Tensor:
-    return torch.tensor(x.view(np.int16)).view(torch.bfloat16) if x.dtype == ml_dtypes.bfloat16 else torch.tensor(x)
+    return torch.tensor(x.view(np.int16)).view(torch.bfloat16) if x.dtype == _bfloat16() else torch.tensor(x)
 
 
 def open_in_child(module: str, path: Path) -> Runner:

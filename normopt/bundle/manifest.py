@@ -1,9 +1,11 @@
 """`manifest.json`. A bundle may come from anywhere, so nothing in it is taken on trust."""
 
+import contextlib
 import dataclasses
 import hashlib
 import importlib.metadata
 import json
+import mmap
 import os
 import shlex
 from collections.abc import Iterable
@@ -131,6 +133,9 @@ def is_damaged(folder: Path) -> bool:
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
+        if path.name == WEIGHTS:  # in one call, so that a thread need not wait for the GIL after each block
+            with contextlib.suppress(OSError, ValueError), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return hashlib.sha256(data).hexdigest()
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,13 +29,16 @@ Architecture = nn.Module | Callable[[], nn.Module] | str | Source
 
 
 class Bundle:
-    """An opened bundle, whose weights and probes are as they were written."""
+    """An opened bundle, whose probes are as they were written. Its weights are checked before they are read."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
         self.manifest = manifest = Manifest.read(self.folder)
-        if altered := manifest.altered_files(self.folder, [WEIGHTS, PROBES] + [ROUNDED] * bool(manifest.precision)):
-            raise CheckFailed(f"{self.folder}: {' '.join(altered.values())}")
+        hasher = ThreadPoolExecutor(1)  # which works while the architecture is built
+        self._altered_weights = hasher.submit(manifest.altered_files, self.folder, [WEIGHTS])
+        hasher.shutdown(wait=False)
+        if altered := manifest.altered_files(self.folder, [PROBES] + [ROUNDED] * bool(manifest.precision)):
+            raise self._refusal(self._altered_weights.result() | altered)
         try:
             self.dtype = {dtype_name(dtype): dtype for dtype in DEFAULT_RTOL}[manifest.dtype]
             arguments, withheld = dict(manifest.source["arguments"]), list(manifest.source.get("withheld", ()))
@@ -67,6 +71,13 @@ class Bundle:
         except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, safetensors.SafetensorError) as error:
             raise damaged(self.folder, error) from error
 
+    def require_intact_weights(self) -> None:
+        if altered := self._altered_weights.result():
+            raise self._refusal(altered)
+
+    def _refusal(self, altered: dict[str, str]) -> CheckFailed:
+        return CheckFailed(f"{self.folder}: {' '.join(altered.values())}")
+
     def can_rebuild(self, model: Architecture | None) -> bool:
         return model is not None or self.source.kind != "code"
 
@@ -78,7 +89,7 @@ class Bundle:
                 "Pass the architecture: --model file.py:factory, or normopt.load(bundle, model=...)."
             )
         if model is None:
-            module = sources.build(self.source)
+            module = sources.build_blank(self.source)
         elif isinstance(model, str | Source):
             module = self._build(sources.parse(model) if isinstance(model, str) else model)
         else:
@@ -91,6 +102,7 @@ class Bundle:
                     f"{self.folder} would call the model's '{split(probe.inputs)[2]}', which may do more than compute. "
                     "If you trust it, pass the architecture with --model (model=). A library's method gets no text."
                 )
+        self.require_intact_weights()
         weights = tensors.read(self.folder / WEIGHTS) | self._state.extra
         tensors.load_weights(module.cpu(), weights, self.example)
         rest, own = dict(self._state.attributes), dict(module.named_buffers())
@@ -112,7 +124,7 @@ class Bundle:
     def _build(self, source: Source) -> nn.Module:
         stored = self.source.arguments if source.kind == self.source.kind else {}
         try:
-            return sources.build(replace(source, arguments=stored | source.arguments))
+            return sources.build_blank(replace(source, arguments=stored | source.arguments))
         except InputError as error:
             if lacking := [name for name in self.source.withheld if name not in source.arguments]:
                 raise InputError(

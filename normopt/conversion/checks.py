@@ -1,6 +1,7 @@
-"""The checks on a rewritten module: the same ones for `convert`, `verify` and `load`."""
+"""The checks on a rewritten module: all of them for `convert` and `verify`, and a spot check for `load`."""
 
 import dataclasses
+import functools
 
 import torch
 from torch import nn
@@ -17,7 +18,7 @@ from normopt.replay.trial import TRIAL_CALL, replaying
 from normopt.report.records import Report
 from normopt.targets.base import Candidate, Target
 from normopt.verification.compare import Expected, Tolerance, compare
-from normopt.verification.doubts import answer_pairs
+from normopt.verification.doubts import answer_pairs, weakness
 from normopt.verification.judge import differences, judge
 from normopt.verification.probes import make_probe
 from normopt.verification.reference import Reference
@@ -27,6 +28,11 @@ from normopt.verification.training import training_batch, training_differences
 from normopt.verification.verdict import Verdict
 
 _STEP = "Checking the module"
+
+
+def can_spot_check(probes: list[Expected]) -> bool:
+    """Whether the outputs for the first of these would show a wrong module, as saturated or empty ones would not."""
+    return any(x.any() for x in probes[0].outputs.values()) and not weakness(probes, inside=False)
 
 
 class Checks:
@@ -45,15 +51,30 @@ class Checks:
         with step(_STEP, report.seconds):
             reference = Reference(loaded.module, getattr(torch, report.dtype))
             probes = stored or {kind: make_probe(reference, x, n) for n, (kind, x) in enumerate(shapes.items()) if x}
-            light = lightest(*(probe.inputs for probe in probes.values()))
-            self._entries = {name: [reference.expect(light, call)] for name, call in workload.entry_points.items()}
-            self._entries[SECOND_CALL] = sequel(reference, probes["example"])
-            # The caller's own example may be real data, and is then the best probe of all. It is not stored.
-            self._given = [reference.expect(loaded.example)] if loaded.source is None else []
-            if next(answer_pairs([*probes.values(), *self._given]), None) is None:  # to see that the input matters
-                self._given.append(make_probe(reference, workload.example, len(shapes)))
+        self._own_example = loaded.example if loaded.source is None else None
         batch = training_batch(probes["example"].inputs, probes["batch"].inputs if "batch" in probes else None)
         self.candidate = Candidate(rewritten.model, reference, probes, batch, tolerance, planner=rewritten.planner)
+
+    @functools.cached_property
+    def _entries(self) -> dict[str, list[Expected]]:
+        reference, probes = self.candidate.reference, self.candidate.probes
+        light, calls = lightest(*(probe.inputs for probe in probes.values())), self._rewritten.workload.entry_points
+        entries = {name: [reference.expect(light, call)] for name, call in calls.items()}
+        return entries | {SECOND_CALL: sequel(reference, probes["example"])}
+
+    @functools.cached_property
+    def _given(self) -> list[Expected]:
+        """The caller's own example may be real data, and is then the best probe of all. It is not stored."""
+        reference = self.candidate.reference
+        given = [reference.expect(self._own_example)] if self._own_example else []
+        if next(answer_pairs([*self.candidate.probes.values(), *given]), None) is None:  # to see that the input matters
+            given.append(make_probe(reference, self._rewritten.workload.example, 3))
+        return given
+
+    def spot_check(self, probes: list[Expected]) -> Verdict:
+        """Its outputs alone. Unlike the other checks, this one is also for a module that has its guards."""
+        with step(_STEP, self._report.seconds):
+            return Verdict.of(differences(self.candidate.model, probes, self.candidate.tolerance))
 
     def judge(self, module: nn.Module) -> Verdict:
         """Its outputs and inner tensors, its other entry points, and a training step if it is to train."""

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from normopt import trees
-from normopt.conversion.checks import Checks
+from normopt.conversion.checks import Checks, can_spot_check
 from normopt.conversion.options import Options
 from normopt.conversion.recipe import Recipe
 from normopt.conversion.rewrite import Rewritten, rewrite
 from normopt.errors import CheckFailed, InputError, summary
 from normopt.formats.numbers import Numbers
-from normopt.graph.calls import arguments, join, split
+from normopt.graph.calls import Inputs, arguments, join, split
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded, shell
 from normopt.guards.entries import guards_in
+from normopt.host.garbage import without_full_collections
 from normopt.host.progress import log, quiet
 from normopt.models.loading import LoadedModel
 from normopt.ops.narrow import Grid
@@ -28,7 +29,10 @@ from normopt.precision.sites import Narrow
 from normopt.report.records import Report
 from normopt.targets.base import Candidate
 from normopt.verification.arguments import without_unused
-from normopt.verification.compare import dtype_name
+from normopt.verification.compare import Expected, dtype_name
+from normopt.verification.doubts import answer_pairs
+from normopt.verification.probes import make_probe
+from normopt.verification.reference import Reference
 from normopt.verification.tf32 import without_tf32
 
 _VERSION = 1
@@ -83,7 +87,7 @@ def _convert_again(model: nn.Module, record: dict[str, Any]) -> None:
     wanted = [(x, x.requires_grad) for x in model.parameters()]
     modes = {module: module.training for module in model.modules()}
     try:
-        with quiet(), seeded(), torch.inference_mode(False):
+        with quiet(), seeded(), torch.inference_mode(False), without_full_collections():
             _rewrite(model, record)
     except Exception as error:
         if record["state_dict"] is not None:
@@ -119,20 +123,44 @@ def _rewrite(model: nn.Module, record: dict[str, Any]) -> None:
     rewritten = rewrite(source, example, recipe, dtype, into=model)
     report = Report("", "", record["target"], record["recipe"], dtype_name(dtype), record["train"], [])
     target = Options(target=record["target"], audit=False).make_target()
-    checks = Checks(LoadedModel(source, example, "", None, "", None), rewritten, report, recipe.tolerance)
-    checks.run(target)
-    if not report.passed:
-        raise CheckFailed(" ".join(report.failures()))
+    probes = None if record["train"] or target.examined else _spot_probes(Reference(source, dtype, False), example)
+    checks = Checks(LoadedModel(source, example, "", None, "", None), rewritten, report, recipe.tolerance, probes)
+    if not probes:
+        checks.run(target)
+        _require_passed(report)
     narrow = None
-    if precision := record["precision"]:
+    if precision := record["precision"]:  # whose errors would hide a wrong fold
+        _spot_check(checks, report)
         narrow = Narrow(
             precision["name"],
             {path: _numbers(stored) for path, stored in precision["layers"].items() if path not in added},
         )
         rewritten.amend(narrow)
     add_guards(rewritten, report, checks.candidate, narrow)
+    if narrow is None:
+        _spot_check(checks, report)
     if record["state_dict"] is not None:
         model.load_state_dict(record["state_dict"])
+
+
+def _spot_probes(reference: Reference, example: Inputs) -> dict[str, Expected] | None:
+    """On other inputs than the recorded ones. None if the outputs alone would show too little."""
+    probes = {"example": make_probe(reference, example, 1)}
+    if next(answer_pairs([*probes.values()]), None) is None:  # to see that the input matters
+        probes["another"] = make_probe(reference, example, 2)
+    return probes if can_spot_check([*probes.values()]) else None
+
+
+def _spot_check(checks: Checks, report: Report) -> None:
+    """Only a module that is not as near as that to the original needs float64, to tell how much is rounding."""
+    reference, probe = checks.candidate.reference, checks.candidate.probes["example"]
+    report.verdict = checks.spot_check([probe]) or checks.spot_check([reference.expect(probe.inputs)])
+    _require_passed(report)
+
+
+def _require_passed(report: Report) -> None:
+    if not report.passed:
+        raise CheckFailed(" ".join(report.failures()))
 
 
 def _numbers(stored: dict[str, Any] | None) -> Numbers | None:

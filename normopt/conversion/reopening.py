@@ -9,7 +9,7 @@ from normopt import trees
 from normopt.bundle.opening import Architecture, Bundle
 from normopt.bundle.rounding import Rounding
 from normopt.conversion import pickling
-from normopt.conversion.checks import Checks
+from normopt.conversion.checks import Checks, can_spot_check
 from normopt.conversion.exports import check_export, check_user_inputs, running_together
 from normopt.conversion.options import Options, PathLike
 from normopt.conversion.recipe import Recipe
@@ -17,6 +17,7 @@ from normopt.conversion.requests import SIZED
 from normopt.conversion.rewrite import Rewritten, rewrite
 from normopt.errors import BackendMissing, CheckFailed
 from normopt.formats import FORMATS
+from normopt.host.garbage import without_full_collections
 from normopt.host.progress import detail, log, step
 from normopt.models.data import UserInputs
 from normopt.models.labels import labels_of
@@ -52,8 +53,11 @@ class Reopened(Bundle):
             limits = budget.min_agreement, budget.min_snr
             self.report.precision = Precision(rounding.precision, budget.text(), *limits, 0, basis)
 
-    def check_module(self, model: Architecture | None) -> tuple[Candidate, list[str]]:
-        """The module, rewritten for this machine; and the notices that a caller with no report must be given."""
+    def check_module(self, model: Architecture | None, thorough: bool = True) -> tuple[Candidate, list[str]]:
+        """The module, rewritten for this machine; and the notices that a caller with no report must be given.
+
+        The last check is of the guarded module. Unless it is `thorough`, that is the only one, where that will do.
+        """
         report = self.report
         with step("Rebuilding the source", report.seconds):
             original = self.original(model)
@@ -64,22 +68,34 @@ class Reopened(Bundle):
         probes = {kind: probe for kind, probe in self.probes.items() if kind not in SIZED}  # those are for the files
         checks = Checks(loaded, rewritten, report, self.tolerance, probes)
         target, candidate = Options(target=report.target, audit=False).make_target(), checks.candidate
-        setbacks = checks.run(Target() if self.rounding else target)
+        stored = [probes["example"], *(probe for kind, probe in probes.items() if kind != "example")]
+        spots = stored[:1] if model is None else stored  # the caller's architecture may differ at another size only
+        thorough = thorough or report.train or target.examined or not can_spot_check(stored)
+        if thorough:
+            checks.run(Target())
+        elif self.rounding:  # whose errors would hide a small change of the architecture
+            report.verdict = checks.spot_check(spots)
         if self.rounding and report.verdict:
             candidate = self._narrow(self.rounding, rewritten, candidate)
-            setbacks = target.check(candidate, report) if report.verdict else []
+        setbacks = []
+        if report.verdict is None or report.verdict:
+            setbacks = target.check(candidate, report)
+            narrow = Narrow(self.rounding.precision, self.rounding.scheme) if self.rounding else None
+            pickling.add_guards(rewritten, report, checks.candidate, narrow)
+            if narrow:
+                report.verdict = self._judge_narrow(candidate)
+            elif not (last := checks.spot_check(spots)) or not thorough:
+                report.verdict = last
         original = checks.candidate.reference.rounded
         if not report.verdict and not Verdict.of(differences(original, self.probes.values(), Tolerance())):
             report.problems.append(
                 "The rebuilt original does not give the stored outputs: its code has changed since, or a setting was "
                 "changed after it was built. Pass it as it was converted, with --model (model=)."
             )
-        narrow = Narrow(self.rounding.precision, self.rounding.scheme) if self.rounding else None
-        pickling.add_guards(rewritten, report, checks.candidate, narrow)
         return candidate, setbacks
 
     def _narrow(self, rounding: Rounding, rewritten: Rewritten, candidate: Candidate) -> Candidate:
-        """Swap in the stored layers, and see that the module is as near to the original as when it met its budget."""
+        """Swap in the stored layers."""
         report = self.report
         with step(f"Checking the module in {rounding.precision}", report.seconds):
             sites, refusals = find_sites(rewritten.recording())
@@ -92,9 +108,13 @@ class Reopened(Bundle):
                         f"{self.folder}: {path} cannot be {rounding.precision} here: {cause}. Convert the model again."
                     )
             report.passes = [*report.passes, rewritten.amend(Narrow(rounding.precision, rounding.scheme))]
-            candidate = dataclasses.replace(candidate, drift=rounding.drift["module"])
-            report.verdict = candidate.judge(candidate.reference, candidate.model, list(candidate.probes.values()))
-        return candidate
+        return dataclasses.replace(candidate, drift=rounding.drift["module"])
+
+    def _judge_narrow(self, candidate: Candidate) -> Verdict:
+        """Whether it is as near to the original as when it met its budget. That error is of all the probes together."""
+        assert self.rounding
+        with step(f"Checking the module in {self.rounding.precision}", self.report.seconds):
+            return candidate.judge(candidate.reference, candidate.model, list(candidate.probes.values()))
 
     def check_budget(self, candidate: Candidate, data: UserInputs) -> None:
         """Hold the module, and each file that has passed so far, to the budget on the user's inputs."""
@@ -115,7 +135,7 @@ class Reopened(Bundle):
         report.precision.judged_on = f"{report.inputs[0].count} of your inputs"
 
     def passing_module(self, model: Architecture | None) -> Candidate:
-        candidate, setbacks = self.check_module(model)
+        candidate, setbacks = self.check_module(model, thorough=False)
         if not self.report.passed:
             raise CheckFailed(f"{self.folder}: {' '.join(self.report.failures())}", self.report)
         for notice in self.report.notices:
@@ -124,13 +144,16 @@ class Reopened(Bundle):
 
 
 def load(bundle: PathLike, model: Architecture | None = None) -> nn.Module:
-    """Rebuild the source, apply the stored recipe for this machine, and check the result as a conversion is checked.
+    """Rebuild the source, apply the stored recipe for this machine, and check the result on a stored probe.
+
+    The checksums of the weights and probes are checked too. `verify_bundle` makes every other check.
 
     `model` is the architecture, needed when it is your own code. The module comes back in eval mode, on the CPU.
     A bundle for `cuda` is also checked on this machine's GPU, if it has one; after `.cuda()` the module then uses
     the kernels that are right and faster there.
     """
-    return Reopened(bundle).passing_module(model).model
+    with without_full_collections():
+        return Reopened(bundle).passing_module(model).model
 
 
 def verify_bundle(
@@ -143,6 +166,7 @@ def verify_bundle(
 ) -> Report:
     """Check a bundle's files against its manifest, and its module and exports against the original."""
     opened = Reopened(bundle, rtol, atol)
+    opened.require_intact_weights()
     data = None if inputs is None else UserInputs(inputs, opened.example, opened.preprocessing)
     report, altered, absent = opened.report, opened.manifest.altered_files(opened.folder), []
     report.problems += altered.values()

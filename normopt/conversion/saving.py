@@ -191,7 +191,7 @@ def _rebuildable_source(conversion: Conversion, report: Report) -> Source:
         for source in map(public_source, [loaded.source] if loaded.source else sources.guesses(loaded.module)):
             try:
                 json.dumps(source.arguments)
-                twin = tensors.load_weights(sources.build(source), loaded.module.state_dict())
+                twin = tensors.load_weights(sources.build_blank(source), loaded.module.state_dict())
             except (NormoptError, TypeError):
                 continue
             outputs.restrict(twin, split(probe.inputs)[2], outputs.kept_by(loaded.module))

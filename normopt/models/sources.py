@@ -20,6 +20,7 @@ from normopt.errors import InputError, NormoptError, choose, summary, unknown
 from normopt.graph.calls import Inputs, split
 from normopt.graph.modules import duplicate, seeded
 from normopt.models import adapters, blueprints, hugging_face, model_files, torchvision_models
+from normopt.models.uninitialised import Uninitialised
 from normopt.sample_models import SAMPLES
 
 KINDS = ("timm", "torchvision", "transformers", "sample", "layers", "code")
@@ -104,6 +105,14 @@ def build(source: Source, published: bool = False) -> nn.Module:
     model = construct(source, published)
     model.eval()
     return model
+
+
+def build_blank(source: Source) -> nn.Module:
+    """The architecture, for a caller who replaces every parameter. The user's own code is run as it is."""
+    if source.kind in ("timm", "torchvision", "transformers"):
+        with contextlib.suppress(InputError), Uninitialised():  # a constructor may compute with its weights
+            return build(source)
+    return build(source)
 
 
 def construct(source: Source, published: bool = False) -> nn.Module:

@@ -32,21 +32,26 @@ _REROUNDINGS = 8
 
 
 class Reference:
-    def __init__(self, original: Callable[..., Any], dtype: torch.dtype) -> None:
+    def __init__(self, original: Callable[..., Any], dtype: torch.dtype, widen: bool = True) -> None:
+        """Without `widen`, its run in `dtype` counts as the truth. That is quick, and allows for no rounding."""
         self.original: Any = original
         self.dtype = dtype
         self.notices: list[str] = []
         self.writes_state = False  # whether a run has changed the original, if only by filling a cache
         self.remembers = False  # whether a call has been seen to change the next one's answer
         self._loss: str | None = None
-        self.exact, self._exact_dtype = original, float_dtype(original) or dtype
+        self._exact_dtype = torch.float64 if isinstance(original, nn.Module) else dtype
         self.rounded: Any = original
-        if isinstance(original, nn.Module):
-            if float_dtype(original) not in (None, dtype):
-                self.rounded = cast(duplicate(original), dtype)
-            if float_dtype(original) != torch.float64:
-                self.exact = in_float64(original)
-            self._exact_dtype = torch.float64
+        if float_dtype(original) not in (None, dtype):
+            self.rounded = cast(duplicate(original), dtype)  # type: ignore[type-var]
+        if not widen:
+            self.exact, self._exact_dtype = self.rounded, dtype
+
+    @functools.cached_property
+    def exact(self) -> Any:
+        """Made at the first need, which stored probes never have."""
+        is_widened = isinstance(self.original, nn.Module) and float_dtype(self.original) != torch.float64
+        return in_float64(self.original) if is_widened else self.original
 
     def note(self, notice: str) -> None:
         if notice not in self.notices:

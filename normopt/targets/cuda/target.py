@@ -24,7 +24,7 @@ from normopt.verification.tf32 import without_tf32
 
 class Cuda(Target):
     recipe, training_recipe = "cuda", "train-cuda"
-    any_device = True
+    any_device = examined = True
     precisions = ("bf16", "fp16")
 
     def timer(self, example: Inputs) -> Timer | None:

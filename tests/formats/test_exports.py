@@ -122,7 +122,7 @@ def test_an_exporters_failure_names_the_line_in_the_model(tmp_path):
     ):
         saved(net(forward, conv=conv()), tmp_path / "a", None)
     result = saved(net(forward, conv=conv()), tmp_path / "b", None, "cpu")  # there, the module is the point
-    assert [path.name for path in tmp_path.iterdir()] == ["b"] and "not written" in result.report.notices[-1]
+    assert [path.name for path in tmp_path.iterdir()] == ["b"] and not result.report.files
 
 
 @needs_xla

@@ -53,6 +53,8 @@ def resolve_formats(options: Options) -> tuple[list[str], list[str]]:
     """The formats to write, and notices about default ones that are left out. One that is asked for must be there."""
     require_fit_formats(options)
     names = options.make_target().formats if options.formats is None else options.formats
+    if options.formats is None and not names and (options.dynamic or options.embed_preprocessing):
+        names = ("pt2",)  # those options ask for a file
     names = [name for name in names if _holds(name, options)]
     for option in (option for option in ("opset", "input_names", "output_names") if getattr(options, option)):
         if not any(option in FORMATS[name].options for name in names):

@@ -112,15 +112,36 @@ enum class Operation {
     exp,
     sigmoid,
     tanh,
+    log,
+    log1p,
+    expm1,
+    erf,
+    sin,
+    cos,
+    floor,
+    round,
+    trunc,
+    whole,  // truncates, and throws `Declined` from 2^24 on, where a float32 no longer holds every integer
+    pow,
+    atan2,
+    remainder,
+    floor_divide,
+    less,  // a comparison gives 1 or 0
+    less_equal,
+    equal,
+    where,  // the second argument where the first is not 0, and elsewhere the third
     activation
 };
+
+// How a tensor of `pointwise` holds its values, which are float32 in between.
+enum class Stored { float32, uint8, int32, int64 };
 
 // Evaluates a formula at each point of a grid of `sizes`, which has at least two axes. `tensors` holds an address and
 // a stride per axis for each input, and then for the result. An instruction of `code` is an Operation and three
 // arguments, which number the inputs and then the instructions; an activation's second is which one. The last gives
 // the result, which may be the very memory of an input.
-void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors, const std::vector<Index>& code,
-               int threads);
+void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors, const std::vector<Stored>& types,
+               const std::vector<Index>& code, int threads);
 
 // LayerNorm on each row, or without `centre`, RMSNorm. The weight and bias may be null, and y may be x.
 void layer_norm(const float* x, float* y, Index rows, Index columns, Index x_pitch, Index y_pitch, const float* weight,
@@ -155,6 +176,11 @@ void matmul(Matrices a, Matrices b, Matrices y, Index batch, int threads);
 // bias's data may be null. With `safe`, a row whose scores are all minus infinity gives zeros.
 void attention(Matrices q, Matrices k, Matrices v, Matrices bias, Matrices y, Index batch, float scale, bool safe,
                int threads);
+
+// One direction of one layer. x is [steps, batch, 4 * width]: the input's share of torch's four gates, with the biases.
+// `packed` is the 1x1 filter for the state's share. y is [steps, batch, width], and each state is [batch, width].
+void lstm(ConvShape shape, const float* packed, const float* x, const float* hidden, const float* cell, float* y,
+          float* last_cell, Index steps, Index batch, bool reverse, int threads);
 
 // How one axis is resampled. For each position of the result:
 struct Taps {

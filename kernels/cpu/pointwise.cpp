@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "activations.h"
 #include "buffer.h"
+#include "functions.h"
 #include "gather.h"
+#include "narrow_kernels.h"
 #include "parallel.h"
 
 namespace normopt {
@@ -19,15 +20,40 @@ struct Plane {
     Index pitch;
 };
 
-NORMOPT_INLINE Floats square_root(Floats x) {
-    for (int i = 0; i < kLanes; ++i) x[i] = std::sqrt(x[i]);
-    return x;
+// Calls body with a pointer to the tensor's integers.
+template <class Body>
+void with_integers(Stored type, void* data, Body body) {
+    type == Stored::uint8   ? body(static_cast<std::uint8_t*>(data))
+    : type == Stored::int32 ? body(static_cast<std::int32_t*>(data))
+                            : body(static_cast<std::int64_t*>(data));
 }
 
-NORMOPT_INLINE Floats hyperbolic_tangent(Floats x) {
-    const Floats series = x * polynomial(x * x, 1.0f, -1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835);
-    return abs(x) < 0.3f ? series : 1.0f - 2.0f / (1.0f + exp2(x * (2 * kLog2E)));
+void read_integers(Stored type, void* data, Index pitch, Index step, Plane to, Index rows, Index columns) {
+    with_integers(type, data, [&](const auto* from) {
+        with_count<1, 3>(step, [&](auto step) {
+            for (Index r = 0; r < rows; ++r) {
+                float* __restrict out = to.data + r * to.pitch;
+                for (Index c = 0; c < columns; ++c) out[c] = from[r * pitch + c * step];
+            }
+        });
+    });
 }
+
+// A formula ends in `whole` or a comparison. The bounds only keep the conversion defined for one that does not.
+void write_integers(Plane from, Stored type, void* data, Index pitch, Index step, Index rows, Index columns) {
+    with_integers(type, data, [=](auto* to) {
+        with_count<1>(step, [=](auto step) {
+            for (Index r = 0; r < rows; ++r) {
+                const float* __restrict in = from.data + r * from.pitch;
+                for (Index c = 0; c < columns; ++c) {
+                    to[r * pitch + c * step] = std::int32_t(std::min(0x1p24f, std::max(-0x1p24f, in[c])));
+                }
+            }
+        });
+    });
+}
+
+NORMOPT_INLINE Floats as_number(Ints mask) { return mask ? broadcast(1.0f) : Floats{}; }
 
 template <class Function, class... Planes>
 NORMOPT_INLINE void apply(Index rows, Index columns, Plane y, Function function, Planes... x) {
@@ -69,6 +95,46 @@ void perform(const Index* instruction, const Plane* planes, Plane y, Index rows,
             return on([](Floats x) { return 1.0f / (1.0f + exp2(x * -kLog2E)); }, 1);
         case Operation::tanh:
             return on([](Floats x) { return hyperbolic_tangent(x); }, 1);
+        case Operation::log:
+            return on([](Floats x) { return logarithm(x); }, 1);
+        case Operation::log1p:
+            return on([](Floats x) { return logarithm_of_one_plus(x); }, 1);
+        case Operation::expm1:
+            return on([](Floats x) { return exponential_less_one(x); }, 1);
+        case Operation::erf:
+            return on([](Floats x) { return error_function(x); }, 1);
+        case Operation::sin:
+            return on([](Floats x) { return sine<false>(x); }, 1);
+        case Operation::cos:
+            return on([](Floats x) { return sine<true>(x); }, 1);
+        case Operation::floor:
+            return on([](Floats x) { return rounded_down(x); }, 1);
+        case Operation::round:
+            return on([](Floats x) { return nearest_whole(x); }, 1);
+        case Operation::trunc:
+            return on([](Floats x) { return truncated(x); }, 1);
+        case Operation::whole: {
+            Ints exact = ~Ints{};
+            on([&](Floats x) { return exact &= abs(x) < 0x1p24f, truncated(x) + 0.0f; }, 1);
+            if (!all_lanes(exact)) throw Declined{"an integer is too large, or comes from a division by zero or a NaN"};
+            return;
+        }
+        case Operation::pow:
+            return on([](Floats a, Floats b) { return each_lane(powf, a, b); }, 1, 2);
+        case Operation::atan2:
+            return on([](Floats a, Floats b) { return each_lane(atan2f, a, b); }, 1, 2);
+        case Operation::remainder:
+            return on([](Floats a, Floats b) { return each_lane(remainder_of, a, b); }, 1, 2);
+        case Operation::floor_divide:
+            return on([](Floats a, Floats b) { return each_lane(floor_quotient, a, b); }, 1, 2);
+        case Operation::less:
+            return on([](Floats a, Floats b) { return as_number(a < b); }, 1, 2);
+        case Operation::less_equal:
+            return on([](Floats a, Floats b) { return as_number(a <= b); }, 1, 2);
+        case Operation::equal:
+            return on([](Floats a, Floats b) { return as_number(a == b); }, 1, 2);
+        case Operation::where:
+            return on([](Floats test, Floats a, Floats b) { return test != 0.0f ? a : b; }, 1, 2, 3);
         case Operation::activation:
             return with_activation(Activation(instruction[2]), [&](auto function) {
                 on([=](Floats x) NORMOPT_INLINE_LAMBDA { return function.forward(x); }, 1);
@@ -78,10 +144,11 @@ void perform(const Index* instruction, const Plane* planes, Plane y, Index rows,
 
 }  // namespace
 
-void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors, const std::vector<Index>& code,
-               int threads) {
+void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors, const std::vector<Stored>& types,
+               const std::vector<Index>& code, int threads) {
     const Index rank = sizes.size(), inputs = tensors.size() / (rank + 1) - 1, instructions = code.size() / 4;
     const auto stride = [&](Index tensor, Index axis) { return tensors[tensor * (rank + 1) + 1 + axis]; };
+    const auto bytes = [&](Index t) { return types[t] == Stored::uint8 ? 1 : types[t] == Stored::int64 ? 8 : 4; };
     const Index all_rows = sizes[rank - 2], all_columns = sizes[rank - 1];
     bool transposes = false;
     for (Index t = 0; t < inputs; ++t) transposes |= stride(t, rank - 2) == 1 && stride(t, rank - 1) > 1;
@@ -94,35 +161,38 @@ void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensor
     parallel_for(blocks, blocks * std::min(height, all_rows) * width, threads, [&](Index begin, Index end) {
         const Buffer scratch((inputs + instructions) * kBlockFloats);
         std::vector<Plane> planes(inputs + instructions);
-        std::vector<float*> starts(inputs + 1), gathered(inputs);
+        std::vector<char*> starts(inputs + 1), gathered(inputs);
         const auto own = [&](Index i) { return Plane{scratch.data() + i * kBlockFloats, pitch}; };
         for (Index block = begin; block < end; ++block) {
             const Index column = block % across * width, row = block / across % down * height;
             const Index columns = std::min(width, all_columns - column), rows = std::min(height, all_rows - row);
             for (Index t = 0; t <= inputs; ++t) {
-                starts[t] = reinterpret_cast<float*>(tensors[t * (rank + 1)]) + row * stride(t, rank - 2) +
-                            column * stride(t, rank - 1);
+                starts[t] = reinterpret_cast<char*>(tensors[t * (rank + 1)]) +
+                            (row * stride(t, rank - 2) + column * stride(t, rank - 1)) * bytes(t);
             }
             for (Index axis = rank - 3, rest = block / across / down; axis >= 0; rest /= sizes[axis--]) {
-                for (Index t = 0; t <= inputs; ++t) starts[t] += rest % sizes[axis] * stride(t, axis);
+                for (Index t = 0; t <= inputs; ++t) starts[t] += rest % sizes[axis] * stride(t, axis) * bytes(t);
             }
             for (Index t = 0; t < inputs; ++t) {
                 const Index from_pitch = stride(t, rank - 2), step = stride(t, rank - 1);
-                planes[t] = step == 1 ? Plane{starts[t], from_pitch} : own(t);
+                float* const floats = types[t] == Stored::float32 ? reinterpret_cast<float*>(starts[t]) : nullptr;
+                planes[t] = floats && step == 1 ? Plane{floats, from_pitch} : own(t);
                 const bool scalar = !from_pitch && !step;  // fills the block once, for as long as it is the same one
-                if (step != 1 && !(scalar && gathered[t] == starts[t])) {
-                    gather(starts[t], from_pitch, step, planes[t].data, pitch, scalar ? height : rows,
-                           scalar ? width : columns);
-                    gathered[t] = starts[t];
-                }
+                if ((floats && step == 1) || (scalar && gathered[t] == starts[t])) continue;
+                const Index tall = scalar ? height : rows, wide = scalar ? width : columns;
+                floats ? gather(floats, from_pitch, step, planes[t].data, pitch, tall, wide)
+                       : read_integers(types[t], starts[t], from_pitch, step, planes[t], tall, wide);
+                gathered[t] = starts[t];
             }
-            const Plane y{starts[inputs], stride(inputs, rank - 2)};
+            const bool floats = types[inputs] == Stored::float32;
+            const Plane y{floats ? reinterpret_cast<float*>(starts[inputs]) : nullptr, stride(inputs, rank - 2)};
             const Index y_step = stride(inputs, rank - 1);
             for (Index i = 0; i < instructions; ++i) {
-                planes[inputs + i] = i + 1 == instructions && y_step == 1 ? y : own(inputs + i);
+                planes[inputs + i] = i + 1 == instructions && floats && y_step == 1 ? y : own(inputs + i);
                 perform(&code[4 * i], planes.data(), planes[inputs + i], rows, columns);
             }
-            for (Index r = 0; y_step != 1 && r < rows; ++r) {
+            if (!floats) write_integers(planes.back(), types[inputs], starts[inputs], y.pitch, y_step, rows, columns);
+            for (Index r = 0; floats && y_step != 1 && r < rows; ++r) {
                 const float* result = planes.back().data + r * pitch;
                 for (Index c = 0; c < columns; ++c) y.data[r * y.pitch + c * y_step] = result[c];
             }

@@ -183,7 +183,16 @@ void add_instruction(std::vector<Index>& code, const Value& instruction, Index k
         {"mul", Operation::mul, 2},           {"div", Operation::div, 2},         {"mul_add", Operation::mul_add, 3},
         {"at_least", Operation::at_least, 2}, {"at_most", Operation::at_most, 2}, {"abs", Operation::abs, 1},
         {"sqrt", Operation::sqrt, 1},         {"exp", Operation::exp, 1},         {"sigmoid", Operation::sigmoid, 1},
-        {"tanh", Operation::tanh, 1},
+        {"tanh", Operation::tanh, 1},         {"log", Operation::log, 1},
+        {"log1p", Operation::log1p, 1},       {"expm1", Operation::expm1, 1},
+        {"erf", Operation::erf, 1},           {"sin", Operation::sin, 1},
+        {"cos", Operation::cos, 1},           {"floor", Operation::floor, 1},
+        {"round", Operation::round, 1},       {"trunc", Operation::trunc, 1},
+        {"whole", Operation::whole, 1},       {"pow", Operation::pow, 2},
+        {"atan2", Operation::atan2, 2},       {"remainder", Operation::remainder, 2},
+        {"floor_divide", Operation::floor_divide, 2}, {"less", Operation::less, 2},
+        {"less_equal", Operation::less_equal, 2}, {"equal", Operation::equal, 2},
+        {"where", Operation::where, 3},
     };
     if (instruction.list().empty()) throw Malformed("an instruction is empty");
     const Value& name = instruction.list()[0];
@@ -198,14 +207,21 @@ void add_instruction(std::vector<Index>& code, const Value& instruction, Index k
 
 Binder adapt_pointwise(Fields& f) {
     f.may_be_empty = true;  // as a padding is, at some sizes
-    const Operand output = f.output("y", kMatrices);
-    std::vector<Operand> operands = f.inputs("inputs", output.rank);
+    // In the order of `Stored`, but that a bool is a byte.
+    const Fields::Dtypes dtypes{Scalar::float32, Scalar::uint8, Scalar::int32, Scalar::int64, Scalar::boolean};
+    const Operand output = f.output("y", kMatrices, dtypes);
+    std::vector<Operand> operands = f.inputs("inputs", output.rank, dtypes);
     std::vector<Index> code;
     within("code", [&] {
         for (const Value& entry : f["code"].list()) add_instruction(code, entry, operands.size() + code.size() / 4);
         if (code.empty()) throw Malformed("there is no instruction");
     });
     operands.push_back(output);
+    std::vector<Stored> types;
+    for (const Operand x : operands) {
+        const Scalar dtype = x.dtype == Scalar::boolean ? Scalar::uint8 : x.dtype;
+        types.push_back(Stored(std::find(dtypes.begin(), dtypes.end(), dtype) - dtypes.begin()));
+    }
     return [=](const Bound& at) -> Call {
         const Tensor y = at[output];
         if (std::count(y.shape, y.shape + y.rank, 0)) return [](const Frame&) {};
@@ -219,12 +235,12 @@ Binder adapt_pointwise(Fields& f) {
             layouts.insert(layouts.end(), x.strides, x.strides + x.rank);
         }
         return [sizes = std::vector<Index>(y.shape, y.shape + y.rank), tensors = std::move(tensors),
-                layouts = std::move(layouts), &code](const Frame& run) {
+                layouts = std::move(layouts), &types, &code](const Frame& run) {
             std::vector<Index> placed = layouts;
             for (std::size_t i = 0; i < tensors.size(); ++i) {
                 placed[i * (sizes.size() + 1)] = reinterpret_cast<Index>(run.at(tensors[i]));
             }
-            pointwise(sizes, placed, code, run.threads);
+            pointwise(sizes, placed, types, code, run.threads);
         };
     };
 }
@@ -373,11 +389,13 @@ Binder adapt_host(Fields& f) {
 }
 
 constexpr std::pair<std::string_view, Binder (*)(Fields&)> kAdapters[] = {
+    {"arange", adapt_arange},
     {"attention", adapt_attention},
     {"conv", adapt_conv},
     {"group_norm", adapt_group_norm},
     {"host", adapt_host},
     {"layer_norm", adapt_layer_norm},
+    {"lstm", adapt_lstm},
     {"matmul", adapt_matmul},
     {"max_pool", adapt_max_pool},
     {"narrow_conv", adapt_narrow_conv},
@@ -386,6 +404,9 @@ constexpr std::pair<std::string_view, Binder (*)(Fields&)> kAdapters[] = {
     {"resample", adapt_resample},
     {"softmax", adapt_softmax},
     {"squeeze_excite", adapt_squeeze_excite},
+    {"take", adapt_take},
+    {"top_k", adapt_top_k},
+    {"variance", adapt_variance},
 };
 
 }  // namespace

@@ -1,0 +1,99 @@
+// The functions of `pointwise` that no other kernel needs. Each takes all of float32, and treats inf and NaN as torch does.
+#pragma once
+
+#include <cmath>
+
+#include "activations.h"
+
+namespace normopt {
+
+template <class Function, class... Vectors>
+NORMOPT_INLINE Floats each_lane(Function function, Vectors... x) {
+    Floats y{};
+    for (int i = 0; i < kLanes; ++i) y[i] = function(x[i]...);
+    return y;
+}
+
+NORMOPT_INLINE bool all_lanes(Ints mask) {
+    int all = -1;
+    for (int i = 0; i < kLanes; ++i) all &= mask[i];
+    return all;
+}
+
+NORMOPT_INLINE Floats with_sign_of(Floats x, Floats size) { return Floats(Bits(size) | (Bits(x) & 0x80000000u)); }
+
+NORMOPT_INLINE Floats square_root(Floats x) {
+    return each_lane([](float value) { return std::sqrt(value); }, x);
+}
+
+NORMOPT_INLINE Floats hyperbolic_tangent(Floats x) {
+    const Floats series = x * polynomial(x * x, 1.0f, -1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835);
+    return abs(x) < 0.3f ? series : 1.0f - 2.0f / (1.0f + exp2(x * (2 * kLog2E)));
+}
+
+// Halves go to the even neighbour.
+NORMOPT_INLINE Floats nearest_whole(Floats x) {
+    return abs(x) < 0x1p23f ? with_sign_of(x, abs(x) + 0x1p23f - 0x1p23f) : x;
+}
+
+NORMOPT_INLINE Floats rounded_down(Floats x) {
+    const Floats nearest = nearest_whole(x);
+    return nearest > x ? nearest - 1.0f : nearest;
+}
+
+NORMOPT_INLINE Floats truncated(Floats x) { return with_sign_of(x, rounded_down(abs(x))); }
+
+NORMOPT_INLINE Floats logarithm(Floats x) {
+    const Floats special = x == 0.0f ? broadcast(-INFINITY) : x < 0.0f ? broadcast(NAN) : x;
+    return ((x > 0.0f) & (x < INFINITY)) ? log2(x) * 0.693147181f : special;
+}
+
+// The quotient takes back what rounding the sum has lost.
+NORMOPT_INLINE Floats logarithm_of_one_plus(Floats x) {
+    const Floats sum = x + 1.0f;
+    return ((sum == 1.0f) | (x == INFINITY)) ? x : logarithm(sum) * (x > -1.0f ? x / (sum - 1.0f) : broadcast(1.0f));
+}
+
+NORMOPT_INLINE Floats exponential_less_one(Floats x) {
+    const Floats series =
+        x * polynomial(x, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040, 1.0f / 40320);
+    return abs(x) < 0.5f ? series : full_exp2(x * kLog2E) - 1.0f;
+}
+
+NORMOPT_INLINE Floats error_function(Floats x) {
+    const Floats series = x * 1.12837917f *
+                          polynomial(x * x, 1.0f, -1.0f / 3, 1.0f / 10, -1.0f / 42, 1.0f / 216, -1.0f / 1320,
+                                     1.0f / 9360, -1.0f / 75600);
+    const Floats left = at_most(abs(x), broadcast(6.0f)) * -1.41421356f;
+    return abs(x) < 0.75f ? series : with_sign_of(x, 1.0f - 2.0f * Gelu::normal_cdf(left, Gelu::bell(left)));
+}
+
+// Whole half turns are taken away in double precision, which has the digits for angles up to a million.
+template <bool cosine>
+NORMOPT_INLINE Floats sine(Floats x) {
+    if (!all_lanes(abs(x) < 1e6f)) return each_lane([](float a) { return cosine ? std::cos(a) : std::sin(a); }, x);
+    constexpr double kPi = 3.14159265358979323846, kAhead = cosine ? 0.5 : 0;
+    const Floats turns = nearest_whole(x * float(1 / kPi) + float(kAhead));
+    const Floats r = each_lane([](double a, double n) { return float(a - (n - kAhead) * kPi); }, x, turns);
+    const Floats y = r * polynomial(r * r, 1.0f, -1.0f / 6, 1.0f / 120, -1.0f / 5040, 1.0f / 362880, -1.0f / 39916800,
+                                    1.0f / 6227020800);
+    const Floats within_one = at_least(at_most(y, broadcast(1.0f)), broadcast(-1.0f));
+    return x == 0.0f ? (cosine ? broadcast(1.0f) : x)
+                     : Floats(Bits(within_one) ^ (Bits(__builtin_convertvector(turns, Ints)) << 31));
+}
+
+// With the sign of b, as Python's `%`.
+inline float remainder_of(float a, float b) {
+    const float rest = std::fmod(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+// Python's `//`, which is not the floor of the rounded quotient: 1 // 0.1 is 9.
+inline float floor_quotient(float a, float b) {
+    if (b == 0) return a / b;
+    const float rest = std::fmod(a, b);
+    const float whole = std::nearbyint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+    return whole == 0 ? std::copysign(0.0f, a / b) : whole;
+}
+
+}  // namespace normopt

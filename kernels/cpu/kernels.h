@@ -155,6 +155,9 @@ void reduce(const float* x, float* y, Index outer, Index terms, Index inner, boo
 // Likewise, the `largest` or else the least of the terms. A NaN among them is the result.
 void reduce_extreme(const float* x, float* y, Index outer, Index terms, Index inner, bool largest, int threads);
 
+// Likewise, the running sums of the terms, which are added in double precision as torch does it.
+void cumsum(const float* x, float* y, Index outer, Index terms, Index inner, int threads);
+
 // A batch of matrices, which is numbered by nested loops of these sizes and strides.
 struct Matrices {
     float* data;

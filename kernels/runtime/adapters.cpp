@@ -392,6 +392,7 @@ constexpr std::pair<std::string_view, Binder (*)(Fields&)> kAdapters[] = {
     {"arange", adapt_arange},
     {"attention", adapt_attention},
     {"conv", adapt_conv},
+    {"cumsum", adapt_cumsum},
     {"group_norm", adapt_group_norm},
     {"host", adapt_host},
     {"layer_norm", adapt_layer_norm},

@@ -1,4 +1,4 @@
-// The adapters for indices, variances and recurrence. As in adapters.cpp, each checks all that its kernel assumes.
+// The adapters for indices, statistics and recurrence. As in adapters.cpp, each checks all that its kernel assumes.
 #include <algorithm>
 #include <cmath>
 
@@ -77,6 +77,15 @@ Binder adapt_variance(Fields& f) {
             variance(DType::float32, run.at(x), run.at(y), nullptr, sizes, last_is_reduced, correction, root,
                      run.threads);
         };
+    };
+}
+
+Binder adapt_cumsum(Fields& f) {
+    const Operand input = f.input("x", 3), output = f.output("y", 3);
+    return [=](const Bound& at) -> Call {
+        const Tensor x = at[input], y = at[output];
+        y.require_shape_of(x), x.require_dense(), y.require_dense();
+        return [=](const Frame& run) { cumsum(run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2], run.threads); };
     };
 }
 

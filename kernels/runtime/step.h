@@ -103,7 +103,8 @@ inline void require(bool holds, const char* otherwise) {
 }
 
 // Those of more_adapters.cpp.
-Binder adapt_arange(Fields&), adapt_lstm(Fields&), adapt_take(Fields&), adapt_top_k(Fields&), adapt_variance(Fields&);
+Binder adapt_arange(Fields&), adapt_cumsum(Fields&), adapt_lstm(Fields&), adapt_take(Fields&), adapt_top_k(Fields&),
+    adapt_variance(Fields&);
 
 // Runs the first stage of the adapter for the kernel that the step names.
 Binder adapt(Fields& fields);

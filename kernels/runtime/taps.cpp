@@ -31,12 +31,12 @@ TapTable copied(Index inputs, Index outputs, Source source) {
 }  // namespace
 
 AxisMap::AxisMap(Fields& fields, const char* name) {
-    constexpr const char* kModes[] = {"nearest", "nearest_exact",    "linear",  "cubic",
-                                      "average", "adaptive_average", "reflect", "replicate"};
+    constexpr const char* kModes[] = {"nearest",         "nearest_exact", "linear",           "cubic",   "linear_antialias",
+                                      "cubic_antialias", "average",       "adaptive_average", "reflect", "replicate"};
     within(name, [&] {
         Fields own = fields.nested(name);
         mode_ = Mode(own["mode"].choice(kModes));
-        if (mode_ <= cubic) {
+        if (mode_ <= cubic_antialias) {
             if (!own["scale"].is_null()) scale_ = own.number("scale");
             align_corners_ = !own["align_corners"].is_null() && own.flag("align_corners") && mode_ >= linear;
             if (scale_ && !(1e-30 < scale_ && scale_ < 1e30)) throw Malformed("the scale is absurd");
@@ -90,6 +90,32 @@ TapTable AxisMap::interpolated(Index inputs, Index outputs) const {
     return table;
 }
 
+// As in Pillow: the filter widens as the image shrinks, and is cut at the border. The cubic has a = -0.5.
+TapTable AxisMap::antialiased(Index inputs, Index outputs) const {
+    if (inputs == outputs) return copied(inputs, outputs, [](Index i) { return i; });
+    const float step = ratio(inputs, outputs), width = std::max(step, 1.0f);
+    const float reach = mode_ == linear_antialias ? width : 2 * width, shrink = 1.0 / width;
+    require(double(step) * outputs <= 2.0 * inputs + 2, "the scale does not fit the sizes");
+    const Index most = 2 * Index(std::ceil(reach)) + 1;
+    TapTable table{std::vector<Index>(2 * outputs), std::vector<float>(most * outputs), {}, most};
+    for (Index i = 0; i < outputs; ++i) {
+        const float centre = step * (i + 0.5);
+        const Index first = std::clamp<Index>(centre - reach + 0.5, 0, inputs - 1);
+        const Index count = std::clamp<Index>(std::min<Index>(centre + reach + 0.5, inputs) - first, 0, most);
+        table.spans[2 * i] = first, table.spans[2 * i + 1] = count;
+        float *const weights = &table.weights[i * most], total = 0;
+        for (Index tap = 0; tap < count; total += weights[tap++]) {
+            const float x = std::abs(float((float(tap + first) - centre + 0.5) * shrink));
+            weights[tap] = mode_ == linear_antialias ? std::max(1 - x, 0.0f)
+                           : x < 1                   ? (1.5f * x - 2.5f) * x * x + 1
+                           : x < 2                   ? ((-0.5f * x + 2.5f) * x - 4) * x + 2
+                                                     : 0;
+        }
+        for (Index tap = 0; total && tap < count; ++tap) weights[tap] /= total;
+    }
+    return table;
+}
+
 TapTable AxisMap::averaged(const Bound& bound, Index inputs, Index outputs) const {
     TapTable table{std::vector<Index>(2 * outputs), {}, std::vector<float>(outputs), 0};
     Index window = 0, stride = 0, padding = 0, longest = 0;
@@ -119,6 +145,7 @@ TapTable AxisMap::taps(const Bound& bound, Index inputs, Index outputs, Index re
     }
     if (mode_ == linear && inputs == outputs) return copied(inputs, outputs, [](Index i) { return i; });
     if (mode_ <= cubic) return interpolated(inputs, outputs);
+    if (mode_ <= cubic_antialias) return antialiased(inputs, outputs);
     if (mode_ <= adaptive_average) return averaged(bound, inputs, outputs);
     const Index before = bound[before_], last = inputs - 1;
     require(-kLongestAxis <= before && before <= kLongestAxis, "the padding is out of range");

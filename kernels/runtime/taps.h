@@ -22,12 +22,24 @@ public:
     TapTable taps(const Bound& bound, Index inputs, Index outputs, Index result_sides) const;
 
 private:
-    enum Mode { nearest, nearest_exact, linear, cubic, average, adaptive_average, reflect, replicate };
+    enum Mode {
+        nearest,
+        nearest_exact,
+        linear,
+        cubic,
+        linear_antialias,
+        cubic_antialias,
+        average,
+        adaptive_average,
+        reflect,
+        replicate
+    };
 
     float ratio(Index inputs, Index outputs) const;
     float position(float ratio, Index output) const;
     Index nearest_to(Index output, Index inputs, Index outputs, bool small) const;
     TapTable interpolated(Index inputs, Index outputs) const;
+    TapTable antialiased(Index inputs, Index outputs) const;
     TapTable averaged(const Bound& bound, Index inputs, Index outputs) const;
 
     Mode mode_;

@@ -21,8 +21,9 @@ def written_places(operator: Any) -> list[tuple[int, str]]:
 def obstacle_in(operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], varies: bool) -> str | None:
     name, tags = operator._opname, operator.tags
     if torch.Tag.nondeterministic_seeded in tags:
-        places = [n for n, x in enumerate(operator._schema.arguments) if x.name == "dropout_p"]
-        if not places or (args[places[0]] if places[0] < len(args) else keywords.get("dropout_p")):
+        switch = "train" if name == "lstm" else "dropout_p"
+        places = [n for n, x in enumerate(operator._schema.arguments) if x.name == switch]
+        if not places or (args[places[0]] if places[0] < len(args) else keywords.get(switch)):
             return f"it draws random numbers, in {name}"
     if varies and torch.Tag.dynamic_output_shape in tags:
         masks = [x for x in arguments_of(Tensor, args[1:]) if x.dtype in (torch.bool, torch.uint8)]

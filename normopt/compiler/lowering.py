@@ -10,18 +10,19 @@ from torch import Tensor
 
 from normopt.compiler.recording import Kernel, Op, Recording, arguments_of, map_arguments
 from normopt.compiler.sizes import Int, usual
-from normopt.compiler.steps.base import LOWERINGS, Step, as_view, require
+from normopt.compiler.steps.base import LOWERINGS, Step, require
 from normopt.compiler.steps.callback import Boundary, Callback
+from normopt.compiler.steps.functions import FUNCTIONS
 from normopt.compiler.steps.images import ON_PIXELS
-from normopt.compiler.steps.layout import MOVES
-from normopt.compiler.steps.pointwise import FORMULAS, Pointwise
+from normopt.compiler.steps.layout import MOVES, SHUFFLES
+from normopt.compiler.steps.pointwise import FORMULAS, INTEGERS, Pointwise
 from normopt.compiler.views import Buffer, View, relocate
 from normopt.kernels import Unsupported
 from normopt.ops.native.narrow import NarrowConvolver
 
 _CLONE = torch.ops.aten.clone.default
 _CHANNELS_LAST = {"convolution", NarrowConvolver, *ON_PIXELS}
-_ANY_LAYOUT = {*FORMULAS, *MOVES, "native_batch_norm", "native_group_norm"}
+_ANY_LAYOUT = {*FORMULAS, *FUNCTIONS, *MOVES, *SHUFFLES, "flip", "native_batch_norm", "native_group_norm"}
 
 
 class Lowering:
@@ -50,8 +51,8 @@ class Lowering:
         if view.buffer not in given and view.buffer.data is None:
             return self._as_recorded(view)
         copy = View.new(view.shape, view.dtype, view.order())
-        is_native = view.dtype is torch.float32
-        self.steps.append(Pointwise(view, copy) if is_native else Callback(Op(_CLONE, (view,), {}, [copy], [])))
+        is_native = view.dtype is torch.float32 or (view.dtype in INTEGERS and not self.exact_masks)
+        self.add(Pointwise(view, copy) if is_native else Callback(Op(_CLONE, (view,), {}, [copy], [])))
         return copy
 
     def _as_recorded(self, view: View) -> View:
@@ -71,7 +72,8 @@ class Lowering:
             return None
         if key in _CHANNELS_LAST:
             is_linear = key is NarrowConvolver and op.args[1][0].dim() == 2
-            return (0, 2, 3, 1) if len(y.shape) == 4 and not is_linear else None
+            is_image = len(y.shape) == 4 or (key == "convolution" and len(y.shape) == 3)
+            return (0, *range(2, len(y.shape)), 1) if is_image and not is_linear else None
         pairs = zip(arguments_of(View, recorded.args), arguments_of(View, op.args), strict=True)
         alike = [(old, new) for old, new in pairs if len(new.shape) == len(y.shape) and key in _ANY_LAYOUT]
         old, new = max(alike, key=lambda pair: (usual(pair[1].elements), pair[0].axes != pair[1].axes), default=(y, y))
@@ -121,22 +123,25 @@ class Lowering:
         self._moved.pop(written.buffer, None)
 
     def view(self, x: View | Tensor) -> View:
-        return as_view(x)
+        view = x if isinstance(x, View) else View.constant(x)
+        require(view.dtype in (torch.float32, *INTEGERS) and view.elements)
+        return view
 
     def operand(self, x: Tensor) -> Tensor | float:
         return x if x.is_complex() else float(x) if x.numel() == 1 else x.float()
 
     def add(self, step: Step) -> None:
+        step = step.with_casts() if isinstance(step, Pointwise) else step
         views: dict[str, Any] = {name: getattr(step, name) for name in step.needs}
         unfit = {name: View.new(x.shape, x.dtype) for name, x in views.items() if x and not step.needs[name](x)}
         for name in [name for name in unfit if name != "y"]:
             if views[name].buffer.data is None or not self.bakes_weights or views[name].is_open():
-                self.steps.append(Pointwise(views[name], unfit[name]))
+                self.add(Pointwise(views[name], unfit[name]))
             else:
                 unfit[name] = View.constant(views[name].over(views[name].buffer.data).contiguous())
         self.steps.append(dataclasses.replace(step, **unfit) if unfit else step)
         if "y" in unfit:
-            self.steps.append(Pointwise(unfit["y"], views["y"]))
+            self.add(Pointwise(unfit["y"], views["y"]))
 
     def require_unused(self, *views: View) -> None:
         require(not any(view.buffer in self._read for view in views))

@@ -14,7 +14,6 @@ from normopt.errors import ExportError
 from normopt.formats.axes import Axes, Sizes, is_batch
 from normopt.formats.base import Written
 from normopt.formats.sizes import trial
-from normopt.formats.sizes.conversions import Scope, open_conversions
 from normopt.formats.sizes.exploring import Captured, NotOpen, Refused, explore
 from normopt.formats.sizes.expressions import Condition, apply
 from normopt.formats.sizes.formulas import general_shapes
@@ -22,6 +21,7 @@ from normopt.formats.sizes.grid import Grid
 from normopt.formats.sizes.recorder import Recorder
 from normopt.formats.subject import Runner, Subject
 from normopt.formats.unscripting import unscripted
+from normopt.graph.conversions import Scope, open_conversions
 from normopt.graph.modules import duplicate
 from normopt.graph.state import unchanged
 from normopt.host.progress import log

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from normopt import trees
 from normopt.errors import ExportError, summary
-from normopt.formats.sizes.conversions import Scope
+from normopt.graph.conversions import Scope
 from normopt.graph.modules import duplicate
 from normopt.graph.places import is_model_code, place, position
 from normopt.graph.state import unchanged

@@ -20,9 +20,9 @@ from normopt.formats.base import Format, Written
 from normopt.formats.dead_code import drop_dead_calls
 from normopt.formats.decisions import Decisions, survey, traceable
 from normopt.formats.screening import screen_torchscript
-from normopt.formats.sizes.conversions import Scope, open_conversions
 from normopt.formats.sizes.expressions import INFIX, Condition, evaluator, interpreter
 from normopt.formats.subject import Runner, Subject
+from normopt.graph.conversions import Scope, open_conversions
 from normopt.graph.state import unchanged
 from normopt.host.progress import log
 from normopt.models import outputs

@@ -1,3 +1,16 @@
 """The kinds of step that a plan is made of. Each file also says which operators become its steps."""
 
-from normopt.compiler.steps import attention, convolution, images, layout, narrow, pointwise, rows  # noqa: F401
+from normopt.compiler.steps import (  # noqa: F401
+    attention,
+    convolution,
+    functions,
+    images,
+    indexing,
+    layout,
+    narrow,
+    pointwise,
+    recurrent,
+    rows,
+    statistics,
+    windows,
+)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.steps.base import Builder, Call, Operand, Step, as_view, lowers, require
+from normopt.compiler.steps.indexing import diagonals
+from normopt.compiler.steps.pointwise import assign, computed
 from normopt.compiler.views import View, merged
 
 
@@ -71,6 +73,17 @@ def batched_product(builder: Builder, outputs: list[View], a: View | Tensor, b: 
     builder.add(Matmul(as_view(a), as_view(b), as_view(outputs[0])))
 
 
+@lowers("baddbmm")
+def added_product(
+    builder: Builder, outputs: list[View], added: Any, a: Any, b: Any, multiply: Any = batched_product,
+    beta: Any = 1, alpha: Any = 1,
+) -> None:  # fmt: skip
+    require(alpha)  # torch then skips the product, NaN and all
+    multiply(builder, [product := View.new(outputs[0].shape)], a, b)
+    terms = [x if n == 1 else ("mul", x, float(n)) for x, n in ((product, alpha), (as_view(added), beta)) if n]
+    assign(builder, ("add", *terms) if beta else terms[0], as_view(outputs[0]))
+
+
 @lowers("scaled_dot_product_attention")
 def _attention(
     builder: Builder,
@@ -85,11 +98,25 @@ def _attention(
     enable_gqa: bool = False,
 ) -> None:
     y = as_view(outputs[0])
-    require(not is_causal and all(x.shape[-3:-2] in ((), (1,), y.shape[-3:-2]) for x in (key, value)))
-    q, k, v = (as_view(x).expanded((*y.shape[:-2], *x.shape[-2:])) for x in (query, key, value))
+
+    def shared(x: View) -> View:
+        """With each head once for each of the queries' heads that it serves."""
+        if x.shape[-3:-2] in ((), (1,), y.shape[-3:-2]):
+            return x
+        heads = merged([*x.axes[-3], (y.shape[-3] // x.shape[-3], 0)])
+        return x._replace(shape=(*x.shape[:-3], y.shape[-3], *x.shape[-2:]), axes=(*x.axes[:-3], heads, *x.axes[-2:]))
+
+    q, k, v = (shared(as_view(x)).expanded((*y.shape[:-2], *x.shape[-2:])) for x in (query, key, value))
     require(isinstance(depth := q.shape[-1], int))
     if isinstance(attn_mask, Tensor) and attn_mask.dtype is torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -math.inf).float()
+    elif isinstance(attn_mask, View) and attn_mask.dtype is torch.bool:
+        attn_mask = computed(builder, ("where", attn_mask, 0.0, -math.inf), attn_mask.shape)
+    if is_causal:
+        # With a mask, a NaN in a later key would reach the earlier queries, which torch may spare.
+        require(attn_mask is None and not builder.exact_masks)
+        shape = q.shape[-2], k.shape[-2]
+        attn_mask = computed(builder, ("where", ("less", 0.0, diagonals(builder, *shape)), -math.inf, 0.0), shape)
     bias = None if attn_mask is None else as_view(attn_mask).expanded((*y.shape[:-1], k.shape[-2]))
     builder.add(Attention(q, k.moved_last(-2), v, bias, y, depth**-0.5 if scale is None else scale, True))
 

@@ -23,7 +23,8 @@ class Builder(Protocol):
 
     steps: list["Step"]
     winograd: bool
-    exact_masks: bool  # whether an operator is left to torch where its last bits could decide a mask's pixels
+    # Whether an operator is left to torch where its last bits could decide a mask's pixels, or where torch is faster.
+    exact_masks: bool
     paddings: dict[View, tuple[View, Sequence[Int]]]  # by the result: what was padded with zeros, and by how much
 
     def view(self, x: View | Tensor) -> View:
@@ -166,6 +167,14 @@ def as_pixels(x: View | Tensor) -> View:
     """A batch of images, with the channels as the last axis."""
     require(len(x.shape) == 4)
     return as_view(x).moved_last(1)
+
+
+def split(x: View, axis: int, *inner: Int) -> View:
+    """With several axes for this one, of which all but the first have these sizes."""
+    axis, shape, strides = axis % len(x.shape), list(x.shape), x.strides
+    shape[axis : axis + 1] = sizes = [shape[axis] // math.prod(inner), *inner]
+    strides[axis : axis + 1] = [stride * strides[axis] for stride in dense_strides(sizes)]
+    return View.strided(x.buffer, x.offset, shape, strides, x.dtype)
 
 
 def pair(sizes: Any) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from torch import Tensor
 
 from normopt.compiler.sizes import Int, larger
-from normopt.compiler.steps.attention import batched_product
+from normopt.compiler.steps.attention import added_product, batched_product
 from normopt.compiler.steps.base import (
     Builder,
     Call,
@@ -134,7 +134,7 @@ class PlanarConvolution(Convolution):
     needs: ClassVar = Convolution.needs | {"x": is_planar}
 
 
-def _add(builder: Builder, x: Any, y: View, weight: Any, bias: Any, geometry: Sequence[Any]) -> None:
+def convolve(builder: Builder, x: Any, y: View, weight: Any, bias: Any, geometry: Sequence[Any]) -> None:
     found = placed(builder, x, None, y, weight, geometry)
     require(as_view(weight) and (bias is None or tuple(bias.shape) == (len(weight),)))
     winograd = builder.winograd and weight.shape[2:] == (3, 3) and not _is_round(weight)
@@ -147,19 +147,13 @@ def _is_round(weight: Tensor) -> bool:
     return not any((part.double() * 256).frac().any() for part in (weight[:1], weight)) and bool(weight.any())
 
 
-@lowers("convolution")
-def _convolution(builder: Builder, outputs: list[View], x: View, weight: Any, bias: Any, *arguments: Any) -> None:
-    stride, padding, dilation, transposed, _, groups = arguments
-    require(not transposed)
-    _add(builder, x, outputs[0], weight, bias, (stride, padding, dilation, groups))
-
-
 @lowers("addmm")
-def _linear(
-    builder: Builder, outputs: list[View], bias: Any, x: View, weight: Any, beta: Any = 1, alpha: Any = 1
-) -> None:
-    require(beta == alpha == 1 and isinstance(weight, Tensor))
-    _add(builder, x, outputs[0], weight.T, bias, (1, 0, 1, 1))
+def _linear(builder: Builder, outputs: list[View], bias: Any, x: Any, weight: Any, **factors: Any) -> None:
+    is_vector = isinstance(bias, Tensor) and bias.shape == weight.shape[1:]
+    if isinstance(weight, Tensor) and set(factors.values()) <= {1} and (bias is None or is_vector):
+        convolve(builder, x, outputs[0], weight.T, bias, (1, 0, 1, 1))
+    else:
+        added_product(builder, outputs, bias, x, weight, _product, **factors)
 
 
 @lowers("mm")

@@ -102,6 +102,8 @@ def _padded(mode: str, axis: int, pad: Any) -> Mapping:
 _SEPARABLE: dict[str, Callable[..., Mapping]] = {
     "upsample_bilinear2d": functools.partial(_interpolated, "linear"),
     "upsample_bicubic2d": functools.partial(_interpolated, "cubic"),
+    "_upsample_bilinear2d_aa": functools.partial(_interpolated, "linear_antialias"),
+    "_upsample_bicubic2d_aa": functools.partial(_interpolated, "cubic_antialias"),
     "upsample_nearest2d": functools.partial(_nearest, "nearest"),
     "_upsample_nearest_exact2d": functools.partial(_nearest, "nearest_exact"),
     "reflection_pad2d": functools.partial(_padded, "reflect"),
@@ -115,7 +117,7 @@ ON_PIXELS = "max_pool2d_with_indices", *_SEPARABLE
 def _resample(mapping: Callable[..., Mapping], builder: Builder, outputs: list[View], x: View, *args: Any) -> None:
     x, down, across = as_pixels(x), mapping(0, *args), mapping(1, *args)
     # torch's order of operations depends on the sizes and the layout, and decides a mask's pixels at a threshold.
-    require(not builder.exact_masks or down["mode"] not in ("linear", "cubic") or follows_a_layer(builder, x))
+    require(not builder.exact_masks or not down["mode"].startswith(("linear", "cubic")) or follows_a_layer(builder, x))
     builder.add(Resample(x, as_pixels(outputs[0]), down, across))
 
 

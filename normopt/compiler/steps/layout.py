@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from normopt.compiler import sizes
-from normopt.compiler.steps.base import Builder, lowers, require
+from normopt.compiler.steps.base import Builder, lowers, require, split
 from normopt.compiler.steps.pointwise import Pointwise, number
 from normopt.compiler.views import View
 
 MOVES = "cat", "stack", "roll", "constant_pad_nd"
+SHUFFLES = "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"
 
 
 @lowers("cat")
@@ -49,14 +51,42 @@ def _roll(builder: Builder, outputs: list[View], x: View, shifts: Sequence[int],
 
 
 @lowers("constant_pad_nd")
-def _pad(builder: Builder, outputs: list[View], x: View, pad: Sequence[int], value: float = 0) -> None:
-    require(all(sizes.value(amount) >= 0 for amount in pad))  # the tracer has seen to other shapes
+def pad(builder: Builder, outputs: list[View], x: View, pad: Sequence[Any], value: float = 0) -> None:
+    x = builder.view(x)
+    for n, amount in enumerate(pad):
+        if sizes.value(amount) < 0:  # the tracer has seen to it that the sign stays
+            x = x.narrowed(dim := -1 - n // 2, 0 if n % 2 else -amount, x.shape[dim] + amount)
+    require(all(sizes.value(size) > 0 for size in x.shape))
+    pad = [amount if sizes.value(amount) >= 0 else 0 for amount in pad]
     if not value and len(pad) == 4:
-        builder.paddings[outputs[0]] = builder.view(x), pad
+        builder.paddings[outputs[0]] = x, pad
     inside = builder.view(outputs[0])
     for dim, (before, after) in zip(itertools.count(-1, -1), zip(pad[::2], pad[1::2], strict=True)):
         for start, size in ((0, before), (before + x.shape[dim], after)):
             if size:
                 builder.add(Pointwise(number(value), inside.narrowed(dim, start, size)))
         inside = inside.narrowed(dim, before, x.shape[dim])
-    builder.add(Pointwise(builder.view(x), inside))
+    builder.add(Pointwise(x, inside))
+
+
+def _blocks(builder: Builder, deep: View, wide: View, side: int) -> tuple[View, View]:
+    """The same elements of an image with blocks of pixels in its channels, and of one with those side by side."""
+    deep, wide = builder.view(deep), builder.view(wide)
+    deep, wide = split(deep, -3, side, side), split(split(wide, -2, side), -1, side)
+    return deep.permuted(*range(len(deep.shape) - 4), -2, -4, -1, -3), wide
+
+
+@lowers("pixel_shuffle")
+def _pixel_shuffle(builder: Builder, outputs: list[View], x: View, side: int) -> None:
+    builder.add(Pointwise(*_blocks(builder, x, outputs[0], side)))
+
+
+@lowers("pixel_unshuffle")
+def _pixel_unshuffle(builder: Builder, outputs: list[View], x: View, side: int) -> None:
+    builder.add(Pointwise(*_blocks(builder, outputs[0], x, side)[::-1]))
+
+
+@lowers("channel_shuffle")
+def _channel_shuffle(builder: Builder, outputs: list[View], x: View, groups: int) -> None:
+    source = split(builder.view(x), 1, x.shape[1] // groups)
+    builder.add(Pointwise(source.permuted(0, 2, 1, *range(3, len(source.shape))), split(outputs[0], 1, groups)))

@@ -10,11 +10,15 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.recording import arguments_of, map_arguments
+from normopt.compiler.sizes import Int
 from normopt.compiler.steps.base import LOWERINGS, Builder, Call, Operand, Step, as_view, lowers, require
 from normopt.compiler.views import Loop, View, nest
 
 # A View of the result's shape, a number, or a tuple of an operation or activation and its arguments' formulas.
 Formula = Any
+# The kernel converts these to float32 and back. It declines an integer that would not survive that.
+INTEGERS = torch.bool, torch.uint8, torch.int32, torch.int64
+_MOST_WHOLE = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,24 @@ class Pointwise(Step):
     @property
     def is_copy(self) -> bool:
         return isinstance(self.formula, View)
+
+    def with_casts(self) -> Self:
+        """Each integer is read and written through an operation, so no rewrite takes its view for one of floats."""
+
+        def read(x: View) -> Formula:
+            may_round = x.dtype.itemsize == 1 or self.y.dtype not in INTEGERS  # as torch does, for a float result
+            return x if x.dtype not in INTEGERS else ("copy" if may_round else "whole", x)
+
+        if not any(view.dtype in INTEGERS for view in (self.y, *self.reads)):
+            return self
+        formula = map_arguments(read, View, self.formula)
+        if self.y.dtype is torch.bool:
+            formula = truth(formula)
+        elif self.y.dtype in INTEGERS:
+            formula = "whole", formula
+            if self.y.dtype is torch.uint8:  # which wraps round
+                formula = "mul_add", ("floor", ("mul", formula, 1 / 256)), -256.0, formula
+        return type(self)(formula, self.y)
 
     def overwritable(self) -> list[View]:
         return self.reads
@@ -64,13 +86,15 @@ class Pointwise(Step):
         places: dict[Formula, int] = {leaf: n for n, leaf in enumerate((*views, *numbers))}
         operations: list[tuple[Any, ...]] = []
 
-        def emit(formula: Formula) -> int:
+        def emit(formula: Formula, is_last: bool = False) -> int:
+            if type(formula) is tuple and formula[0] == "copy" and not is_last:
+                return emit(formula[1])
             if formula not in places:
                 operations.append((formula[0], *[emit(argument) for argument in formula[1:]]))
                 places[formula] = len(places)
             return places[formula]
 
-        emit(self.formula if type(self.formula) is tuple else ("copy", self.formula))
+        emit(self.formula if type(self.formula) is tuple else ("copy", self.formula), True)
         return numbers, operations
 
     def call(self) -> Call:
@@ -86,6 +110,23 @@ class Pointwise(Step):
     def __str__(self) -> str:
         names = " ".join(arguments_of(str, self.formula)) or "copy"
         return f"Pointwise {names} -> {'x'.join(map(str, self.y.shape))}"
+
+
+def assign(builder: Builder, formula: Formula, y: View) -> None:
+    """The formula's views are broadcast."""
+    builder.add(Pointwise(map_arguments(lambda x: x.expanded(y.shape), View, formula), y))
+
+
+def computed(
+    builder: Builder, formula: Formula, shape: Sequence[Int], dtype: Any = torch.float32, order: Sequence[int] = ()
+) -> View:
+    assign(builder, formula, y := View.new(shape, dtype, order))
+    return y
+
+
+def truth(x: Formula) -> Formula:
+    """1 where it is not 0."""
+    return x if type(x) is tuple and x[0] in ("less", "less_equal", "equal") else ("where", x, 1.0, 0.0)
 
 
 def _times(x: Formula, factor: float) -> Formula:
@@ -152,8 +193,27 @@ FORMULAS: dict[str, Callable[..., Formula]] = {
 }  # fmt: skip
 
 
-def _lower(name: str, builder: Builder, outputs: list[View], *args: Any, **keywords: Any) -> None:
+def _require_exact(name: str, y: View, given: list[Any], formula: Formula) -> None:
+    """Of an operator whose result is not a float, and which torch may not compute in float32 either."""
+    dtypes = {x.dtype for x in given if isinstance(x, View | Tensor)}
+    require(dtypes <= {torch.float32, *INTEGERS} and (y.dtype is torch.bool or not name.startswith("bitwise")))
+    require(not {"mul_add", "pow"} & {*arguments_of(str, formula)})
+    if torch.float32 in dtypes and y.dtype is torch.bool:
+        return
+    # Beside bytes, torch would wrap a number round first.
+    low, high = (0, 255) if torch.uint8 in dtypes else (1 - _MOST_WHOLE, _MOST_WHOLE - 1)
+    for x in given:
+        if isinstance(x, Tensor | int):
+            require(all(low <= float(end) <= high for end in (x.aminmax() if isinstance(x, Tensor) else [x])))
+        elif isinstance(x, View) and torch.uint8 in dtypes:
+            require(x.shape or x.dtype.itemsize == 1)
+
+
+def _lower(
+    name: str, function: Callable[..., Formula], builder: Builder, outputs: list[View], *args: Any, **keywords: Any
+) -> None:
     y = builder.view(outputs[0])
+    builder.require_unused(*outputs[1:])
 
     def operand(x: Any) -> Any:
         x = builder.operand(x) if isinstance(x, Tensor) else x
@@ -161,16 +221,24 @@ def _lower(name: str, builder: Builder, outputs: list[View], *args: Any, **keywo
             return builder.view(x).expanded(y.shape)
         return number(x) if isinstance(x, int | float) else x
 
-    step = Pointwise(FORMULAS[name](*map(operand, args), **{key: operand(x) for key, x in keywords.items()}), y)
+    step = Pointwise(function(*map(operand, args), **{key: operand(x) for key, x in keywords.items()}), y)
     require(all(view == y or view.buffer is not y.buffer for view in step.reads))
+    if y.dtype in INTEGERS:
+        _require_exact(name, y, [*args, *keywords.values()], step.formula)
     builder.add(step)
 
 
-LOWERINGS |= {name: functools.partial(_lower, name) for name in FORMULAS}
+def lowerings(formulas: dict[str, Callable[..., Formula]]) -> dict[Any, Callable[..., None]]:
+    return {name: functools.partial(_lower, name, function) for name, function in formulas.items()}
+
+
+LOWERINGS |= lowerings(FORMULAS)
 
 
 def _fill(value: float | None, builder: Builder, outputs: list[View], *args: Any, **_: Any) -> None:
-    builder.add(Pointwise(number(args[-1] if value is None else value), builder.view(outputs[0])))
+    y, value = builder.view(outputs[0]), number(args[-1] if value is None else value)
+    require(y.dtype not in INTEGERS or abs(value) < _MOST_WHOLE)
+    builder.add(Pointwise(value, y))
 
 
 for _name, _value in {"zeros": 0.0, "ones": 1.0, "empty": 0.0, "full": None}.items():

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from normopt.compiler.sizes import Int
 from normopt.compiler.steps.base import Builder, Call, Step, as_vector, as_view, dense, is_rows, lowers, require, rows
-from normopt.compiler.views import View
+from normopt.compiler.steps.pointwise import assign
+from normopt.compiler.views import View, merged
 from normopt.ops.activations import ACTIVATIONS
 from normopt.ops.native.guards import check_eps
 
@@ -88,11 +89,24 @@ def _softmax(builder: Builder, outputs: list[View], x: View, dim: int, _: bool) 
     builder.add(Softmax(as_view(x).moved_last(dim), as_view(outputs[0]).moved_last(dim)))
 
 
+def _joined(x: View, count: int) -> View:
+    """With one axis for the last few."""
+    shape = *x.shape[:-count], math.prod(x.shape[-count:])
+    return x._replace(shape=shape, axes=(*x.axes[:-count], merged(itertools.chain(*x.axes[-count:]))))
+
+
 @lowers("native_layer_norm")
-def _layer_norm(builder: Builder, outputs: list[View], x: View, shape: Any, weight: Any, bias: Any, eps: float) -> None:
-    require(len(shape) == 1)
+def _layer_norm(
+    builder: Builder, outputs: list[View], x: View, shape: Any, weight: Any, bias: Any, eps: float, centre: bool = True
+) -> None:
     builder.require_unused(*outputs[1:])
-    builder.add(LayerNorm(as_view(x), as_view(outputs[0]), as_vector(weight), as_vector(bias), eps, True))
+    y = as_view(outputs[0])
+    if isinstance(weight, View) or isinstance(bias, View):
+        _layer_norm(builder, [plain := View.new(y.shape)], x, shape, None, None, eps, centre)
+        scaled = plain if weight is None else ("mul", plain, as_view(weight))
+        return assign(builder, scaled if bias is None else ("add", scaled, as_view(bias)), y)
+    weight, bias = (as_vector(None if vector is None else vector.flatten()) for vector in (weight, bias))
+    builder.add(LayerNorm(_joined(as_view(x), len(shape)), _joined(y, len(shape)), weight, bias, eps, centre))
 
 
 @lowers("rms_norm")
@@ -104,9 +118,8 @@ def _rms_norm(
     weight: Any = None,
     eps: float | None = None,
 ) -> None:
-    require(len(normalized_shape) == 1)
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    builder.add(LayerNorm(as_view(input), as_view(outputs[0]), as_vector(weight), None, eps, False))
+    _layer_norm(builder, outputs, input, normalized_shape, weight, None, eps, False)
 
 
 @lowers("native_group_norm")
@@ -120,30 +133,28 @@ def _group_norm(builder: Builder, outputs: list[View], x: View, weight: Any, bia
     builder.add(GroupNorm(x, y, channels_last, groups, as_vector(weight), as_vector(bias), eps, None))
 
 
-def _reduce(
-    operation: str,
-    builder: Builder,
-    outputs: list[View],
-    x: View,
-    dim: Sequence[int] | None = None,
-    keepdim: bool = False,
-    **_: Any,
-) -> None:
-    x, y, rank = as_view(x), as_view(outputs[0]), len(x.shape)
-    require(rank)
-    reduced = {axis % rank for axis in dim or range(rank)}
-    kept = [axis for axis in range(rank) if axis not in reduced]
-    places = {axis: axis if keepdim else place for place, axis in enumerate(kept)}
+def reduced_axes(x: View, dim: Sequence[int] | None) -> set[int]:
+    require(x.shape)
+    return {axis % len(x.shape) for axis in dim or range(len(x.shape))}
+
+
+def arranged(x: View, y: View, dim: Sequence[int] | None) -> tuple[View, View, tuple[Int, Int, Int]]:
+    """The first fields of a `Reduce`. The result may have kept the reduced axes, or not."""
+    reduced = reduced_axes(x, dim)
+    kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
+    places = {axis: axis if len(y.shape) == len(x.shape) else place for place, axis in enumerate(kept)}
     # In the order of x's memory, where the reduced axes are usually neighbours.
     order = x.order()
     last = max((n for n, axis in enumerate(order) if axis in reduced and x.shape[axis] != 1), default=0)
     outer, inner = ([axis for axis in part if axis in kept] for part in (order[:last], order[last:]))
     parts = outer, [axis for axis in order if axis in reduced], inner
     sizes: Any = tuple(math.prod(x.shape[axis] for axis in part) for part in parts)
-    builder.add(
-        Reduce(x.permuted(*itertools.chain(*parts)), y.permuted(*(places[n] for n in outer + inner)), sizes, operation)
-    )
+    return x.permuted(*itertools.chain(*parts)), y.permuted(*(places[n] for n in outer + inner)), sizes
 
 
-for _name, _operation in {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}.items():
-    lowers(_name)(functools.partial(_reduce, _operation))
+def reduce(operation: str, builder: Builder, outputs: list[View], x: View, dim: Any = None, *_: Any) -> None:
+    builder.add(Reduce(*arranged(as_view(x), as_view(outputs[0]), dim), operation))
+
+
+lowers("amax")(functools.partial(reduce, "max"))
+lowers("amin")(functools.partial(reduce, "min"))

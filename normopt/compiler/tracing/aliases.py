@@ -137,9 +137,10 @@ def reshaped(x: View, shape: Sequence[Int]) -> View | None:
 
 def _view(axes: Axes, x: View, size: Sequence[Int]) -> View:
     shape = inferred(axes, x.shape, size)
-    for culprits in (), [size for size in x.shape if value(size) == 1], x.shape:
-        for size_ in culprits:
-            axes.fix(size_)
+    # The sides of an image before the batch, which is seldom to blame.
+    sides = x.shape[:0:-1]
+    for culprit in 0, *(size for size in sides if value(size) == 1), *sides, *x.shape[:1]:
+        axes.fix(culprit)
         if found := reshaped(x.mapped(axes.now), [axes.now(size) for size in shape]):
             return found
     raise RuntimeError("view size is not compatible with the tensor's strides")

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normopt.compiler.tracing.numbers import is_open, quotient
+
 aten = torch.ops.aten
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
@@ -93,3 +95,161 @@ def _repeat(x: Tensor, repeats: list[Any]) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format).view(
         [n * side for n, side in zip(repeats, shape, strict=True)]
     )
+
+
+@_decomposes(aten.repeat_interleave.self_int)
+def _repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, *, output_size: Any = None) -> Any:
+    if output_size is not None:
+        return NotImplemented
+    x, dim = (x.reshape(-1), 0) if dim is None else (x, dim % x.dim())
+    before, after = x.shape[: dim + 1], x.shape[dim + 1 :]
+    x = x.unsqueeze(dim + 1).expand(*before, repeats, *after).clone(memory_format=torch.contiguous_format)
+    return x.view(*before[:-1], before[-1] * repeats, *after)
+
+
+@_decomposes(aten.meshgrid.default, aten.meshgrid.indexing)
+def _meshgrid(tensors: list[Tensor], *, indexing: str = "ij") -> Any:
+    if indexing not in ("ij", "xy") or any(x.dim() != 1 or x.dtype != tensors[0].dtype for x in tensors):
+        return NotImplemented
+    shape = [x.shape[0] for x in tensors]
+    grids = [x.view(-1, *[1] * (len(shape) - 1 - n)).expand(shape) for n, x in enumerate(tensors)]
+    return [x.transpose(0, 1) for x in grids] if indexing == "xy" and len(shape) > 1 else grids
+
+
+@_decomposes(aten.pad.default)
+def _pad(x: Tensor, pad: list[Any], mode: str = "constant", value: Any = None) -> Any:
+    """torch's circular padding copies within one buffer."""
+    if mode != "circular" or value or x.dim() - len(pad) // 2 not in (1, 2) or not pad or min(pad) < 0:
+        return NotImplemented
+    for axis, before, after in zip(itertools.count(-1, -1), pad[::2], pad[1::2]):
+        size = x.shape[axis]
+        ends = x.split([size - before, before], axis)[1], x.split([after, size - after], axis)[0]
+        x = torch.cat([ends[0], x, ends[1]], axis)
+    return x.contiguous()
+
+
+@_decomposes(aten.glu.default)
+def _glu(x: Tensor, dim: int = -1) -> Any:
+    if x.dtype is not torch.float32:
+        return NotImplemented
+    values, gates = x.split([x.shape[dim] // 2] * 2, dim)
+    return values * gates.sigmoid()
+
+
+@_decomposes(aten.one_hot.default)
+def _one_hot(x: Tensor, classes: Any = -1) -> Any:
+    if classes == -1 or x.dtype is not torch.int64:
+        return NotImplemented
+    every = torch.arange(classes, device=x.device)
+    # Looking a class up finds out whether there is one.
+    return (every.index_select(0, x.reshape(-1)).view(*x.shape, 1) == every).long()
+
+
+@_decomposes(aten.index.Tensor)
+def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
+    """A mask becomes the indices at which it is set. The tracer refuses that for one that depends on the input."""
+    plain: list[Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            plain.append(index)
+        elif index.dim() and index.shape == x.shape[len(plain) : len(plain) + index.dim()]:
+            plain += index.nonzero().unbind(1)
+        else:
+            raise IndexError("the mask does not have the shape of what it indexes")
+    is_same = len(plain) == len(indices) and all(a is b for a, b in zip(plain, indices, strict=True))
+    return NotImplemented if is_same else aten.index(x, plain)
+
+
+def _blocks(x: Tensor, kernel: Sequence[int], dilation: Sequence[int], stride: Sequence[int]) -> Tensor:
+    """A view of images as [..., rows of a block, its columns, blocks down, blocks across]."""
+    for size, gap, step in zip(kernel, dilation, stride, strict=True):
+        x = x.unfold(-2, (size - 1) * gap + 1, step)[..., ::gap]
+    return x.movedim((-2, -1), (-4, -3))
+
+
+@_decomposes(aten.im2col.default)
+def _im2col(x: Tensor, kernel: list[int], dilation: list[int], padding: list[int], stride: list[int]) -> Tensor:
+    x = aten.constant_pad_nd(x, [padding[1], padding[1], padding[0], padding[0]]) if any(padding) else x
+    y = _blocks(x, kernel, dilation, stride).clone(memory_format=torch.contiguous_format)
+    return y.view(*y.shape[:-5], math.prod(y.shape[-5:-2]), y.shape[-2] * y.shape[-1])
+
+
+@_decomposes(aten.col2im.default)
+def _col2im(
+    x: Tensor, size: list[Any], kernel: list[int], dilation: list[int], padding: list[int], stride: list[int]
+) -> Any:
+    if x.dtype is not torch.float32:
+        return NotImplemented
+    sides = [side + 2 * margin for side, margin in zip(size, padding, strict=True)]
+    y = x.new_zeros(*x.shape[:-2], x.shape[-2] // math.prod(kernel), *sides)
+    places = _blocks(y, kernel, dilation, stride)
+    x = x.unflatten(-1, places.shape[-2:]).unflatten(-3, places.shape[-5:-2])
+    # As many taps at once as cannot meet in a pixel.
+    down, across = ((step - 1) // gap + 1 for step, gap in zip(stride, dilation, strict=True))
+    for row, column in itertools.product(range(0, kernel[0], down), range(0, kernel[1], across)):
+        taps = ..., slice(row, row + down), slice(column, column + across), slice(None), slice(None)
+        places[taps].add_(x[taps])
+    inside = y.narrow(-2, padding[0], size[0]).narrow(-1, padding[1], size[1])
+    return inside.clone(memory_format=torch.contiguous_format)
+
+
+# On sequences, as on images of one row.
+
+
+@_decomposes(aten.max_pool1d.default)
+def _max_pool_1d(
+    x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), *ceil: Any
+) -> Any:
+    geometry = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
+    return aten.max_pool2d(x.unsqueeze(-2), *geometry, *ceil).squeeze(-2)
+
+
+def _on_a_row(operator: Any, widen: Callable[[list[Any]], list[Any]], scales: int = 0) -> Callable[..., Any]:
+    def decomposed(x: Tensor, sizes: list[Any], *arguments: Any) -> Any:
+        if x.dim() != 3 or x.dtype is not torch.float32:
+            return NotImplemented
+        flags, scale = arguments[:scales], arguments[scales:]
+        return operator(x.unsqueeze(2), widen(sizes), *flags, *([None, *scale] if scale else ())).squeeze(2)
+
+    return decomposed
+
+
+DECOMPOSITIONS |= {
+    aten.upsample_nearest1d.default: _on_a_row(aten.upsample_nearest2d.default, lambda size: [1, *size]),
+    aten.upsample_linear1d.default: _on_a_row(aten.upsample_bilinear2d.default, lambda size: [1, *size], 1),
+    aten.reflection_pad1d.default: _on_a_row(aten.reflection_pad2d, lambda pad: [*pad, 0, 0]),
+    aten.replication_pad1d.default: _on_a_row(aten.replication_pad2d, lambda pad: [*pad, 0, 0]),
+    **{x.vec: _resize(x) for x in (aten.upsample_nearest1d, aten.upsample_linear1d)},
+}
+
+
+def _as_tensor(number: Any) -> Any:
+    """An open size, or the quotient of two, as a tensor of no dimensions."""
+    if isinstance(number, torch.SymInt):
+        return torch.arange(number, number + 1, device="cpu").view(())  # type: ignore[call-overload]
+    if not isinstance(number, torch.SymFloat):
+        return number
+    top, bottom = map(_as_tensor, quotient(number))
+    return torch.div(top, bottom)
+
+
+def _with_open_number(overload: Any) -> Callable[..., Any]:
+    """As in `x / (height * width)`."""
+
+    def decomposed(x: Any, number: Any, *args: Any, **keywords: Any) -> Any:
+        tensors = [y for y in (x, number) if isinstance(y, Tensor)]
+        # With other dtypes, a tensor would not be promoted as a number is.
+        if len(tensors) != 1 or tensors[0].dtype not in (torch.float32, torch.int64):
+            return NotImplemented
+        if not is_open(x) and not is_open(number):
+            return NotImplemented
+        return overload(_as_tensor(x), _as_tensor(number), *args, **keywords)
+
+    return decomposed
+
+
+for _name in "add", "sub", "rsub", "mul", "div", "remainder", "eq", "ne", "lt", "le", "gt", "ge":
+    for _packet in filter(None, (getattr(aten, _name), getattr(aten, f"{_name}_", None))):
+        DECOMPOSITIONS |= dict.fromkeys((_packet.Tensor, _packet.Scalar), _with_open_number(_packet.Tensor))
+DECOMPOSITIONS |= {x: _with_open_number(x) for x in (aten.floor_divide.default, aten.div.Tensor_mode)}
+DECOMPOSITIONS[aten.floor_divide.Scalar] = DECOMPOSITIONS[aten.floor_divide.default]

@@ -31,6 +31,18 @@ def unwrapped(x: Any) -> Any:
     return node.now() if isinstance(node, Integer) else node.guard_float() if node.is_float() else node.bool_()
 
 
+def quotient(x: Any) -> list[Any]:
+    """The two integers that give a SymFloat."""
+    return [wrapped(x.node.axes.now(size)) for size in (x.node.top, x.node.bottom)]
+
+
+def is_open(x: Any) -> bool:
+    """Whether it is a number that still depends on an axis."""
+    if isinstance(x, torch.SymFloat):
+        return any(isinstance(size, torch.SymInt) for size in quotient(x))
+    return isinstance(x, torch.SymInt) and isinstance(x.node.now(), Size)
+
+
 def _is_in_message(frame: FrameType) -> bool:
     """Whether the text is being made within a call of `_assert`."""
     code = list(dis.get_instructions(frame.f_code))

@@ -53,7 +53,7 @@ def broadcast(axes: Axes, *shapes: Shape) -> list[Int]:
 
 @_shapes(
     "hardswish", "hardsigmoid", "hardtanh", "gelu", "elu", "mish", "softplus", "leaky_relu", "_prelu_kernel", "rsub",
-    "_to_copy", "copy", "fill", "zero", "where", "masked_fill", "threshold", "floor_divide",
+    "_to_copy", "copy", "fill", "zero", "where", "masked_fill", "threshold", "floor_divide", "celu",
 )  # fmt: skip
 def pointwise(axes: Axes, *args: Any, **keywords: Any) -> list[Shape]:
     _fix_numbers(axes, args, keywords)
@@ -65,6 +65,25 @@ def pointwise(axes: Axes, *args: Any, **keywords: Any) -> list[Shape]:
 def _alike(axes: Axes, x: Any, *args: Any, **keywords: Any) -> list[Shape]:
     _fix_numbers(axes, args, keywords)
     return [x.shape]
+
+
+@_shapes("log_sigmoid_forward", "sort")
+def _twice_alike(axes: Axes, x: Any, *_: Any, **__: Any) -> list[Shape]:
+    return [x.shape] * 2
+
+
+@_shapes("arange")
+def _arange(axes: Axes, *bounds: Any, **_: Any) -> list[Shape]:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    step = axes.fix(step)
+    # torch counts in float64, which is exact for such fractions.
+    if not all(isinstance(x, int | Size) or (x * 256).is_integer() for x in (start, end, step)):
+        return [[math.ceil((axes.fix(end) - axes.fix(start)) / step)]]
+    first, last, gap = (int(x * 256) if isinstance(x, float) else x * 256 for x in (start, end, step))
+    count = -((first - last) // gap)
+    if not axes.holds("le", 1, count):
+        require(axes, "eq", first, last)
+    return [[count]]
 
 
 @_shapes("zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty")
@@ -115,9 +134,12 @@ def _convolution(axes: Axes, x: Any, weight: Any, bias: Any, *arguments: Any) ->
     return [shape]
 
 
-def _pooled(axes: Axes, x: Any, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Shape:
-    along = [[axes.fix(n) for n in _per_axis(sizes, 2)] for sizes in (window, stride or window, padding, dilation)]
-    return [*x.shape[:-2], *(_windows(axes, *geometry, ceil) for geometry in zip(x.shape[-2:], *along, strict=True))]  # type: ignore[call-arg]
+def _pooled(
+    axes: Axes, x: Any, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, rank: int = 2
+) -> Shape:
+    along = [[axes.fix(n) for n in _per_axis(sizes, rank)] for sizes in (window, stride or window, padding, dilation)]
+    sides: Any = zip(x.shape[-rank:], *along, [ceil] * rank, strict=True)
+    return [*x.shape[:-rank], *(_windows(axes, *geometry) for geometry in sides)]
 
 
 @_shapes("max_pool2d_with_indices")
@@ -125,6 +147,13 @@ def _max_pool(
     axes: Axes, x: Any, window: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> list[Shape]:
     return [_pooled(axes, x, window, stride, padding, dilation, ceil_mode)] * 2
+
+
+@_shapes("max_pool3d_with_indices")
+def _max_pool_3d(
+    axes: Axes, x: Any, window: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> list[Shape]:
+    return [_pooled(axes, x, window, stride, padding, dilation, ceil_mode, 3)] * 2
 
 
 @_shapes("avg_pool2d")
@@ -135,18 +164,19 @@ def _average_pool(
 
 
 @_shapes("_adaptive_avg_pool2d", "upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d")
-@_shapes("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
+@_shapes("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "adaptive_max_pool2d")
 def _resized(axes: Axes, x: Any, size: Shape, *_: Any) -> list[Shape]:
     for side in (*x.shape[-2:], *size):
         require(axes, "le", 1, side)
-    return [[*x.shape[:-2], *_per_axis(size, 2)]]
+    return [[*x.shape[:-2], *_per_axis(size, 2)]] * 2
 
 
 @_shapes("constant_pad_nd", "replication_pad2d")
 def _padded(axes: Axes, x: Any, pad: Shape, fill: Any = 0) -> list[Shape]:
     shape = list(x.shape)
     for axis, before, after in zip(itertools.count(-1, -1), pad[::2], pad[1::2]):
-        axes.holds("le", 0, before), axes.holds("le", 0, after)  # or it crops
+        cropped = [amount for amount in (before, after) if not axes.holds("le", 0, amount)]
+        axes.holds("le", 1, shape[axis] + sum(cropped))
         shape[axis] += before + after
         require(axes, "le", 1, shape[axis])
     _fix_numbers(axes, fill)
@@ -210,10 +240,84 @@ def _reduced(axes: Axes, x: Any, dim: Any = None, keepdim: bool = False, **_: An
     return [[1 if n in gone else size for n, size in enumerate(x.shape) if keepdim or n not in gone]] * 2
 
 
-RULES |= dict.fromkeys(("sum", "mean", "amax", "amin", "argmax", "argmin", "logsumexp"), _reduced)
+RULES |= dict.fromkeys(("sum", "mean", "amax", "amin", "argmax", "argmin", "logsumexp", "any", "all"), _reduced)
 RULES |= dict.fromkeys(("max", "min"), _reduced)  # of two tensors, torch calls `maximum`
 RULES |= dict.fromkeys(("var", "std", "var_mean", "std_mean"), _reduced)
 RULES["linalg_vector_norm"] = lambda axes, x, order=2, *args, **keywords: _reduced(axes, x, *args, **keywords)
+
+
+@_shapes("topk")
+def _top_k(axes: Axes, x: Any, k: Int, dim: int = -1, *_: Any) -> list[Shape]:
+    require(axes, "le", 0, k)
+    require(axes, "le", k, x.shape[dim] if x.shape else 1)
+    return [[k if n == dim % len(x.shape) else size for n, size in enumerate(x.shape)]] * 2
+
+
+def _require_within(axes: Axes, index: Any, size: Int) -> None:
+    """A computed index is checked when the program runs."""
+    if isinstance(index, Tensor) and index.numel():
+        require(axes, "le", max(int(index.max()) + 1, -int(index.min())), size)
+
+
+@_shapes("index")
+def _indexed(axes: Axes, x: Any, indices: Sequence[Any]) -> list[Shape]:
+    given = {n: index for n, index in enumerate(indices) if index is not None}
+    for n, index in given.items():
+        _require_within(axes, index, x.shape[n])
+    kept = [size for n, size in enumerate(x.shape) if n not in given]
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    return [[*kept[:first], *broadcast(axes, *(index.shape for index in given.values())), *kept[first:]]]
+
+
+@_shapes("index_select")
+def _selected(axes: Axes, x: Any, dim: int, index: Any) -> list[Shape]:
+    _require_within(axes, index, x.shape[dim] if x.shape else 1)
+    return [[math.prod(index.shape) if n == dim % len(x.shape) else size for n, size in enumerate(x.shape)]]
+
+
+@_shapes("embedding")
+def _embedded(axes: Axes, weight: Any, indices: Any, *_: Any) -> list[Shape]:
+    _require_within(axes, indices, weight.shape[0])
+    return [[*indices.shape, *weight.shape[1:]]]
+
+
+@_shapes("gather")
+def _gathered(axes: Axes, x: Any, dim: int, index: Any, **_: Any) -> list[Shape]:
+    for n, (size, read) in enumerate(zip(x.shape, index.shape, strict=False)):
+        _require_within(axes, index, size) if n == dim % len(x.shape) else require(axes, "le", read, size)
+    return [index.shape]
+
+
+def _divided(axes: Axes, size: Int, divisor: int) -> Int:
+    require(axes, "eq", size % divisor, 0)
+    return size // divisor
+
+
+@_shapes("pixel_shuffle")
+def _pixel_shuffle(axes: Axes, x: Any, side: int) -> list[Shape]:
+    return [[*x.shape[:-3], _divided(axes, x.shape[-3], side * side), *(size * side for size in x.shape[-2:])]]
+
+
+@_shapes("pixel_unshuffle")
+def _pixel_unshuffle(axes: Axes, x: Any, side: int) -> list[Shape]:
+    return [[*x.shape[:-3], x.shape[-3] * side * side, *(_divided(axes, size, side) for size in x.shape[-2:])]]
+
+
+@_shapes("channel_shuffle")
+def _channel_shuffle(axes: Axes, x: Any, groups: Int) -> list[Shape]:
+    _divided(axes, x.shape[1], axes.fix(groups))
+    return [x.shape]
+
+
+@_shapes("lstm")
+def _lstm(axes: Axes, x: Any, state: Any, weights: Any, *options: Any) -> list[Shape]:
+    bidirectional, batch_first = options[-2:]
+    require(axes, "eq", x.shape[2], weights[0].shape[1])
+    require(axes, "le", 1, x.shape[batch_first])
+    for part in state:
+        _fix_numbers(axes, part.shape[::2])
+        require(axes, "eq", part.shape[1], x.shape[not batch_first])
+    return [[*x.shape[:2], state[0].shape[2] * (1 + bidirectional)], *(part.shape for part in state)]
 
 
 @_shapes("cat")

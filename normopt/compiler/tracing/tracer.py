@@ -19,10 +19,12 @@ from normopt.compiler.modes import OperatorMode, is_composite, without_modes
 from normopt.compiler.recording import Kernel, Op, Recording, Unplannable, arguments_of, assembler, map_arguments
 from normopt.compiler.sizes import Axes, Int, Size, value
 from normopt.compiler.steps.base import LOWERINGS
+from normopt.compiler.steps.pointwise import INTEGERS
 from normopt.compiler.tracing import shapes
 from normopt.compiler.tracing.aliases import ALIASES, inferred, reshaped
 from normopt.compiler.tracing.decompositions import DECOMPOSITIONS
 from normopt.compiler.tracing.numbers import unwrapped, wrapped
+from normopt.compiler.tracing.retracing import with_open_conversions
 from normopt.compiler.views import Buffer, View, order_of
 from normopt.graph.kinds import function_name
 from normopt.graph.places import is_model_code, place
@@ -32,7 +34,8 @@ from normopt.ops.native.narrow import NarrowConvolver
 aten = torch.ops.aten
 _torch: Any = torch
 _SYMBOLIC: Any = torch.SymInt | torch.SymFloat | torch.SymBool
-_WHOLE = aten.scaled_dot_product_attention.default, aten.rms_norm.default
+_WHOLE = aten.scaled_dot_product_attention.default, aten.rms_norm.default, aten.lstm.input
+_COMPUTED = torch.float32, *INTEGERS
 _READS_MEMORY = {"stride", "storage_offset", "data_ptr", "untyped_storage", "storage", "numpy", "tolist", "array"}
 
 
@@ -76,7 +79,7 @@ class _MaybeView:
 def trace(call: Callable[[list[Tensor]], Any], inputs: list[Tensor], names: Sequence[Mapping[int, str]]) -> Recording:
     """`names` has the open axes of each input, by position. The trace may tie some of them to their sizes."""
     sizes = {name: x.shape[axis] for x, own in zip(inputs, names, strict=True) for axis, name in own.items()}
-    return _Tracer(Axes(sizes, _place)).run(call, inputs, names)
+    return with_open_conversions(lambda note: _Tracer(Axes(sizes, lambda: note() or _place())).run(call, inputs, names))
 
 
 def _place() -> str | None:
@@ -276,7 +279,7 @@ class _Tracer:
         results = arguments_of(Tensor, result)
         if varies and not results:
             raise self.refuse(f"it reads computed values in Python, with {name}")
-        is_kept = rule and name.removesuffix("_") in LOWERINGS and all(x.dtype is torch.float32 for x in results)
+        is_kept = rule and name.removesuffix("_") in LOWERINGS and all(x.dtype in _COMPUTED for x in results)
         is_open = any(isinstance(self._axes.now(size), Size) for size in sizes)
         if not varies and not any(is_target) and not (is_kept and is_open and not written):
             self._fix(list(sizes))

@@ -34,7 +34,7 @@ from normopt.replay.cuda.steps import (
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 _MOST_ELEMENTS = 1 << 30  # of a buffer, as the kernels' offsets have 32 bits, and may reach into the padding
-_LOWERINGS: dict[Any, Callable[..., None]] = {name: LOWERINGS[name] for name in (*pointwise.FORMULAS, *layout.MOVES)}
+_LOWERINGS = pointwise.lowerings(pointwise.FORMULAS) | {name: LOWERINGS[name] for name in layout.MOVES}
 _lowers = functools.partial(lowers, table=_LOWERINGS)
 
 

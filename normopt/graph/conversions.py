@@ -6,15 +6,14 @@ modules whose code was seen to call them get versions of their own, as torch.fx 
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normopt.formats.sizes.symbols import SYMBOLIC
-
 Scope = dict[str, Any]  # a module's globals
+NAMES = frozenset({"len", "int", "float", "math"})
 
 
 def _len(x: Any) -> Any:
@@ -65,15 +64,17 @@ class _Math:
 
 @contextlib.contextmanager
 def open_conversions(
-    scopes: Iterable[Scope], is_open: Callable[[Any], bool] = lambda x: isinstance(x, SYMBOLIC)
+    scopes: Iterable[Scope],
+    is_open: Callable[[Any], bool] = lambda x: isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool),
+    names: Set[str] = NAMES,
 ) -> Iterator[None]:
     own = {"len": _len, "int": _type_like(int, _int, is_open), "float": _type_like(float, _float, is_open)}
     with contextlib.ExitStack() as stack:
         for scope in scopes:
-            for name in own.keys() - scope.keys():
+            for name in own.keys() & names - scope.keys():
                 scope[name] = own[name]
                 stack.callback(scope.pop, name, None)
-            if scope.get("math") is math:
+            if "math" in names and scope.get("math") is math:
                 scope["math"] = _Math(is_open)
                 stack.callback(scope.update, math=math)
         yield

@@ -1,0 +1,23 @@
+#include <algorithm>
+
+#include "parallel.h"
+
+namespace normopt {
+
+void cumsum(const float* x, float* y, Index outer, Index terms, Index inner, int threads) {
+    constexpr Index kStrip = 256;
+    const Index strips = ceil_div(inner, kStrip);
+    parallel_for(outer * strips, outer * terms * inner, threads, [=](Index begin, Index end) {
+        double sums[kStrip];
+        for (Index task = begin; task < end; ++task) {
+            const Index first = task % strips * kStrip, columns = std::min(kStrip, inner - first);
+            std::fill_n(sums, columns, 0.0);
+            for (Index term = 0; term < terms; ++term) {
+                const Index at = (task / strips * terms + term) * inner + first;
+                for (Index c = 0; c < columns; ++c) y[at + c] = sums[c] += x[at + c];
+            }
+        }
+    });
+}
+
+}  // namespace normopt

@@ -1,0 +1,130 @@
+"""Variances, vector norms, running sums and the relatives of softmax."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from normopt.compiler.sizes import Int
+from normopt.compiler.steps.base import Builder, Call, Step, as_view, dense, lowers, require
+from normopt.compiler.steps.functions import power
+from normopt.compiler.steps.pointwise import Formula, assign, computed, truth
+from normopt.compiler.steps.rows import arranged, reduce, reduced_axes
+from normopt.compiler.views import View
+
+
+@dataclass(frozen=True, eq=False)
+class _AlongTerms(Step):
+    needs: ClassVar = {"x": View.is_contiguous, "y": View.is_contiguous}
+
+    x: View
+    y: View
+    sizes: tuple[Int, Int, Int]  # as for `Reduce`
+
+
+@dataclass(frozen=True, eq=False)
+class Variance(_AlongTerms):
+    correction: float
+    root: bool
+
+    def call(self) -> Call:
+        x, y = dense(self.x, *self.sizes), dense(self.y, *self.sizes[::2])
+        return {"kernel": "variance", "x": x, "y": y, "correction": self.correction, "root": self.root}
+
+
+@dataclass(frozen=True, eq=False)
+class Cumsum(_AlongTerms):
+    def call(self) -> Call:
+        return {"kernel": "cumsum", "x": dense(self.x, *self.sizes), "y": dense(self.y, *self.sizes)}
+
+
+def _floats(builder: Builder, formula: Formula, like: View) -> View:
+    is_ready = isinstance(formula, View) and formula.dtype is torch.float32
+    return formula if is_ready else computed(builder, formula, like.shape, order=like.order())  # type: ignore[no-any-return]
+
+
+def _reduced(builder: Builder, operation: str, formula: Formula, x: View, dim: Any, shape: Any = None) -> View:
+    """Of a formula that has the shape of `x`. By default, the axes stay."""
+    axes = reduced_axes(x, dim)
+    y = View.new([1 if n in axes else size for n, size in enumerate(x.shape)] if shape is None else shape)
+    reduce(operation, builder, [y], _floats(builder, formula, x), dim)
+    return y
+
+
+def _variance(
+    root: bool, builder: Builder, outputs: list[View], x: View, dim: Any = None, *, correction: Any = None, **_: Any
+) -> None:
+    correction = float(1 if correction is None else correction)
+    require(math.isfinite(correction))
+    builder.add(Variance(*arranged(as_view(x), as_view(outputs[0]), dim), correction, root))
+    if outputs[1:]:
+        reduce("mean", builder, outputs[1:], x, dim)
+
+
+lowers("var", "var_mean")(functools.partial(_variance, False))
+lowers("std", "std_mean")(functools.partial(_variance, True))
+
+
+@lowers("linalg_vector_norm")
+def _vector_norm(
+    builder: Builder, outputs: list[View], x: View, order: float = 2, dim: Any = None, *_: Any, **__: Any
+) -> None:
+    x, y, order = as_view(x), as_view(outputs[0]), float(order)
+    if math.isinf(order):
+        assign(builder, _reduced(builder, "max" if order > 0 else "min", ("abs", x), x, dim, y.shape), y)
+    else:
+        terms = power(x if order == 2 else ("abs", x), order) if order else truth(x)
+        assign(builder, power(_reduced(builder, "sum", terms, x, dim, y.shape), 1 / (order or 1)), y)
+
+
+@lowers("_log_softmax")
+def _log_softmax(builder: Builder, outputs: list[View], x: View, dim: int, _: bool) -> None:
+    shifted = "sub", as_view(x), _reduced(builder, "max", x, x, [dim])
+    total = _reduced(builder, "sum", ("exp", shifted), x, [dim])
+    assign(builder, ("sub", shifted, computed(builder, ("log", total), total.shape)), as_view(outputs[0]))
+
+
+@lowers("logsumexp")
+def _logsumexp(builder: Builder, outputs: list[View], x: View, dim: Sequence[int], keepdim: bool = False) -> None:
+    most, y = _reduced(builder, "max", as_view(x), x, dim), as_view(outputs[0])
+    shift = computed(builder, ("where", ("equal", ("abs", most), math.inf), 0.0, most), most.shape)
+    total = _reduced(builder, "sum", ("exp", ("sub", x, shift)), x, dim, y.shape)
+    kept = [n for n in range(len(x.shape)) if keepdim or n not in reduced_axes(x, dim)]
+    assign(builder, ("add", ("log", total), shift.permuted(*kept)), y)
+
+
+def _count(operation: str, builder: Builder, outputs: list[View], x: View, dim: Any = None, *_: Any, **__: Any) -> None:
+    """A sum of bytes stays exact for as long as its result is, since it only grows. One of signed integers may not."""
+    x, y = builder.view(x), builder.view(outputs[0])
+    if x.dtype is y.dtype is torch.float32:
+        return reduce(operation, builder, outputs, x, dim)
+    require(y.dtype is torch.float32 or (x.dtype in (torch.bool, torch.uint8) and y.dtype is not torch.bool))
+    assign(builder, _reduced(builder, operation, x, x, dim, y.shape), y)
+
+
+def _test(operation: str, builder: Builder, outputs: list[View], x: View, dim: Any = None, *_: Any) -> None:
+    require(dim is None or isinstance(dim, int) or dim)  # an empty list is no axis here
+    x, y, dim = builder.view(x), builder.view(outputs[0]), [dim] if isinstance(dim, int) else dim
+    assign(builder, _reduced(builder, operation, truth(x), x, dim, y.shape), y)
+
+
+for _name, _function, _operation in (
+    ("sum", _count, "sum"), ("mean", _count, "mean"), ("any", _test, "max"), ("all", _test, "min")
+):  # fmt: skip
+    lowers(_name)(functools.partial(_function, _operation))
+
+
+@lowers("cumsum")
+def _cumsum(builder: Builder, outputs: list[View], x: View, dim: int, **_: Any) -> None:
+    """The kernel adds in double precision, so integers are exact wherever they are not declined."""
+    x, y = builder.view(x), builder.view(outputs[0])
+    require(x.shape and x.buffer is not y.buffer and (y.dtype is torch.float32 or x.dtype is not torch.float32))
+    require(y.dtype in (torch.float32, torch.int64))
+    order, sums = x.order(), View.new(x.shape, order=x.order())
+    place = order.index(dim % len(order))
+    sizes: Any = [math.prod(x.shape[n] for n in part) for part in (order[:place], [dim], order[place + 1 :])]
+    builder.add(Cumsum(_floats(builder, x, x).permuted(*order), sums.permuted(*order), sizes))
+    assign(builder, sums, y)

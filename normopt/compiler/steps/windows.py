@@ -1,0 +1,177 @@
+"""The convolutions and pools that have no kernel of their own, in terms of those that have."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normopt.compiler.sizes import Int
+from normopt.compiler.steps.attention import Matmul
+from normopt.compiler.steps.base import LOWERINGS, Builder, as_view, lowers, pair, require
+from normopt.compiler.steps.convolution import convolve
+from normopt.compiler.steps.indexing import arange, placed, select
+from normopt.compiler.steps.layout import pad
+from normopt.compiler.steps.pointwise import Pointwise, assign, computed
+from normopt.compiler.steps.rows import reduce
+from normopt.compiler.views import View
+
+_LAST = 0, 2, 3, 1
+_plain_max_pool = LOWERINGS["max_pool2d_with_indices"]
+
+
+def _padded(builder: Builder, x: View, axis: int, before: Int, after: Int, value: float) -> View:
+    if not before and not after:
+        return x
+    y = View.new([size + (before + after) * (n == axis) for n, size in enumerate(x.shape)], order=x.order())
+    pad(builder, [y], x, [0, 0] * (len(x.shape) - 1 - axis) + [before, after], value)
+    return y
+
+
+def _windows(x: View, axis: int, count: Int, taps: Int, stride: int, dilation: int) -> View:
+    """With this axis counting the windows, and a last one for their taps."""
+    shape, strides = [*x.shape, taps], [*x.strides, x.strides[axis] * dilation]
+    shape[axis], strides[axis] = count, strides[axis] * stride
+    return View.strided(x.buffer, x.offset, shape, strides, x.dtype)
+
+
+def _as_dense(x: View, *shape: Int) -> View:
+    """Of a view that `View.new` has made, in another shape."""
+    return View.new(shape)._replace(buffer=x.buffer)
+
+
+@lowers("convolution")
+def _convolution(builder: Builder, outputs: list[View], x: Any, weight: Any, bias: Any, *arguments: Any) -> None:
+    *geometry, transposed, _, groups = arguments
+    x, y, rank = as_view(x), as_view(outputs[0]), len(x.shape)
+    require(len(weight.shape) == rank and as_view(weight))
+    geometry = [[*sizes] * (rank - 2 if len(sizes) == 1 else 1) for sizes in geometry]
+    if isinstance(weight, View) or isinstance(bias, View):
+        require(not transposed and not builder.exact_masks)  # torch is faster
+        return _as_product(builder, x, y, as_view(weight), bias, geometry, groups)
+    if rank == 3:
+        x, y = (placed(view, (0, 1, 3), (*view.shape[:2], 1, view.shape[2])) for view in (x, y))
+        weight, geometry = weight[:, :, None], [[n, *sizes] for n, sizes in zip((1, 0, 1), geometry, strict=True)]
+    if rank == 5:
+        require(not transposed and not builder.exact_masks)
+        _volume(builder, x, y, weight, bias, geometry, groups)
+    elif transposed:
+        _transposed(builder, x, y, weight, bias, geometry, groups)
+    else:
+        convolve(builder, x, y, weight, bias, (*geometry, groups))
+
+
+def _volume(builder: Builder, x: View, y: View, weight: Tensor, bias: Any, geometry: Any, groups: int) -> None:
+    """The axis with the fewest taps joins the batch, and its taps join the channels."""
+    axis = min(range(2, 5), key=weight.size)
+    others = [n for n in range(2, 5) if n != axis]
+    stride, padding, dilation = (sizes[axis - 2] for sizes in geometry)
+    padded = _padded(builder, x, axis, padding, padding, 0.0)
+    taps = _windows(padded, axis, y.shape[axis], weight.shape[axis], stride, dilation).permuted(0, axis, *others, 1, 5)
+    y = y.permuted(0, axis, *others, 1)
+    images, result, batch = computed(builder, taps, taps.shape), View.new(y.shape), y.shape[0] * y.shape[1]
+    planes = (
+        _as_dense(images, batch, *taps.shape[2:4], math.prod(taps.shape[4:])),
+        _as_dense(result, batch, *y.shape[2:]),
+    )
+    first, second = (view.permuted(0, 3, 1, 2) for view in planes)
+    flat = [[sizes[n - 2] for n in others] for sizes in geometry]
+    convolve(builder, first, second, weight.movedim(axis, 2).flatten(1, 2), bias, (*flat, groups))
+    builder.add(Pointwise(result, y))
+
+
+def _transposed(builder: Builder, x: View, y: View, weight: Tensor, bias: Any, geometry: Any, groups: int) -> None:
+    """The pixels that are a stride apart meet the same taps, so each such phase is an ordinary convolution."""
+    weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    strides, paddings, dilations = geometry
+    gaps = [gap // math.gcd(gap, stride) for gap, stride in zip(dilations, strides, strict=True)]
+    for phase in itertools.product(*map(range, strides)):
+        part, own, shifts = y, weight, []
+        for axis, first, stride, padding, gap in zip((2, 3), phase, strides, paddings, dilations, strict=True):
+            taps = [k for k in reversed(range(weight.shape[axis])) if (first + padding - k * gap) % stride == 0]
+            own = own.index_select(axis, torch.tensor(taps, dtype=torch.int64, device="cpu"))
+            shifts.append((first + padding - taps[0] * gap) // stride if taps else 0)  # to the first input that is read
+            count = (y.shape[axis] - first + stride - 1) // stride
+            part = _windows(part.narrowed(axis, first, y.shape[axis]), axis, count, 1, stride, 1).permuted(0, 1, 2, 3)
+        if 0 in part.shape:
+            continue
+        if not own.numel():
+            assign(builder, 0.0 if bias is None else as_view(bias[:, None, None]), part)
+            continue
+        # A padding cannot be negative, so the first rows may be surplus; and a phase may be empty, but not a result.
+        skips = [max(shift, 0) for shift in shifts]
+        sides = [(size + n - 1) // n + skip for size, n, skip in zip(y.shape[2:], strides, skips, strict=True)]
+        result = View.new([*y.shape[:2], *sides], order=_LAST)
+        convolve(builder, x, result, own, bias, (1, [max(-shift, 0) for shift in shifts], gaps, groups))
+        builder.add(Pointwise(result.narrowed(2, skips[0], part.shape[2]).narrowed(3, skips[1], part.shape[3]), part))
+
+
+def _as_product(builder: Builder, x: View, y: View, weight: View, bias: Any, geometry: Any, groups: int) -> None:
+    """For a weight that is computed, and so cannot be packed beforehand."""
+    rank, batch, pixels = len(x.shape), y.shape[0], math.prod(y.shape[2:])
+    for axis, padding in enumerate(geometry[1], 2):
+        x = _padded(builder, x, axis, padding, padding, 0.0)
+    for axis, (stride, _, dilation) in enumerate(zip(*geometry, strict=True), 2):
+        x = _windows(x, axis, y.shape[axis], weight.shape[axis], stride, dilation)
+    x = x.permuted(0, 1, *range(rank, len(x.shape)), *range(2, rank))
+    depth, width, result = math.prod(weight.shape[1:]), y.shape[1] // groups, View.new(y.shape)
+    filters = _as_dense(computed(builder, weight, weight.shape), groups, width, depth)
+    columns = _as_dense(computed(builder, x, x.shape), batch, groups, depth, pixels)
+    filters = filters.expanded((batch, *filters.shape))
+    builder.add(Matmul(filters, columns, _as_dense(result, batch, groups, width, pixels)))
+    assign(builder, result if bias is None else ("add", result, placed(as_view(bias), [1], y.shape)), y)
+
+
+def _largest(builder: Builder, taps: View, order: Sequence[int]) -> View:
+    """Along the last axis. The others are laid out in this order."""
+    y, place = View.new(taps.shape[:-1], order=order), len(order) - 1
+    ranked = computed(builder, taps, taps.shape, order=[*order[:1], place + 1, *order[1:]])
+    reduce("max", builder, [y], ranked, [-1])
+    return y
+
+
+def _max_pool(
+    rank: int, builder: Builder, outputs: list[View], x: View, kernel: Any, stride: Any = (), padding: Any = (0,),
+    dilation: Any = (1,), ceil_mode: bool = False,
+) -> None:  # fmt: skip
+    """One axis at a time."""
+    if rank == 2 and len(x.shape) == 4 and pair(dilation) == (1, 1):
+        return _plain_max_pool(builder, outputs, x, kernel, stride, padding, dilation, ceil_mode)
+    builder.require_unused(outputs[1])
+    x, y = as_view(x), as_view(outputs[0])
+    along = ([*sizes] * (rank // len(sizes)) for sizes in (kernel, stride or kernel, padding, dilation))
+    for axis, (taps, step, before, gap) in enumerate(zip(*along, strict=True), len(x.shape) - rank):
+        padded = _padded(builder, x, axis, before, before + (step - 1) * ceil_mode, -math.inf)
+        x = _largest(builder, _windows(padded, axis, y.shape[axis], taps, step, gap), x.order())
+    builder.add(Pointwise(x, y))
+
+
+lowers("max_pool2d_with_indices")(functools.partial(_max_pool, 2))
+lowers("max_pool3d_with_indices")(functools.partial(_max_pool, 3))
+
+
+@lowers("adaptive_max_pool2d")
+def _adaptive_max_pool(builder: Builder, outputs: list[View], x: View, _: Any) -> None:
+    """Windows differ in length, so the shorter ones read their last pixel again."""
+    builder.require_unused(outputs[1])
+    x, y, rank = as_view(x), as_view(outputs[0]), len(x.shape)
+    if y.shape[-2:] == (1, 1):
+        return reduce("max", builder, [y], x, (-2, -1))
+    for axis in rank - 2, rank - 1:
+        size, count, order = x.shape[axis], y.shape[axis], x.order()
+        shape = count, size // count if size // count * count == size else (size + count - 1) // count + 1
+        starts = "mul", placed(arange(builder, count), [0], shape), arange(builder, 1, size)
+        divisor = arange(builder, 1, count)
+        first = "floor_divide", ("whole", starts), divisor
+        last = "floor_divide", ("whole", ("add", starts, arange(builder, 1, size - 1))), divisor
+        index = computed(builder, ("at_most", ("add", first, arange(builder, shape[1])), last), shape, torch.int64)
+        place = order.index(axis)
+        ranked = x.permuted(*order)
+        taps = View.new([*ranked.shape[:place], *shape, *ranked.shape[place + 1 :]])
+        select(builder, ranked, taps, place, index)
+        x = View.new([count if n == axis else side for n, side in enumerate(x.shape)], order=order)
+        reduce("max", builder, [x.permuted(*order)], taps, [place + 1])
+    builder.add(Pointwise(x, y))

@@ -1,0 +1,43 @@
+"""Trace again where `len`, `int`, `float` or `math` has fixed a size, with versions of those that leave it open."""
+
+import contextlib
+import dis
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from normopt.compiler.recording import Recording
+from normopt.compiler.sizes import Axes
+from normopt.graph.conversions import NAMES, Scope, open_conversions
+from normopt.graph.places import is_model_code
+from normopt.host.progress import log
+
+
+def with_open_conversions(trace: Callable[[Callable[[], Any]], Recording]) -> Recording:
+    """`trace` calls its argument whenever it notes a condition."""
+    culprits: dict[tuple[int, str], Scope] = {}
+
+    def note() -> None:
+        is_fixing = False
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            is_fixing |= frame.f_code is Axes.fix.__code__
+            if is_model_code(frame):
+                # Only the names on that line, since other threads may be running this module's code.
+                code = dis.get_instructions(frame.f_code) if is_fixing else ()
+                names = {x.argval for x in code if x.opname == "LOAD_GLOBAL" and x.positions and x.positions[0] == line}
+                culprits.update({(id(frame.f_globals), name): frame.f_globals for name in names & NAMES})
+                return
+
+    recording, tried = trace(note), 0
+    while tried < len(culprits):
+        tried = len(culprits)
+        try:
+            with contextlib.ExitStack() as stack:
+                for (_, name), scope in list(culprits.items()):
+                    stack.enter_context(open_conversions([scope], names={name}))
+                recording = trace(note)
+        except Exception:  # the code needs a plain number after all
+            log.debug("A size cannot stay open", exc_info=True)
+            break
+    return recording

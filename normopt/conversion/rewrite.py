@@ -27,6 +27,7 @@ from normopt.guards.guard import Guard
 from normopt.guards.original import Original
 from normopt.guards.survey import Survey
 from normopt.host.progress import detail
+from normopt.layers.inference import ForInference
 from normopt.models.outputs import fails_on
 from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
@@ -34,6 +35,7 @@ from normopt.passes.base import Plan, Site
 from normopt.replay.replayer import PLANNED_CALL, Planner, Replayer, parts_of
 from normopt.report.records import PassReport, Report
 from normopt.report.shortfall import shortfall
+from normopt.replay.subclasses import carries_metadata
 from normopt.verification.running import all_seeded
 
 
@@ -128,7 +130,7 @@ def rewrite(
                 guard.admit(*seen)
             guard.replayer, guard.reopener, guard.origin = replayer, reopener, origin
             if replayer and replayer.opens and not workload.evolving:
-                _compile_now(model, replayer, trees.fresh(workload.example, dtype))
+                _compile_now(model, replayer, trees.map_tensors(_plain, trees.fresh(workload.example, dtype)))
 
     calls = calls_before, calls_after
     return Rewritten(
@@ -136,9 +138,16 @@ def rewrite(
     )
 
 
+def _plain(x: torch.Tensor) -> torch.Tensor:
+    return x.as_subclass(torch.Tensor) if carries_metadata(type(x)) else x
+
+
 def _compile_now(model: nn.Module, replayer: Replayer, example: Inputs) -> None:
-    """So that the user's first call finds a program. Where the whole gets none, the last round is for its parts."""
-    with torch.no_grad(), all_seeded(0), unchanged(model):
+    """So that the user's first call finds a program. Where the whole gets none, the last round is for its parts.
+
+    A call that gets one has no effect but to fill the caches that the program rests on, so those stay.
+    """
+    with torch.no_grad(), all_seeded(0), unchanged(model, unless=lambda: not replayer.refusal(model)):
         for _ in range(PLANNED_CALL):
             if replayer.refusal(model):
                 invoke(model, *trees.fresh(example))
@@ -149,7 +158,7 @@ def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
     model = duplicate(converted)
     rewritten = rewrite(bare(model), *arguments)
     steps = zip(rewritten.passes, rewritten.recipe.passes, strict=True)
-    if not any(report.matches and not (step.planner and _replays(model, step)) for report, step in steps):
+    if not any(report.matches and (not step.planner or _is_new_to(model, step)) for report, step in steps):
         passes = [dataclasses.replace(report, matches=[]) for report in rewritten.passes]
         same = cast(model.eval(), arguments[2])
         return dataclasses.replace(rewritten, model=same, passes=passes, add_guards=lambda *_: None, planner=None)
@@ -159,10 +168,12 @@ def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:
     return rewrite(model, *arguments)
 
 
-def _replays(model: nn.Module, step: Pass) -> bool:
-    """Whether the whole model already has this pass's planner, with the same options."""
+def _is_new_to(model: nn.Module, step: Pass) -> bool:
+    """Whether this planner alone is worth a new start. Not from fused layers, whose inner tensors would differ."""
+    if any(isinstance(layer, ForInference) for layer in model.modules()):
+        return False
     guards = [guard for guard in guards_in(model) if guard.original.model is model and guard.replayer]
-    return any(table_of(step) in guard.origin.get("recipe", {}).get("passes", ()) for guard in guards)
+    return all(table_of(step) not in guard.origin.get("recipe", {}).get("passes", ()) for guard in guards)
 
 
 def _with_its_code(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Module, Ran]]:

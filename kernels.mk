@@ -12,4 +12,4 @@ test-asan: install
 	NORMOPT_SANITIZE=1 $(VENV)/bin/python -m pip install --quiet --no-deps --target $(ASAN_DIR) .
 	for build in $$($(VENV)/bin/python -P -c 'from normopt_runtime.kernels import runnable; print(*runnable())'); do \
 		$(ASAN_PYTHON) tests/kernels/overrun.py $$build 2>&1 | grep -m1 heap-buffer-overflow || exit; done
-	NORMOPT_FUZZ_ROUNDS=$(FUZZ_ROUNDS) $(ASAN_PYTHON) -m pytest --quiet --capture=sys tests/runtime tests/ops tests/replay
+	NORMOPT_FUZZ_ROUNDS=$(FUZZ_ROUNDS) $(ASAN_PYTHON) -m pytest --quiet --capture=sys tests/runtime tests/ops tests/compiler tests/replay

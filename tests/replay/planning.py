@@ -21,29 +21,33 @@ def plan_of(function, *inputs):
     return plans_of(replayer)[0]
 
 
-def apart(block, offsets):
-    """Each buffer in an allocation of its own, full of NaN, where a sanitizer sees an overrun and a test sees a gap."""
-    return {buffer: torch.full((buffer.size,), 255, dtype=torch.uint8) for buffer in offsets}
+def _other_values(x):
+    return torch.empty_strided(x.shape, x.stride()).normal_() if x.is_floating_point() else x
+
+
+def _larger_batch(inputs):
+    """One more item for each input that has as many as the first."""
+    count = inputs[0].shape[:1]
+    return [_other_values(torch.cat([x, x[:1]])) if count and x.shape[:1] == count else x for x in inputs]
+
+
+def _assert_right(plan, function, inputs, tolerance):
+    expected = tree_leaves(function(*(x.double() if x.is_floating_point() else x for x in inputs)))
+    for ours, theirs in zip(tree_leaves(plan(inputs)), expected, strict=True):
+        most = max(float(theirs.double().nan_to_num(0, 0, 0).abs().max()), 1.0)
+        torch.testing.assert_close(ours.double(), theirs.double(), rtol=0, atol=tolerance * most, equal_nan=True)
 
 
 def steps_of(function, *inputs, tolerance=4e-6):
-    """The kinds of step that the plan has, once it has been right on other inputs than it was made from.
-
-    `function` also gets its inputs in float64, and must then compute in that.
+    """The kinds of step that the plan has, once it has been right on other inputs than it was made from, and on a
+    larger batch if it takes that. `function` also gets its inputs in float64, and must then compute in that.
     """
-    others = [torch.empty_strided(x.shape, x.stride()).normal_() if x.is_floating_point() else x for x in inputs]
-    expected = tree_leaves(function(*(x.double() if x.is_floating_point() else x for x in others)))
-    in_arena = cpu.places
+    others, larger = [_other_values(x) for x in inputs], _larger_batch(inputs)
     for _ in each_build():
-        for cpu.places in (apart, in_arena):
-            try:
-                plan = plan_of(function, *inputs)
-                actual = tree_leaves(plan(others))
-            finally:
-                cpu.places = in_arena
-            for ours, theirs in zip(actual, expected, strict=True):
-                most = max(float(theirs.double().nan_to_num(0, 0, 0).abs().max()), 1.0)
-                torch.testing.assert_close(
-                    ours.double(), theirs.double(), rtol=0, atol=tolerance * most, equal_nan=True
-                )
-    return [type(step).__name__ for step in plan.steps]
+        plan = plan_of(function, *inputs)
+        # With each buffer in an allocation of its own, full of NaN, a sanitizer sees an overrun and a test sees a gap.
+        for plan.program.native.separate in (True, False):
+            _assert_right(plan.resized(others), function, others, tolerance)
+            if resized := plan.resized(larger):
+                _assert_right(resized, function, larger, tolerance)
+    return plan.program.kinds

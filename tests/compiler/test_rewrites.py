@@ -53,16 +53,16 @@ def test_a_gated_mlp_is_three_products(act):
     assert steps_of(block, torch.randn(2, 7, 16)) == ["Convolution"] * 3
 
 
-@pytest.mark.parametrize(("width", "steps"), [(64, ["Convolution"] * 2), (24, ["Convolution", "Pointwise"])])
+@pytest.mark.parametrize("width", [64, 24])
 @pytest.mark.parametrize("gate", [0, 1])
-def test_a_gate_that_shares_its_product_gets_an_epilogue(width, steps, gate):
+def test_a_gate_that_shares_its_product_gets_an_epilogue(width, gate):
     both, bias = weights(2 * width, 16), weights(2 * width)
 
     def block(x):
         halves = F.linear(x, both(x), bias(x)).chunk(2, -1)
         return F.silu(halves[gate]) * halves[1 - gate]
 
-    assert steps_of(block, torch.randn(2, 7, 16)) == steps
+    assert steps_of(block, torch.randn(2, 7, 16)) == ["Convolution"] * 2
 
 
 @pytest.mark.parametrize("last", [False, True])

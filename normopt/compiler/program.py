@@ -1,4 +1,4 @@
-"""Compile a recording to a program: the plain data that docs/native-file.md describes, and the tensors that it names."""
+"""Write steps as a program: the plain data that docs/native-file.md describes, and the tensors that it names."""
 
 import functools
 from collections.abc import Hashable, Sequence

@@ -1,6 +1,6 @@
 """One call as a flat list of operators, for a planner."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normopt import trees
-from normopt.compiler.sizes import Axes
+from normopt.compiler.sizes import Axes, Int
 from normopt.compiler.views import View
 
 
@@ -39,7 +39,7 @@ class Recording:
     inputs: list[View]
     ops: list[Op]
     outputs: list[View | Tensor]
-    strides: list[tuple[int, ...]]  # of each output; a View forgets those of an axis of size 1
+    strides: Sequence[Sequence[Int]]  # of each output; a View forgets those of an axis of size 1
     assemble: Callable[[list[Tensor]], Any]  # the call's result, around such outputs
     made: Collection[Any]  # the storages of its constants that are not the model's, and so have no other owner
     axes: Axes = field(default_factory=lambda: Axes({}))  # that its sizes depend on, and the conditions on those

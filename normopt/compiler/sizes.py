@@ -112,6 +112,11 @@ def at_least(a: Int, b: Int) -> bool:
     return gap.value >= 0 and gap.axes.remembered(_is_natural, gap, 0) if isinstance(gap, Size) else gap >= 0
 
 
+def differ(a: Int, b: Int) -> bool:
+    """Whether they are sure to at every shape."""
+    return at_least(a - 1, b) or at_least(b - 1, a)
+
+
 def whole_part(a: Int, b: Int) -> Int:
     """Of `a / b` as polynomials, which for two numbers is `a // b`."""
     if isinstance(a, Size) or isinstance(b, Size):
@@ -249,7 +254,7 @@ class Axes:
         self._made: dict[tuple[str, Int, Int], Int] = {}
         self._solved: dict[int, Int] = {}  # the atoms that a condition has tied to others
         self._conditions: dict[tuple[str, Int], Condition] = {}
-        self._place = place
+        self.place = place
         self.sizes = {name: self.variable(n) for n, name in enumerate(example)}
 
     def remembered(self, function: Callable[..., Any], a: Int, b: Int) -> Any:
@@ -299,6 +304,11 @@ class Axes:
         )  # type: ignore[type-var]
         return functools.reduce(lambda a, b: a + b, products, 0)
 
+    @property
+    def solved(self) -> int:
+        """A number that grows whenever `now` may start to give other answers."""
+        return len(self._solved)
+
     def now(self, x: Int) -> Int:
         """In the light of the conditions so far."""
         return self.remembered(_resolved, x, 0) if self._solved and isinstance(x, Size) else x
@@ -332,7 +342,7 @@ class Axes:
         if atom.name == "floordiv" and isinstance(atom.arguments[1], int):
             self._require_natural(atom.arguments[0] - least * atom.arguments[1])
         else:
-            self._conditions["least", atoms[0]] = Condition("le", least, self.variable(atoms[0]), self._place())
+            self._conditions["least", atoms[0]] = Condition("le", least, self.variable(atoms[0]), self.place())
         atom.least = least
         for later in self.atoms[atoms[0] + 1 :]:
             self._forget(_is_natural)
@@ -349,7 +359,7 @@ class Axes:
         if relation != "le" and " % " in str(-gap):
             sides = [-gap, 0]
         ordered = sides[::-1] if relation == "le" else sides
-        self._conditions.setdefault((relation, gap), Condition(relation, ordered[0], ordered[1], self._place()))
+        self._conditions.setdefault((relation, gap), Condition(relation, ordered[0], ordered[1], self.place()))
 
     def _solve(self, zero: Size) -> None:
         """For an atom, if one stands alone, so that what follows is seen to be equal too."""

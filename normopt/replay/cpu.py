@@ -1,11 +1,12 @@
 """Plans for the CPU: a compiled program, bound to one shape, on the runtime that also runs native files."""
 
+import collections
 import ctypes
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from torch import Tensor
 import normopt_runtime.program as runtime
 from normopt.compiler.opening import Compiled, attempts, compiled
 from normopt.compiler.program import plain_weight
-from normopt.compiler.recording import Recording
-from normopt.compiler.sizes import evaluated
+from normopt.compiler.recording import Recording, arguments_of
+from normopt.compiler.sizes import Size, value
 from normopt.compiler.steps.convolution import Filter
 from normopt.compiler.views import View
 from normopt.host.progress import log
@@ -58,7 +59,7 @@ class CpuPlanner:
         else:
             names, found = choices[-1], compiled(recording, self.winograd)
         places = [(i, n) for i, own in enumerate(names) for n in own]
-        return CpuPlan(CpuProgram(backend.chosen_kernels(), found, places, inputs), inputs)
+        return CpuPlan(CpuProgram(backend.chosen_kernels(), found, places), inputs)
 
 
 @dataclass(eq=False)
@@ -84,66 +85,91 @@ def _bytes(x: Tensor) -> Any:
     return (ctypes.c_char * x.nbytes).from_address(seals.address(x))
 
 
+class _Result(NamedTuple):
+    """An output that the program writes."""
+
+    strides: tuple[int, ...] | None  # as they were recorded; the program's only guess at those of an axis of size 1
+    fills: bool  # whether it is the whole of its buffer, and the only output there
+
+
+def _results(found: Compiled) -> list[_Result]:
+    views = arguments_of(View, found.outputs)
+    users, results = collections.Counter(view.buffer for view in views), []
+    for x, old, own in zip(found.outputs, found.recording.outputs, found.recording.strides, strict=True):
+        if isinstance(x, View):
+            is_kept = isinstance(old, View) and x.axes == old.axes and not arguments_of(Size, own)
+            results.append(_Result(tuple(map(value, own)) if is_kept else None, users[x.buffer] == 1 and x.covers()))
+    return results
+
+
 class CpuProgram:
     """`places` has the input and the axis that gives each of the program's sizes."""
 
-    def __init__(self, kernels: Any, found: Compiled, places: Sequence[tuple[int, int]], inputs: list[Tensor]) -> None:
+    def __init__(self, kernels: Any, found: Compiled, places: Sequence[tuple[int, int]]) -> None:
         program, recording = found.program(), found.recording
         self.kernels, self.places, self.axes = kernels, places, list(recording.axes.sizes)
         self.is_open, self.assemble = bool(recording.axes.open()), recording.assemble
         self.kinds = [type(step).__name__ for step in found.steps[1:-1]]
         self.texts = [str(step) for step in found.steps[1:-1]]
         self.tolerance, self.callbacks = max(step.tolerance for step in found.steps), program.callbacks
-        # Those of a view, which has a place among the program's outputs; or a constant.
-        pairs = zip(found.outputs, recording.outputs, recording.strides, strict=True)
-        self.outputs = [x if isinstance(x, Tensor) else own if x.axes == old.axes else None for x, old, own in pairs]  # type: ignore[union-attr]
-        self._kept = program.constants, {
-            name: _packed(kernels, program.table["filters"][name], filter) for name, filter in program.filters.items()
-        }  # fmt: skip
+        self.results = _results(found)
+        self.constant_results = {n: x for n, x in enumerate(found.outputs) if isinstance(x, Tensor)}
+        packs = {name: _packed(kernels, program.table["filters"][name], x) for name, x in program.filters.items()}
+        self._kept = program.constants, packs
         constants = {name: _bytes(x) for name, x in program.constants.items()}
-        filters = {name: packed.filter for name, packed in self._kept[1].items()}
-        self.native = runtime.Program(kernels, program.table, constants, filters)
-        self.dtypes = [[x.dtype for x in (*step.reads, *step.op.outputs)] for step in self.callbacks]
+        self.native = runtime.Program(kernels, program.table, constants, {name: x.filter for name, x in packs.items()})
         memory.keepers.add(self)
 
     def release(self) -> None:
         self.native.release()
 
 
+class _Output(NamedTuple):
+    """A result at one shape."""
+
+    block: int
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    fills: bool
+
+    def allocation(self, size: int) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+        """The shape, strides and dtype of its block, which has this many bytes."""
+        if self.fills:
+            return self.shape, self.strides, self.dtype
+        return (-(-size // self.dtype.itemsize),), (1,), self.dtype
+
+    def tensor(self, blocks: list[Tensor]) -> Tensor:
+        """No view, in autograd's eyes, although outputs that share memory go on doing so."""
+        block = blocks[self.block]
+        if self.fills:
+            return block
+        return block.new_empty(0, dtype=self.dtype).set_(block.untyped_storage(), self.offset, self.shape, self.strides)
+
+
+def _strides_to_copy_to(x: Tensor, layout: runtime.Layout) -> tuple[int, ...] | None:
+    """None for an input that the program can read where it is."""
+    if layout.shape != x.shape:
+        raise runtime.Refused("the program is for another shape")
+    along = zip(layout.shape, layout.strides, x.stride(), strict=True)
+    return None if all(size == 1 or ours == theirs for size, ours, theirs in along) else layout.strides
+
+
 class CpuPlan:
+    """Raises Refused for inputs that the program does not hold for."""
+
     def __init__(self, program: CpuProgram, inputs: list[Tensor]) -> None:
         self.program, self.tolerance, self.is_open = program, program.tolerance, program.is_open
         self.sizes = tuple([inputs[i].shape[n] for i, n in program.places])
         self._binding = binding = program.native.bind(self.sizes)
-        self._by_name = dict(zip(program.axes, self.sizes, strict=True))
-        self._strides = []  # for each input that has to be copied
-        for x, (*_, shape, strides) in zip(inputs, binding.inputs, strict=True):
-            if tuple(shape) != x.shape:
-                raise runtime.Refused("the program is for another shape")
-            fits = all(size == 1 or a == b for size, a, b in zip(shape, strides, x.stride(), strict=True))
-            self._strides.append(None if fits else strides)
-        bound = iter(binding.outputs)
-        self._outputs: list[Any] = []
-        for own in program.outputs:
-            if not isinstance(own, Tensor):
-                place, dtype, offset, shape, strides = next(bound)
-                strides = strides if own is None else [evaluated(stride, self._by_name) for stride in own]
-                own = place - len(inputs), getattr(torch, dtype), offset, tuple(shape), tuple(strides)  # type: ignore[assignment]
-            self._outputs.append(own)
-        self._blocks = [self._block(n, size) for n, size in enumerate(binding.external[len(inputs) :])]
-
-    def _block(self, place: int, size: int) -> tuple[Any, ...]:
-        """How to allocate an output's buffer: as that output, if it is the only one there and fills it."""
-        users = [x for x in self._outputs if type(x) is tuple and x[0] == place]
-        _, dtype, offset, shape, strides = users[0]
-        whole = View.strided(None, offset, shape, strides, dtype)  # type: ignore[arg-type]
-        if (
-            len(users) == 1
-            and whole.elements * dtype.itemsize == size
-            and all(whole.axes[n] == () or strides[n] for n in range(len(shape)))
-        ):
-            return shape, strides, dtype, True
-        return (size // dtype.itemsize,), (1,), dtype, False
+        self._strides = [_strides_to_copy_to(x, layout) for x, layout in zip(inputs, binding.inputs, strict=True)]
+        self._outputs = [
+            _Output(x.buffer - len(inputs), getattr(torch, x.dtype), x.offset, x.shape, strides or x.strides, fills)
+            for x, (strides, fills) in zip(binding.outputs, program.results, strict=True)
+        ]
+        users = {x.block: x for x in self._outputs}
+        self._blocks = [users[n].allocation(size) for n, size in enumerate(binding.external[len(inputs) :])]
 
     def resized(self, inputs: list[Tensor]) -> "CpuPlan | None":
         try:
@@ -158,30 +184,23 @@ class CpuPlan:
             x if strides is None else x.new_empty_strided(x.shape, strides).copy_(x)
             for x, strides in zip(inputs, self._strides, strict=True)
         ]
-        blocks = [memory.empty(program.kernels, shape, strides, dtype) for shape, strides, dtype, _ in self._blocks]
+        blocks = [memory.empty(program.kernels, *block) for block in self._blocks]
         addresses = (*map(seals.address, inputs), *map(Tensor.data_ptr, blocks))
         try:
             times = self._binding.run(addresses, torch.get_num_threads(), self._call_back, seconds is not None)
         except runtime.Declined as error:
             raise Unsupported(str(error)) from None
         if seconds is not None:
-            seconds += times
-        return program.assemble(
-            [x.clone() if isinstance(x, Tensor) else self._result(blocks, *x) for x in self._outputs]
-        )
-
-    def _result(self, blocks: list[Tensor], place: int, dtype: torch.dtype, *geometry: Any) -> Tensor:
-        """No view, in autograd's eyes, although outputs that share memory go on doing so."""
-        block = blocks[place]
-        return (
-            block
-            if self._blocks[place][3]
-            else block.new_empty(0, dtype=dtype).set_(block.untyped_storage(), *geometry)
-        )
+            seconds += times or ()
+        results = [x.tensor(blocks) for x in self._outputs]
+        for place, constant in program.constant_results.items():
+            results.insert(place, constant.clone())
+        return program.assemble(results)
 
     def _call_back(self, number: int, operands: Sequence[tuple[int, Any, Any]]) -> None:
-        tensors = [_tensor(dtype, *x) for dtype, x in zip(self.program.dtypes[number], operands, strict=True)]
-        self.program.callbacks[number].run(tensors, self._by_name)
+        step = self.program.callbacks[number]
+        tensors = [_tensor(view.dtype, *x) for view, x in zip(step.operands, operands, strict=True)]
+        step.run(tensors, dict(zip(self.program.axes, self.sizes, strict=True)))
 
 
 def _tensor(dtype: torch.dtype, address: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:

@@ -58,11 +58,15 @@ class Callback(Step):
         function = self.op.function
         return functools.partial(backend.run, *function) if isinstance(function, Kernel) else function
 
+    @functools.cached_property
+    def operands(self) -> list[View]:
+        return [*self.reads, *self.op.outputs]
+
     def call(self) -> Call:
-        return {"kernel": "host", "id": self, "views": [*self.reads, *self.op.outputs]}
+        return {"kernel": "host", "id": self, "views": self.operands}
 
     def run(self, tensors: list[Tensor], sizes: Mapping[str, int]) -> None:
-        """On the tensors of `call`'s views."""
+        """On the tensors of its `operands`."""
         remaining, changed = iter(tensors), {view.buffer for view in self.op.written}
         given = map_arguments(lambda _: next(remaining), View, (self.op.args, self.op.keywords))
         args, keywords = map_arguments(lambda size: evaluated(size, sizes), Size, given) if sizes else given

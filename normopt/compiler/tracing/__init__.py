@@ -1,1 +1,1 @@
-"""Run a model on tensors whose sizes are open, and note its operators and the conditions under which it takes that path."""
+"""Record a call with its sizes open, and note each condition on them that its code or an operator needs."""

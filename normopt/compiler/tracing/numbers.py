@@ -16,6 +16,7 @@ import torch
 from normopt.compiler.sizes import Axes, Int, Size, at_least, larger, smaller, usual, value
 from normopt.graph.places import is_model_code
 
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 # What torch asks in these files is about strides. Either answer is right, as long as a "yes" holds at every shape.
 _LAYOUT_FILES = "Contiguity.h", "SymbolicShapeMeta", "TensorImpl", "MemoryFormat.h", "TensorBase.h"
 _MOST_EXACT = 1 << 20  # the largest numerator or denominator of a float that a size can be multiplied by exactly

@@ -6,14 +6,15 @@ anything from the example. Only `Axes.holds` does, and it notes a condition for 
 """
 
 import collections
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 Int: TypeAlias = "int | Size"
 Monomial = tuple[int, ...]  # the numbers of its atoms, largest first
+T = TypeVar("T")
+_DEEPEST = 6  # how many atoms in a row a proof replaces by their bounds
 _USUAL_LEAST = 2  # what an axis of size 1 counts as, where a choice should also suit larger ones
 
 
@@ -27,6 +28,11 @@ class Atom:
     usual: int
     least: int | None
 
+    @property
+    def divisor(self) -> int | None:
+        """Of a quotient by a number, which is positive."""
+        return b if self.name == "floordiv" and isinstance(b := self.arguments[1], int) else None
+
 
 class Size:
     """Never a constant, and there is one object for each polynomial."""
@@ -39,10 +45,10 @@ class Size:
         self.usual = sum(k * math.prod(axes.atoms[n].usual for n in atoms) for atoms, k in terms.items())
 
     def __add__(self, other: Int) -> Int:
-        return self.axes.remembered(_add, self, other)  # type: ignore[no-any-return]
+        return self.axes.remembered(_add, self, other)
 
     def __mul__(self, other: Int) -> Int:
-        return self.axes.remembered(_multiply, self, other)  # type: ignore[no-any-return]
+        return self.axes.remembered(_multiply, self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -56,10 +62,10 @@ class Size:
         return -self + other
 
     def __floordiv__(self, other: Int) -> Int:
-        return self.axes.remembered(_divide, self, other)  # type: ignore[no-any-return]
+        return self.axes.remembered(_divide, self, other)
 
     def __rfloordiv__(self, other: Int) -> Int:
-        return self.axes.remembered(_divide, other, self)  # type: ignore[no-any-return]
+        return self.axes.remembered(_divide, other, self)
 
     def __mod__(self, other: Int) -> Int:
         return self - self // other * other
@@ -71,10 +77,15 @@ class Size:
         """The latest first."""
         return sorted({n for atoms in self.terms for n in atoms}, reverse=True)
 
+    def parts(self) -> tuple[Int, int]:
+        """All but its constant term, and that."""
+        constant = self.terms.get((), 0)
+        return self - constant, constant
+
     def __repr__(self) -> str:
-        for atom in (self.axes.atoms[n] for n in self.atoms()):
-            if atom.name == "floordiv" and self is atom.arguments[0] % atom.arguments[1]:
-                return " % ".join(map(_bracketed, atom.arguments))
+        for n in self.atoms():
+            if self.axes.atoms[n].name == "floordiv" and self is self.axes.remainder(n):
+                return " % ".join(map(_bracketed, self.axes.atoms[n].arguments))
         words = []
         for atoms, k in sorted(self.terms.items(), key=lambda term: (term[1] < 0, not term[0])):
             factors = [str(abs(k))] * (abs(k) != 1 or not atoms)
@@ -106,6 +117,25 @@ def usual(x: Int) -> int:
     return x.usual if isinstance(x, Size) else x
 
 
+def product(sizes: Iterable[Int]) -> Int:
+    found: Int = 1
+    for size in sizes:
+        found = found * size
+    return found
+
+
+def total(sizes: Iterable[Int]) -> Int:
+    found: Int = 0
+    for size in sizes:
+        found = found + size
+    return found
+
+
+def padded(size: Int, padding: Int) -> Int:
+    """Their sum. One that is made even gets the form which other ways of rounding up give."""
+    return (size + 1) // 2 * 2 if isinstance(padding, Size) and padding == size % 2 else size + padding
+
+
 def at_least(a: Int, b: Int) -> bool:
     """Whether that is sure to be so at every shape."""
     gap = a - b
@@ -120,7 +150,7 @@ def differ(a: Int, b: Int) -> bool:
 def whole_part(a: Int, b: Int) -> Int:
     """Of `a / b` as polynomials, which for two numbers is `a // b`."""
     if isinstance(a, Size) or isinstance(b, Size):
-        return _axes(a, b).remembered(_long_division, a, b)  # type: ignore[no-any-return]
+        return _axes(a, b).remembered(_long_division, a, b)
     return a // b
 
 
@@ -150,24 +180,27 @@ def evaluated(x: Int, sizes: Mapping[str, int]) -> int:
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {"floordiv": int.__floordiv__, "min": min, "max": max}
 
 
-def _axes(a: Any, b: Any) -> "Axes":
-    return a.axes if isinstance(a, Size) else b.axes  # type: ignore[no-any-return]
+def _axes(a: Int, b: Int) -> "Axes":
+    return next(x.axes for x in (a, b) if isinstance(x, Size))
 
 
 def _add(axes: "Axes", a: Int, b: Int) -> Int:
-    total = dict(terms(a))
+    found = dict(terms(a))
     for atoms, k in terms(b).items():
-        total[atoms] = total.get(atoms, 0) + k
-    return axes.polynomial(total)
+        found[atoms] = found.get(atoms, 0) + k
+    return axes.polynomial(found)
 
 
 def _multiply(axes: "Axes", a: Int, b: Int) -> Int:
-    total: dict[Monomial, int] = {}
+    found: dict[Monomial, int] = {}
     for these, j in terms(a).items():
         for those, k in terms(b).items():
             atoms = tuple(sorted(these + those, reverse=True))
-            total[atoms] = total.get(atoms, 0) + j * k
-    return axes.polynomial(total)
+            found[atoms] = found.get(atoms, 0) + j * k
+    result = axes.polynomial(found)
+    if isinstance(a, Size) and isinstance(b, Size) and isinstance(result, Size):
+        axes.factors.setdefault(result.parts()[0], (a, b))
+    return result
 
 
 def _long_division(axes: "Axes", a: Int, b: Int) -> Int:
@@ -201,23 +234,53 @@ def _divide(axes: "Axes", a: Int, b: Int) -> Int:
         return axes.polynomial({atoms: k // common for atoms, k in rest.terms.items()}) // (b // common)
     (first, *others), constant = [atoms for atoms in rest.terms if atoms], rest.terms.get((), 0)
     inner = axes.atoms[first[0]]
-    is_nested = not others and len(first) == 1 and rest.terms[first] == 1 and inner.name == "floordiv"
-    if is_nested and isinstance(divisor := inner.arguments[1], int):
+    is_nested = not others and len(first) == 1 and rest.terms[first] == 1
+    if is_nested and (divisor := inner.divisor):
         return (inner.arguments[0] + constant * divisor) // (divisor * b)
     return axes.atom("floordiv", rest, b)
 
 
-def _is_natural(axes: "Axes", x: Int, depth: int) -> bool:
-    """With each atom counted from its least value, no term may be negative. Failing that, bound the latest atom."""
+def _is_natural(axes: "Axes", x: Int, depth: Int) -> bool:
+    """Whether one of four kinds of proof shows that it is never negative."""
     if not isinstance(x, Size):
         return x >= 0
-    shifted = axes.substituted(x, {n: axes.variable(n) + (axes.atoms[n].least or 0) for n in x.atoms()})
-    if all(axes.atoms[n].least is not None for n in x.atoms()) and min(terms(shifted).values()) >= 0:
+    if x.value < 0:
+        return False
+    varying, constant = x.parts()
+    if varying in axes.bounds and axes.bounds[varying] + constant >= 0:
         return True
+    return _by_its_terms(axes, x) or _by_its_factors(axes, x) or _by_its_latest_atom(axes, x, value(depth))
+
+
+def _by_its_terms(axes: "Axes", x: Size) -> bool:
+    """With each atom counted from its least value, no term is negative."""
+    bounds = {n: least for n in x.atoms() if (least := axes.atoms[n].least) is not None}
+    if len(bounds) < len(x.atoms()):
+        return False
+    shifted: dict[Monomial, int] = collections.defaultdict(int)
+    for atoms, k in x.terms.items():
+        parts: list[tuple[Monomial, int]] = [((), k)]
+        for n in atoms:
+            parts = [((*own, n), j) for own, j in parts] + [(own, j * bounds[n]) for own, j in parts if bounds[n]]
+        for own, j in parts:
+            shifted[own] += j
+    return min(shifted.values()) >= 0
+
+
+def _by_its_factors(axes: "Axes", x: Size) -> bool:
+    """It is a product of sizes that are positive, or at least not negative, plus a number."""
+    if not (factors := axes.factors.get(x.parts()[0])):
+        return False
+    extra = value(x - product(factors))
+    return extra >= -1 and all(at_least(factor, int(extra < 0)) for factor in factors)
+
+
+def _by_its_latest_atom(axes: "Axes", x: Size, depth: int) -> bool:
+    """It is still not negative with that atom's bound in its place."""
     n = x.atoms()[0]
     atom, rest = axes.atoms[n], axes.polynomial({atoms: k for atoms, k in x.terms.items() if n not in atoms})
     factor = exact_quotient(x - rest, axes.variable(n))
-    if not isinstance(factor, int) or not atom.arguments or depth > 6:
+    if not isinstance(factor, int) or not atom.arguments or depth > _DEEPEST:
         return False
     a, b = atom.arguments
     if atom.name != "floordiv":
@@ -236,11 +299,17 @@ class Condition(NamedTuple):
     place: str | None
 
     def text(self) -> str:
-        words = f"{self.right} >= {self.left}" if self.relation == "le" else f"{self.left} == {self.right}"
-        return (words.replace("==", "!=") if self.relation == "ne" else words) + f" ({self.place})" * bool(self.place)
+        sign = {"eq": "==", "ne": "!=", "le": "<="}[self.relation]
+        words = f"{self.left} {sign} {self.right}"
+        if self.relation == "le" and isinstance(self.right, Size):
+            words = f"{self.right} >= {self.left}"
+        return f"{words} ({self.place})" if self.place else words
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
-        left, right = evaluated(self.left, sizes), evaluated(self.right, sizes)
+        try:
+            left, right = evaluated(self.left, sizes), evaluated(self.right, sizes)
+        except ZeroDivisionError:  # which another condition rules out
+            return False
         return left <= right if self.relation == "le" else (left == right) == (self.relation == "eq")
 
 
@@ -249,21 +318,26 @@ class Axes:
 
     def __init__(self, example: Mapping[str, int], place: Callable[[], str | None] = lambda: None) -> None:
         self.atoms = [Atom(name, (), size, max(size, _USUAL_LEAST), 1) for name, size in example.items()]
+        self.place = place
+        # Both by a polynomial without its constant term: two that it is the product of, and its least value.
+        self.factors: dict[Int, tuple[Size, Size]] = {}
+        self.bounds: dict[Int, int] = {}
         self._polynomials: dict[frozenset[Any], Size] = {}
         self._known: dict[Any, dict[tuple[Int, Int], Any]] = collections.defaultdict(dict)  # the results of arithmetic
         self._made: dict[tuple[str, Int, Int], Int] = {}
         self._solved: dict[int, Int] = {}  # the atoms that a condition has tied to others
-        self._conditions: dict[tuple[str, Int], Condition] = {}
-        self.place = place
+        self._conditions: dict[tuple[Any, ...], Condition] = {}  # a stricter one takes the place of one with its key
+        self._fixed: dict[int, Condition] = {}  # by the axis
         self.sizes = {name: self.variable(n) for n, name in enumerate(example)}
 
-    def remembered(self, function: Callable[..., Any], a: Int, b: Int) -> Any:
+    def remembered(self, function: "Callable[[Axes, Int, Int], T]", a: Int, b: Int) -> T:
+        known = self._known[function]
         try:
-            return self._known[function][a, b]
+            return known[a, b]
         except KeyError:
             if not isinstance(a, int | Size) or not isinstance(b, int | Size):
                 return NotImplemented
-            return self._known[function].setdefault((a, b), function(self, a, b))
+            return known.setdefault((a, b), function(self, a, b))
 
     def polynomial(self, found: Mapping[Monomial, int]) -> Int:
         found = {atoms: k for atoms, k in found.items() if k}
@@ -275,34 +349,38 @@ class Axes:
     def variable(self, n: int) -> Int:
         return self.polynomial({(n,): 1})
 
+    def remainder(self, n: int) -> Int:
+        """Of the division that this atom is the quotient of."""
+        top, bottom = self.atoms[n].arguments
+        return top - bottom * self.variable(n)
+
     def atom(self, name: str, a: Int, b: Int) -> Int:
         if (name, a, b) not in self._made:
             numbers = _OPERATIONS[name](value(a), value(b)), _OPERATIONS[name](usual(a), usual(b) or 1)
             self.atoms.append(atom := Atom(name, (a, b), *numbers, None))
-            self._bound(atom)
             self._made[name, a, b] = self.variable(len(self.atoms) - 1)
+            self._bound(atom)
         return self.now(self._made[name, a, b])
 
-    def _bound(self, atom: Atom) -> None:
-        """From below, by its arguments."""
+    def _bound(self, atom: Atom) -> bool:
+        """From below, by its arguments. Returns whether that is news."""
         a, b = map(self._least, atom.arguments)
         if atom.name == "max":
             a, b = (b if a is None else a), (a if b is None else b)
-        if a is not None and b is not None and (atom.name != "floordiv" or (a >= 0 and b > 0)):
-            least = 0 if atom.name == "floordiv" and b != atom.arguments[1] else _OPERATIONS[atom.name](a, b)
-            atom.least = least if atom.least is None else max(least, atom.least)
+        if a is None or b is None or (atom.name == "floordiv" and not atom.divisor and (a < 0 or b <= 0)):
+            return False
+        least = 0 if atom.name == "floordiv" and not atom.divisor else _OPERATIONS[atom.name](a, b)
+        if is_news := atom.least is None or least > atom.least:
+            atom.least = least
+        return is_news
 
     def _least(self, x: Int) -> int | None:
         if not isinstance(x, Size):
             return x
-        corner = value(self.substituted(x, {n: self.atoms[n].least or 0 for n in x.atoms()}))
-        return next((bound for bound in (corner, 0) if at_least(x, bound)), None)
-
-    def substituted(self, x: Int, values: Mapping[int, Int]) -> Int:
-        products = (
-            math.prod([values.get(n, self.variable(n)) for n in atoms], start=k) for atoms, k in terms(x).items()
-        )  # type: ignore[type-var]
-        return functools.reduce(lambda a, b: a + b, products, 0)
+        corner = sum(k * math.prod(self.atoms[n].least or 0 for n in atoms) for atoms, k in x.terms.items())
+        varying, constant = x.parts()
+        tries = {corner, 1, 0, self.bounds[varying] + constant if varying in self.bounds else 0}
+        return next((bound for bound in sorted(tries, reverse=True) if at_least(x, bound)), None)
 
     @property
     def solved(self) -> int:
@@ -311,7 +389,14 @@ class Axes:
 
     def now(self, x: Int) -> Int:
         """In the light of the conditions so far."""
-        return self.remembered(_resolved, x, 0) if self._solved and isinstance(x, Size) else x
+        return self.remembered(Axes._resolved, x, 0) if self._solved and isinstance(x, Size) else x
+
+    def _resolved(self, x: Int, _: Int) -> Int:
+        if not isinstance(x, Size) or not (
+            values := {n: self.now(self._solved[n]) for n in x.atoms() if n in self._solved}
+        ):
+            return x
+        return total(k * product(values.get(n, self.variable(n)) for n in atoms) for atoms, k in x.terms.items())
 
     def holds(self, relation: str, left: Int, right: Int) -> bool:
         """Whether "eq" or "le" does for the example. From now on it does so at each shape that the program takes."""
@@ -319,11 +404,8 @@ class Axes:
         if relation == "le":
             self._require_natural(gap if value(gap) >= 0 else -gap - 1)
             return value(gap) >= 0
-        if isinstance(gap, Size) and not gap.value:
-            self._note("eq", gap)
-            self._solve(gap)
-        elif gap and not at_least(gap, 1) and not at_least(-1, gap):
-            self._note("ne", gap)
+        if isinstance(gap, Size):
+            self._require_other_than_zero(gap) if gap.value else self._require_zero(gap)
         return not value(gap)
 
     def fix(self, x: Int) -> int:
@@ -331,63 +413,132 @@ class Axes:
             self.holds("eq", self.variable(n := size.atoms()[0]), self.atoms[n].value)
         return size
 
-    def _require_natural(self, gap: Int) -> None:
-        """A bound on a quotient is one on what is divided, and of those on one atom only the highest is kept."""
+    def _reduced(self, x: Size) -> Int:
+        """Without the positive factors that all its terms share, which leaves its sign as it is."""
+        found = x // math.gcd(*x.terms.values())
+        for n in x.atoms():
+            while (self.atoms[n].least or 0) > 0 and all(n in atoms for atoms in terms(found)):
+                found = whole_part(found, self.variable(n))
+        return found
+
+    def _require_other_than_zero(self, gap: Size) -> None:
+        if at_least(positive := gap if gap.value > 0 else -gap, 0):
+            self._require_natural(positive - 1)
+        elif isinstance(reduced := self._reduced(gap), Size):
+            self._note("ne", reduced)
+
+    def _require_natural(self, gap: Int, is_implied: bool = False) -> None:
+        """A bound on a quotient is one on what is divided, and of those on one polynomial only the highest is kept."""
         if not isinstance(gap, Size) or at_least(gap, 0):
             return
-        (atoms, k), *others = (term for term in gap.terms.items() if term[0])
-        if others or len(atoms) > 1 or k < 0:
-            return self._note("le", gap)
-        atom, least = self.atoms[atoms[0]], -(gap.terms.get((), 0) // k)
-        if atom.name == "floordiv" and isinstance(atom.arguments[1], int):
-            self._require_natural(atom.arguments[0] - least * atom.arguments[1])
-        else:
-            self._conditions["least", atoms[0]] = Condition("le", least, self.variable(atoms[0]), self.place())
-        atom.least = least
-        for later in self.atoms[atoms[0] + 1 :]:
-            self._forget(_is_natural)
-            self._bound(later) if later.arguments else None
+        if at_least(0, gap) and not is_implied:
+            return self._require_zero(gap)
+        varying, constant = gap.parts()
+        common = math.gcd(*terms(varying).values())
+        x, least = varying // common, -(constant // common)
+        (atoms, k), *others = terms(x).items()
+        atom = self.atoms[atoms[0]] if len(atoms) == 1 and not others else None
+        if atom and (divisor := atom.divisor):
+            top = atom.arguments[0]
+            self._require_natural(top - least * divisor if k > 0 else (1 - least) * divisor - 1 - top, is_implied)
+        elif not is_implied:
+            self._conditions["le", x] = Condition("le", *reversed(self._sides(x - least)), self.place())
+        self.bounds[x] = least
         self._forget(_is_natural)
+        if atom and k > 0:
+            atom.least = max(least, least if atom.least is None else atom.least)
+        for later in self.atoms[max(n for atoms in terms(x) for n in atoms) + 1 :]:
+            if later.arguments and self._bound(later):
+                self._forget(_is_natural)
 
-    def _note(self, relation: str, gap: Int) -> None:
-        if relation != "le" and max(terms(gap).items())[1] < 0:
-            gap = -gap
-        sides = [
-            self.polynomial({atoms: abs(k) for atoms, k in terms(gap).items() if (k > 0) == side})
-            for side in (True, False)
-        ]
-        if relation != "le" and " % " in str(-gap):
-            sides = [-gap, 0]
-        ordered = sides[::-1] if relation == "le" else sides
-        self._conditions.setdefault((relation, gap), Condition(relation, ordered[0], ordered[1], self.place()))
+    def _sides(self, x: Int) -> tuple[Int, Int]:
+        """Two that it is the difference of, with no negative terms unless one is a remainder."""
+        constant = terms(x).get((), 0)
+        for n in x.atoms() if isinstance(x, Size) else ():
+            if self.atoms[n].name == "floordiv":
+                rest = self.remainder(n)
+                if isinstance(number := rest - x, int):
+                    return rest, number
+                if isinstance(number := x + rest, int):
+                    return number, rest
+        above = self.polynomial({atoms: k for atoms, k in terms(x).items() if k > 0})
+        return (x - constant, -constant) if min(terms(x).values()) > 0 else (above, above - x)
 
-    def _solve(self, zero: Size) -> None:
-        """For an atom, if one stands alone, so that what follows is seen to be equal too."""
-        for n in zero.atoms():
-            if (self.atoms[n].least or 0) > 0 and isinstance(rest := exact_quotient(zero, self.variable(n)), Size):
-                return self._solve(rest)
-        for n in zero.atoms():
+    def _note(self, relation: str, gap: Size) -> None:
+        signed = gap if max(gap.terms.items())[1] > 0 else -gap
+        left, right = sorted(self._sides(signed), key=lambda side: isinstance(side, int))
+        self._conditions.setdefault((relation, signed), Condition(relation, left, right, self.place()))
+
+    def _require_zero(self, gap: Size) -> None:
+        if not isinstance(zero := self.now(gap), Size) or not isinstance(zero := self._reduced(zero), Size):
+            return
+        atom = self.atoms[n := zero.atoms()[0]]
+        if atom.divisor and zero.parts()[0] in (self.variable(n), -self.variable(n)):
+            rest = atom.arguments[0] - atom.value * atom.divisor
+            self._require_natural(rest)
+            self._require_natural(atom.divisor - 1 - rest)
+            return None if n in self._solved else self._solve(n, atom.value)
+        if not self._note_multiple(zero):
+            self._note("eq", zero)
+        for n in zero.atoms():  # solved for one that stands alone, so that what follows is seen to be equal too
             k = zero.terms.get((n,), 0)
             solution = exact_quotient(k * self.variable(n) - zero, k)
             if solution is not None and not any(n in atoms for atoms in terms(solution)):
-                self._solved[n] = solution
-                break
-        for n, atom in enumerate(self.atoms):
-            self._forget(_resolved)
-            if atom.arguments and n not in self._solved and all(isinstance(self.now(x), int) for x in atom.arguments):
-                self._solved[n] = atom.value
-        self._forget(_resolved)
+                return self._solve(n, solution)
+
+    def _note_multiple(self, zero: Size) -> bool:
+        """If that is what it comes to. So `height % 2 == 0` and `height // 2 % 2 == 0` make `height % 4 == 0`."""
+        for n in zero.atoms():
+            if not (divisor := self.atoms[n].divisor):
+                continue
+            if isinstance(factor := exact_quotient(self.now(rest := self.remainder(n)), zero), int) and factor:
+                top = self.atoms[n].arguments[0]
+                divisors = (key[2] for key in self._conditions if key[:2] == ("%", top))
+                for lesser in [other for other in divisors if not divisor % other]:
+                    del self._conditions["%", top, lesser]
+                self._conditions["%", top, divisor] = Condition("eq", rest, 0, self.place())
+                return True
+        return False
+
+    def _solve(self, n: int, solution: Int) -> None:
+        """With what follows for the atoms that depend on this one."""
+        self._tie(n, solution)
+        for m, atom in enumerate(self.atoms):
+            if m in self._solved or not atom.arguments:
+                continue
+            a, b = map(self.now, atom.arguments)
+            if isinstance(a, int) and isinstance(b, int):
+                self._tie(m, atom.value)
+            elif atom.divisor and a != atom.arguments[0]:
+                again = self.now(a // b)
+                if not any(m in atoms for atoms in terms(again)):
+                    self._tie(m, again)
+        for axis, size in enumerate(self.sizes.values()):
+            if axis not in self._fixed and isinstance(self.now(size), int):
+                self._fixed[axis] = Condition("eq", size, value(size), self.place())
+
+    def _tie(self, n: int, solution: Int) -> None:
+        self._solved[n] = solution
+        self._forget(Axes._resolved)
+        if (least := self.atoms[n].least) is not None:
+            self._require_natural(solution - least, is_implied=True)
 
     def _forget(self, function: Any) -> None:
         self._known[function].clear()
 
+    def _is_settled(self, x: Int) -> bool:
+        """Whether it depends on fixed axes alone."""
+        return all(
+            all(map(self._is_settled, self.atoms[n].arguments)) if self.atoms[n].arguments else n in self._fixed
+            for n in (x.atoms() if isinstance(x, Size) else ())
+        )
+
     def conditions(self) -> Iterator[Condition]:
-        return iter(self._conditions.values())
+        yield from self._fixed.values()
+        yield from (
+            x for x in self._conditions.values() if not (self._is_settled(x.left) and self._is_settled(x.right))
+        )
 
     def open(self) -> list[str]:
         """The axes that have not been tied to one size."""
         return [name for name, size in self.sizes.items() if isinstance(self.now(size), Size)]
-
-
-def _resolved(axes: Axes, x: Size, _: int) -> Int:
-    return axes.substituted(x, {n: axes.now(axes._solved[n]) for n in x.atoms() if n in axes._solved})

@@ -1,7 +1,6 @@
 """Tensors as strides over buffers, and the arithmetic that moves a view from one buffer to another."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normopt.compiler.sizes import Int, at_least, exact_quotient, usual, whole_part
+from normopt.compiler.sizes import Int, at_least, exact_quotient, product, total, usual, whole_part
 from normopt.ops.seals import span
 
 # The (size, stride) factors of one axis, outermost first. A reshape after a permutation makes several, where torch
@@ -78,11 +77,11 @@ class View(NamedTuple):
     @classmethod
     def new(cls, shape: Sequence[Int], dtype: torch.dtype = torch.float32, order: Sequence[int] = ()) -> "View":
         """Over a buffer of its own, with its axes in this order; by default contiguous."""
-        return cls.strided(Buffer(math.prod(shape) * dtype.itemsize), 0, shape, dense_strides(shape, order), dtype)
+        return cls.strided(Buffer(product(shape) * dtype.itemsize), 0, shape, dense_strides(shape, order), dtype)
 
     @property
     def elements(self) -> Int:
-        return math.prod(self.shape)
+        return product(self.shape)
 
     @property
     def strides(self) -> list[Int]:
@@ -110,7 +109,7 @@ class View(NamedTuple):
     def merged_rows(self) -> "View":
         """As a matrix, whose columns are the last axis."""
         rows = merged(itertools.chain(*self.axes[:-1]))
-        return self._replace(shape=(math.prod(self.shape[:-1]), self.shape[-1]), axes=(rows, self.axes[-1]))
+        return self._replace(shape=(product(self.shape[:-1]), self.shape[-1]), axes=(rows, self.axes[-1]))
 
     def covers(self) -> bool:
         """Whether it has each element of its buffer once."""
@@ -201,7 +200,7 @@ def relocate(view: View, old: View, new: View) -> View | None:
     if view.dtype != old.dtype or (digits := nest([old, new])) is None:
         return None
     reached = _digits(view.offset, [unit for _, (unit, _) in digits])
-    offset = new.offset + sum(digit * strides[1] for digit, (_, strides) in zip(reached, digits, strict=True))
+    offset = new.offset + total(digit * strides[1] for digit, (_, strides) in zip(reached, digits, strict=True))
     axes = []
     for axis in view.axes:
         factors: list[tuple[Int, Int]] = []

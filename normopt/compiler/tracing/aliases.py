@@ -1,11 +1,10 @@
 """The operators that return a view of their argument, on open sizes. Each takes the axes, and ATen's arguments."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from normopt.compiler.sizes import Axes, Int, exact_quotient, value
+from normopt.compiler.sizes import Axes, Int, exact_quotient, product, total, value
 from normopt.compiler.views import View, merged
 
 _END = 1 << 62  # a slice that is open at the end has a larger one
@@ -74,7 +73,7 @@ def _unsqueeze(_: Axes, x: View, dim: int) -> View:
 
 
 def _split_with_sizes(axes: Axes, x: View, sizes: Sequence[Int], dim: int = 0) -> list[View]:
-    require(axes, "eq", sum(sizes), x.shape[dim])
+    require(axes, "eq", total(sizes), x.shape[dim])
     for size in sizes:
         require(axes, "le", 0, size)
     return [x.narrowed(dim, *piece) for piece in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)]
@@ -106,13 +105,14 @@ def inferred(axes: Axes, old: Sequence[Int], new: Sequence[Int]) -> list[Int]:
             ours.remove(size)
             theirs.remove(size)
     if -1 in new:
-        require(axes, "le", 1, math.prod(theirs))
-        new[new.index(-1)] = missing = math.prod(ours) // math.prod(theirs)
-        theirs.append(missing)
+        require(axes, "le", 1, product(theirs))
+        require(axes, "eq", product(ours) % product(theirs), 0)
+        new[new.index(-1)] = axes.now(product(ours)) // axes.now(product(theirs))
+        return [axes.now(size) for size in new]
     # Group by group, as that says more than the totals do: `height == 7 * (height // 7)`.
     left: Int = 1
     right: Int = 1
-    while (ours or theirs) and axes.now(left * math.prod(ours)) != axes.now(right * math.prod(theirs)):
+    while (ours or theirs) and axes.now(left * product(ours)) != axes.now(right * product(theirs)):
         left, right = left * (ours.pop() if ours else 1), right * (theirs.pop() if theirs else 1)
         while value(left) != value(right) and (ours if value(left) < value(right) else theirs):
             left, right = (left * ours.pop(), right) if value(left) < value(right) else (left, right * theirs.pop())

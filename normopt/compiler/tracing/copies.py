@@ -5,14 +5,13 @@ read, and in that case the program is kept to the sizes at which torch copies to
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from normopt.compiler.recording import Unplannable
-from normopt.compiler.sizes import Axes, Int, differ, value
+from normopt.compiler.sizes import Axes, Int, differ, product, value
 from normopt.compiler.views import Buffer, View, dense_strides
 
 Gap = list[tuple[Int, Int]]  # pairs of sizes. Torch copies wherever each two differ.
@@ -33,7 +32,7 @@ def gaps_for_format(x: View, memory_format: torch.memory_format) -> Iterator[Gap
 def gaps_for_shape(x: View, shape: Sequence[Int]) -> Iterator[Gap]:
     """Each two neighbouring axes that do not follow on each other in memory, and that an axis of `shape` may span."""
     for outer, inner in itertools.pairwise(n for n, size in enumerate(x.shape) if size != 1):
-        within, extent = math.prod(x.shape[inner:]), x.shape[inner] * x.strides[inner]
+        within, extent = product(x.shape[inner:]), x.shape[inner] * x.strides[inner]
         ends = [(within, end) for end in dense_strides(shape)[:-1]]
         yield [(x.shape[outer], 1), (x.shape[inner], 1), (x.strides[outer], extent), *ends]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.recording import arguments_of
-from normopt.compiler.sizes import Axes, Int, Size, value
+from normopt.compiler.sizes import Axes, Int, Size, padded, value
 from normopt.compiler.tracing.aliases import require
 from normopt.compiler.views import View
 
@@ -147,7 +147,7 @@ def _padded(axes: Axes, x: Any, pad: Shape, fill: Any = 0) -> list[Shape]:
     shape = list(x.shape)
     for axis, before, after in zip(itertools.count(-1, -1), pad[::2], pad[1::2]):
         axes.holds("le", 0, before), axes.holds("le", 0, after)  # or it crops
-        shape[axis] += before + after
+        shape[axis] = padded(shape[axis], before + after)
         require(axes, "le", 1, shape[axis])
     _fix_numbers(axes, fill)
     return [shape]

@@ -12,6 +12,7 @@ from normopt.compiler.effects import obstacle_in, written_places
 from normopt.compiler.recording import Kernel, Op, Unplannable, arguments_of, map_arguments
 from normopt.compiler.sizes import Axes, Int, Size, value
 from normopt.compiler.steps.base import LOWERINGS
+from normopt.compiler.steps.pointwise import INTEGERS
 from normopt.compiler.tracing import shapes
 from normopt.compiler.tracing.aliases import ALIASES, inferred, require, reshaped
 from normopt.compiler.tracing.copies import Copies, Gap, gaps_for_format, gaps_for_shape
@@ -21,6 +22,7 @@ from normopt.compiler.views import View
 from normopt.ops import backend, seals
 
 aten = torch.ops.aten
+_COMPUTED = torch.float32, *INTEGERS
 _CHANNELS_LAST = [0, 2, 3, 1]
 
 
@@ -127,7 +129,7 @@ class Operators:
     def _is_worth_a_step(self, name: str, sizes: set[Int], results: list[Tensor]) -> bool:
         """For what depends on sizes alone, which keeps those open."""
         is_open = any(isinstance(self.axes.now(size), Size) for size in sizes)
-        return is_open and name in LOWERINGS and all(x.dtype is torch.float32 for x in results)
+        return is_open and name in LOWERINGS and all(x.dtype in _COMPUTED for x in results)
 
     def _compute(self, operator: Any, run: Any, rule: shapes.Rule | None, args: Any, keywords: dict[str, Any]) -> Any:
         name = "" if isinstance(operator, Kernel) else operator._opname

@@ -19,6 +19,7 @@ from normopt.compiler.tracing.copies import gaps_for_format
 from normopt.compiler.tracing.decompositions import DECOMPOSITIONS
 from normopt.compiler.tracing.numbers import SYMBOLIC, unwrapped
 from normopt.compiler.tracing.operators import Operators
+from normopt.compiler.tracing.retracing import with_open_conversions
 from normopt.compiler.tracing.tensors import Memory, Traced
 from normopt.compiler.views import View
 from normopt.graph.kinds import function_name
@@ -28,14 +29,20 @@ from normopt.ops.native.narrow import NarrowConvolver
 
 aten = torch.ops.aten
 _C: Any = torch._C  # its stubs lack the guards
-_WHOLE = aten.scaled_dot_product_attention.default, aten.rms_norm.default
+_WHOLE = aten.scaled_dot_product_attention.default, aten.rms_norm.default, aten.lstm.input
 _READS_STRIDES = {"stride", "storage_offset"}  # which torch's own code may do
 _READS_MEMORY = {"data_ptr", "untyped_storage", "storage", "numpy", "tolist", "array"}
 
 
 def trace(call: Callable[[list[Tensor]], Any], inputs: list[Tensor], names: Sequence[Mapping[int, str]]) -> Recording:
     """`names` has the open axes of each input, by position. The trace may tie some of them to their sizes."""
-    axes = Axes({name: x.shape[n] for x, own in zip(inputs, names, strict=True) for n, name in own.items()}, _place)
+    sizes = {name: x.shape[n] for x, own in zip(inputs, names, strict=True) for n, name in own.items()}
+    return with_open_conversions(lambda note: _trace(Axes(sizes, lambda: note() or _place()), call, inputs, names))
+
+
+def _trace(
+    axes: Axes, call: Callable[[list[Tensor]], Any], inputs: list[Tensor], names: Sequence[Mapping[int, str]]
+) -> Recording:
     operators, given = Operators(axes), []
     for x, own in zip(inputs, names, strict=True):
         shape = [axes.sizes[own[n]] if n in own else size for n, size in enumerate(x.shape)]
@@ -55,7 +62,7 @@ def trace(call: Callable[[list[Tensor]], Any], inputs: list[Tensor], names: Sequ
 
 def _place() -> str | None:
     frames = traceback.walk_stack(sys._getframe())
-    return place(itertools.takewhile(lambda pair: pair[0].f_code is not trace.__code__, frames))
+    return place(itertools.takewhile(lambda pair: pair[0].f_code is not _trace.__code__, frames))
 
 
 def _plain_number(axes: Axes, x: Any) -> Any:

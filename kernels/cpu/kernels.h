@@ -134,14 +134,14 @@ enum class Operation {
 };
 
 // How a tensor of `pointwise` holds its values, which are float32 in between.
-enum class Stored { float32, uint8, int32, int64 };
+enum class ValueType { float32, uint8, int32, int64 };
 
 // Evaluates a formula at each point of a grid of `sizes`, which has at least two axes. `tensors` holds an address and
 // a stride per axis for each input, and then for the result. An instruction of `code` is an Operation and three
 // arguments, which number the inputs and then the instructions; an activation's second is which one. The last gives
 // the result, which may be the very memory of an input.
-void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors, const std::vector<Stored>& types,
-               const std::vector<Index>& code, int threads);
+void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors,
+               const std::vector<ValueType>& types, const std::vector<Index>& code, int threads);
 
 // LayerNorm on each row, or without `centre`, RMSNorm. The weight and bias may be null, and y may be x.
 void layer_norm(const float* x, float* y, Index rows, Index columns, Index x_pitch, Index y_pitch, const float* weight,

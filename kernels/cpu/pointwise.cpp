@@ -22,13 +22,13 @@ struct Plane {
 
 // Calls body with a pointer to the tensor's integers.
 template <class Body>
-void with_integers(Stored type, void* data, Body body) {
-    type == Stored::uint8   ? body(static_cast<std::uint8_t*>(data))
-    : type == Stored::int32 ? body(static_cast<std::int32_t*>(data))
-                            : body(static_cast<std::int64_t*>(data));
+void with_integers(ValueType type, void* data, Body body) {
+    if (type == ValueType::uint8) return body(static_cast<std::uint8_t*>(data));
+    if (type == ValueType::int32) return body(static_cast<std::int32_t*>(data));
+    body(static_cast<std::int64_t*>(data));
 }
 
-void read_integers(Stored type, void* data, Index pitch, Index step, Plane to, Index rows, Index columns) {
+void read_integers(ValueType type, void* data, Index pitch, Index step, Plane to, Index rows, Index columns) {
     with_integers(type, data, [&](const auto* from) {
         with_count<1, 3>(step, [&](auto step) {
             for (Index r = 0; r < rows; ++r) {
@@ -40,7 +40,7 @@ void read_integers(Stored type, void* data, Index pitch, Index step, Plane to, I
 }
 
 // A formula ends in `whole` or a comparison. The bounds only keep the conversion defined for one that does not.
-void write_integers(Plane from, Stored type, void* data, Index pitch, Index step, Index rows, Index columns) {
+void write_integers(Plane from, ValueType type, void* data, Index pitch, Index step, Index rows, Index columns) {
     with_integers(type, data, [=](auto* to) {
         with_count<1>(step, [=](auto step) {
             for (Index r = 0; r < rows; ++r) {
@@ -144,11 +144,13 @@ void perform(const Index* instruction, const Plane* planes, Plane y, Index rows,
 
 }  // namespace
 
-void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors, const std::vector<Stored>& types,
-               const std::vector<Index>& code, int threads) {
+void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors,
+               const std::vector<ValueType>& types, const std::vector<Index>& code, int threads) {
     const Index rank = sizes.size(), inputs = tensors.size() / (rank + 1) - 1, instructions = code.size() / 4;
     const auto stride = [&](Index tensor, Index axis) { return tensors[tensor * (rank + 1) + 1 + axis]; };
-    const auto bytes = [&](Index t) { return types[t] == Stored::uint8 ? 1 : types[t] == Stored::int64 ? 8 : 4; };
+    const auto bytes = [&](Index t) {
+        return types[t] == ValueType::uint8 ? 1 : types[t] == ValueType::int64 ? 8 : 4;
+    };
     const Index all_rows = sizes[rank - 2], all_columns = sizes[rank - 1];
     bool transposes = false;
     for (Index t = 0; t < inputs; ++t) transposes |= stride(t, rank - 2) == 1 && stride(t, rank - 1) > 1;
@@ -175,7 +177,7 @@ void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensor
             }
             for (Index t = 0; t < inputs; ++t) {
                 const Index from_pitch = stride(t, rank - 2), step = stride(t, rank - 1);
-                float* const floats = types[t] == Stored::float32 ? reinterpret_cast<float*>(starts[t]) : nullptr;
+                float* const floats = types[t] == ValueType::float32 ? reinterpret_cast<float*>(starts[t]) : nullptr;
                 planes[t] = floats && step == 1 ? Plane{floats, from_pitch} : own(t);
                 const bool scalar = !from_pitch && !step;  // fills the block once, for as long as it is the same one
                 if ((floats && step == 1) || (scalar && gathered[t] == starts[t])) continue;
@@ -184,7 +186,7 @@ void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensor
                        : read_integers(types[t], starts[t], from_pitch, step, planes[t], tall, wide);
                 gathered[t] = starts[t];
             }
-            const bool floats = types[inputs] == Stored::float32;
+            const bool floats = types[inputs] == ValueType::float32;
             const Plane y{floats ? reinterpret_cast<float*>(starts[inputs]) : nullptr, stride(inputs, rank - 2)};
             const Index y_step = stride(inputs, rank - 1);
             for (Index i = 0; i < instructions; ++i) {

@@ -165,7 +165,7 @@ PyObject* sum_buffer(Arguments args) {
 
 // load_program(table, {name: (offset, bytes, checksum)}, descriptor, threads) -> program
 PyObject* load_program(Arguments args) {
-    std::unordered_map<std::string, runtime::Stored> tensors;
+    std::unordered_map<std::string, Stored> tensors;
     for_entries(args[1], [&](std::string name, PyObject* item) {
         long long offset, bytes;
         unsigned long long sum;

@@ -209,7 +209,7 @@ void add_instruction(std::vector<Index>& code, const Value& instruction, Index k
 
 Binder adapt_pointwise(Fields& f) {
     f.may_be_empty = true;  // as a padding is, at some sizes
-    // In the order of `Stored`, but that a bool is a byte.
+    // In the order of `ValueType`, but that a bool is a byte.
     const Fields::Dtypes dtypes{Scalar::float32, Scalar::uint8, Scalar::int32, Scalar::int64, Scalar::boolean};
     const Operand output = f.output("y", kMatrices, dtypes);
     std::vector<Operand> operands = f.inputs("inputs", output.rank, dtypes);
@@ -219,10 +219,10 @@ Binder adapt_pointwise(Fields& f) {
         if (code.empty()) throw Malformed("there is no instruction");
     });
     operands.push_back(output);
-    std::vector<Stored> types;
+    std::vector<ValueType> types;
     for (const Operand x : operands) {
         const Scalar dtype = x.dtype == Scalar::boolean ? Scalar::uint8 : x.dtype;
-        types.push_back(Stored(std::find(dtypes.begin(), dtypes.end(), dtype) - dtypes.begin()));
+        types.push_back(ValueType(std::find(dtypes.begin(), dtypes.end(), dtype) - dtypes.begin()));
     }
     return [=](const Bound& at) -> Call {
         const Tensor y = at[output];

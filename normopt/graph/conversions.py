@@ -5,6 +5,7 @@ modules whose code was seen to call them get versions of their own, as torch.fx 
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
@@ -45,6 +46,18 @@ def _float(x: Any) -> Any:
     return x.double() if isinstance(x, Tensor) else torch.sym_float(x)
 
 
+def _extreme(plain: Callable[..., Any], of_two: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Python's `max` and `min` would ask which size is the larger, and hold only where the answer stays."""
+
+    def function(*args: Any, **keywords: Any) -> Any:
+        items = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
+        if keywords or len(items) < 2 or not all(type(x) in (int, torch.SymInt) for x in items):
+            return plain(*args, **keywords)
+        return functools.reduce(of_two, items)
+
+    return function
+
+
 class _Math:
     def __init__(self, is_open: Callable[[Any], bool]) -> None:
         self._is_open = is_open
@@ -69,6 +82,7 @@ def open_conversions(
     names: Set[str] = NAMES,
 ) -> Iterator[None]:
     own = {"len": _len, "int": _type_like(int, _int, is_open), "float": _type_like(float, _float, is_open)}
+    own |= {"max": _extreme(max, torch.sym_max), "min": _extreme(min, torch.sym_min)}
     with contextlib.ExitStack() as stack:
         for scope in scopes:
             for name in own.keys() & names - scope.keys():

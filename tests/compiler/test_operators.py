@@ -110,6 +110,7 @@ CASES = {
     "integer arithmetic": lambda x: ((n := (x * 8).long()) // 3, n % -5, (n * n - 7).clamp(0, 50), -n.abs()),
     "size as a number": lambda x: (x.sum((2, 3)) / (x.shape[2] * x.shape[3]), x.shape[0] - x, x * (x.shape[2] / 3)),
     "len and float": lambda x: x.reshape(len(x), -1) / float(x.shape[2]) + int(x.shape[3] / 2),
+    "max and min": lambda x: F.pad(x, (0, max(12 - x.shape[3], 0)))[:, :, : min([x.shape[2], 9])],
     "arange": lambda x: x + torch.arange(0.5, x.shape[3]) + torch.arange(2 * x.shape[2], 0, -2)[:, None],
     "meshgrid": lambda x: torch.stack(torch.meshgrid(positions(x, 2), positions(x, 3), indexing="xy"), -1),
     "one_hot": lambda x: F.one_hot(x.argmax(1), 9),

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from normopt.compiler import sizes
 from normopt.compiler.steps.base import Builder, Call, Operand, Step, as_view, lowers, require
 from normopt.compiler.steps.indexing import diagonals
 from normopt.compiler.steps.pointwise import assign, computed
@@ -107,7 +108,7 @@ def _attention(
         return x._replace(shape=(*x.shape[:-3], y.shape[-3], *x.shape[-2:]), axes=(*x.axes[:-3], heads, *x.axes[-2:]))
 
     q, k, v = (shared(as_view(x)).expanded((*y.shape[:-2], *x.shape[-2:])) for x in (query, key, value))
-    require(isinstance(depth := q.shape[-1], int))
+    require(isinstance(q.shape[-1], int))
     if isinstance(attn_mask, Tensor) and attn_mask.dtype is torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -math.inf).float()
     elif isinstance(attn_mask, View) and attn_mask.dtype is torch.bool:
@@ -118,7 +119,8 @@ def _attention(
         shape = q.shape[-2], k.shape[-2]
         attn_mask = computed(builder, ("where", ("less", 0.0, diagonals(builder, *shape)), -math.inf, 0.0), shape)
     bias = None if attn_mask is None else as_view(attn_mask).expanded((*y.shape[:-1], k.shape[-2]))
-    builder.add(Attention(q, k.moved_last(-2), v, bias, y, depth**-0.5 if scale is None else scale, True))
+    scale = sizes.value(q.shape[-1]) ** -0.5 if scale is None else scale
+    builder.add(Attention(q, k.moved_last(-2), v, bias, y, scale, True))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

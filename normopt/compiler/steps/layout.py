@@ -17,7 +17,8 @@ SHUFFLES = "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"
 
 @lowers("cat")
 def _concatenate(builder: Builder, outputs: list[View], pieces: Sequence[View | Tensor], dim: int = 0) -> None:
-    y, start = builder.view(outputs[0]), 0
+    y = builder.view(outputs[0])
+    start: sizes.Int = 0
     for piece in [builder.view(piece) for piece in pieces if 0 not in piece.shape]:
         builder.add(Pointwise(piece, y.narrowed(dim, start, piece.shape[dim])))
         start += piece.shape[dim]
@@ -40,8 +41,8 @@ def _wrapped(shift: int, size: sizes.Int) -> sizes.Int:
 def _roll(builder: Builder, outputs: list[View], x: View, shifts: Sequence[int], dims: Sequence[int] = ()) -> None:
     require(len({dim % len(x.shape) for dim in dims}) == len(shifts))
     halves = []
-    for dim, shift in zip(dims, shifts, strict=True):
-        size, shift = x.shape[dim], _wrapped(shift, x.shape[dim])
+    for dim, amount in zip(dims, shifts, strict=True):
+        size, shift = x.shape[dim], _wrapped(amount, x.shape[dim])
         halves.append([(dim, 0, shift, size - shift), (dim, size - shift, 0, shift)][: 2 if shift else 1])
     for corner in itertools.product(*halves):
         source, y = builder.view(x), builder.view(outputs[0])

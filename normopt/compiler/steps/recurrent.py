@@ -36,7 +36,7 @@ class Lstm(Step):
         return [self.y, self.last_cell]
 
     def call(self) -> Call:
-        views = {name: dense(view := getattr(self, name), *view.shape) for name in self.needs}
+        views = {name: dense(getattr(self, name), *getattr(self, name).shape) for name in self.needs}
         return {"kernel": "lstm", **views, "filter": self.filter, "reverse": self.reverse}
 
 

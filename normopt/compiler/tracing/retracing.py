@@ -1,4 +1,4 @@
-"""Trace again where `len`, `int`, `float` or `math` has fixed a size, with versions of those that leave it open."""
+"""Trace again where a function such as `len`, `int` or `max` has tied a size, with a version that leaves it open."""
 
 import contextlib
 import dis
@@ -19,14 +19,14 @@ def with_open_conversions(trace: Callable[[Callable[[], Any]], Recording]) -> Re
     culprits: dict[tuple[int, str], Scope] = {}
 
     def note() -> None:
-        is_fixing = False
+        suspects = {"max", "min"}
         for frame, line in traceback.walk_stack(sys._getframe()):
-            is_fixing |= frame.f_code is Axes.fix.__code__
+            suspects |= NAMES if frame.f_code is Axes.fix.__code__ else set()
             if is_model_code(frame):
                 # Only the names on that line, since other threads may be running this module's code.
-                code = dis.get_instructions(frame.f_code) if is_fixing else ()
+                code = dis.get_instructions(frame.f_code) if suspects & {*frame.f_code.co_names} else ()
                 names = {x.argval for x in code if x.opname == "LOAD_GLOBAL" and x.positions and x.positions[0] == line}
-                culprits.update({(id(frame.f_globals), name): frame.f_globals for name in names & NAMES})
+                culprits.update({(id(frame.f_globals), name): frame.f_globals for name in names & suspects})
                 return
 
     recording, tried = trace(note), 0

@@ -326,7 +326,7 @@ def _concatenated(axes: Axes, pieces: Sequence[Any], dim: int = 0) -> list[Shape
     total = sum(shape.pop(dim) for shape in shapes)
     require_alike(axes, *shapes)
     shapes[0].insert(dim % (len(shapes[0]) + 1), total)
-    return shapes[:1]
+    return [shapes[0]]
 
 
 @_shapes("stack")

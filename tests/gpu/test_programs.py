@@ -7,10 +7,10 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from compiler.test_steps import FORMULAS
 from gpu.devices import DEVICE, ON_GPU, large, needs_gpu
 from gpu.stand_ins import Gpu, graphs_on_the_cpu
 from replay.planning import plans_of
-from replay.test_steps import FORMULAS
 from torch import nn
 from torch.utils._pytree import tree_leaves
 

@@ -16,6 +16,7 @@ import torch
 from normopt.compiler.sizes import Axes, Int, Size, at_least, larger, smaller, usual, value
 from normopt.graph.places import is_model_code
 
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 # What torch asks in these files is about strides. Either answer is right, as long as a "yes" holds at every shape.
 _LAYOUT_FILES = "Contiguity.h", "SymbolicShapeMeta", "TensorImpl", "MemoryFormat.h", "TensorBase.h"
 _MOST_EXACT = 1 << 20  # the largest numerator or denominator of a float that a size can be multiplied by exactly
@@ -29,6 +30,18 @@ def unwrapped(x: Any) -> Any:
     """A Size for an open integer. Any other open number is fixed."""
     node = x.node
     return node.now() if isinstance(node, Integer) else node.guard_float() if node.is_float() else node.bool_()
+
+
+def quotient(x: Any) -> list[Any]:
+    """The two integers that give a SymFloat."""
+    return [wrapped(x.node.axes.now(size)) for size in (x.node.top, x.node.bottom)]
+
+
+def is_open(x: Any) -> bool:
+    """Whether it is a number that still depends on an axis."""
+    if isinstance(x, torch.SymFloat):
+        return any(isinstance(size, torch.SymInt) for size in quotient(x))
+    return isinstance(x, torch.SymInt) and isinstance(x.node.now(), Size)
 
 
 def _is_in_message(frame: FrameType) -> bool:

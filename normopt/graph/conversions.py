@@ -5,16 +5,16 @@ modules whose code was seen to call them get versions of their own, as torch.fx 
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normopt.formats.sizes.symbols import SYMBOLIC
-
 Scope = dict[str, Any]  # a module's globals
+NAMES = frozenset({"len", "int", "float", "math"})
 
 
 def _len(x: Any) -> Any:
@@ -46,6 +46,18 @@ def _float(x: Any) -> Any:
     return x.double() if isinstance(x, Tensor) else torch.sym_float(x)
 
 
+def _extreme(plain: Callable[..., Any], of_two: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Python's `max` and `min` would ask which size is the larger, and hold only where the answer stays."""
+
+    def function(*args: Any, **keywords: Any) -> Any:
+        items = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
+        if keywords or len(items) < 2 or not all(type(x) in (int, torch.SymInt) for x in items):
+            return plain(*args, **keywords)
+        return functools.reduce(of_two, items)
+
+    return function
+
+
 class _Math:
     def __init__(self, is_open: Callable[[Any], bool]) -> None:
         self._is_open = is_open
@@ -65,15 +77,18 @@ class _Math:
 
 @contextlib.contextmanager
 def open_conversions(
-    scopes: Iterable[Scope], is_open: Callable[[Any], bool] = lambda x: isinstance(x, SYMBOLIC)
+    scopes: Iterable[Scope],
+    is_open: Callable[[Any], bool] = lambda x: isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool),
+    names: Set[str] = NAMES,
 ) -> Iterator[None]:
     own = {"len": _len, "int": _type_like(int, _int, is_open), "float": _type_like(float, _float, is_open)}
+    own |= {"max": _extreme(max, torch.sym_max), "min": _extreme(min, torch.sym_min)}
     with contextlib.ExitStack() as stack:
         for scope in scopes:
-            for name in own.keys() - scope.keys():
+            for name in own.keys() & names - scope.keys():
                 scope[name] = own[name]
                 stack.callback(scope.pop, name, None)
-            if scope.get("math") is math:
+            if "math" in names and scope.get("math") is math:
                 scope["math"] = _Math(is_open)
                 stack.callback(scope.update, math=math)
         yield

@@ -442,7 +442,8 @@ class Axes:
             top = atom.arguments[0]
             self._require_natural(top - least * divisor if k > 0 else (1 - least) * divisor - 1 - top, is_implied)
         elif not is_implied:
-            self._conditions["le", x] = Condition("le", *reversed(self._sides(x - least)), self.place())
+            above, below = self._sides(x - least)
+            self._conditions["le", x] = Condition("le", below, above, self.place())
         self.bounds[x] = least
         self._forget(_is_natural)
         if atom and k > 0:
@@ -503,7 +504,7 @@ class Axes:
     def _solve(self, n: int, solution: Int) -> None:
         """With what follows for the atoms that depend on this one."""
         self._tie(n, solution)
-        for m, atom in enumerate(self.atoms):
+        for m, atom in list(enumerate(self.atoms)):
             if m in self._solved or not atom.arguments:
                 continue
             a, b = map(self.now, atom.arguments)

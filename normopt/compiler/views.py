@@ -15,6 +15,7 @@ from normopt.ops.seals import span
 # would have to copy; an axis of size 1 has none.
 Axis = tuple[tuple[Int, Int], ...]
 Loop = tuple[Int, tuple[Int, ...]]  # a size, and a stride for each of several views
+CHANNELS_LAST = [0, 2, 3, 1]  # an order of axes, from the outermost in memory
 
 
 @dataclass(eq=False)
@@ -128,6 +129,9 @@ class View(NamedTuple):
     def is_simple(self) -> bool:
         """Whether a tensor could be laid out so."""
         return all(len(axis) < 2 for axis in self.axes)
+
+    def is_expanded(self) -> bool:
+        return any(not stride for axis in self.axes for _, stride in axis)
 
     def is_open(self) -> bool:
         return not all(isinstance(n, int) for n in (self.offset, *self.shape, *self.strides))

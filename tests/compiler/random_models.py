@@ -34,10 +34,10 @@ class Draws:
         return self.drawn[self.count - 1]
 
     def __call__(self, *choices):
-        return self._next(lambda: self.random.choice(choices))
+        return choices[self._next(lambda: self.random.randrange(len(choices)))]
 
     def int(self, low, high):
-        return self(*range(low, high + 1))
+        return self._next(lambda: self.random.randint(low, high))
 
     def axis(self, x):
         return self.int(-x.dim(), x.dim() - 1)
@@ -226,7 +226,7 @@ class Model:
 
     def __str__(self):
         def shown(x):
-            return list(x.shape) if isinstance(x, torch.Tensor) else getattr(x, "__name__", x)
+            return list(x.shape) if isinstance(x, torch.Tensor) else x
 
         return "; ".join(f"{name}{picks} {[*map(shown, d.drawn)]}" for name, picks, d in self.steps) + f" {self.kept}"
 

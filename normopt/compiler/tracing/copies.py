@@ -40,6 +40,7 @@ def gaps_for_shape(x: View, shape: Sequence[Int]) -> Iterator[Gap]:
 class _Link(NamedTuple):
     other: Buffer  # the copy or the original
     gaps: Iterable[Gap]
+    is_expanded: bool = False  # whether the original is, so that torch would refuse to write to a view of it
 
 
 class Copies:
@@ -52,7 +53,7 @@ class Copies:
         if original.is_open():
             gaps = list(gaps)
             self._links.setdefault(original.buffer, []).append(_Link(copy.buffer, gaps))
-            self._links.setdefault(copy.buffer, []).append(_Link(original.buffer, gaps))
+            self._links.setdefault(copy.buffer, []).append(_Link(original.buffer, gaps, original.is_expanded()))
 
     def note_write(self, x: View) -> None:
         """It would reach another buffer only if all the links on the way were views, so the last stands for them."""
@@ -61,6 +62,8 @@ class Copies:
         for buffer in reached:
             for link in self._links.get(buffer, ()):
                 if link.other not in seen:
+                    if link.is_expanded:
+                        self.keep_a_gap(link.gaps)
                     self._suspects.setdefault(link.other, []).append(link)
                     seen.add(link.other)
                     reached.append(link.other)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from normopt.compiler.effects import obstacle_in, written_places
 from normopt.compiler.recording import Kernel, Op, Unplannable, arguments_of, map_arguments
-from normopt.compiler.sizes import Axes, Int, Size, value
+from normopt.compiler.sizes import Axes, Int, Size, product, value
 from normopt.compiler.steps.base import LOWERINGS
 from normopt.compiler.steps.pointwise import INTEGERS
 from normopt.compiler.tracing import shapes
@@ -18,12 +18,11 @@ from normopt.compiler.tracing.aliases import ALIASES, inferred, require, reshape
 from normopt.compiler.tracing.copies import Copies, Gap, gaps_for_format, gaps_for_shape
 from normopt.compiler.tracing.numbers import SYMBOLIC, unwrapped
 from normopt.compiler.tracing.tensors import Memory, Tensors, Traced
-from normopt.compiler.views import View
+from normopt.compiler.views import CHANNELS_LAST, View
 from normopt.ops import backend, seals
 
 aten = torch.ops.aten
 _COMPUTED = torch.float32, *INTEGERS
-_CHANNELS_LAST = [0, 2, 3, 1]
 
 
 class Operators:
@@ -69,6 +68,12 @@ class Operators:
         if reshaped(view := self.tensors.current(x), shape) is None:
             x = self._copy(x, torch.contiguous_format, gaps_for_shape(view, shape))
         return self.apply(aten.view.default, (x, shape), {})
+
+    def flatten(self, x: Traced, start_dim: int = 0, end_dim: int = -1) -> Any:
+        shape = self.tensors.current(x).shape or (1,)
+        first, last = range(len(shape))[start_dim], range(len(shape))[end_dim]
+        require(self.axes, "le", first, last)
+        return self.reshape(x, [*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :]])
 
     def contiguous(self, x: Traced, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
         gaps = list(gaps_for_format(self.tensors.current(x), memory_format))
@@ -185,8 +190,8 @@ class Operators:
 def _likely_orders(rule: shapes.Rule | None, given: Any, shape: shapes.Shape) -> list[Sequence[int]]:
     """How torch lays the result out at other shapes, which the example's sizes of 1 may not show."""
     if given[1].get("memory_format") not in (None, torch.preserve_format):
-        return [_CHANNELS_LAST] if given[1]["memory_format"] is torch.channels_last else []
+        return [CHANNELS_LAST] if given[1]["memory_format"] is torch.channels_last else []
     views = [x if isinstance(x, View) else View.constant(x) for x in arguments_of((View, Tensor), given)]
     if rule is shapes.pointwise:
         return [x.order() for x in views if x.shape == tuple(shape)]
-    return [_CHANNELS_LAST] if any(x.order() == _CHANNELS_LAST for x in views) else []
+    return [CHANNELS_LAST] if any(x.order() == CHANNELS_LAST for x in views) else []

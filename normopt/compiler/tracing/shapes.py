@@ -176,7 +176,8 @@ def _padded(axes: Axes, x: Any, pad: Shape, fill: Any = 0) -> list[Shape]:
     shape = list(x.shape)
     for axis, before, after in zip(itertools.count(-1, -1), pad[::2], pad[1::2]):
         cropped = [amount for amount in (before, after) if not axes.holds("le", 0, amount)]
-        axes.holds("le", 1, shape[axis] + sum(cropped))
+        if not axes.holds("le", 1, left := shape[axis] + sum(cropped)):
+            axes.fix(left)
         shape[axis] = padded(shape[axis], before + after)
         require(axes, "le", 1, shape[axis])
     _fix_numbers(axes, fill)

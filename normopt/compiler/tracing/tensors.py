@@ -11,7 +11,7 @@ from torch import Tensor
 from normopt.compiler.recording import Unplannable
 from normopt.compiler.sizes import Axes, Int, Size, value
 from normopt.compiler.tracing.numbers import wrapped
-from normopt.compiler.views import Buffer, View, order_of
+from normopt.compiler.views import CHANNELS_LAST, Buffer, View, order_of
 from normopt.ops import seals
 
 
@@ -69,7 +69,7 @@ class Tensors:
         def fits(order: Sequence[int]) -> bool:
             return len(order) == len(shape) and values.permute([*order]).is_contiguous()
 
-        order = next(filter(fits, [*orders, range(len(shape))]), None)
+        order = next(filter(fits, [*orders, range(len(shape)), CHANNELS_LAST]), None)
         view = View.new(shape, values.dtype, order or order_of(values.shape, values.stride()))
         if order is None and not fits(view.order()):
             values = values.new_empty_strided(values.shape, list(map(value, view.tensor_strides()))).copy_(values)

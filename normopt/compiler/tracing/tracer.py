@@ -21,7 +21,7 @@ from normopt.compiler.tracing.numbers import SYMBOLIC, unwrapped
 from normopt.compiler.tracing.operators import Operators
 from normopt.compiler.tracing.retracing import with_open_conversions
 from normopt.compiler.tracing.tensors import Memory, Traced
-from normopt.compiler.views import View
+from normopt.compiler.views import CHANNELS_LAST, View
 from normopt.graph.kinds import function_name
 from normopt.graph.places import is_model_code, place
 from normopt.ops import backend
@@ -30,6 +30,12 @@ from normopt.ops.native.narrow import NarrowConvolver
 aten = torch.ops.aten
 _C: Any = torch._C  # its stubs lack the guards
 _WHOLE = aten.scaled_dot_product_attention.default, aten.rms_norm.default, aten.lstm.input
+# These return a view or a copy, as the strides allow.
+_BY_STRIDES: dict[Any, Callable[..., Any]] = {
+    aten.reshape.default: Operators.reshape,
+    aten.flatten.using_ints: Operators.flatten,
+    aten.contiguous.default: Operators.contiguous,
+}
 _READS_STRIDES = {"stride", "storage_offset"}  # which torch's own code may do
 _READS_MEMORY = {"data_ptr", "untyped_storage", "storage", "numpy", "tolist", "array"}
 
@@ -46,7 +52,8 @@ def _trace(
     operators, given = Operators(axes), []
     for x, own in zip(inputs, names, strict=True):
         shape = [axes.sizes[own[n]] if n in own else size for n, size in enumerate(x.shape)]
-        given.append(operators.tensors.new(Memory(x.detach(), True), shape))
+        is_last = x.dim() == 4 and x.stride(1) == 1 < x.stride(3)
+        given.append(operators.tensors.new(Memory(x.detach(), True), shape, [CHANNELS_LAST] * is_last))
     operators.inputs = [x.view_ for x in given]
     has_gaps = any(x.memory_.values.stride() != own.stride() for x, own in zip(given, inputs, strict=True))
     kernels = backend.recorded_by(functools.partial(_kernel, operators))
@@ -141,10 +148,10 @@ class _Dispatch(OperatorMode):
             return self._dispatch(func, args, kwargs or {})
 
     def _dispatch(self, operator: Any, args: Any, keywords: dict[str, Any]) -> Any:
-        if operator is aten.reshape.default and isinstance(args[0], Traced):
-            return self._operators.reshape(*args, **keywords)
-        if operator is aten.contiguous.default and isinstance(args[0], Traced):
-            return self._operators.contiguous(*args, **keywords)
+        if operator in _BY_STRIDES and isinstance(args[0], Traced):
+            return _BY_STRIDES[operator](self._operators, *args, **keywords)
+        if operator is aten.size.default:  # which C++ code asks if it takes no open sizes
+            return [self._operators.axes.fix(size) for size in args[0].view_.shape]
         if operator in DECOMPOSITIONS and arguments_of((Traced, *SYMBOLIC), (args, keywords)):
             with self:
                 if (result := DECOMPOSITIONS[operator](*args, **keywords)) is not NotImplemented:

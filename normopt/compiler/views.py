@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normopt.compiler.sizes import Int, at_least, exact_quotient, product, total, usual, whole_part
+from normopt.compiler.sizes import Int, at_least, exact_quotient, product, terms, total, usual, whole_part
 from normopt.ops.seals import span
 
 # The (size, stride) factors of one axis, outermost first. A reshape after a permutation makes several, where torch
@@ -38,9 +38,9 @@ def merged(factors: Iterable[tuple[Int, Int]]) -> Axis:
     return tuple(axis)
 
 
-def _outermost_first(factor: tuple[Int, Int]) -> tuple[int, int]:
-    """An open size may be 1 for the example, and its stride then that of the next."""
-    return -usual(factor[1]), -usual(factor[0] * factor[1])
+def _outermost_first(stride: Int) -> tuple[int, int]:
+    """An open size may be 1 for the example. The next stride is then no larger, but has it as a factor."""
+    return -usual(stride), -max(map(len, terms(stride)), default=0)
 
 
 def dense_strides(shape: Sequence[Int], order: Sequence[int] = ()) -> list[Int]:
@@ -53,7 +53,7 @@ def dense_strides(shape: Sequence[Int], order: Sequence[int] = ()) -> list[Int]:
 def order_of(shape: Sequence[Int], strides: Sequence[Int]) -> list[int]:
     """The axes, from the outermost in memory. Those that say nothing about it keep their places."""
     telling = [n for n, size in enumerate(shape) if size != 1 and strides[n]]
-    ranked = iter(sorted(telling, key=lambda n: _outermost_first((shape[n], strides[n]))))
+    ranked = iter(sorted(telling, key=lambda n: _outermost_first(strides[n])))
     return [next(ranked) if n in telling else n for n in range(len(shape))]
 
 
@@ -114,7 +114,7 @@ class View(NamedTuple):
 
     def covers(self) -> bool:
         """Whether it has each element of its buffer once."""
-        whole = merged(sorted(itertools.chain(*self.axes), key=_outermost_first))
+        whole = merged(sorted(itertools.chain(*self.axes), key=lambda factor: _outermost_first(factor[1])))
         return self.elements * self.dtype.itemsize == self.buffer.size and whole in ((), ((self.elements, 1),))
 
     def is_contiguous(self) -> bool:
@@ -186,7 +186,7 @@ def nest(views: Sequence[View]) -> list[Loop] | None:
             return None
         found += more
     joined: list[Loop] = []
-    for size, strides in sorted(found, key=lambda loop: _outermost_first((loop[0], loop[1][0]))):
+    for size, strides in sorted(found, key=lambda loop: _outermost_first(loop[1][0])):
         if joined and joined[-1][1] == tuple([size * stride for stride in strides]):
             size *= joined.pop()[0]
         joined.append((size, strides))

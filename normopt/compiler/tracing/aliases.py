@@ -122,15 +122,17 @@ def inferred(axes: Axes, old: Sequence[Int], new: Sequence[Int]) -> list[Int]:
 
 
 def reshaped(x: View, shape: Sequence[Int]) -> View | None:
-    """None unless that is a view at every size."""
+    """None unless that is a view at every size. It must be known to have as many elements as `x`."""
     runs, strides = list(merged(itertools.chain(*x.axes))), list[Int]()
     for size in reversed(shape) if x.elements else ():
         if size == 1:
             strides.append(0)
             continue
-        if not runs or (rest := exact_quotient(runs[-1][0], size)) is None:
+        count, stride = runs.pop() if runs else (1, 1)
+        # The outermost run holds whatever is left.
+        if (rest := exact_quotient(count, size) if runs else count) is None:
             return None
-        strides.append(stride := runs.pop()[1])
+        strides.append(stride)
         runs += [(rest, stride * size)] if rest != 1 else []
     return _with(x, shape, strides[::-1] or [0] * len(shape))
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import torch
 
-from normopt.compiler.sizes import Axes, Int, Size, at_least, larger, smaller, usual, value
+from normopt.compiler.sizes import Axes, Int, Size, at_least, differ, larger, product, smaller, total, usual, value
 from normopt.graph.places import is_model_code
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -178,13 +178,22 @@ class Integer(_Ordered):
         return self.sym_float().float_truediv(other.sym_float())
 
     def pow_by_natural(self, other: "Integer") -> "Integer":
-        return Integer(self.axes, math.prod([self.now()] * other.fixed()))  # type: ignore[type-var]
+        return Integer(self.axes, product([self.now()] * other.fixed()))
 
     def neg(self) -> "Integer":
         return Integer(self.axes, -self.size)
 
+    def abs(self) -> "Integer":
+        return self.sym_max(self.neg())
+
+    def lshift(self, other: "Integer") -> "Integer":
+        return Integer(self.axes, self.now() * (1 << other.fixed()))
+
+    def rshift(self, other: "Integer") -> "Integer":
+        return Integer(self.axes, self.now() // (1 << other.fixed()))
+
     def sym_sum(self, parts: Sequence["Integer"]) -> "Integer":
-        return Integer(self.axes, sum(part.now() for part in parts))
+        return Integer(self.axes, total(part.now() for part in parts))
 
     def sym_float(self) -> "_Float":
         return _Float(self.axes, self.size, 1)
@@ -265,7 +274,7 @@ class _Float(_Ordered):
 
 
 class _Test(_Node):
-    """ "eq" or "le" of two sizes, or "not", "and" or "or" of tests. With no parts, "and" is true and "or" is false."""
+    """Of sizes, "eq" or "le"; or of tests, "not", "and" or "or". With no parts, "and" is true and "or" is false."""
 
     def __init__(self, axes: Axes, relation: str, parts: tuple[Any, ...]) -> None:
         self.axes, self.relation, self.parts = axes, relation, parts
@@ -274,7 +283,7 @@ class _Test(_Node):
     def comparing(cls, axes: Axes, relation: str, a: Int, b: Int) -> "_Test":
         if a == b or (relation == "le" and at_least(b, a)):
             return cls(axes, "and", ())
-        if at_least(a - 1, b) or (relation == "eq" and at_least(b - 1, a)):
+        if differ(a, b) if relation == "eq" else at_least(a - 1, b):
             return cls(axes, "or", ())
         return cls(axes, relation, (a, b))
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.recording import arguments_of
-from normopt.compiler.sizes import Axes, Int, Size, padded, value
+from normopt.compiler.sizes import Axes, Int, Size, padded, smaller, value
 from normopt.compiler.tracing.aliases import require
 from normopt.compiler.views import View
 
@@ -112,8 +112,8 @@ def _windows(
     room = size + 2 * padding - (window - 1) * dilation - 1 + (stride - 1) * ceil
     require(axes, "le", 1, size)
     require(axes, "le", 0, room)
-    last = room // stride
-    return last + 1 - (ceil and not axes.holds("le", last * stride + 1, size + padding))
+    # No window starts in the padding after the image.
+    return (smaller(room // stride, (size + padding - 1) // stride) if ceil else room // stride) + 1
 
 
 @_shapes("convolution")
@@ -179,7 +179,6 @@ def _padded(axes: Axes, x: Any, pad: Shape, fill: Any = 0) -> list[Shape]:
         if not axes.holds("le", 1, left := shape[axis] + sum(cropped)):
             axes.fix(left)
         shape[axis] = padded(shape[axis], before + after)
-        require(axes, "le", 1, shape[axis])
     _fix_numbers(axes, fill)
     return [shape]
 

@@ -34,10 +34,10 @@ class Draws:
         return self.drawn[self.count - 1]
 
     def __call__(self, *choices):
-        return self._next(lambda: self.random.choice(choices))
+        return choices[self._next(lambda: self.random.randrange(len(choices)))]
 
     def int(self, low, high):
-        return self(*range(low, high + 1))
+        return self._next(lambda: self.random.randint(low, high))
 
     def axis(self, x):
         return self.int(-x.dim(), x.dim() - 1)
@@ -166,7 +166,8 @@ OPERATORS = {
     "repeat": lambda x, y, d: x.repeat(*[d(1, 1, 2) for _ in x.shape]),
     "pad": lambda x, y, d: F.pad(x, [d(0, 1, 2, 3, -1, -2) for _ in range(d(2, 4))], value=d(0.0, 1.0)),
     "pad to": lambda x, y, d: F.pad(x, (0, x.shape[-1] % 2, 0, y.shape[-2] - x.shape[-2])),
-    "mirror": lambda x, y, d: F.pad(x, [d(0, 1, 2, 3, -1) for _ in range(4)], d("reflect", "replicate", "circular")),
+    "mirror": lambda x, y, d: F.pad(x, [d(0, 1, 2, 3, -1) for _ in range(4)], d("reflect", "replicate")),
+    "wrap": lambda x, y, d: F.pad(x, [d.int(0, 3) for _ in range(4)], "circular"),
     "max pool": lambda x, y, d: F.max_pool2d(x, d(2, 3), d(1, 2, 3), d(0, 1), d(1, 1, 2), ceil_mode=d(False, True)),
     "average": lambda x, y, d: F.avg_pool2d(x, d(2, 3), d(1, 2, 3), d(0, 1), d(False, True), d(False, True)),
     "pool all": lambda x, y, d: F.avg_pool2d(x, x.shape[-2:]),
@@ -226,7 +227,7 @@ class Model:
 
     def __str__(self):
         def shown(x):
-            return list(x.shape) if isinstance(x, torch.Tensor) else getattr(x, "__name__", x)
+            return list(x.shape) if isinstance(x, torch.Tensor) else x
 
         return "; ".join(f"{name}{picks} {[*map(shown, d.drawn)]}" for name, picks, d in self.steps) + f" {self.kept}"
 

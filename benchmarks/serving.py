@@ -59,7 +59,9 @@ def cold_start(folder: Path) -> dict[str, list[float]]:
     for _ in range(2 * ROUNDS):
         for name, code in _FIRST_ANSWER.items():
             start = time.perf_counter()
-            with subprocess.Popen([sys.executable, "-c", _AROUND.format(code), folder], stdout=subprocess.PIPE) as child:
+            with subprocess.Popen(
+                [sys.executable, "-c", _AROUND.format(code), folder], stdout=subprocess.PIPE
+            ) as child:
                 assert child.stdout
                 kilobytes = int(child.stdout.readline())
                 runs[name].append((time.perf_counter() - start, 1024.0 * kilobytes))
@@ -68,7 +70,9 @@ def cold_start(folder: Path) -> dict[str, list[float]]:
 
 def stream(folder: Path) -> dict[str, float]:
     """The seconds of all the calls, from the first on, of a model that has just been loaded."""
-    images = {width: np.random.default_rng(width).normal(size=(1, 3, HEIGHT, width)).astype("float32") for width in WIDTHS}
+    images = {
+        width: np.random.default_rng(width).normal(size=(1, 3, HEIGHT, width)).astype("float32") for width in WIDTHS
+    }
     widths = random.Random(0).choices(WIDTHS, k=CALLS)
 
     def on_onnx_runtime() -> Callable[[np.ndarray], Any]:
@@ -81,7 +85,11 @@ def stream(folder: Path) -> dict[str, float]:
         module = normopt.load(folder)
         return lambda x: module(torch.from_numpy(x))
 
-    loaders = {"ONNX Runtime": on_onnx_runtime, "module": as_module, "file": lambda: normopt_runtime.load(folder, THREADS)}
+    loaders = {
+        "ONNX Runtime": on_onnx_runtime,
+        "module": as_module,
+        "file": lambda: normopt_runtime.load(folder, THREADS),
+    }
     seconds: dict[str, list[float]] = {name: [] for name in loaders}
     for _ in range(ROUNDS):
         for name, load in loaders.items():

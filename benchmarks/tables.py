@@ -51,7 +51,18 @@ def headline(results: Mapping[str, Any]) -> Table:
         floats = [seconds[tool] * 1e3 for tool in ("eager", "torch.compile", *PEERS, "normopt", "file")]
         integers = [fastest(seconds, f"{tool} int8") * 1e3 for tool in (*PEERS, "normopt")]
         rows[name] = [*floats, ratio(seconds), *integers, ratio(seconds, " int8")]
-    titles = ["eager", "compile", "ORT", "OpenVINO", "module", "file", "ratio", "ORT int8", "OpenVINO int8", "module int8"]
+    titles = [
+        "eager",
+        "compile",
+        "ORT",
+        "OpenVINO",
+        "module",
+        "file",
+        "ratio",
+        "ORT int8",
+        "OpenVINO int8",
+        "module int8",
+    ]
     time = "{:.1f}".format
     return with_means([*titles, "ratio"], rows, [*[time] * 6, shown, *[time] * 3, shown])
 
@@ -79,7 +90,11 @@ def cold_start(results: Mapping[str, list[float]]) -> Table:
 
 def streams(results: Mapping[str, Seconds]) -> Table:
     rows = {
-        name: [found["ONNX Runtime"], *(found["ONNX Runtime"] / found[x] for x in ("module", "file")), found["bind"] * 1e3]
+        name: [
+            found["ONNX Runtime"],
+            *(found["ONNX Runtime"] / found[x] for x in ("module", "file")),
+            found["bind"] * 1e3,
+        ]
         for name, found in results.items()
     }
     two = "{:.2f}".format

@@ -33,9 +33,9 @@ from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
 from normopt.passes.base import Plan, Site
 from normopt.replay.replayer import PLANNED_CALL, Planner, Replayer, parts_of
+from normopt.replay.subclasses import carries_metadata
 from normopt.report.records import PassReport, Report
 from normopt.report.shortfall import shortfall
-from normopt.replay.subclasses import carries_metadata
 from normopt.verification.running import all_seeded
 
 

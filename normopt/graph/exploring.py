@@ -15,6 +15,7 @@ from normopt.graph.calls import Inputs, invoke
 from normopt.graph.dataflow import Home, Trace, same_constant
 from normopt.graph.modules import stored_tensors, user_hooks
 from normopt.graph.profiling import Ran, beyond_guards, code_by_module
+from normopt.graph.reads import HOOKS
 from normopt.graph.recording import Workload
 from normopt.graph.sketch import Sketch, Sketching
 from normopt.graph.state import unchanged
@@ -28,7 +29,7 @@ class Explored(NamedTuple):
     traces: list[Trace] | None  # of the workload's calls; None if they took an evolving tensor for a constant
 
 
-def explore(model: nn.Module, example: Inputs) -> Explored:
+def explore(model: nn.Module, example: Inputs, is_settled: bool = False) -> Explored:
     """Raises what the model does on its example. It takes another call if that can be recorded."""
     hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     workload = Workload(example, sketch=Sketch(trusted=not hooks and not any(map(user_hooks, model.modules()))))
@@ -49,7 +50,23 @@ def explore(model: nn.Module, example: Inputs) -> Explored:
     light, entries = shapes.lightest(example, batch, resolution), shapes.entry_points(model)
     entries = {name: entry for name, entry in entries.items() if takes(light, functools.partial(entry, model))}
     workload, ran = _profile(model, Workload(example, batch, resolution, entries, sketch=workload.sketch))
+    if workload.hooks_itself and not workload.evolving and not is_settled:
+        added = _settle(model, example)
+        found = explore(model, example, is_settled=True)
+        return found._replace(workload=replace(found.workload, added=added))
     return Explored(workload, ran, None if workload.evolving else traces)
+
+
+def _settle(model: nn.Module, example: Inputs) -> dict[nn.Module, set[Any]]:
+    """Let a model install its own hooks, as transformers' do at their first call, so that no rewrite is in their way."""
+
+    def keys(module: nn.Module) -> set[Any]:
+        return {*vars(module), *(key for table in HOOKS for key in vars(module)[table])}
+
+    before = {module: keys(module) for module in model.modules()}
+    with torch.no_grad():
+        invoke(model, *trees.fresh(example))
+    return {module: keys(module) - old for module, old in before.items()}
 
 
 def _profile(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Module, Ran]]:
@@ -65,16 +82,21 @@ def _profile(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Mo
 
     first, *others = workload.calls(model)
     with unchanged(model) as touched, torch.no_grad():
-        start = _stored(model)
+        start, hooks = _stored(model), _count_hooks(model)
         ran = code_by_module(model, lambda: run([first]))
         is_stateful = bool(_changed(start, _stored(model)))
+        hooks_itself = _count_hooks(model) > hooks
         ran = code_by_module(model, lambda: run(others), ran)
         unguardable = beyond_guards(ran, lambda: run([(model, workload.lightest)]))
     if is_sketched and (touched or unguardable):  # a later call may then take a path that no trace has shown blind
         workload.sketch.trusted = False
         return _profile(model, workload)
     evolving = _evolving(model, workload.example) if is_stateful else frozenset()
-    return replace(workload, evolving=evolving, unguardable=unguardable), ran
+    return replace(workload, evolving=evolving, unguardable=unguardable, hooks_itself=hooks_itself), ran
+
+
+def _count_hooks(model: nn.Module) -> int:
+    return sum(len(user_hooks(module)) for module in model.modules())
 
 
 def _stored(model: nn.Module) -> dict[Home, Tensor]:

@@ -61,13 +61,18 @@ class Watch:
         except (RuntimeError, ValueError):  # a probe finds other tensors or arrays
             return False
 
-    def restore(self, if_equal: bool = False) -> bool:
-        """Put back whatever has been replaced. Returns whether that was only ever by something equal."""
-        changed = [(x, old, now) for x, old in self._objects.values() if not _all_alike(old, now := _contents(x), is_)]
-        is_equal = all(_all_alike(old, now, _equal) for _, old, now in changed)
-        for watched, old, _ in changed if is_equal or not if_equal else ():
-            _put_back(watched, old)
-        return is_equal
+    def restore(self, is_stray: Callable[[Any], bool] = lambda _: False) -> bool:
+        """Put back each value that has been replaced by an equal one, and take out the strays.
+
+        Returns whether all is then as it was. Any other change stays: it may be another thread's.
+        """
+        is_whole = True
+        for watched, old in self._objects.values():
+            if not _all_alike(old, now := _contents(watched), is_):
+                is_equal = _all_alike(old, now, _equal)
+                is_whole &= is_equal
+                _put_back(watched, old, now, (lambda _: True) if is_equal else is_stray)
+        return is_whole
 
     def _look_closely(self) -> "_Glance | None":
         """A value may have been replaced by an equal one, as `self.size = x.shape` does on each call."""
@@ -90,6 +95,8 @@ def _reading(x: Tensor, values: bool) -> Hashable:
 def _contents(watched: Any) -> list[Any]:
     """What the kernels' `digest` looks at."""
     if isinstance(watched, dict):
+        if dict.__contains__(watched, "__slotnames__"):  # which a class gets when one of its objects is first copied
+            watched = {key: x for key, x in watched.items() if key != "__slotnames__"}
         return [*dict.keys(watched), *dict.values(watched)]
     if isinstance(watched, list):
         return list.copy(watched)
@@ -102,20 +109,22 @@ def _contents(watched: Any) -> list[Any]:
     return [type(watched)]
 
 
-def _put_back(watched: Any, old: list[Any]) -> None:
+def _put_back(watched: Any, old: list[Any], now: list[Any], is_unwanted: Callable[[Any], bool]) -> None:
+    if isinstance(watched, list):
+        watched[:] = old if any(map(is_unwanted, now)) else now
+        return
     if isinstance(watched, dict):
-        items = dict(zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True))
-        for key in watched.keys() - items.keys():
-            del watched[key]
-        watched.update(items)
-    elif isinstance(watched, list):
-        watched[:] = old
-    elif type(watched) is not tuple:
-        watched.__class__ = old[0]
-    elif isinstance(holder := watched[0], dict):
-        holder.pop(watched[1]) if old[0] is MISSING else holder.update({watched[1]: old[0]})
+        holder, (before, after) = watched, (dict(zip(x, x[len(x) // 2 :], strict=False)) for x in (old, now))
+    elif type(watched) is tuple:
+        holder, before, after = watched[0], {watched[1]: old[0]}, {watched[1]: now[0]}
     else:
-        delattr(*watched) if old[0] is MISSING else setattr(*watched, old[0])
+        return
+    for key, x in after.items():
+        if (was := before.get(key, MISSING)) is not x and is_unwanted(x):
+            if isinstance(holder, dict):
+                holder.pop(key) if was is MISSING else holder.update({key: was})
+            else:
+                delattr(holder, key) if was is MISSING else setattr(holder, key, was)
 
 
 def _alike(a: Any, b: Any) -> bool:

@@ -13,6 +13,7 @@ from normopt import trees
 from normopt.errors import CheckFailed
 from normopt.graph import generated
 from normopt.graph.modules import duplicate
+from normopt.graph.reads import HOOKS
 from normopt.guards import tracers
 from normopt.guards.checkpoints import is_checkpoint_hook
 from normopt.guards.guard import Guard, running
@@ -177,6 +178,13 @@ class _Pickling(Entry):
             guard.require_original("A part of a converted model is pickled as its original", module)
         reduced: Any = guard.original.plain(module).__reduce_ex__(protocol)
         make, arguments, *state = reduced
+        if added := guard.added.get(module):  # a hook may be a local function, and the next call installs it again
+            hooks = {
+                name: type(x)(item for item in x.items() if item[0] not in added)
+                for name, x in state[0].items()
+                if name in HOOKS
+            }
+            state[0] = {name: x for name, x in (state[0] | hooks).items() if name not in added}
         if record is not None:
             return guard.reopener, (), (make, arguments, state[0] if state else None, record)
         return operator.call, (make, *arguments), *state  # pickle would insist on the class that the module has now

@@ -58,6 +58,7 @@ class Guard:
     reopener: Callable[[], nn.Module] | None = None  # makes what converts a pickle again, by `origin`
     origin: Mapping[str, Any] = {}
     _premises: Premises | None = None
+    added: Mapping[nn.Module, set[Any]] = {}  # see `Workload`
     _minds_modes = False
     _minds_old_sizes = True
     _unguardable: Mapping[nn.Module, str] = {}
@@ -69,7 +70,7 @@ class Guard:
             survey.trains,
             workload.evolving,
         )
-        self._unguardable = workload.unguardable
+        self._unguardable, self.added = workload.unguardable, workload.added
         self.original.guard, self.paths = self, dict(self.original.paths)
         self._facts = [Facts(trace, self._ledger, lambda module: module, self.paths.get) for trace in before]
         self._known: set[Fact] = {fact for found in self._facts for fact in found.found}
@@ -207,7 +208,9 @@ class Guard:
         self, module: nn.Module, method: str, fast: Callable[..., Any], args: Inputs, keywords: dict[str, Any]
     ) -> Any:
         replayer = self.replayer
-        found = replayer and replayer.look_up(module, method, args, keywords, not (self._minds_old_sizes or self._minds_modes))
+        found = replayer and replayer.look_up(
+            module, method, args, keywords, not (self._minds_old_sizes or self._minds_modes)
+        )
         if found and found.plan:  # which has been made for this route, and watches all that the route depends on
             with contextlib.suppress(Unsupported):  # as when an int8 layer meets a NaN
                 return found.plan(found.tensors)

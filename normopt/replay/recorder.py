@@ -102,7 +102,7 @@ class Recorder:
             raise Unplannable(self._obstacle)
         if opaque := self._reader.opaque():
             raise Unplannable(f"its code uses {opaque}")
-        if not (self.watch.restore(if_equal=True) and self.watch.holds()):
+        if not (self.watch.restore() and self.watch.holds()):
             raise Unplannable("it changes an attribute, a global or a container")
         weights = self.watch.tensors()
         held = arguments_of(Tensor, [outputs, *((op.args, op.keywords) for op in self._ops)])

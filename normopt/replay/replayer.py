@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from normopt import trees
 from normopt.compiler.recording import Recording, Unplannable
+from normopt.compiler.tracing.tensors import Traced
 from normopt.compiler.views import order_of
 from normopt.errors import summary
 from normopt.graph.interceptor import without_collection
@@ -301,7 +302,7 @@ class Replayer:
             try:
                 output = call(*args, **keywords)
             finally:
-                is_unchanged = recorder.watch.restore()
+                is_unchanged = recorder.watch.restore(_is_traced)
             if not is_unchanged:
                 raise Unplannable("it changes an attribute, a global or a container")
             return output
@@ -359,6 +360,12 @@ def _calling(replayer: Replayer | None, call: Callable[..., Any], /, *args: Any,
         return call(*args, **keywords)
     finally:
         parts.replayer = outer
+
+
+def _is_traced(x: Any) -> bool:
+    """Whether it holds something that means nothing once the trace is over."""
+    items = (item for _, leaf in trees.leaves(x) for item in (leaf if isinstance(leaf, torch.Size) else [leaf]))
+    return any(isinstance(item, Traced | torch.SymInt | torch.SymFloat | torch.SymBool) for item in items)
 
 
 def _are_plain(tensors: list[Tensor]) -> bool:

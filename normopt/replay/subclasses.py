@@ -16,7 +16,12 @@ _WRAPPING = "torch._tensor", "monai.data.meta_tensor", "torchvision.tv_tensors._
 
 @functools.cache
 def carries_metadata(kind: type[Tensor]) -> bool:
-    own = {name for base in kind.__mro__[: kind.__mro__.index(Tensor)] if base.__module__ not in _WRAPPING for name in vars(base)}
+    own = {
+        name
+        for base in kind.__mro__[: kind.__mro__.index(Tensor)]
+        if base.__module__ not in _WRAPPING
+        for name in vars(base)
+    }
     overrides = any(hasattr(Tensor, name) and not hasattr(type, name) for name in own - {"__deepcopy__", "__weakref__"})
     return not overrides and kind.__torch_function__.__module__ in _WRAPPING
 

@@ -148,7 +148,9 @@ def test_the_commands_take_it(tmp_path):
     assert run("verify", out).exit_code == run("verify", file, "--model", "sample:tiny_resnet").exit_code == 0
     assert run("verify", file, "--model", "sample:tiny_bit").exit_code == 1
     assert "model.normopt" in [row["name"] for row in json.loads(run("bench", out, "--json").stdout)["rows"]]
-    (zoo := tmp_path / "zoo.toml").write_text('[[model]]\nname = "sample:tiny_resnet"\ntargets = ["cpu"]\nformats = ["native"]\n')
+    (zoo := tmp_path / "zoo.toml").write_text(
+        '[[model]]\nname = "sample:tiny_resnet"\ntargets = ["cpu"]\nformats = ["native"]\n'
+    )
     assert run("gate", zoo, "--output", tmp_path / "gate").exit_code == 0
     file.write_bytes(file.read_bytes()[:-9])
     assert "truncated" in run("verify", file, "--model", "sample:tiny_resnet").output

@@ -161,6 +161,26 @@ def test_a_hook_without_an_effect_is_compiled_too():
     assert_same(model, module, images())
 
 
+class Hooking(nn.Module):
+    """As transformers' models are."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = chain(conv(), BN(8))
+
+    def forward(self, x):
+        if not hasattr(self, "is_hooked"):
+            self.is_hooked = bool(self.body[0].register_forward_hook(lambda *_: None))
+        return self.body(x)
+
+
+def test_a_model_that_hooks_itself_at_its_first_call_is_compiled_and_can_be_pickled():
+    module = normopt.convert(model := Hooking().eval(), images(), tune=False).model
+    for twin in module, pickle.loads(pickle.dumps(module)):
+        assert not runs_torch(twin, images()) and plans(twin) and len(twin.body[0]._forward_hooks) == 1
+        assert_same(model, twin, images())
+
+
 class Tagged(torch.Tensor):
     scale = 2.0
 

@@ -122,7 +122,7 @@ def _hand_over(console: Console, report: "Report") -> None:
         model = ", model=YourModel()" if report.source == "code" else ""
         console.print(Text(f'  model = normopt.load("{report.bundle}"{model})'), soft_wrap=True)
     if not report.files and not report.precision:
-        hint = "For a file that runs without normopt, add --format pt2, onnx or torchscript."
+        hint = "For a file that runs without torch, add --format native. The others are onnx, pt2 and torchscript."
         console.print(Text(hint), soft_wrap=True)
     for file in files:
         console.print(Text(file.path, "bold"), soft_wrap=True)

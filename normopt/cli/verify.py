@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from normopt.report.records import Report
 
 
-_CHECKED = "Bundles, or .onnx, .pt2 and TorchScript files from any tool. Default: every bundle under converted/."
+_CHECKED = "Bundles, or .normopt, .onnx, .pt2 and TorchScript files. Default: every bundle under converted/."
 
 
 def _converted() -> list[Path]:

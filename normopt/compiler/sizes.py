@@ -82,10 +82,22 @@ class Size:
         constant = self.terms.get((), 0)
         return self - constant, constant
 
+    def divisions(self) -> "Iterator[tuple[Int, Int, Int]]":
+        """Of which it has the quotient: what is divided, by what, and the remainder."""
+        atoms = {self.axes.variable(n): self.axes.atoms[n] for n in self.atoms()}
+        for quotient, atom in atoms.items():
+            if atom.name == "floordiv":
+                top, bottom = atom.arguments
+                yield top, bottom, top - bottom * quotient
+                for finer, other in atoms.items():  # `h // 28` is `h // 4 // 7`
+                    if other is not atom and other.divisor and other.arguments[0] == top:
+                        if (factor := exact_quotient(bottom, other.divisor)) is not None:
+                            yield finer, factor, finer - factor * quotient
+
     def __repr__(self) -> str:
-        for n in self.atoms():
-            if self.axes.atoms[n].name == "floordiv" and self is self.axes.remainder(n):
-                return " % ".join(map(_bracketed, self.axes.atoms[n].arguments))
+        for top, bottom, rest in self.divisions():
+            if rest is self:
+                return f"{_bracketed(top)} % {_bracketed(bottom)}"
         words = []
         for atoms, k in sorted(self.terms.items(), key=lambda term: (term[1] < 0, not term[0])):
             factors = [str(abs(k))] * (abs(k) != 1 or not atoms)
@@ -224,6 +236,14 @@ def _divide(axes: "Axes", a: Int, b: Int) -> Int:
         return axes.atom("floordiv", a, b)
     if b <= 0:
         return -a // -b if b else 1 // b
+    if (
+        isinstance(a, Size)
+        and (name := axes.names.get(a.parts()[0]))
+        and math.gcd(b, *terms(a.parts()[0]).values()) == 1
+    ):
+        return axes.now(
+            _divide(axes, name + a.parts()[1], b)
+        )  # `(h + 1) // 2`, even where h is known to be 7 * (h // 7)
     if max(terms(a).items())[1] < 0:
         return -((b - 1 - a) // b)
     whole = axes.polynomial({atoms: k // b if k > 0 or not atoms else -(-k // b) for atoms, k in terms(a).items()})
@@ -282,7 +302,7 @@ def _by_its_latest_atom(axes: "Axes", x: Size, depth: int) -> bool:
     factor = exact_quotient(x - rest, axes.variable(n))
     if not isinstance(factor, int) or not atom.arguments or depth > _DEEPEST:
         return False
-    a, b = atom.arguments
+    a, b = map(axes.now, atom.arguments)
     if atom.name != "floordiv":
         holds = (_is_natural(axes, rest + factor * bound, depth + 1) for bound in (a, b))
         return any(holds) if (factor > 0) == (atom.name == "max") else all(holds)
@@ -322,6 +342,7 @@ class Axes:
         # Both by a polynomial without its constant term: two that it is the product of, and its least value.
         self.factors: dict[Int, tuple[Size, Size]] = {}
         self.bounds: dict[Int, int] = {}
+        self.names: dict[Int, Int] = {}  # an atom, by the multiple of a quotient that it has been found to be
         self._polynomials: dict[frozenset[Any], Size] = {}
         self._known: dict[Any, dict[tuple[Int, Int], Any]] = collections.defaultdict(dict)  # the results of arithmetic
         self._made: dict[tuple[str, Int, Int], Int] = {}
@@ -348,11 +369,6 @@ class Axes:
 
     def variable(self, n: int) -> Int:
         return self.polynomial({(n,): 1})
-
-    def remainder(self, n: int) -> Int:
-        """Of the division that this atom is the quotient of."""
-        top, bottom = self.atoms[n].arguments
-        return top - bottom * self.variable(n)
 
     def atom(self, name: str, a: Int, b: Int) -> Int:
         if (name, a, b) not in self._made:
@@ -431,7 +447,7 @@ class Axes:
         """A bound on a quotient is one on what is divided, and of those on one polynomial only the highest is kept."""
         if not isinstance(gap, Size) or at_least(gap, 0):
             return
-        if at_least(0, gap) and not is_implied:
+        if not is_implied and self.now(gap) is gap and at_least(0, gap):
             return self._require_zero(gap)
         varying, constant = gap.parts()
         common = math.gcd(*terms(varying).values())
@@ -455,13 +471,11 @@ class Axes:
     def _sides(self, x: Int) -> tuple[Int, Int]:
         """Two that it is the difference of, with no negative terms unless one is a remainder."""
         constant = terms(x).get((), 0)
-        for n in x.atoms() if isinstance(x, Size) else ():
-            if self.atoms[n].name == "floordiv":
-                rest = self.remainder(n)
-                if isinstance(number := rest - x, int):
-                    return rest, number
-                if isinstance(number := x + rest, int):
-                    return number, rest
+        for *_, rest in x.divisions() if isinstance(x, Size) else ():
+            if isinstance(number := rest - x, int):
+                return rest, number
+            if isinstance(number := x + rest, int):
+                return number, rest
         above = self.polynomial({atoms: k for atoms, k in terms(x).items() if k > 0})
         return (x - constant, -constant) if min(terms(x).values()) > 0 else (above, above - x)
 
@@ -471,29 +485,38 @@ class Axes:
         self._conditions.setdefault((relation, signed), Condition(relation, left, right, self.place()))
 
     def _require_zero(self, gap: Size) -> None:
-        if not isinstance(zero := self.now(gap), Size) or not isinstance(zero := self._reduced(zero), Size):
-            return
+        zero = self._reduced(gap)
+        assert isinstance(zero, Size)  # as it is 0 for the example
         atom = self.atoms[n := zero.atoms()[0]]
         if atom.divisor and zero.parts()[0] in (self.variable(n), -self.variable(n)):
             rest = atom.arguments[0] - atom.value * atom.divisor
             self._require_natural(rest)
             self._require_natural(atom.divisor - 1 - rest)
             return None if n in self._solved else self._solve(n, atom.value)
-        if not self._note_multiple(zero):
-            self._note("eq", zero)
+        if not self._note_multiple(plain := self._rounded_down(zero)):
+            self._note("eq", plain)
         for n in zero.atoms():  # solved for one that stands alone, so that what follows is seen to be equal too
             k = zero.terms.get((n,), 0)
             solution = exact_quotient(k * self.variable(n) - zero, k)
             if solution is not None and not any(n in atoms for atoms in terms(solution)):
                 return self._solve(n, solution)
 
+    def _rounded_down(self, zero: Size) -> Size:
+        """`h % 7` for `7 * ((h + 6) // 7) - h`, since the one is 0 where the other is."""
+        for n in zero.atoms():
+            if self.atoms[n].divisor and abs(k := zero.terms.get((n,), 0)) > 1:
+                top = abs(k) * self.variable(n) - zero * (k // abs(k))
+                if (top + abs(k) - 1) // abs(k) is self.variable(n) and isinstance(rest := top % abs(k), Size):
+                    return rest
+        return zero
+
     def _note_multiple(self, zero: Size) -> bool:
         """If that is what it comes to. So `height % 2 == 0` and `height // 2 % 2 == 0` make `height % 4 == 0`."""
         for n in zero.atoms():
             if not (divisor := self.atoms[n].divisor):
                 continue
-            if isinstance(factor := exact_quotient(self.now(rest := self.remainder(n)), zero), int) and factor:
-                top = self.atoms[n].arguments[0]
+            rest = (top := self.atoms[n].arguments[0]) - divisor * self.variable(n)
+            if isinstance(factor := exact_quotient(self.now(rest), zero), int) and factor:
                 divisors = (key[2] for key in self._conditions if key[:2] == ("%", top))
                 for lesser in [other for other in divisors if not divisor % other]:
                     del self._conditions["%", top, lesser]
@@ -503,6 +526,9 @@ class Axes:
 
     def _solve(self, n: int, solution: Int) -> None:
         """With what follows for the atoms that depend on this one."""
+        if isinstance(solution, Size) and isinstance(rest := self.variable(n) - solution, Size):
+            if len(solution.terms) == 1 and any(rest is remainder for *_, remainder in rest.divisions()):
+                self.names[solution] = self.variable(n)
         self._tie(n, solution)
         for m, atom in list(enumerate(self.atoms)):
             if m in self._solved or not atom.arguments:
@@ -536,9 +562,10 @@ class Axes:
 
     def conditions(self) -> Iterator[Condition]:
         yield from self._fixed.values()
-        yield from (
-            x for x in self._conditions.values() if not (self._is_settled(x.left) and self._is_settled(x.right))
-        )
+        for x in self._conditions.values():
+            is_implied = x.relation == "ne" and differ(self.now(x.left), self.now(x.right))  # no proof rests on one
+            if not is_implied and not (self._is_settled(x.left) and self._is_settled(x.right)):
+                yield x
 
     def open(self) -> list[str]:
         """The axes that have not been tied to one size."""

@@ -145,7 +145,9 @@ class View(NamedTuple):
         """With those that torch would most likely give the axes of size 1, by which it tells a layout."""
         strides, extents = self.strides, [size * stride for axis in self.axes for size, stride in axis]
         for n in reversed([n for n, axis in enumerate(self.axes) if not axis]):
-            if n + 1 < len(strides):
+            if n == 3 == len(strides) - 1 and strides[1] == 1 and self.axes[2]:  # one column, in channels_last
+                strides[n] = self.shape[1]
+            elif n + 1 < len(strides):
                 strides[n] = self.shape[n + 1] * strides[n + 1] if n else max([1, *extents], key=usual)
             strides[n] = strides[n] or 1
         return strides

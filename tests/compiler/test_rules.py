@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from compiler.random_models import Opened, assert_close
+from compiler.random_models import LAYOUTS, Opened, assert_close
 from toys import needs_kernels
 
 pytestmark = needs_kernels
@@ -25,7 +25,7 @@ EVERY_SIZE = {
     "unfold": lambda x: x.unfold(2, 3, 2),
     "expand": lambda x: x[:, :1, None].expand(-1, 3, x.shape[3] // 2, -1, -1),
     "view": lambda x: x.view(x.shape[0], 4, x.shape[2] // 3, 3, x.shape[3] // 2, 2),
-    "view with -1": lambda x: x.view(-1, 3, 8),
+    "view with -1": lambda x: x.contiguous().view(-1, 3, 8),
     "unflatten": lambda x: x.unflatten(2, (-1, 2)),
     "flatten": lambda x: x.transpose(1, 2).flatten(2),
     "reshape": lambda x: x.permute(3, 0, 2, 1).reshape(2, -1, x.shape[2]),
@@ -50,6 +50,7 @@ EVERY_SIZE = {
     "linear": lambda x: F.linear(x, TABLE),
     "attention": lambda x: F.scaled_dot_product_attention(*[x.flatten(2).mT] * 3),
     "norms": lambda x: F.group_norm(x, 2, eps=1.0) + F.layer_norm(x.movedim(1, -1), [4], eps=1.0).movedim(-1, 1),
+    "to a layout": lambda x: x.to(memory_format=torch.channels_last).to(memory_format=torch.contiguous_format),
     "reductions": lambda x: x.softmax(2).sum(3) + x.amax(3) + x.mean((0, 3)),
     "sliced constant": lambda x: x * 2 + TABLE[: x.shape[2], :1].view(x.shape[2], 1),
     "constant of a size": lambda x: x + torch.ones(x.shape[2] // 2, 1, 1, 1, 1),
@@ -57,12 +58,12 @@ EVERY_SIZE = {
 }
 
 
-def image(point):
-    return torch.randn(point["n"], 4, point["h"], point["w"])
-
-
+@pytest.mark.parametrize("layout", ["planes", "pixels"])
 @pytest.mark.parametrize("name", EVERY_SIZE)
-def test_refused_only_where_torch_raises_or_gives_nothing(name):
+def test_refused_only_where_torch_raises_or_gives_nothing(name, layout):
+    def image(point):
+        return LAYOUTS[layout]((point["n"], 4, point["h"], point["w"]))
+
     def function(inputs):
         return [EVERY_SIZE[name](inputs[0])]
 

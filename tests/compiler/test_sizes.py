@@ -128,6 +128,12 @@ def test_ways_to_halve_a_size_give_one_form():
 
 READABLE = {
     "h % 8 == 0": lambda holds, h, w: [holds("eq", x % 2, 0) for x in (h, h // 2, h // 4)],
+    "(h // 4) % 7 == 0 and (h // 8) % 7 == 0": lambda holds, h, w: [
+        holds("eq", h // 4 % 7, 0),
+        holds("eq", h // 28 * 7 // 2 % 7, 0),
+    ],
+    "h % 7 == 0": lambda holds, h, w: holds("eq", (7 - h % 7) % 7, 0),
+    "h >= 200": lambda holds, h, w: [holds("eq", h, 56), holds("le", 200, h)],
     "h >= 64": lambda holds, h, w: [holds("le", n, h // 32) for n in (1, 2, 1)],
     "h <= 255": lambda holds, h, w: [holds("le", h // 32, n) for n in (9, 7, 8)],
     "h >= 224 and h <= 255": lambda holds, h, w: [holds("le", 9, h), holds("eq", h // 32, 7), holds("le", h, 300)],

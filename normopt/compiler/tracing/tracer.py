@@ -102,6 +102,23 @@ def _kernel(operators: Operators, kernel: Any, reference: Callable[..., Any], ar
         return operators.apply_narrow(kernel, reference, args)
 
 
+def _is_channels_last(x: Tensor) -> bool:
+    """To find that out, torch would ask whether the batch is 1. The two functions below stand in where it does."""
+    return isinstance(x, Traced) and x.view_.order() == CHANNELS_LAST
+
+
+def _to(x: Tensor, *args: Any, memory_format: torch.memory_format | None, **keywords: Any) -> Tensor:
+    y = x.to(*args, **keywords)
+    return y.contiguous() if memory_format is torch.contiguous_format else y
+
+
+def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
+    batch, channels, height, width = x.shape
+    x = x.contiguous(memory_format=torch.channels_last)
+    weight, bias = (None if vector is None else vector.contiguous() for vector in (weight, bias))
+    return aten.native_group_norm(x, weight, bias, batch, channels, height * width, groups, eps)[0]
+
+
 class _Functions(TorchFunctionMode):
     """Sees what the model's code learns of a tensor past the operators."""
 
@@ -117,6 +134,8 @@ class _Functions(TorchFunctionMode):
                 raise refuse(f"it reads a computed tensor's memory in Python, with {name}")
             if name == "is_contiguous":
                 return self._is_contiguous(is_model_code(caller), *args, **(kwargs or {}))
+            if name == "to" and kwargs and "memory_format" in kwargs and _is_channels_last(args[0]):
+                func = _to
         try:
             return func(*args, **(kwargs or {}))
         except (RuntimeError, IndexError, ValueError):
@@ -150,6 +169,9 @@ class _Dispatch(OperatorMode):
     def _dispatch(self, operator: Any, args: Any, keywords: dict[str, Any]) -> Any:
         if operator in _BY_STRIDES and isinstance(args[0], Traced):
             return _BY_STRIDES[operator](self._operators, *args, **keywords)
+        if operator is aten.group_norm.default and _is_channels_last(args[0]):
+            with self:
+                return _group_norm(*args, **keywords)
         if operator is aten.size.default:  # which C++ code asks if it takes no open sizes
             return [self._operators.axes.fix(size) for size in args[0].view_.shape]
         if operator in DECOMPOSITIONS and arguments_of((Traced, *SYMBOLIC), (args, keywords)):

@@ -118,7 +118,7 @@ def _resized(x, y, d):
     mode = d("nearest", "nearest-exact", "bilinear", "bicubic")
     corners = d(False, True) if mode.startswith("bi") else None
     size = d(lambda: y.shape[-2:], lambda: (_arithmetic(x, d), 3), lambda: None, lambda: None)()
-    return F.interpolate(x, size, None if size else d(2, 0.5, 1.5, 0.7, (1, 3)), mode, corners)
+    return F.interpolate(x, size, None if size else d(2, 0.5, 1.5, 0.7, 1.1, (1, 3)), mode, corners)
 
 
 # Each takes two tensors and its draws. Most raise for some shapes.
@@ -142,6 +142,8 @@ VIEWS = {
     "reshape": lambda x, y, d: x.reshape(_regrouped(x, d)),
     "flatten": lambda x, y, d: x.flatten(d.axis(x)),
     "shuffle": lambda x, y, d: x.permute(d.order(x)).reshape(x.shape),
+    "to": lambda x, y, d: x.to(memory_format=d(torch.contiguous_format, torch.channels_last)),
+    "ravel": lambda x, y, d: d(x.ravel, lambda: x.reshape_as(y))(),
     "contiguous": lambda x, y, d: x.contiguous(memory_format=d(torch.contiguous_format, torch.channels_last)),
 }
 WRITES = {
@@ -194,6 +196,9 @@ SIZES = {
     "table": lambda x, y, d: x + d.weight(6, 6)[: x.shape[-2], : x.shape[-1]],
     "token": lambda x, y, d: torch.cat([d.weight(1, 1).expand(*x.shape[:-1], 1), x], -1),
     "scaled": lambda x, y, d: x * d(lambda: _arithmetic(x, d) / 4, lambda: d.size(x) ** -0.5)(),
+    "sorted positions": lambda x, y, d: x + torch.arange(x.shape[-1]).neg().float().sort()[d(0, 1)].add_(x.shape[-1]),
+    "mask": lambda x, y, d: x.masked_fill(torch.ones(x.shape[-2:]).tril(d.int(-1, 1)) == 0, 2),
+    "length": lambda x, y, d: x.reshape(len(x), -1) / float(d.size(x)),
     "branch": lambda x, y, d: x * (2 if _test(x, d) else -1),
 }
 MOVES = VIEWS | WRITES | OPERATORS | SIZES

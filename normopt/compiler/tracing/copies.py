@@ -56,11 +56,14 @@ class Copies:
             self._links.setdefault(copy.buffer, []).append(_Link(original.buffer, gaps, original.is_expanded()))
 
     def note_write(self, x: View) -> None:
-        """It would reach another buffer only if all the links on the way were views, so the last stands for them."""
+        """It would reach another buffer only if all the links on the way were views, so the last stands for them.
+
+        A link is followed once, as any later use of the buffer that it leads to is a read, which cuts it.
+        """
         reached = [x.buffer]
         seen = set(reached)
         for buffer in reached:
-            for link in self._links.get(buffer, ()):
+            for link in self._links.pop(buffer, ()):
                 if link.other not in seen:
                     if link.is_expanded:
                         self.keep_a_gap(link.gaps)

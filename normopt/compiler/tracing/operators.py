@@ -84,8 +84,6 @@ class Operators:
         y = self.apply(aten.clone.default, (x,), {"memory_format": memory_format})
         if isinstance(y, Traced):
             self.copies.note_copy(original, y.view_, gaps)
-        elif original.is_open():  # a constant, whose writes are not followed
-            self.copies.keep_a_gap(gaps)
         return y
 
     def _other_view(self, operator: Any, x: Tensor, args: Any, keywords: dict[str, Any]) -> Traced:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normopt.compiler.recording import Unplannable
+from normopt.compiler.recording import Op, Unplannable
 from normopt.compiler.sizes import Axes, Int, Size, value
 from normopt.compiler.tracing.numbers import wrapped
 from normopt.compiler.views import CHANNELS_LAST, Buffer, View, order_of
@@ -114,7 +114,7 @@ class Tensors:
         if self.view(x):
             return x
         view = View.constant(values := self._constant(x))
-        self._hold(view.buffer, Memory(values, False), keep=True)
+        self._hold(view.buffer, Memory(values, False))
         return self.traced(view)
 
     def may_write(self, x: Tensor) -> bool:
@@ -130,12 +130,17 @@ class Tensors:
         self._hold(view.buffer, Memory(whole, True), keep=True)
         return whole.clone(), view
 
-    def settle(self) -> None:
-        """At the end of the trace. What depended on sizes alone is a constant if those have all been fixed."""
+    def settle(self, ops: list[Op]) -> list[Op]:
+        """The ops that are needed in the end. What depends on sizes alone is a constant if those have been fixed."""
+        constants = {}
         for buffer, memory in self._buffers.items():
             buffer.size = self._axes.now(buffer.size)
             if memory and not memory.varies and all(isinstance(self._axes.now(x), int) for x in memory.sizes):
-                buffer.data = memory.values
+                constants[buffer] = memory.values
+        kept = [op for op in ops if not all(y.buffer in constants for y in op.outputs)]
+        for buffer in constants.keys() - {y.buffer for op in kept for y in op.outputs}:
+            buffer.data = constants[buffer]
+        return kept
 
     def settled(self, x: View) -> View | Tensor:
         x = x.mapped(self._axes.now)

@@ -83,12 +83,11 @@ def _recording(operators: Operators, output: Any) -> Recording:
     axes, tensors = operators.axes, operators.tensors
     outputs = [tensors.argument(x) for x in trees.tensors(output)]
     operators.copies.note_reads([*arguments_of(View, outputs), *operators.inputs])  # the caller has both
-    tensors.settle()
+    kept = tensors.settle(operators.ops)
 
     def final(x: Any) -> Any:
         return tensors.settled(x) if isinstance(x, View) else axes.now(x)
 
-    kept = [op for op in operators.ops if op.outputs[0].buffer.data is None]
     ops = [Op(op.function, *map_arguments(final, (View, Size), op[1:])) for op in kept]
     inputs, outputs = map_arguments(final, View, (operators.inputs, outputs))
     strides = [x.tensor_strides() if isinstance(x, View) else x.stride() for x in outputs]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normopt.compiler.sizes import Axes, Int, Size
+from normopt.compiler.sizes import Axes, Int, Size, closed
 from normopt.compiler.steps.base import Operand, Step
 from normopt.compiler.steps.callback import Callback
 from normopt.compiler.steps.convolution import Filter
@@ -35,7 +35,11 @@ class Program:
         for buffer, old in _reused(steps).items():
             self._buffers[self._names[buffer]]["reuses"] = self._names[old]
         filters = {name: _described(name, filter) for name, filter in self.filters.items()}
-        self.table = {"axes": list(axes.sizes), "sizes": self._sizes, "conditions": list(map(list, tests))}
+        self.table: dict[str, Any] = {
+            "axes": list(axes.sizes),
+            "sizes": self._sizes,
+            "conditions": list(map(list, tests)),
+        }
         self.table |= {"buffers": self._buffers, "filters": filters, **ends, "steps": calls}
 
     def _data(self, x: Any) -> Any:
@@ -65,12 +69,12 @@ class Program:
         if buffer.data is not None:
             key = seals.address(buffer.data), buffer.size, buffer.data.dtype
             name: str = self._names.setdefault(key, f"c{len(self.constants)}")
-            self.constants.setdefault(name, buffer.data.as_strided([buffer.size // buffer.data.itemsize], [1]))
+            self.constants.setdefault(name, buffer.data.as_strided([closed(buffer.size) // buffer.data.itemsize], [1]))
             return name
         if buffer not in self._names:
             self._names[buffer] = f"b{len(self._buffers)}"
             self._buffers[self._names[buffer]] = {"bytes": self._data(buffer.size)}
-        return self._names[buffer]  # type: ignore[no-any-return]
+        return self._names[buffer]
 
     def _operation(self, name: str, a: Any, b: Any) -> Any:
         key = name, self._data(a), self._data(b)

@@ -90,9 +90,9 @@ class Size:
                 top, bottom = atom.arguments
                 yield top, bottom, top - bottom * quotient
                 for finer, other in atoms.items():  # `h // 28` is `h // 4 // 7`
-                    if other is not atom and other.divisor and other.arguments[0] == top:
-                        if (factor := exact_quotient(bottom, other.divisor)) is not None:
-                            yield finer, factor, finer - factor * quotient
+                    is_finer = other is not atom and other.divisor and other.arguments[0] == top
+                    if is_finer and (factor := exact_quotient(bottom, other.arguments[1])):
+                        yield finer, factor, finer - factor * quotient
 
     def __repr__(self) -> str:
         for top, bottom, rest in self.divisions():
@@ -123,6 +123,17 @@ def terms(x: Int) -> dict[Monomial, int]:
 
 def value(x: Int) -> int:
     return x.value if isinstance(x, Size) else x
+
+
+def closed(x: Int) -> int:
+    """For a size that is known not to be open, as in a constant or in a plan for one shape."""
+    if isinstance(x, Size):
+        raise TypeError(f"the size {x} is open")
+    return x
+
+
+def all_closed(sizes: Iterable[Int]) -> tuple[int, ...]:
+    return tuple(map(closed, sizes))
 
 
 def usual(x: Int) -> int:
@@ -526,9 +537,9 @@ class Axes:
 
     def _solve(self, n: int, solution: Int) -> None:
         """With what follows for the atoms that depend on this one."""
-        if isinstance(solution, Size) and isinstance(rest := self.variable(n) - solution, Size):
-            if len(solution.terms) == 1 and any(rest is remainder for *_, remainder in rest.divisions()):
-                self.names[solution] = self.variable(n)
+        gap = self.variable(n) - solution
+        if len(terms(solution)) == 1 and isinstance(gap, Size) and any(gap is rest for *_, rest in gap.divisions()):
+            self.names[solution] = self.variable(n)
         self._tie(n, solution)
         for m, atom in list(enumerate(self.atoms)):
             if m in self._solved or not atom.arguments:

@@ -8,7 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normopt.compiler.sizes import Int, at_least, exact_quotient, product, terms, total, usual, whole_part
+from normopt.compiler.sizes import (
+    Int,
+    all_closed,
+    at_least,
+    closed,
+    exact_quotient,
+    product,
+    terms,
+    total,
+    usual,
+    whole_part,
+)
 from normopt.ops.seals import span
 
 # The (size, stride) factors of one axis, outermost first. A reshape after a permutation makes several, where torch
@@ -159,7 +170,8 @@ class View(NamedTuple):
     def over(self, memory: Tensor, strides: Sequence[Int] | None = None) -> Tensor:
         """As a tensor, given one that starts where the buffer does. No axis may have several factors."""
         memory = memory if memory.dtype == self.dtype else memory.view(self.dtype)
-        return memory.as_strided(self.shape, strides or self.strides, memory.storage_offset() + self.offset)
+        offset = memory.storage_offset() + closed(self.offset)
+        return memory.as_strided(all_closed(self.shape), all_closed(strides or self.strides), offset)
 
 
 def loops(axes: Sequence[Axis]) -> list[Loop] | None:
@@ -231,11 +243,11 @@ def relocate(view: View, old: View, new: View) -> View | None:
 
 
 def _digits(offset: Int, units: list[Int]) -> list[Int]:
-    """None is negative. Where the offset is open, one may be too large for its place."""
+    """None is negative. Where the offset is open, one may be too large for its place: the last takes what is left."""
     digits = []
     for unit in units:
         digit = whole_part(offset, unit)
-        if not (at_least(digit, 0) and at_least(offset, digit * unit)):
+        if unit != 1 and not (at_least(digit, 0) and at_least(offset, digit * unit)):
             digit = 0
         digits.append(digit)
         offset -= digit * unit

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import normopt_runtime.program as runtime
-from normopt.compiler.opening import Compiled, attempts, compiled
+from normopt.compiler.opening import Compiled, Names, attempts, compiled
 from normopt.compiler.program import plain_weight
 from normopt.compiler.recording import Recording, arguments_of
 from normopt.compiler.sizes import Size, value
@@ -50,7 +50,7 @@ class CpuPlanner:
         """With every size open; or else the first of each input; or else as it was recorded."""
         every = [{n: f"{i}.{n}" for n, size in enumerate(x.shape) if size > 1 or not n} for i, x in enumerate(inputs)]
         first = [{n: name for n, name in own.items() if not n} for own in every]
-        choices = every, first, [{}] * len(inputs)
+        choices: tuple[Names, ...] = every, first, [{}] * len(inputs)
         for names, found in zip(choices, attempts(call, inputs, choices, winograd=self.winograd), strict=True):
             if isinstance(found, Exception):
                 log.debug("These sizes cannot stay open: %s", names, exc_info=found)

@@ -15,6 +15,7 @@ from normopt import trees
 from normopt.compiler.effects import obstacle_in, takes_fast_path, written_places
 from normopt.compiler.modes import OperatorMode, is_composite, without_modes
 from normopt.compiler.recording import Kernel, Op, Recording, Unplannable, arguments_of, assembler, map_arguments
+from normopt.compiler.sizes import closed
 from normopt.compiler.views import Buffer, View
 from normopt.graph.kinds import METADATA, function_name
 from normopt.graph.profiling import is_pure, profiled, variable_read
@@ -148,7 +149,7 @@ class Recorder:
     def _view(self, x: Tensor) -> View:
         buffer, start = self._variables[x.untyped_storage()]
         offset = int(x.storage_offset()) - start // x.itemsize
-        if x.numel() and not 0 <= offset * x.itemsize <= buffer.size - span(x):
+        if x.numel() and not 0 <= offset * x.itemsize <= closed(buffer.size) - span(x):
             self._refuse("it reads past the end of a tensor")
         return View.strided(buffer, offset, x.shape, x.stride(), x.dtype)
 

@@ -54,7 +54,12 @@ class Draws:
     def bound(self, x):
         size = self.size(x)
         return self(
-            lambda: None, lambda: self.int(-4, 5), lambda: self.int(0, 2), lambda: size // 2, lambda: size - 1
+            lambda: _arithmetic(x, self),
+            lambda: None,
+            lambda: self.int(-4, 5),
+            lambda: self.int(0, 2),
+            lambda: size // 2,
+            lambda: size - 1,
         )()
 
     def part(self, x):
@@ -94,9 +99,9 @@ def _arithmetic(x, d):
     a, b = d.size(x), d.size(x)
     return d(
         lambda: a + b, lambda: a * 2 - 1, lambda: (a + 1) // 2, lambda: a % 3 + 1, lambda: max(a, b), lambda: min(a, 3),
-        lambda: math.ceil(a / 2), lambda: int(a * 1.5), lambda: a // b + 1, lambda: abs(a - b) + 1, lambda: round(a / 3),
+        lambda: math.ceil(a / 2), lambda: int(a * 1.5), lambda: a // b + 1, lambda: abs(a - b) + 1,
         lambda: torch.sym_max(a, b), lambda: torch.sym_min(a, 4), lambda: math.floor(a * 0.7) + 1, lambda: a**2,
-        lambda: -(-a // b), lambda: int(a / b * 3) + 1, lambda: a >> 1, lambda: 7 - a,
+        lambda: -(-a // b), lambda: int(a / b * 3) + 1, lambda: a >> 1, lambda: 7 - a, lambda: round(a / 3),
     )()  # fmt: skip
 
 
@@ -104,7 +109,8 @@ def _test(x, d):
     a, b = _arithmetic(x, d), d.size(x)
     return d(
         lambda: a == b, lambda: a > b, lambda: a % 2, lambda: b == 1, lambda: a / b < 1.5, lambda: a in (2, 3),
-        lambda: x.shape[-2:] == x.shape[:2], lambda: x.numel() > 40, lambda: (a > 2) & (b != 3), lambda: (a < 2) | (b > 3),
+        lambda: x.shape[-2:] == x.shape[:2], lambda: x.numel() > 40, lambda: (a > 2) & (b != 3),
+        lambda: (a < 2) | (b > 3),
     )()  # fmt: skip
 
 
@@ -125,7 +131,7 @@ def _resized(x, y, d):
 VIEWS = {
     "slice": lambda x, y, d: d.part(x),
     "crop": lambda x, y, d: x[..., : y.shape[-2], : y.shape[-1]],
-    "select": lambda x, y, d: x.select(d.axis(x), d(lambda: d.int(-3, 2), lambda: d.size(x) // 2)()),
+    "select": lambda x, y, d: x.select(d.axis(x), d(lambda: d.int(-3, 2), lambda: _arithmetic(x, d) // 2)()),
     "narrow": lambda x, y, d: x.narrow(d.axis(x), d.int(-2, 2), d(lambda: 1, lambda: d.size(x) - 1)()),
     "permute": lambda x, y, d: x.permute(d.order(x)),
     "transpose": lambda x, y, d: x.transpose(d.axis(x), d.axis(x)),

@@ -95,6 +95,15 @@ def test_where_strides_decide(name):
     assert_close(opened([x := torch.randn(1, 2, 7, 9)]), model([x]))
 
 
+def test_an_offset_that_cannot_be_bounded_is_kept():
+    def model(inputs):
+        part = (inputs[0] * 2).split(torch.sym_min(inputs[0].shape[2], 3), -1)[1]
+        return [part.select(1, part.shape[3] // 2).flatten(1)]
+
+    inputs = [torch.randn(1, 2, 6, 6)]
+    assert_close(Opened.of(model, inputs, NAMES)(inputs), model(inputs))
+
+
 def test_an_error_that_the_model_catches_ends_the_trace():
     with pytest.raises(Unplannable, match="catches an error"):
         Opened.of(_caught, [torch.randn(1, 2, 5, 6)], NAMES)

@@ -56,6 +56,7 @@ class Views:
         """Sliced, permuted and expanded, within its bounds at every size."""
         for axis, size in enumerate(view.shape):
             choices = [(0, (size + 1) // 2), (size // 2, size - size // 2), (size - 1, 1), (0, 1), *[(0, size)] * 5]
+            choices.append((self.factors[0] % size, 1))  # which the prover cannot bound
             view = view.narrowed(axis, *self.random.choice(choices))
         view = view.expanded([2, *view.shape]) if self.random.random() < 0.2 else view
         return view.permuted(*self.order(view.shape))

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from normopt.compiler.graph import Graph
 from normopt.compiler.rewrites.copies import move, remove_copy
+from normopt.compiler.sizes import Int, total
 from normopt.compiler.steps.pointwise import Pointwise
 from normopt.compiler.views import Buffer, View
 
@@ -51,7 +52,8 @@ def _joined(views: list[View]) -> View | None:
     first = views[0]
     for axis, factors in enumerate(first.axes):
         if len(factors) == 1:
-            whole, start = first.narrowed(axis, 0, sum(view.shape[axis] for view in views)), 0
+            whole = first.narrowed(axis, 0, total(view.shape[axis] for view in views))
+            start: Int = 0
             for view in views:
                 if view != whole.narrowed(axis, start, view.shape[axis]):
                     break

@@ -1,6 +1,7 @@
 """Cut a layer that computes a gate and what it weighs in one product into two, so that each gets an epilogue."""
 
 from normopt.compiler.graph import Graph
+from normopt.compiler.sizes import closed
 from normopt.compiler.steps.convolution import Convolution
 from normopt.compiler.steps.pointwise import Pointwise
 from normopt.compiler.views import View
@@ -23,8 +24,8 @@ def split_gates(graph: Graph) -> None:
         ):
             continue
         apart = {view: View.new(view.shape) for view in halves}
-        parts = [step.part(view.offset, View.new((*y.shape[:-1], width))._replace(buffer=new.buffer))
-                 for view, new in sorted(apart.items(), key=lambda item: item[0].offset)]  # fmt: skip
+        parts = [step.part(closed(view.offset), View.new((*y.shape[:-1], width))._replace(buffer=new.buffer))
+                 for view, new in sorted(apart.items(), key=lambda item: closed(item[0].offset))]  # fmt: skip
         moved = [reader.mapped(lambda view: apart.get(view, view)) for reader in readers]  # noqa: B023
         if all(parts) and all(moved):
             graph.replace(step, *filter(None, parts))

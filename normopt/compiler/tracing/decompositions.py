@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normopt.compiler.tracing.numbers import is_open, quotient
+from normopt.compiler.tracing.numbers import example_of, is_open, quotient
 
 aten = torch.ops.aten
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
@@ -28,7 +28,7 @@ def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[...,
 def _broadcast(*shapes: Sequence[Any]) -> list[Any]:
     """torch's own would ask whether each size is 1. What is expanded to this shape is checked then."""
     along = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
-    return [next((size for size in sizes if type(size) is not int or size != 1), 1) for sizes in along][::-1]
+    return [max(sizes, key=lambda size: (example_of(size) != 1, is_open(size))) for sizes in along][::-1]
 
 
 @_decomposes(aten.broadcast_tensors.default)

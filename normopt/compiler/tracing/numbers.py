@@ -32,6 +32,11 @@ def unwrapped(x: Any) -> Any:
     return node.now() if isinstance(node, Integer) else node.guard_float() if node.is_float() else node.bool_()
 
 
+def example_of(x: int | torch.SymInt) -> int:
+    """Without a condition on other shapes."""
+    return value(unwrapped(x)) if isinstance(x, torch.SymInt) else x
+
+
 def quotient(x: Any) -> list[Any]:
     """The two integers that give a SymFloat."""
     return [wrapped(x.node.axes.now(size)) for size in (x.node.top, x.node.bottom)]

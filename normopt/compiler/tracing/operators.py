@@ -88,8 +88,7 @@ class Operators:
 
     def _other_view(self, operator: Any, x: Tensor, args: Any, keywords: dict[str, Any]) -> Traced:
         """One that has no rule. It sees the example's memory, which must then start where the buffer does."""
-        view = self.tensors.view(x)
-        assert view is not None
+        (view,) = self.tensors.views([x])
         self.fix((view, view.buffer.size, args, keywords))
         args, keywords = map_arguments(value, Size, (args, keywords))
         y = operator(self.tensors.example(x), *args, **keywords)
@@ -120,7 +119,7 @@ class Operators:
 
     def _sources(self, name: str, tensors: list[Tensor], given: Any) -> tuple[bool, set[Int]]:
         """Whether the result depends on the input's values; and if not, on which sizes."""
-        views = [] if name.startswith("new_") else [view for x in tensors if (view := self.tensors.view(x))]
+        views = [] if name.startswith("new_") else self.tensors.views(tensors)
         if name.endswith("_like"):
             return False, set(arguments_of(Size, (views, given)))
         self.copies.note_reads(views)
@@ -147,7 +146,7 @@ class Operators:
             if varies and not self.tensors.view(x):  # as in `y = torch.zeros(...)` and then `y[0] = x`
                 start, view = self.tensors.adopt(x)
                 self.ops.append(Op(aten.clone.default, (start,), {}, [view], []))
-        targets = [view for x in written if (view := self.tensors.view(x))]
+        targets = self.tensors.views(written)
         result = run(*real[0], **real[1])
         results = arguments_of(Tensor, result)
         if varies and not results:
@@ -171,7 +170,7 @@ class Operators:
             originals[id(x)] if id(x) in originals else self.tensors.new(Memory(x, varies, sizes), shape, orders)
             for x, shape in zip(results, found, strict=False)
         ]
-        outputs = [view for x in made if (view := self.tensors.view(x))]
+        outputs = self.tensors.views(made)
         self.ops.append(Op(operator, given[0], given[1], outputs, targets, self.axes.place()))
         remaining = iter(made)
         return map_arguments(lambda _: next(remaining), Tensor, result)

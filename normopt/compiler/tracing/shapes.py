@@ -119,7 +119,7 @@ def _windows(
 @_shapes("convolution")
 def _convolution(axes: Axes, x: Any, weight: Any, bias: Any, *arguments: Any) -> list[Shape]:
     *geometry, transposed, extra, groups = arguments
-    inputs, outputs = weight.shape[1] * groups, weight.shape[0]
+    inputs, outputs = weight.shape[1] * axes.fix(groups), weight.shape[0]
     inputs, outputs = (outputs, inputs) if transposed else (inputs, outputs)
     require(axes, "eq", x.shape[1], inputs)
     require(axes, "eq", outputs if bias is None else bias.shape[0], outputs)

@@ -1,7 +1,7 @@
 """The tensors that a traced model holds: stand-ins with open sizes, the example's values behind them, and constants."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,7 +91,11 @@ class Tensors:
         if not seals.is_plain(x) or not x.is_cpu:
             raise self._refuse("it uses a tensor that is not an ordinary dense one on the CPU")
         buffer = self._adopted.get(x.untyped_storage()) if self._adopted else None
-        return buffer and View.strided(buffer, int(x.storage_offset()), x.shape, x.stride(), x.dtype)
+        return View.strided(buffer, int(x.storage_offset()), x.shape, x.stride(), x.dtype) if buffer else None
+
+    def views(self, tensors: Iterable[Tensor]) -> list[View]:
+        """Of those that are not constants."""
+        return [view for view in map(self.view, tensors) if view]
 
     def _constant(self, x: Tensor) -> Tensor:
         """Whose memory stays, whatever is done to the model's."""

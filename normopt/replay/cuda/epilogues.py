@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normopt.compiler.sizes import all_closed
 from normopt.compiler.steps.pointwise import Formula, Pointwise
 from normopt.compiler.views import Loop, View, loops
 from normopt.kernels import require_cuda
@@ -55,7 +56,7 @@ def describe(step: Pointwise, memory: Memory, result: View | None = None) -> Any
         tuple((across[n],) if across[n] else () for n in views),
         tuple(numbers),
         ",".join(" ".join(map(str, operation)) for operation in operations),
-        tuple(math.gcd(widest, *strides) for strides in ((columns,), *down)),
+        tuple(math.gcd(widest, *all_closed(strides)) for strides in ((columns,), *down)),
     )
 
 
@@ -65,7 +66,7 @@ def in_loops(step: Pointwise, view: View, memory: Memory) -> Tensor:
     n = [step.y, *step.reads].index(view)
     sizes, strides = [size for size, _ in step.loops], [strides[n] for _, strides in step.loops]
     start = memory.start(view)
-    return start.as_strided(sizes, strides, start.storage_offset())
+    return start.as_strided(all_closed(sizes), all_closed(strides), start.storage_offset())
 
 
 def evaluate(step: Pointwise, memory: Memory, dtype: torch.dtype) -> Tensor:

@@ -14,6 +14,7 @@ from normopt.compiler.recording import Op, Recording, map_arguments
 from normopt.compiler.rewrites.concatenations import share_concatenations
 from normopt.compiler.rewrites.copies import drop_unused, remove_copies
 from normopt.compiler.rewrites.formulas import fuse_formulas
+from normopt.compiler.sizes import closed
 from normopt.compiler.steps import layout, pointwise
 from normopt.compiler.steps.base import LOWERINGS, Step, follows_a_layer, lowers, pair, require
 from normopt.compiler.steps.pointwise import Formula, Pointwise
@@ -53,7 +54,7 @@ class _CudaLowering(Lowering):
         """Of the result's dtype: a formula is evaluated in float32, and so would not round as a cast does."""
         view = x if isinstance(x, View) else View.constant(x)
         require(view.dtype in _DTYPES and view.dtype in (self._dtype, dtype) and view.elements)
-        require(view.buffer.size < _MOST_ELEMENTS * view.dtype.itemsize)
+        require(closed(view.buffer.size) < _MOST_ELEMENTS * view.dtype.itemsize)
         return view
 
     def operand(self, x: Tensor) -> Tensor | float:

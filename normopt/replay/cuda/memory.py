@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from normopt.compiler.sizes import all_closed, closed
 from normopt.compiler.views import Buffer, View
 
 
@@ -22,14 +23,16 @@ class Memory:
     def tensor(self, view: View) -> Tensor:
         block = view.buffer.data if view.buffer.data is not None else self._blocks.get(view.buffer)
         if block is None:
-            block = self._blocks[view.buffer] = torch.empty(view.buffer.size, dtype=torch.uint8, device=self.device)
+            block = self._blocks[view.buffer] = torch.empty(
+                closed(view.buffer.size), dtype=torch.uint8, device=self.device
+            )
         return view.over(block, _strides(view))
 
     def put(self, view: View, x: Tensor) -> None:
         """`x` is new, so it becomes the buffer where it has the view's layout."""
-        is_new = view.buffer not in self._blocks and view.buffer.size <= x.untyped_storage().nbytes()
+        is_new = view.buffer not in self._blocks and closed(view.buffer.size) <= x.untyped_storage().nbytes()
         if is_new and View.strided(view.buffer, int(x.storage_offset()), x.shape, x.stride(), x.dtype) == view:
-            self._blocks[view.buffer] = x.as_strided([view.buffer.size // x.itemsize], [1], 0)
+            self._blocks[view.buffer] = x.as_strided([closed(view.buffer.size) // x.itemsize], [1], 0)
         else:
             self.tensor(view).copy_(x)
 
@@ -40,10 +43,10 @@ class Memory:
 
 def _strides(view: View) -> list[int]:
     """torch tells a tensor's layout by the strides of its axes of size 1 too, which a View does not keep."""
-    strides = view.strides
-    whole = max((size * stride for size, stride in zip(view.shape, strides, strict=True)), default=0) or 1
+    shape, strides = all_closed(view.shape), list(all_closed(view.strides))
+    whole = max((size * stride for size, stride in zip(shape, strides, strict=True)), default=0) or 1
     for axis in reversed(range(len(strides))):
-        if view.shape[axis] == 1:
-            after = view.shape[axis + 1] * strides[axis + 1] if axis + 1 < len(strides) else 1
+        if shape[axis] == 1:
+            after = shape[axis + 1] * strides[axis + 1] if axis + 1 < len(strides) else 1
             strides[axis] = after if axis else whole
     return strides

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.recording import Op, Recording, arguments_of, map_arguments
+from normopt.compiler.sizes import all_closed
 from normopt.compiler.steps.base import Step
 from normopt.compiler.steps.callback import Callback
 from normopt.compiler.views import Buffer, View
@@ -46,7 +47,10 @@ class Program:
                 contenders.contenders(step)[self._winner(step, memory)](memory)
             memory.free(self._dying[step])
         outputs = zip(self._outputs, self._recording.strides, strict=True)
-        return [memory.tensor(x).as_strided(x.shape, strides) if isinstance(x, View) else x for x, strides in outputs]
+        return [
+            memory.tensor(x).as_strided(all_closed(x.shape), all_closed(strides)) if isinstance(x, View) else x
+            for x, strides in outputs
+        ]
 
     def summary(self) -> list[tuple[str, str]]:
         """Each step's kind, and the contender that runs it."""

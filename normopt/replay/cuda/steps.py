@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor
 
+from normopt.compiler.sizes import all_closed, closed
 from normopt.compiler.steps.base import Step, is_rows
 from normopt.compiler.steps.pointwise import Formula, Pointwise
 from normopt.compiler.views import View
@@ -115,7 +116,7 @@ class Convolution(_Windowed):
 
     @property
     def groups(self) -> int:
-        return self.x.shape[3] // self.weight.shape[3]
+        return closed(self.x.shape[3]) // self.weight.shape[3]
 
     def in_torch(self, read: Read) -> Tensor:
         if self.linear:
@@ -158,7 +159,7 @@ class Convolution(_Windowed):
         def with_cublas(memory: Memory) -> Tensor:
             assert bias is not None
             x, weight = memory.tensor(self.x).flatten(0, 2), memory.tensor(self.weight).flatten(1)
-            return F.linear(x, weight, memory.tensor(bias)).view(self.y.shape)
+            return F.linear(x, weight, memory.tensor(bias)).view(all_closed(self.y.shape))
 
         either = self._suits_either()
         if is_relu:
@@ -199,7 +200,7 @@ class LayerNorm(Producer):
     centre: bool  # or else it is an RMSNorm
 
     def in_torch(self, read: Read) -> Tensor:
-        return (F.layer_norm if self.centre else F.rms_norm)(read(self.x), self.x.shape[-1:], eps=self.eps)
+        return (F.layer_norm if self.centre else F.rms_norm)(read(self.x), [closed(self.x.shape[-1])], eps=self.eps)
 
     def fusing(self) -> dict[str, Callable[[Memory, Any], None]]:
         def launch(memory: Memory, epilogue: Any) -> None:

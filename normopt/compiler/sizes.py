@@ -271,14 +271,21 @@ def _divide(axes: "Axes", a: Int, b: Int) -> Int:
     return axes.atom("floordiv", rest, b)
 
 
+def _as_bound(x: Size) -> tuple[Int, int]:
+    """`x >= 0` as `a >= b`, where `a` has no constant term and its terms share no number."""
+    varying, constant = x.parts()
+    common = math.gcd(*terms(varying).values())
+    return x.axes.polynomial({atoms: k // common for atoms, k in terms(varying).items()}), -(constant // common)
+
+
 def _is_natural(axes: "Axes", x: Int, depth: Int) -> bool:
     """Whether one of four kinds of proof shows that it is never negative."""
     if not isinstance(x, Size):
         return x >= 0
     if x.value < 0:
         return False
-    varying, constant = x.parts()
-    if varying in axes.bounds and axes.bounds[varying] + constant >= 0:
+    bounded, least = _as_bound(x)
+    if bounded in axes.bounds and axes.bounds[bounded] >= least:
         return True
     return _by_its_terms(axes, x) or _by_its_factors(axes, x) or _by_its_latest_atom(axes, x, value(depth))
 
@@ -460,9 +467,7 @@ class Axes:
             return
         if not is_implied and self.now(gap) is gap and at_least(0, gap):
             return self._require_zero(gap)
-        varying, constant = gap.parts()
-        common = math.gcd(*terms(varying).values())
-        x, least = varying // common, -(constant // common)
+        x, least = _as_bound(gap)
         (atoms, k), *others = terms(x).items()
         atom = self.atoms[atoms[0]] if len(atoms) == 1 and not others else None
         if atom and (divisor := atom.divisor):

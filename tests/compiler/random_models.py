@@ -16,9 +16,7 @@ from normopt.replay.cpu import CpuPlan, CpuProgram
 
 
 def seeds(quick):
-    """NORMOPT_FUZZ_ROUNDS asks for a longer run, and NORMOPT_FUZZ_SEED for another."""
-    first = int(os.environ.get("NORMOPT_FUZZ_SEED", 0))
-    return range(first, first + (int(os.environ.get("NORMOPT_FUZZ_ROUNDS", 0)) or quick))
+    return range(quick * (15 if os.environ.get("NORMOPT_THOROUGH") else 1))
 
 
 class Draws:
@@ -53,14 +51,8 @@ class Draws:
 
     def bound(self, x):
         size = self.size(x)
-        return self(
-            lambda: _arithmetic(x, self),
-            lambda: None,
-            lambda: self.int(-4, 5),
-            lambda: self.int(0, 2),
-            lambda: size // 2,
-            lambda: size - 1,
-        )()
+        numbers = lambda: None, lambda: self.int(-4, 5), lambda: self.int(0, 2)
+        return self(lambda: _arithmetic(x, self), *numbers, lambda: size // 2, lambda: size - 1)()
 
     def part(self, x):
         return x[(slice(None),) * (self.axis(x) % x.dim()) + (slice(self.bound(x), self.bound(x), self(1, 1, 2, 3)),)]

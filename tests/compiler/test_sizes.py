@@ -2,10 +2,10 @@
 
 import itertools
 import operator
-import os
 import random
 
 import pytest
+from compiler.random_models import seeds
 from toys import needs_kernels
 
 from normopt.compiler import sizes
@@ -16,7 +16,7 @@ from normopt.compiler.views import View
 from normopt_runtime import kernels
 from normopt_runtime import program as runtime
 
-ROUNDS = int(os.environ.get("NORMOPT_FUZZ_ROUNDS", 0)) or 150
+SEEDS = seeds(150)
 GRID = [
     dict(zip("abc", point, strict=True)) for point in itertools.product([*range(1, 10), 12, 16], range(1, 7), (1, 2))
 ]
@@ -54,6 +54,9 @@ class Session:
             number = value(a[0]) + self.random.choice([0, 0, -1, 1])
             b = number, [number] * len(GRID)
         self.holds(self.random.choice(["eq", "le"]), a, b)
+        if self.random.random() < 0.3:  # about a multiple of the same size, which may be weaker or stricter
+            number = 3 * value(a[0]) + self.random.randint(-9, 9)
+            self.holds("le", (number, [number] * len(GRID)), (3 * a[0], [3 * x for x in a[1]]))
 
     def holds(self, relation, a, b):
         answer = self.axes.holds(relation, a[0], b[0])
@@ -66,7 +69,7 @@ class Session:
 
 
 def sessions(**options):
-    return (Session(seed, **options) for seed in range(ROUNDS))
+    return (Session(seed, **options) for seed in SEEDS)
 
 
 @pytest.mark.parametrize("asks", [False, True])
@@ -100,7 +103,7 @@ def test_what_is_proved_is_true():
                 assert all(these[n] != those[n] for n in session.points), (seed, a, b)
             if (quotient := exact_quotient(a, b)) is not None:
                 assert all(evaluated(quotient, GRID[n]) * those[n] == these[n] for n in sorted(session.points)[::9])
-    assert proofs > 10 * ROUNDS
+    assert proofs > 10 * len(SEEDS)
 
 
 @needs_kernels

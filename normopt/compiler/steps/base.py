@@ -15,7 +15,7 @@ from normopt.compiler.views import View, dense_strides
 from normopt.kernels import Unsupported
 
 F = TypeVar("F", bound=Callable[..., None])
-Call = dict[str, Any]  # a step of a program, whose sizes, views, tensors and filters `Table` has yet to name
+Call = dict[str, Any]  # a step of a program, whose sizes, views, tensors and filters `Program` has yet to name
 
 
 class Builder(Protocol):
@@ -135,8 +135,9 @@ def as_vector(x: View | Tensor | None) -> Tensor | None:
     """A constant, such as a bias."""
     if x is None:
         return None
-    require(isinstance(x, Tensor) and x.dtype is torch.float32)
-    return x.contiguous()  # type: ignore[union-attr]
+    if not isinstance(x, Tensor) or x.dtype is not torch.float32:
+        raise Unsupported("the kernel takes a float32 constant here")
+    return x.contiguous()
 
 
 class Operand(NamedTuple):

@@ -145,7 +145,7 @@ class _Ordered(_Node):
         return self.le(other).sym_not()
 
     def ge(self, other: Any) -> "_Test":
-        return other.le(self)  # type: ignore[no-any-return]
+        return other.le(self)
 
     def lt(self, other: Any) -> "_Test":
         return self.ge(other).sym_not()

@@ -133,13 +133,14 @@ class Operators:
         is_open = any(isinstance(self.axes.now(size), Size) for size in sizes)
         return is_open and name in LOWERINGS and all(x.dtype in _COMPUTED for x in results)
 
+    def _example(self, x: Tensor | Size) -> Tensor | int:
+        return self.tensors.example(x) if isinstance(x, Tensor) else x.value
+
     def _compute(self, operator: Any, run: Any, rule: shapes.Rule | None, args: Any, keywords: dict[str, Any]) -> Any:
         name = "" if isinstance(operator, Kernel) else operator._opname
         written, tensors = self._written(operator, args, keywords), arguments_of(Tensor, (args, keywords))
         varies, sizes = self._sources(name, tensors, (args, keywords))
-        real = map_arguments(
-            lambda x: self.tensors.example(x) if isinstance(x, Tensor) else x.value, (Tensor, Size), (args, keywords)
-        )
+        real = map_arguments(self._example, (Tensor, Size), (args, keywords))
         if name and (obstacle := obstacle_in(operator, real[0], real[1], varies)):
             raise self.refuse(obstacle)
         for x in written:

@@ -189,8 +189,10 @@ class _Dispatch(OperatorMode):
             with self:
                 return composite(*args, **keywords)
         except RuntimeError as error:
-            if "symbolic sizes" not in str(error) or any(op.written for op in operators.ops[count:]):
+            is_for_sizes = any(words in str(error) for words in ("symbolic sizes", "only concrete integers"))
+            if not is_for_sizes or any(op.written for op in operators.ops[count:]):
                 raise
+        args, keywords = map_arguments(functools.partial(_plain_number, operators.axes), SYMBOLIC, (args, keywords))
         operators.fix([x.view_ for x in arguments_of(Traced, (args, keywords))])
         args, keywords = map_arguments(lambda x: operators.tensors.traced(x.view_), Traced, (args, keywords))
         with self:

@@ -14,7 +14,7 @@ from normopt.compiler.recording import Op, Recording, map_arguments
 from normopt.compiler.rewrites.concatenations import share_concatenations
 from normopt.compiler.rewrites.copies import drop_unused, remove_copies
 from normopt.compiler.rewrites.formulas import fuse_formulas
-from normopt.compiler.sizes import closed
+from normopt.compiler.sizes import Int, closed
 from normopt.compiler.steps import layout, pointwise
 from normopt.compiler.steps.base import LOWERINGS, Step, follows_a_layer, lowers, pair, require
 from normopt.compiler.steps.pointwise import Formula, Pointwise
@@ -72,7 +72,7 @@ class _CudaLowering(Lowering):
         self.add(dataclasses.replace(producer, y=result))
         self.add(Pointwise(formula(result), producer.y))
 
-    def affine(self, x: Formula, shape: tuple[int, ...], weight: Any, bias: Any) -> Formula:
+    def affine(self, x: Formula, shape: tuple[Int, ...], weight: Any, bias: Any) -> Formula:
         """With a gain and a bias along the last axis, either of which may be None."""
         for name, vector in ("mul", weight), ("add", bias):
             x = x if vector is None else (name, x, self.view(vector, torch.float32).expanded(shape))
@@ -85,7 +85,7 @@ def _convolution(builder: _CudaLowering, outputs: list[View], x: View, weight: A
     y = builder.pixels(outputs[0])
     filters, images = (builder.view(tensor).moved_last(1) for tensor in (weight, x))
     require(not transposed and filters.is_contiguous())
-    window = filters.shape[1], filters.shape[2]
+    window = closed(filters.shape[1]), closed(filters.shape[2])
     step = Convolution(images, y, window, pair(stride), pair(padding), pair(dilation), filters, False)
     builder.add_with(step, lambda result: builder.affine(result, y.shape, None, bias))
 

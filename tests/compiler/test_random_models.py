@@ -78,6 +78,12 @@ def _written_through(function):
     return model
 
 
+def _after_a_reshape(inputs):
+    x = (inputs[0] * 2).permute(0, 3, 2, 1).flatten(1, 2)
+    x.contiguous().add_(1)
+    return [x]
+
+
 def _caught(inputs):
     try:
         return [F.avg_pool2d(inputs[0], 7)]
@@ -90,6 +96,7 @@ TRAPS = {
     "a slice that covers its axis": (_written_through(lambda x: x[..., :4].contiguous()), {"w": 4}),
     "a transpose of one row": (_written_through(lambda x: x.mT.contiguous()), {"h": 1}),
     "flatten": (_written_through(lambda x: x.mT.flatten(2)), {"w": 1}),
+    "strides from an earlier reshape": (_after_a_reshape, {"h": 1}),
     "a write to the input": (lambda inputs: [inputs[0].mT.reshape(-1).relu_()], {"n": 1, "h": 1}),
     "a write to what is expanded": (lambda inputs: [inputs[0].sum(0).expand_as(inputs[0]).add_(1)], {"n": 2}),
     "a question about strides": (lambda inputs: [inputs[0] * inputs[0][..., :4].is_contiguous()], {"w": 4}),

@@ -29,6 +29,7 @@ EVERY_SIZE = {
     "unflatten": lambda x: x.unflatten(2, (-1, 2)),
     "flatten": lambda x: x.transpose(1, 2).flatten(2),
     "reshape": lambda x: x.permute(3, 0, 2, 1).reshape(2, -1, x.shape[2]),
+    "written between reshapes": lambda x: (x * 2).mT.flatten(2).relu_().flatten(1).add_(1).contiguous() * 2,
     "convolution": lambda x: F.conv2d(x, WEIGHT, None, (2, 3), (0, 1), (2, 3)),
     "same": lambda x: F.conv2d(x, WEIGHT[..., :1], padding="same"),
     "transposed": lambda x: F.conv_transpose2d(x, WEIGHT, None, 2, 2, 1),

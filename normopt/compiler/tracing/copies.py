@@ -1,11 +1,12 @@
 """Where torch's `reshape` or `contiguous` copies at some sizes, and returns a view at others.
 
 A trace copies unless a view is right at every size. That shows only if one of the two is written and the other is then
-read, and in that case the program is kept to the sizes at which torch copies too.
+read, and in that case the program is kept to the sizes at which torch copies too. Where torch's `reshape` finds a view,
+that also has other strides than the copy, so later choices between a view and a copy are in doubt as well.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,42 +40,76 @@ def gaps_for_shape(x: View, shape: Sequence[Int]) -> Iterator[Gap]:
 
 class _Link(NamedTuple):
     other: Buffer  # the copy or the original
-    gaps: Iterable[Gap]
+    needs: list[list[Gap]]  # one of each, for torch to copy too
     is_expanded: bool = False  # whether the original is, so that torch would refuse to write to a view of it
 
 
 class Copies:
+    """An `alias` stands for those tensors in a buffer that are sure to share memory in torch too."""
+
     def __init__(self, axes: Axes, refuse: Callable[[str], Unplannable]) -> None:
         self._axes, self._refuse = axes, refuse
         self._links: dict[Buffer, list[_Link]] = {}
         self._suspects: dict[Buffer, list[_Link]] = {}  # by the buffer that a write may have reached too
+        self._doubts: dict[Buffer, dict[Buffer, list[Gap]]] = {}  # the reshaped copies that its layout rests on
+        self._writes: dict[Buffer, list[Hashable]] = {}  # the alias of each
+        self._starts: dict[Hashable, int] = {}  # how many writes to its buffer came before each alias
 
-    def note_copy(self, original: View, copy: View, gaps: Iterable[Gap]) -> None:
-        if original.is_open():
-            gaps = list(gaps)
-            self._links.setdefault(original.buffer, []).append(_Link(copy.buffer, gaps))
-            self._links.setdefault(copy.buffer, []).append(_Link(original.buffer, gaps, original.is_expanded()))
+    def is_in_doubt(self, x: View) -> bool:
+        return x.buffer in self._doubts
 
-    def note_write(self, x: View) -> None:
+    def branch(self, x: View, alias: Hashable) -> Hashable:
+        """The alias of a view that torch might make a copy, and so read `x` for."""
+        self.note_read(x, alias)
+        self._starts[new := object()] = len(self._writes.get(x.buffer, ()))
+        return new
+
+    def note_copy(self, original: View, copy: View, gaps: list[Gap], is_reshaped: bool) -> None:
+        doubts = self._doubts.get(original.buffer, {})
+        if not original.is_open() and not doubts:
+            return
+        needs = [*doubts.values(), gaps]
+        self._links.setdefault(original.buffer, []).append(_Link(copy.buffer, needs))
+        self._links.setdefault(copy.buffer, []).append(_Link(original.buffer, needs, original.is_expanded()))
+        if is_reshaped:
+            self._doubts[copy.buffer] = doubts | {copy.buffer: gaps}
+
+    def note_layout(self, result: View, sources: Iterable[View]) -> None:
+        """For a result that is laid out as these are."""
+        for x in filter(self.is_in_doubt, sources):
+            self._doubts[result.buffer] = self._doubts.get(result.buffer, {}) | self._doubts[x.buffer]
+
+    def note_write(self, x: View, alias: Hashable) -> None:
         """It would reach another buffer only if all the links on the way were views, so the last stands for them.
 
         A link is followed once, as any later use of the buffer that it leads to is a read, which cuts it.
         """
+        if self.is_in_doubt(x):
+            self._writes.setdefault(x.buffer, []).append(alias)
         reached = [x.buffer]
         seen = set(reached)
         for buffer in reached:
             for link in self._links.pop(buffer, ()):
                 if link.other not in seen:
-                    if link.is_expanded:
-                        self.keep_a_gap(link.gaps)
+                    self._keep(link.needs if link.is_expanded else ())
                     self._suspects.setdefault(link.other, []).append(link)
                     seen.add(link.other)
                     reached.append(link.other)
 
-    def note_reads(self, views: Iterable[View]) -> None:
-        for view in views:
-            for link in self._suspects.pop(view.buffer, ()):
-                self.keep_a_gap(link.gaps)
+    def note_read(self, x: View, alias: Hashable) -> None:
+        for link in self._suspects.pop(x.buffer, ()):
+            self._keep(link.needs)
+        if any(other is not alias for other in self._writes.get(x.buffer, [])[self._starts.get(alias, 0) :]):
+            self.settle_layout(x)
+
+    def settle_layout(self, x: View) -> None:
+        """Keep to the sizes at which torch's tensor has these strides."""
+        self._keep(self._doubts.pop(x.buffer, {}).values())
+        self._writes.pop(x.buffer, None)
+
+    def _keep(self, needs: Iterable[list[Gap]]) -> None:
+        for gaps in needs:
+            self.keep_a_gap(gaps)
 
     def keep_a_gap(self, gaps: Iterable[Gap]) -> None:
         """Of those that the example has, the one that asks least of other shapes."""

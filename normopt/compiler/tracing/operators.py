@@ -2,7 +2,7 @@
 checks the rule for its shape."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -53,8 +53,9 @@ class Operators:
         if torch.Tag.inplace_view in operator.tags:
             raise self.refuse(f"it reshapes a tensor in place, with {name}")
         if name in ALIASES and not isinstance(args[-1], torch.dtype):
-            found = ALIASES[name](self.axes, self.tensors.view(self.tensors.with_view(args[0])), *args[1:], **keywords)
-            return map_arguments(self.tensors.traced, View, found)
+            ((view, alias),) = self.tensors.aliases([self.tensors.with_view(args[0])])
+            found = ALIASES[name](self.axes, view, *args[1:], **keywords)
+            return map_arguments(lambda y: self.tensors.traced(y, alias), View, found)
         if operator.is_view:
             return self._other_view(operator, self.tensors.with_view(args[0]), args[1:], keywords)
         return self._compute(operator, operator, shapes.rule_for(operator), args, keywords)
@@ -66,7 +67,9 @@ class Operators:
     def reshape(self, x: Traced, size: Sequence[Any]) -> Any:
         shape = inferred(self.axes, self.tensors.current(x).shape, map_arguments(unwrapped, SYMBOLIC, list(size)))
         if reshaped(view := self.tensors.current(x), shape) is None:
-            x = self._copy(x, torch.contiguous_format, gaps_for_shape(view, shape))
+            x = self._copy(x, torch.contiguous_format, list(gaps_for_shape(view, shape)), is_reshaped=True)
+        elif shape != list(view.shape):
+            x = self.uncopied(x)
         return self.apply(aten.view.default, (x, shape), {})
 
     def flatten(self, x: Traced, start_dim: int = 0, end_dim: int = -1) -> Any:
@@ -77,25 +80,35 @@ class Operators:
 
     def contiguous(self, x: Traced, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
         gaps = list(gaps_for_format(self.tensors.current(x), memory_format))
-        return self._copy(x, memory_format, gaps) if gaps else x
+        return self._copy(x, memory_format, gaps) if gaps else self.uncopied(x)
 
-    def _copy(self, x: Traced, memory_format: torch.memory_format, gaps: Iterable[Gap]) -> Any:
+    def uncopied(self, x: Traced) -> Traced:
+        """`x`, as it needs no copy with the strides that it is taken to have."""
+        is_sure = not self.copies.is_in_doubt(x.view_)
+        return x if is_sure else self.tensors.traced(x.view_, self.copies.branch(x.view_, x.alias_))
+
+    def _copy(self, x: Traced, memory_format: torch.memory_format, gaps: list[Gap], is_reshaped: bool = False) -> Any:
         original = self.tensors.current(x)
         y = self.apply(aten.clone.default, (x,), {"memory_format": memory_format})
         if isinstance(y, Traced):
-            self.copies.note_copy(original, y.view_, gaps)
+            self.copies.note_copy(original, y.view_, gaps, is_reshaped)
         return y
+
+    def note_reads(self, tensors: Iterable[Tensor]) -> None:
+        for view, alias in self.tensors.aliases(tensors):
+            self.copies.note_read(view, alias)
 
     def _other_view(self, operator: Any, x: Tensor, args: Any, keywords: dict[str, Any]) -> Traced:
         """One that has no rule. It sees the example's memory, which must then start where the buffer does."""
-        (view,) = self.tensors.views([x])
+        ((view, alias),) = self.tensors.aliases([x])
         self.fix((view, view.buffer.size, args, keywords))
         args, keywords = map_arguments(value, Size, (args, keywords))
         y = operator(self.tensors.example(x), *args, **keywords)
         start = self.tensors.memory[view.buffer].values.storage_offset()
         if not isinstance(y, Tensor) or y.dtype != x.dtype or start or y.is_conj() or y.is_neg():
             raise self.refuse(f"it takes a view with {operator._opname}")
-        return self.tensors.traced(View.strided(view.buffer, int(y.storage_offset()), y.shape, y.stride(), y.dtype))
+        found = View.strided(view.buffer, int(y.storage_offset()), y.shape, y.stride(), y.dtype)
+        return self.tensors.traced(found, alias)
 
     def _written(self, operator: Any, args: Any, keywords: dict[str, Any]) -> list[Tensor]:
         places = [] if isinstance(operator, Kernel) else written_places(operator)
@@ -122,7 +135,7 @@ class Operators:
         views = [] if name.startswith("new_") else self.tensors.views(tensors)
         if name.endswith("_like"):
             return False, set(arguments_of(Size, (views, given)))
-        self.copies.note_reads(views)
+        self.note_reads(tensors if views else ())
         read = [self.tensors.memory[view.buffer] for view in views]
         if any(memory.varies for memory in read):
             return True, set()
@@ -163,8 +176,8 @@ class Operators:
             found: Sequence[shapes.Shape] = [x.shape for x in results]
         else:
             found = rule(self.axes, *given[0], **given[1])
-        for view in targets:
-            self._note_write(view, found[0])
+        for view, alias in self.tensors.aliases(written):
+            self._note_write(view, alias, found[0])
         originals = dict(zip(map(id, arguments_of(Tensor, real)), tensors, strict=True)) if written else {}
         orders = _likely_orders(rule, given, found[0]) if 1 in results[0].shape else []
         made = [
@@ -172,17 +185,19 @@ class Operators:
             for x, shape in zip(results, found, strict=False)
         ]
         outputs = self.tensors.views(made)
+        if rule is shapes.pointwise and not written and keywords.get("memory_format") in (None, torch.preserve_format):
+            self.copies.note_layout(outputs[0], self.tensors.views(tensors))
         self.ops.append(Op(operator, given[0], given[1], outputs, targets, self.axes.place()))
         remaining = iter(made)
         return map_arguments(lambda _: next(remaining), Tensor, result)
 
-    def _note_write(self, x: View, shape: shapes.Shape) -> None:
+    def _note_write(self, x: View, alias: Hashable, shape: shapes.Shape) -> None:
         shapes.require_alike(self.axes, x.shape, shape)
         for size, stride in zip(x.shape, x.strides, strict=True):
             if not stride:  # most operators raise for a target that is expanded
                 require(self.axes, "eq", size, value(size))
         self.tensors.memory[x.buffer].varies = True  # so that its steps stay, in their order
-        self.copies.note_write(x)
+        self.copies.note_write(x, alias)
 
 
 def _likely_orders(rule: shapes.Rule | None, given: Any, shape: shapes.Shape) -> list[Sequence[int]]:

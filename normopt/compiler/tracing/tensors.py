@@ -1,7 +1,7 @@
 """The tensors that a traced model holds: stand-ins with open sizes, the example's values behind them, and constants."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,7 @@ class Traced(Tensor):
 
     view_: View
     memory_: Memory
+    alias_: Hashable  # see `Copies`
     solved_: int  # how much was known of the sizes when `view_` was last brought up to date
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -49,7 +50,7 @@ class Tensors:
         self._read: weakref.WeakSet[Any] = weakref.WeakSet()
         self._adopted: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
 
-    def traced(self, view: View) -> Traced:
+    def traced(self, view: View, alias: Hashable = None) -> Traced:
         """It is empty at every shape or at none, which spares all that follows from asking."""
         for size in view.shape:
             if isinstance(size, Size) and not self._axes.holds("le", 1, size):
@@ -58,6 +59,7 @@ class Tensors:
         shape, strides = ([wrapped(n) for n in numbers] for numbers in (view.shape, view.tensor_strides()))
         x = make(Traced, shape, strides, wrapped(view.offset), dtype=view.dtype, device=torch.device("cpu"))
         x.view_, x.memory_, x.solved_ = view, self.memory[view.buffer], self._axes.solved
+        x.alias_ = alias or view.buffer
         return x
 
     def new(self, memory: Memory, shape: Sequence[Int], orders: Sequence[Sequence[int]] = ()) -> Traced:
@@ -96,6 +98,10 @@ class Tensors:
     def views(self, tensors: Iterable[Tensor]) -> list[View]:
         """Of those that are not constants."""
         return [view for view in map(self.view, tensors) if view]
+
+    def aliases(self, tensors: Iterable[Tensor]) -> list[tuple[View, Hashable]]:
+        """Those views, each with its alias."""
+        return [(view, getattr(x, "alias_", view.buffer)) for x in tensors if (view := self.view(x))]
 
     def _constant(self, x: Tensor) -> Tensor:
         """Whose memory stays, whatever is done to the model's."""

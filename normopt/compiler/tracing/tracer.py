@@ -64,6 +64,7 @@ def _trace(
     if operators.obstacle:
         raise operators.obstacle
     with _C._DisableTorchDispatch():
+        operators.note_reads([*trees.tensors(output), *given])  # the caller has both
         return _recording(operators, trees.map_leaves(functools.partial(_plain_number, axes), output))
 
 
@@ -82,7 +83,6 @@ def _recording(operators: Operators, output: Any) -> Recording:
     """With all that has been learnt of the sizes."""
     axes, tensors = operators.axes, operators.tensors
     outputs = [tensors.argument(x) for x in trees.tensors(output)]
-    operators.copies.note_reads([*arguments_of(View, outputs), *operators.inputs])  # the caller has both
     kept = tensors.settle(operators.ops)
 
     def final(x: Any) -> Any:
@@ -133,6 +133,9 @@ class _Functions(TorchFunctionMode):
                 raise refuse(f"it reads a computed tensor's memory in Python, with {name}")
             if name == "is_contiguous":
                 return self._is_contiguous(is_model_code(caller), *args, **(kwargs or {}))
+            if name == "contiguous":  # which never reaches the dispatcher if it has nothing to do
+                y = func(*args, **(kwargs or {}))
+                return self._operators.uncopied(y) if y is args[0] else y
             if name == "to" and kwargs and "memory_format" in kwargs and _is_channels_last(args[0]):
                 func = _to
         try:
@@ -151,6 +154,8 @@ class _Functions(TorchFunctionMode):
         gaps = list(gaps_for_format(self._operators.tensors.current(x), memory_format))
         if gaps and for_model:
             self._operators.copies.keep_a_gap(gaps)
+        if for_model:
+            self._operators.copies.settle_layout(x.view_)
         return not gaps
 
 
@@ -194,6 +199,6 @@ class _Dispatch(OperatorMode):
                 raise
         args, keywords = map_arguments(functools.partial(_plain_number, operators.axes), SYMBOLIC, (args, keywords))
         operators.fix([x.view_ for x in arguments_of(Traced, (args, keywords))])
-        args, keywords = map_arguments(lambda x: operators.tensors.traced(x.view_), Traced, (args, keywords))
+        args, keywords = map_arguments(lambda x: operators.tensors.traced(x.view_, x.alias_), Traced, (args, keywords))
         with self:
             return composite(*args, **keywords)

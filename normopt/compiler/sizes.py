@@ -324,8 +324,10 @@ def _by_its_latest_atom(axes: "Axes", x: Size, depth: int) -> bool:
     if atom.name != "floordiv":
         holds = (_is_natural(axes, rest + factor * bound, depth + 1) for bound in (a, b))
         return any(holds) if (factor > 0) == (atom.name == "max") else all(holds)
+    if not isinstance(b, int) or b < 0:
+        return False
     # An integer above -1 is not negative.
-    return isinstance(b, int) and _is_natural(axes, rest * b + factor * (a - (b - 1) * (factor > 0)) + b - 1, depth + 1)
+    return _is_natural(axes, rest * b + factor * (a - (b - 1) * (factor > 0)) + b - 1, depth + 1)
 
 
 class Condition(NamedTuple):
@@ -542,9 +544,10 @@ class Axes:
 
     def _solve(self, n: int, solution: Int) -> None:
         """With what follows for the atoms that depend on this one."""
-        gap = self.variable(n) - solution
-        if len(terms(solution)) == 1 and isinstance(gap, Size) and any(gap is rest for *_, rest in gap.divisions()):
-            self.names[solution] = self.variable(n)
+        if len(terms(solution)) == 1 and isinstance(gap := self.variable(n) - solution, Size):
+            plain = self._rounded_down(gap)
+            if any(plain is rest for *_, rest in plain.divisions()):
+                self.names[solution] = self.variable(n)
         self._tie(n, solution)
         for m, atom in list(enumerate(self.atoms)):
             if m in self._solved or not atom.arguments:

@@ -49,7 +49,7 @@ class CpuPlanner:
     def plan(self, recording: Recording, call: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> "CpuPlan":
         """With every size open; or else the first of each input; or else as it was recorded."""
         every = [{n: f"{i}.{n}" for n, size in enumerate(x.shape) if size > 1 or not n} for i, x in enumerate(inputs)]
-        first = [{n: name for n, name in own.items() if not n} for own in every]
+        first: Names = [{0: own[0]} if own else {} for own in every]
         choices: tuple[Names, ...] = every, first, [{}] * len(inputs)
         for names, found in zip(choices, attempts(call, inputs, choices, winograd=self.winograd), strict=True):
             if isinstance(found, Exception):

@@ -123,6 +123,14 @@ def test_the_runtime_evaluates_the_table_alike():
                 assert any(x.text() in str(refusal.value) for x in session.axes.conditions() if not x.holds(GRID[n]))
 
 
+def test_a_divisor_that_turns_out_to_be_negative():
+    axes = Axes({"a": 5, "b": 4})
+    a, b = axes.sizes.values()
+    quotient = a // -b
+    axes.fix(b)
+    assert not at_least(-2, a + 4 * quotient)  # it is 0 where `a` is 4
+
+
 def test_ways_to_halve_a_size_give_one_form():
     h = Axes({"h": 224}).sizes["h"]
     assert (h + 2 - 3) // 2 + 1 == (h + 1) // 2 == -(-h // 2) == sizes.padded(h, h % 2) // 2
@@ -136,6 +144,10 @@ READABLE = {
         holds("eq", h // 28 * 7 // 2 % 7, 0),
     ],
     "h % 7 == 0": lambda holds, h, w: holds("eq", (7 - h % 7) % 7, 0),
+    "(h // 2) % 7 == 0 and (h // 4) % 7 == 0": lambda holds, h, w: [
+        holds("eq", -(h // 2) % 7, 0),
+        holds("eq", (h // 2 + 6) // 7 * 7 // 2 % 7, 0),
+    ],
     "h >= 200": lambda holds, h, w: [holds("eq", h, 56), holds("le", 200, h)],
     "h >= 64": lambda holds, h, w: [holds("le", n, h // 32) for n in (1, 2, 1)],
     "h <= 255": lambda holds, h, w: [holds("le", h // 32, n) for n in (9, 7, 8)],

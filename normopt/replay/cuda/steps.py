@@ -116,7 +116,7 @@ class Convolution(_Windowed):
 
     @property
     def groups(self) -> int:
-        return closed(self.x.shape[3]) // self.weight.shape[3]
+        return closed(self.x.shape[3] // self.weight.shape[3])
 
     def in_torch(self, read: Read) -> Tensor:
         if self.linear:

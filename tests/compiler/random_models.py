@@ -16,9 +16,7 @@ from normopt.replay.cpu import CpuPlan, CpuProgram
 
 
 def seeds(quick):
-    """NORMOPT_FUZZ_ROUNDS asks for a longer run, and NORMOPT_FUZZ_SEED for another."""
-    first = int(os.environ.get("NORMOPT_FUZZ_SEED", 0))
-    return range(first, first + (int(os.environ.get("NORMOPT_FUZZ_ROUNDS", 0)) or quick))
+    return range(quick * (15 if os.environ.get("NORMOPT_THOROUGH") else 1))
 
 
 class Draws:
@@ -53,9 +51,8 @@ class Draws:
 
     def bound(self, x):
         size = self.size(x)
-        return self(
-            lambda: None, lambda: self.int(-4, 5), lambda: self.int(0, 2), lambda: size // 2, lambda: size - 1
-        )()
+        numbers = lambda: None, lambda: self.int(-4, 5), lambda: self.int(0, 2)
+        return self(lambda: _arithmetic(x, self), *numbers, lambda: size // 2, lambda: size - 1)()
 
     def part(self, x):
         return x[(slice(None),) * (self.axis(x) % x.dim()) + (slice(self.bound(x), self.bound(x), self(1, 1, 2, 3)),)]
@@ -94,9 +91,9 @@ def _arithmetic(x, d):
     a, b = d.size(x), d.size(x)
     return d(
         lambda: a + b, lambda: a * 2 - 1, lambda: (a + 1) // 2, lambda: a % 3 + 1, lambda: max(a, b), lambda: min(a, 3),
-        lambda: math.ceil(a / 2), lambda: int(a * 1.5), lambda: a // b + 1, lambda: abs(a - b) + 1, lambda: round(a / 3),
+        lambda: math.ceil(a / 2), lambda: int(a * 1.5), lambda: a // b + 1, lambda: abs(a - b) + 1,
         lambda: torch.sym_max(a, b), lambda: torch.sym_min(a, 4), lambda: math.floor(a * 0.7) + 1, lambda: a**2,
-        lambda: -(-a // b), lambda: int(a / b * 3) + 1, lambda: a >> 1, lambda: 7 - a,
+        lambda: -(-a // b), lambda: int(a / b * 3) + 1, lambda: a >> 1, lambda: 7 - a, lambda: round(a / 3),
     )()  # fmt: skip
 
 
@@ -104,7 +101,8 @@ def _test(x, d):
     a, b = _arithmetic(x, d), d.size(x)
     return d(
         lambda: a == b, lambda: a > b, lambda: a % 2, lambda: b == 1, lambda: a / b < 1.5, lambda: a in (2, 3),
-        lambda: x.shape[-2:] == x.shape[:2], lambda: x.numel() > 40, lambda: (a > 2) & (b != 3), lambda: (a < 2) | (b > 3),
+        lambda: x.shape[-2:] == x.shape[:2], lambda: x.numel() > 40, lambda: (a > 2) & (b != 3),
+        lambda: (a < 2) | (b > 3),
     )()  # fmt: skip
 
 
@@ -118,14 +116,14 @@ def _resized(x, y, d):
     mode = d("nearest", "nearest-exact", "bilinear", "bicubic")
     corners = d(False, True) if mode.startswith("bi") else None
     size = d(lambda: y.shape[-2:], lambda: (_arithmetic(x, d), 3), lambda: None, lambda: None)()
-    return F.interpolate(x, size, None if size else d(2, 0.5, 1.5, 0.7, (1, 3)), mode, corners)
+    return F.interpolate(x, size, None if size else d(2, 0.5, 1.5, 0.7, 1.1, (1, 3)), mode, corners)
 
 
 # Each takes two tensors and its draws. Most raise for some shapes.
 VIEWS = {
     "slice": lambda x, y, d: d.part(x),
     "crop": lambda x, y, d: x[..., : y.shape[-2], : y.shape[-1]],
-    "select": lambda x, y, d: x.select(d.axis(x), d(lambda: d.int(-3, 2), lambda: d.size(x) // 2)()),
+    "select": lambda x, y, d: x.select(d.axis(x), d(lambda: d.int(-3, 2), lambda: _arithmetic(x, d) // 2)()),
     "narrow": lambda x, y, d: x.narrow(d.axis(x), d.int(-2, 2), d(lambda: 1, lambda: d.size(x) - 1)()),
     "permute": lambda x, y, d: x.permute(d.order(x)),
     "transpose": lambda x, y, d: x.transpose(d.axis(x), d.axis(x)),
@@ -142,6 +140,8 @@ VIEWS = {
     "reshape": lambda x, y, d: x.reshape(_regrouped(x, d)),
     "flatten": lambda x, y, d: x.flatten(d.axis(x)),
     "shuffle": lambda x, y, d: x.permute(d.order(x)).reshape(x.shape),
+    "to": lambda x, y, d: x.to(memory_format=d(torch.contiguous_format, torch.channels_last)),
+    "ravel": lambda x, y, d: d(x.ravel, lambda: x.reshape_as(y))(),
     "contiguous": lambda x, y, d: x.contiguous(memory_format=d(torch.contiguous_format, torch.channels_last)),
 }
 WRITES = {
@@ -194,6 +194,9 @@ SIZES = {
     "table": lambda x, y, d: x + d.weight(6, 6)[: x.shape[-2], : x.shape[-1]],
     "token": lambda x, y, d: torch.cat([d.weight(1, 1).expand(*x.shape[:-1], 1), x], -1),
     "scaled": lambda x, y, d: x * d(lambda: _arithmetic(x, d) / 4, lambda: d.size(x) ** -0.5)(),
+    "sorted positions": lambda x, y, d: x + torch.arange(x.shape[-1]).neg().float().sort()[d(0, 1)].add_(x.shape[-1]),
+    "mask": lambda x, y, d: x.masked_fill(torch.ones(x.shape[-2:]).tril(d.int(-1, 1)) == 0, 2),
+    "length": lambda x, y, d: x.reshape(len(x), -1) / float(d.size(x)),
     "branch": lambda x, y, d: x * (2 if _test(x, d) else -1),
 }
 MOVES = VIEWS | WRITES | OPERATORS | SIZES

@@ -2,10 +2,10 @@
 
 import itertools
 import operator
-import os
 import random
 
 import pytest
+from compiler.random_models import seeds
 from toys import needs_kernels
 
 from normopt.compiler import sizes
@@ -16,7 +16,7 @@ from normopt.compiler.views import View
 from normopt_runtime import kernels
 from normopt_runtime import program as runtime
 
-ROUNDS = int(os.environ.get("NORMOPT_FUZZ_ROUNDS", 0)) or 150
+SEEDS = seeds(150)
 GRID = [
     dict(zip("abc", point, strict=True)) for point in itertools.product([*range(1, 10), 12, 16], range(1, 7), (1, 2))
 ]
@@ -54,6 +54,9 @@ class Session:
             number = value(a[0]) + self.random.choice([0, 0, -1, 1])
             b = number, [number] * len(GRID)
         self.holds(self.random.choice(["eq", "le"]), a, b)
+        if self.random.random() < 0.3:  # about a multiple of the same size, which may be weaker or stricter
+            number = 3 * value(a[0]) + self.random.randint(-9, 9)
+            self.holds("le", (number, [number] * len(GRID)), (3 * a[0], [3 * x for x in a[1]]))
 
     def holds(self, relation, a, b):
         answer = self.axes.holds(relation, a[0], b[0])
@@ -66,7 +69,7 @@ class Session:
 
 
 def sessions(**options):
-    return (Session(seed, **options) for seed in range(ROUNDS))
+    return (Session(seed, **options) for seed in SEEDS)
 
 
 @pytest.mark.parametrize("asks", [False, True])
@@ -100,7 +103,7 @@ def test_what_is_proved_is_true():
                 assert all(these[n] != those[n] for n in session.points), (seed, a, b)
             if (quotient := exact_quotient(a, b)) is not None:
                 assert all(evaluated(quotient, GRID[n]) * those[n] == these[n] for n in sorted(session.points)[::9])
-    assert proofs > 10 * ROUNDS
+    assert proofs > 10 * len(SEEDS)
 
 
 @needs_kernels
@@ -120,6 +123,14 @@ def test_the_runtime_evaluates_the_table_alike():
                 assert any(x.text() in str(refusal.value) for x in session.axes.conditions() if not x.holds(GRID[n]))
 
 
+def test_a_divisor_that_turns_out_to_be_negative():
+    axes = Axes({"a": 5, "b": 4})
+    a, b = axes.sizes.values()
+    quotient = a // -b
+    axes.fix(b)
+    assert not at_least(-2, a + 4 * quotient)  # it is 0 where `a` is 4
+
+
 def test_ways_to_halve_a_size_give_one_form():
     h = Axes({"h": 224}).sizes["h"]
     assert (h + 2 - 3) // 2 + 1 == (h + 1) // 2 == -(-h // 2) == sizes.padded(h, h % 2) // 2
@@ -128,6 +139,16 @@ def test_ways_to_halve_a_size_give_one_form():
 
 READABLE = {
     "h % 8 == 0": lambda holds, h, w: [holds("eq", x % 2, 0) for x in (h, h // 2, h // 4)],
+    "(h // 4) % 7 == 0 and (h // 8) % 7 == 0": lambda holds, h, w: [
+        holds("eq", h // 4 % 7, 0),
+        holds("eq", h // 28 * 7 // 2 % 7, 0),
+    ],
+    "h % 7 == 0": lambda holds, h, w: holds("eq", (7 - h % 7) % 7, 0),
+    "(h // 2) % 7 == 0 and (h // 4) % 7 == 0": lambda holds, h, w: [
+        holds("eq", -(h // 2) % 7, 0),
+        holds("eq", (h // 2 + 6) // 7 * 7 // 2 % 7, 0),
+    ],
+    "h >= 200": lambda holds, h, w: [holds("eq", h, 56), holds("le", 200, h)],
     "h >= 64": lambda holds, h, w: [holds("le", n, h // 32) for n in (1, 2, 1)],
     "h <= 255": lambda holds, h, w: [holds("le", h // 32, n) for n in (9, 7, 8)],
     "h >= 224 and h <= 255": lambda holds, h, w: [holds("le", 9, h), holds("eq", h // 32, 7), holds("le", h, 300)],

@@ -1,14 +1,14 @@
 """The tensors that a traced model holds: stand-ins with open sizes, the example's values behind them, and constants."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normopt.compiler.recording import Unplannable
+from normopt.compiler.recording import Op, Unplannable
 from normopt.compiler.sizes import Axes, Int, Size, value
 from normopt.compiler.tracing.numbers import wrapped
 from normopt.compiler.views import CHANNELS_LAST, Buffer, View, order_of
@@ -29,6 +29,7 @@ class Traced(Tensor):
 
     view_: View
     memory_: Memory
+    alias_: Hashable  # see `Copies`
     solved_: int  # how much was known of the sizes when `view_` was last brought up to date
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -49,7 +50,7 @@ class Tensors:
         self._read: weakref.WeakSet[Any] = weakref.WeakSet()
         self._adopted: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
 
-    def traced(self, view: View) -> Traced:
+    def traced(self, view: View, alias: Hashable = None) -> Traced:
         """It is empty at every shape or at none, which spares all that follows from asking."""
         for size in view.shape:
             if isinstance(size, Size) and not self._axes.holds("le", 1, size):
@@ -58,6 +59,7 @@ class Tensors:
         shape, strides = ([wrapped(n) for n in numbers] for numbers in (view.shape, view.tensor_strides()))
         x = make(Traced, shape, strides, wrapped(view.offset), dtype=view.dtype, device=torch.device("cpu"))
         x.view_, x.memory_, x.solved_ = view, self.memory[view.buffer], self._axes.solved
+        x.alias_ = alias or view.buffer
         return x
 
     def new(self, memory: Memory, shape: Sequence[Int], orders: Sequence[Sequence[int]] = ()) -> Traced:
@@ -91,7 +93,15 @@ class Tensors:
         if not seals.is_plain(x) or not x.is_cpu:
             raise self._refuse("it uses a tensor that is not an ordinary dense one on the CPU")
         buffer = self._adopted.get(x.untyped_storage()) if self._adopted else None
-        return buffer and View.strided(buffer, int(x.storage_offset()), x.shape, x.stride(), x.dtype)
+        return View.strided(buffer, int(x.storage_offset()), x.shape, x.stride(), x.dtype) if buffer else None
+
+    def views(self, tensors: Iterable[Tensor]) -> list[View]:
+        """Of those that are not constants."""
+        return [view for view in map(self.view, tensors) if view]
+
+    def aliases(self, tensors: Iterable[Tensor]) -> list[tuple[View, Hashable]]:
+        """Those views, each with its alias."""
+        return [(view, getattr(x, "alias_", view.buffer)) for x in tensors if (view := self.view(x))]
 
     def _constant(self, x: Tensor) -> Tensor:
         """Whose memory stays, whatever is done to the model's."""
@@ -114,7 +124,7 @@ class Tensors:
         if self.view(x):
             return x
         view = View.constant(values := self._constant(x))
-        self._hold(view.buffer, Memory(values, False), keep=True)
+        self._hold(view.buffer, Memory(values, False))
         return self.traced(view)
 
     def may_write(self, x: Tensor) -> bool:
@@ -130,12 +140,17 @@ class Tensors:
         self._hold(view.buffer, Memory(whole, True), keep=True)
         return whole.clone(), view
 
-    def settle(self) -> None:
-        """At the end of the trace. What depended on sizes alone is a constant if those have all been fixed."""
+    def settle(self, ops: list[Op]) -> list[Op]:
+        """The ops that are needed in the end. What depends on sizes alone is a constant if those have been fixed."""
+        constants = {}
         for buffer, memory in self._buffers.items():
             buffer.size = self._axes.now(buffer.size)
             if memory and not memory.varies and all(isinstance(self._axes.now(x), int) for x in memory.sizes):
-                buffer.data = memory.values
+                constants[buffer] = memory.values
+        kept = [op for op in ops if not all(y.buffer in constants for y in op.outputs)]
+        for buffer in constants.keys() - {y.buffer for op in kept for y in op.outputs}:
+            buffer.data = constants[buffer]
+        return kept
 
     def settled(self, x: View) -> View | Tensor:
         x = x.mapped(self._axes.now)

@@ -64,6 +64,7 @@ def _trace(
     if operators.obstacle:
         raise operators.obstacle
     with _C._DisableTorchDispatch():
+        operators.note_reads([*trees.tensors(output), *given])  # the caller has both
         return _recording(operators, trees.map_leaves(functools.partial(_plain_number, axes), output))
 
 
@@ -82,13 +83,11 @@ def _recording(operators: Operators, output: Any) -> Recording:
     """With all that has been learnt of the sizes."""
     axes, tensors = operators.axes, operators.tensors
     outputs = [tensors.argument(x) for x in trees.tensors(output)]
-    operators.copies.note_reads([*arguments_of(View, outputs), *operators.inputs])  # the caller has both
-    tensors.settle()
+    kept = tensors.settle(operators.ops)
 
     def final(x: Any) -> Any:
         return tensors.settled(x) if isinstance(x, View) else axes.now(x)
 
-    kept = [op for op in operators.ops if op.outputs[0].buffer.data is None]
     ops = [Op(op.function, *map_arguments(final, (View, Size), op[1:])) for op in kept]
     inputs, outputs = map_arguments(final, View, (operators.inputs, outputs))
     strides = [x.tensor_strides() if isinstance(x, View) else x.stride() for x in outputs]
@@ -100,6 +99,23 @@ def _kernel(operators: Operators, kernel: Any, reference: Callable[..., Any], ar
         return reference(*args)
     with without_modes(), backend.recorded_by(None):
         return operators.apply_narrow(kernel, reference, args)
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    """To find that out, torch would ask whether the batch is 1. The two functions below stand in where it does."""
+    return isinstance(x, Traced) and x.view_.order() == CHANNELS_LAST
+
+
+def _to(x: Tensor, *args: Any, memory_format: torch.memory_format | None, **keywords: Any) -> Tensor:
+    y = x.to(*args, **keywords)
+    return y.contiguous() if memory_format is torch.contiguous_format else y
+
+
+def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
+    batch, channels, height, width = x.shape
+    x = x.contiguous(memory_format=torch.channels_last)
+    weight, bias = (None if vector is None else vector.contiguous() for vector in (weight, bias))
+    return aten.native_group_norm(x, weight, bias, batch, channels, height * width, groups, eps)[0]
 
 
 class _Functions(TorchFunctionMode):
@@ -117,6 +133,11 @@ class _Functions(TorchFunctionMode):
                 raise refuse(f"it reads a computed tensor's memory in Python, with {name}")
             if name == "is_contiguous":
                 return self._is_contiguous(is_model_code(caller), *args, **(kwargs or {}))
+            if name == "contiguous":  # which never reaches the dispatcher if it has nothing to do
+                y = func(*args, **(kwargs or {}))
+                return self._operators.uncopied(y) if y is args[0] else y
+            if name == "to" and kwargs and "memory_format" in kwargs and _is_channels_last(args[0]):
+                func = _to
         try:
             return func(*args, **(kwargs or {}))
         except (RuntimeError, IndexError, ValueError):
@@ -133,6 +154,8 @@ class _Functions(TorchFunctionMode):
         gaps = list(gaps_for_format(self._operators.tensors.current(x), memory_format))
         if gaps and for_model:
             self._operators.copies.keep_a_gap(gaps)
+        if for_model:
+            self._operators.copies.settle_layout(x.view_)
         return not gaps
 
 
@@ -150,6 +173,9 @@ class _Dispatch(OperatorMode):
     def _dispatch(self, operator: Any, args: Any, keywords: dict[str, Any]) -> Any:
         if operator in _BY_STRIDES and isinstance(args[0], Traced):
             return _BY_STRIDES[operator](self._operators, *args, **keywords)
+        if operator is aten.group_norm.default and _is_channels_last(args[0]):
+            with self:
+                return _group_norm(*args, **keywords)
         if operator is aten.size.default:  # which C++ code asks if it takes no open sizes
             return [self._operators.axes.fix(size) for size in args[0].view_.shape]
         if operator in DECOMPOSITIONS and arguments_of((Traced, *SYMBOLIC), (args, keywords)):
@@ -168,9 +194,11 @@ class _Dispatch(OperatorMode):
             with self:
                 return composite(*args, **keywords)
         except RuntimeError as error:
-            if "symbolic sizes" not in str(error) or any(op.written for op in operators.ops[count:]):
+            is_for_sizes = any(words in str(error) for words in ("symbolic sizes", "only concrete integers"))
+            if not is_for_sizes or any(op.written for op in operators.ops[count:]):
                 raise
+        args, keywords = map_arguments(functools.partial(_plain_number, operators.axes), SYMBOLIC, (args, keywords))
         operators.fix([x.view_ for x in arguments_of(Traced, (args, keywords))])
-        args, keywords = map_arguments(lambda x: operators.tensors.traced(x.view_), Traced, (args, keywords))
+        args, keywords = map_arguments(lambda x: operators.tensors.traced(x.view_, x.alias_), Traced, (args, keywords))
         with self:
             return composite(*args, **keywords)

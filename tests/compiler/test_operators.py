@@ -28,7 +28,7 @@ def program_of(function, x, axes=AXES, exact_masks=False):
 
 
 def run(found, x, axes=AXES):
-    program = CpuProgram(backend.chosen_kernels(), found, [(0, n) for n in axes], [x])
+    program = CpuProgram(backend.chosen_kernels(), found, [(0, n) for n in axes])
     program.native.separate = True
     return tree_leaves(CpuPlan(program, [x])([x]))
 

@@ -122,15 +122,17 @@ def inferred(axes: Axes, old: Sequence[Int], new: Sequence[Int]) -> list[Int]:
 
 
 def reshaped(x: View, shape: Sequence[Int]) -> View | None:
-    """None unless that is a view at every size."""
+    """None unless that is a view at every size. It must be known to have as many elements as `x`."""
     runs, strides = list(merged(itertools.chain(*x.axes))), list[Int]()
     for size in reversed(shape) if x.elements else ():
         if size == 1:
             strides.append(0)
             continue
-        if not runs or (rest := exact_quotient(runs[-1][0], size)) is None:
+        count, stride = runs.pop() if runs else (1, 1)
+        # The outermost run holds whatever is left.
+        if (rest := exact_quotient(count, size) if runs else count) is None:
             return None
-        strides.append(stride := runs.pop()[1])
+        strides.append(stride)
         runs += [(rest, stride * size)] if rest != 1 else []
     return _with(x, shape, strides[::-1] or [0] * len(shape))
 
@@ -139,7 +141,7 @@ def _view(axes: Axes, x: View, size: Sequence[Int]) -> View:
     shape = inferred(axes, x.shape, size)
     # The sides of an image before the batch, which is seldom to blame.
     sides = x.shape[:0:-1]
-    for culprit in 0, *(size for size in sides if value(size) == 1), *sides, *x.shape[:1]:
+    for culprit in 0, *(size for size in sides if value(size) == 1), *sides, *x.strides, *x.shape[:1]:
         axes.fix(culprit)
         if found := reshaped(x.mapped(axes.now), [axes.now(size) for size in shape]):
             return found

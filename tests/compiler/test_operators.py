@@ -91,6 +91,8 @@ def written_in_part(x):
     y = x * 2
     y[:, 1:3].masked_fill_(x[:, :2] > 0, -1.0)
     y /= x.shape[2]
+    y[x > 1] = 3
+    y[x[:, :, 0, 0] < 0] = 4
     return y
 
 
@@ -111,6 +113,7 @@ CASES = {
     "size as a number": lambda x: (x.sum((2, 3)) / (x.shape[2] * x.shape[3]), x.shape[0] - x, x * (x.shape[2] / 3)),
     "len and float": lambda x: x.reshape(len(x), -1) / float(x.shape[2]) + int(x.shape[3] / 2),
     "max and min": lambda x: F.pad(x, (0, max(12 - x.shape[3], 0)))[:, :, : min([x.shape[2], 9])],
+    "power of a size": lambda x: x * x.shape[2] ** -0.5 + x / math.sqrt(x.shape[2] * x.shape[3]),
     "arange": lambda x: x + torch.arange(0.5, x.shape[3]) + torch.arange(2 * x.shape[2], 0, -2)[:, None],
     "meshgrid": lambda x: torch.stack(torch.meshgrid(positions(x, 2), positions(x, 3), indexing="xy"), -1),
     "one_hot": lambda x: F.one_hot(x.argmax(1), 9),
@@ -144,9 +147,12 @@ CASES = {
     "sort": lambda x: (*x.round().sort(dim=2, stable=True), x.argsort(1, descending=True)),
     # Statistics
     "var": lambda x: (x.var(1), after_layer(x).std((2, 3), correction=0, keepdim=True), (x + 9).var((0, 1, 3))),
-    "var_mean": lambda x: (*torch.var_mean(x, (1, 2, 3)), *torch.std_mean(x)),
+    "var_mean": lambda x: (*torch.var_mean(x + 1, (1, 2, 3)), *torch.std_mean(x + 1)),
     "norms": lambda x: [torch.linalg.vector_norm(x, order, (1, 3)) for order in (0, 1, 2, 3, INF, -INF)],
     "normalize": lambda x: (F.normalize(after_layer(x)), x.norm(dim=-1), F.cosine_similarity(x, x + 1)),
+    "distance": lambda x: F.pairwise_distance(x.flatten(1), x.flatten(1).relu()),
+    "aminmax": lambda x: (*x.aminmax(dim=1), *x.aminmax()),
+    "instance_norm with statistics": lambda x: F.instance_norm(x, w(x, 8), w(x, 8).abs(), use_input_stats=False),
     "log_softmax": lambda x: (x.log_softmax(1), (x * 100).flatten(1).log_softmax(-1)),
     "logsumexp": lambda x: (x.logsumexp((2, 3)), (x * 100).logsumexp(1, True)),
     "layer_norm of a plane": lambda x: F.layer_norm(after_layer(x), x.shape[1:]),
@@ -155,6 +161,7 @@ CASES = {
     "generalised mean": lambda x: x.clamp(min=1e-6).pow(w(x, 1).abs() + 2).mean((2, 3)).pow(0.3),
     # Products
     "baddbmm": lambda x: torch.baddbmm(x[:, :, :1, 0], x.flatten(2), tokens(x), beta=0.5, alpha=2),
+    "mv": lambda x: torch.mv(x.flatten(0, 2)[:, :3], w(x, 3)),
     "addmm": lambda x: torch.addmm(x[:, :3, 0, 0], x.mean((2, 3)), w(x, 8, 3), alpha=3),
     "computed linear": lambda x: F.linear(tokens(x), x[0, :, :3, 0].T, w(x, 3)),
     "causal attention": lambda x: F.scaled_dot_product_attention(t := x.transpose(1, 3), t, t, is_causal=True),
@@ -163,6 +170,9 @@ CASES = {
         t := x.flatten(2)[..., None].expand(-1, -1, -1, 3), t[:, :2], t[:, 4:], enable_gqa=True
     ),
     # Windows
+    "whole image as a window": lambda x: (F.avg_pool2d(x, x.shape[2:]), F.max_pool2d(x, (x.size(2), x.size(3)))),
+    "local_response_norm": lambda x: F.local_response_norm(after_layer(x), 3, 0.5),
+    "avg_pool3d": lambda x: F.avg_pool3d(x[:, None], (2, 3, 2), 2, (0, 1, 1)),
     "conv1d": lambda x: F.conv1d(x.flatten(2), w(x, 6, 4, 3), w(x, 6), 2, 1, 2, 2).relu(),
     "conv1d along channels": lambda x: F.conv1d(x.mean((2, 3))[:, None], w(x, 1, 1, 3), padding=1),
     "conv3d": lambda x: F.conv3d(x.unflatten(1, (2, 4)), w(x, 6, 1, 3, 3, 3), w(x, 6), (2, 1, 2), 1, groups=2),
@@ -298,6 +308,20 @@ def test_values_that_a_kernel_cannot_serve_are_declined(function, value, reason)
 )
 def test_a_module_leaves_to_torch_what_could_differ(function):
     assert program_of(function, torch.ones(3, 4), {}, exact_masks=True).callbacks()
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.group_norm(x, 2, w(x, 8), w(x, 8)),
+        lambda x: x.to(memory_format=torch.channels_last) * 2,
+        lambda x: x.to(memory_format=torch.contiguous_format).view(len(x), -1),
+    ],
+)
+def test_channels_last_leaves_the_batch_open(function, batch):
+    shapes = [(batch, 8, 12, 10), *SHAPES]
+    check(function, shapes, lambda shape: torch.randn(shape).contiguous(memory_format=torch.channels_last))
 
 
 def test_a_view_that_needs_one_size_of_image_leaves_the_batch_open():

@@ -93,7 +93,7 @@ FUNCTIONS: dict[str, Callable[..., Formula]] = {
     "atan": lambda x: ("atan2", x, 1.0),
     "ceil": lambda x: ("mul", ("floor", ("mul", x, -1.0)), -1.0),
     "round": _round,
-    "sign": lambda x: ("sub", ("less", 0.0, x), ("less", x, 0.0)),
+    **dict.fromkeys(("sign", "sgn"), lambda x: ("sub", ("less", 0.0, x), ("less", x, 0.0))),
     "pow": power,
     "div": _divide,
     "addcdiv": lambda x, a, b, value=1.0: ("add", x, ("div", ("mul", a, value), b)),

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -125,28 +124,38 @@ def _as_product(builder: Builder, x: View, y: View, weight: View, bias: Any, geo
     assign(builder, result if bias is None else ("add", result, placed(as_view(bias), [1], y.shape)), y)
 
 
-def _largest(builder: Builder, taps: View, order: Sequence[int]) -> View:
-    """Along the last axis. The others are laid out in this order."""
-    y, place = View.new(taps.shape[:-1], order=order), len(order) - 1
-    ranked = computed(builder, taps, taps.shape, order=[*order[:1], place + 1, *order[1:]])
-    reduce("max", builder, [y], ranked, [-1])
-    return y
+def _pool(operation: str, builder: Builder, x: View, y: View, rank: int, geometry: Any, ceil_mode: bool) -> None:
+    """One axis at a time. `geometry` has the windows, strides, paddings and dilations."""
+    along = ([*sizes] * (rank // len(sizes)) for sizes in geometry)
+    for axis, (count, step, before, gap) in enumerate(zip(*along, strict=True), len(x.shape) - rank):
+        if (count, step) != (1, 1):
+            order, fill = x.order(), -math.inf if operation == "max" else 0.0
+            padded = _padded(builder, x, axis, before, before + (step - 1) * ceil_mode, fill)
+            taps = _windows(padded, axis, y.shape[axis], count, step, gap)
+            x = View.new(taps.shape[:-1], order=order)
+            reduce(operation, builder, [x], computed(builder, taps, taps.shape, order=[len(order), *order]), [-1])
+    builder.add(Pointwise(x, y))
+
+
+@lowers("avg_pool3d")
+def _average_pool(
+    builder: Builder, outputs: list[View], x: View, kernel: Any, stride: Any = (), padding: Any = (0,),
+    ceil_mode: bool = False, counts_padding: bool = True, divisor: Any = None,
+) -> None:  # fmt: skip
+    require(not ceil_mode and (counts_padding or not any(padding)) and divisor is None and not builder.exact_masks)
+    _pool("mean", builder, as_view(x), as_view(outputs[0]), 3, (kernel, stride or kernel, padding, [1]), False)
 
 
 def _max_pool(
     rank: int, builder: Builder, outputs: list[View], x: View, kernel: Any, stride: Any = (), padding: Any = (0,),
     dilation: Any = (1,), ceil_mode: bool = False,
 ) -> None:  # fmt: skip
-    """One axis at a time."""
     if rank == 2 and len(x.shape) == 4 and pair(dilation) == (1, 1):
         return _plain_max_pool(builder, outputs, x, kernel, stride, padding, dilation, ceil_mode)
     builder.require_unused(outputs[1])
-    x, y = as_view(x), as_view(outputs[0])
-    along = ([*sizes] * (rank // len(sizes)) for sizes in (kernel, stride or kernel, padding, dilation))
-    for axis, (taps, step, before, gap) in enumerate(zip(*along, strict=True), len(x.shape) - rank):
-        padded = _padded(builder, x, axis, before, before + (step - 1) * ceil_mode, -math.inf)
-        x = _largest(builder, _windows(padded, axis, y.shape[axis], taps, step, gap), x.order())
-    builder.add(Pointwise(x, y))
+    _pool(
+        "max", builder, as_view(x), as_view(outputs[0]), rank, (kernel, stride or kernel, padding, dilation), ceil_mode
+    )
 
 
 lowers("max_pool2d_with_indices")(functools.partial(_max_pool, 2))

@@ -3,15 +3,18 @@
 Each takes ATen's arguments, as tensors and numbers, and may return NotImplemented.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from normopt.compiler.tracing.numbers import is_open, quotient
+from normopt.compiler.tracing.tensors import Traced
 
 aten = torch.ops.aten
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
@@ -82,9 +85,77 @@ DECOMPOSITIONS |= {x.vec: _resize(x) for x in (*_RESIZES, aten._upsample_bilinea
 def _instance_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, _: Any, eps: float, *__: Any
 ) -> Any:
+    if not own and mean is not None and variance is not None:
+        return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, False)
     if not own or mean is not None or variance is not None:
         return NotImplemented
     return torch.group_norm(x, x.shape[1], weight, bias, eps)
+
+
+@_decomposes(aten.group_norm.default)
+def _group_norm(x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Any:
+    """To tell the layout of an image in channels_last, torch's own would ask whether each size is 1."""
+    if not isinstance(x, Traced) or x.view_.order() != [0, 2, 3, 1] or x.shape[1] % groups:
+        return NotImplemented
+    if any(vector is not None and vector.shape != x.shape[1:2] for vector in (weight, bias)):
+        return NotImplemented
+    x = aten.contiguous(x, memory_format=torch.channels_last)
+    weight, bias = (None if vector is None else vector.contiguous() for vector in (weight, bias))
+    return aten.native_group_norm(x, weight, bias, *x.shape[:2], x.shape[2] * x.shape[3], groups, eps)[0]
+
+
+@_decomposes(aten.to.dtype_layout, aten.to.dtype)
+def _to(x: Any, *args: Any, memory_format: Any = None, **keywords: Any) -> Any:
+    """torch's own would ask whether the batch is 1, which makes no difference to its answer."""
+    is_batch = isinstance(x, Traced) and x.dim() == 4 and is_open(x.shape[0]) and x.view_.covers()
+    if memory_format is None or not is_batch or x.view_.order() != [0, 2, 3, 1]:
+        return NotImplemented
+    first = x[:1]
+    y = (aten.to.dtype if args else aten.to.dtype_layout)(first, *args, memory_format=memory_format, **keywords)
+    return x if y is first else aten._to_copy(x, dtype=y.dtype, device=y.device, memory_format=memory_format)
+
+
+def _global_pool(reduce: Any, x: Any = None, kernel_size: Any = None, *others: Any, **keywords: Any) -> Any:
+    sides = list(kernel_size) if isinstance(kernel_size, Sequence) else [kernel_size] * 2
+    if not isinstance(x, Traced) or x.dim() != 4 or not x.is_floating_point() or not any(map(is_open, sides)):
+        return NotImplemented
+    # With one window, the stride makes no difference. `F.max_pool2d` hands on its defaults.
+    stride = others[0] if others else keywords.get("stride")
+    plain = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False, "stride": stride}
+    if others[1:] or stride not in (None, 1) or not all(plain.get(name, ...) == y for name, y in keywords.items()):
+        return NotImplemented
+    return reduce(x, (2, 3), True) if sides == list(x.shape[2:]) else NotImplemented
+
+
+# torch's functions that fix a size before any operator is called, as in `F.avg_pool2d(x, x.shape[2:])`.
+SHORTCUTS: dict[Any, Callable[..., Any]] = {
+    F.avg_pool2d: functools.partial(_global_pool, torch.mean),
+    F.max_pool2d: functools.partial(_global_pool, torch.amax),
+}
+
+
+@_decomposes(aten.mv.default)
+def _matrix_times_vector(a: Tensor, b: Tensor) -> Any:
+    return _matmul(a, b) if (a.dim(), b.dim()) == (2, 1) else NotImplemented
+
+
+@_decomposes(aten.norm.ScalarOpt_dim)
+def _norm(x: Tensor, order: Any, dim: list[int], keepdim: bool = False) -> Any:
+    return torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, keepdim)
+
+
+@_decomposes(aten.aminmax.default)
+def _aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
+    return x.amin(() if dim is None else dim, keepdim), x.amax(() if dim is None else dim, keepdim)
+
+
+@_decomposes(aten.index_put_.default)
+def _index_put(x: Tensor, indices: list[Any], value: Tensor, accumulate: bool = False) -> Any:
+    """As in `x[x > 1] = 0`."""
+    mask = indices[0] if len(indices) == 1 and not accumulate and not value.dim() and value.dtype == x.dtype else None
+    if mask is None or mask.dtype is not torch.bool or mask.shape != x.shape[: mask.dim()]:
+        return NotImplemented
+    return x.masked_fill_(mask[(..., *[None] * (x.dim() - mask.dim()))], value)
 
 
 @_decomposes(aten.repeat.default)
@@ -230,7 +301,7 @@ def _as_tensor(number: Any) -> Any:
     if not isinstance(number, torch.SymFloat):
         return number
     top, bottom = map(_as_tensor, quotient(number))
-    return torch.div(top, bottom)
+    return torch.div(top, bottom) ** number.node.exponent
 
 
 def _with_open_number(overload: Any) -> Callable[..., Any]:

@@ -215,6 +215,8 @@ class Integer(_Ordered):
 class _Float(_Ordered):
     """The float that is nearest to `top / bottom`. It is `exact` if that is the quotient itself."""
 
+    exponent = 1.0
+
     def __init__(self, axes: Axes, top: Int, bottom: Int) -> None:
         self.axes, self.top, self.bottom = axes, axes.now(top), axes.now(bottom)
         self.exact = isinstance(self.bottom, int) and self.bottom.bit_count() == 1 and self.bottom <= _MOST_EXACT
@@ -250,6 +252,11 @@ class _Float(_Ordered):
 
     truediv, sym_float = float_truediv, _Node.clone
 
+    def float_pow(self, other: "_Float") -> Any:
+        if self.exact and self.number is None and other.number is not None and at_least(self.top, 1):
+            return _Power(self, other.number)
+        return self.__getattr__("pow")(other)
+
     # The quotient of two small integers is never rounded onto or across a whole number.
     def floor(self) -> Integer:
         return Integer(self.axes, self.top // self.bottom if self.number is None else math.floor(self.number))
@@ -269,6 +276,25 @@ class _Float(_Ordered):
 
     def fixed(self, *_: Any) -> float:
         return self.axes.fix(self.top) / self.axes.fix(self.bottom) if self.number is None else self.number
+
+    guard_float = fixed
+
+
+class _Power(_Float):
+    """As in `tokens ** -0.5`. A tensor can be scaled by it, and anything else fixes it."""
+
+    def __init__(self, base: _Float, exponent: float) -> None:
+        super().__init__(base.axes, base.top, base.bottom)
+        self.exact, self.exponent = False, exponent
+
+    def floor(self) -> Integer:
+        return Integer(self.axes, math.floor(self.fixed()))
+
+    def ceil(self) -> Integer:
+        return Integer(self.axes, math.ceil(self.fixed()))
+
+    def fixed(self, *_: Any) -> float:
+        return float(super().fixed() ** self.exponent)
 
     guard_float = fixed
 

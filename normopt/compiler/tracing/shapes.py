@@ -163,6 +163,15 @@ def _average_pool(
     return [_pooled(axes, x, window, stride, padding, 1, ceil_mode)]
 
 
+@_shapes("avg_pool3d")
+def _average_pool_3d(
+    axes: Axes, x: Any, window: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False, *_: Any
+) -> list[Shape]:
+    for size, taps in zip(x.shape[-3:], _per_axis(window, 3), strict=True):
+        require(axes, "le", taps, size)
+    return [_pooled(axes, x, window, stride, padding, 1, ceil_mode, 3)]
+
+
 @_shapes("_adaptive_avg_pool2d", "upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d")
 @_shapes("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "adaptive_max_pool2d")
 def _resized(axes: Axes, x: Any, size: Shape, *_: Any) -> list[Shape]:

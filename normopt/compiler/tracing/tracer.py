@@ -16,7 +16,7 @@ from normopt.compiler.modes import OperatorMode, is_composite, without_modes
 from normopt.compiler.recording import Op, Recording, arguments_of, assembler, map_arguments
 from normopt.compiler.sizes import Axes, Size
 from normopt.compiler.tracing.copies import gaps_for_format
-from normopt.compiler.tracing.decompositions import DECOMPOSITIONS
+from normopt.compiler.tracing.decompositions import DECOMPOSITIONS, SHORTCUTS
 from normopt.compiler.tracing.numbers import SYMBOLIC, unwrapped
 from normopt.compiler.tracing.operators import Operators
 from normopt.compiler.tracing.retracing import with_open_conversions
@@ -118,6 +118,8 @@ class _Functions(TorchFunctionMode):
             if name == "is_contiguous":
                 return self._is_contiguous(is_model_code(caller), *args, **(kwargs or {}))
         try:
+            if func in SHORTCUTS and (result := SHORTCUTS[func](*args, **(kwargs or {}))) is not NotImplemented:
+                return result
             return func(*args, **(kwargs or {}))
         except (RuntimeError, IndexError, ValueError):
             if arguments_of((Traced, *SYMBOLIC), (args, kwargs)):  # it might not at another size
@@ -168,7 +170,8 @@ class _Dispatch(OperatorMode):
             with self:
                 return composite(*args, **keywords)
         except RuntimeError as error:
-            if "symbolic sizes" not in str(error) or any(op.written for op in operators.ops[count:]):
+            is_for_sizes = "symbolic sizes" in str(error) or "aten::size" in str(error)
+            if not is_for_sizes or any(op.written for op in operators.ops[count:]):
                 raise
         operators.fix([x.view_ for x in arguments_of(Traced, (args, keywords))])
         args, keywords = map_arguments(lambda x: operators.tensors.traced(x.view_), Traced, (args, keywords))

@@ -141,7 +141,7 @@ def _view(axes: Axes, x: View, size: Sequence[Int]) -> View:
     shape = inferred(axes, x.shape, size)
     # The sides of an image before the batch, which is seldom to blame.
     sides = x.shape[:0:-1]
-    for culprit in 0, *(size for size in sides if value(size) == 1), *sides, *x.strides, *x.shape[:1]:
+    for culprit in 0, *(size for size in sides if value(size) == 1), *sides, *shape[:0:-1], *x.strides, *x.shape[:1]:
         axes.fix(culprit)
         if found := reshaped(x.mapped(axes.now), [axes.now(size) for size in shape]):
             return found

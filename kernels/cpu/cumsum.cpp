@@ -9,7 +9,11 @@ void cumsum(const float* x, float* y, Index outer, Index terms, Index inner, int
     const Index strips = ceil_div(inner, kStrip);
     parallel_for(outer * strips, outer * terms * inner, threads, [=](Index begin, Index end) {
         double sums[kStrip];
-        for (Index task = begin; task < end; ++task) {
+        for (Index row = begin; inner == 1 && row < end; ++row) {
+            double sum = 0;
+            for (Index at = row * terms; at < (row + 1) * terms; ++at) y[at] = sum += x[at];
+        }
+        for (Index task = begin; inner > 1 && task < end; ++task) {
             const Index first = task % strips * kStrip, columns = std::min(kStrip, inner - first);
             std::fill_n(sums, columns, 0.0);
             for (Index term = 0; term < terms; ++term) {

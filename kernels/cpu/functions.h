@@ -82,18 +82,23 @@ NORMOPT_INLINE Floats sine(Floats x) {
                      : Floats(Bits(within_one) ^ (Bits(__builtin_convertvector(turns, Ints)) << 31));
 }
 
+// With the sign of a. A double holds the product exactly while the quotient is small, and the C library is slow.
+NORMOPT_INLINE Floats truncated_remainder(Floats a, Floats b) {
+    if (!all_lanes((abs(a / b) < 0x1p22f) & (abs(b) < INFINITY))) return each_lane(fmodf, a, b);
+    return with_sign_of(a, abs(each_lane([](double x, double y) { return float(x - int(x / y) * y); }, a, b)));
+}
+
 // With the sign of b, as Python's `%`.
-inline float remainder_of(float a, float b) {
-    const float rest = std::fmod(a, b);
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+NORMOPT_INLINE Floats floored_remainder(Floats a, Floats b) {
+    const Floats rest = truncated_remainder(a, b);
+    return ((rest != 0.0f) & ((rest < 0.0f) ^ (b < 0.0f))) ? rest + b : rest;
 }
 
 // Python's `//`, which is not the floor of the rounded quotient: 1 // 0.1 is 9.
-inline float floor_quotient(float a, float b) {
-    if (b == 0) return a / b;
-    const float rest = std::fmod(a, b);
-    const float whole = std::nearbyint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
-    return whole == 0 ? std::copysign(0.0f, a / b) : whole;
+NORMOPT_INLINE Floats floored_quotient(Floats a, Floats b) {
+    const Floats rest = truncated_remainder(a, b), toward_zero = nearest_whole((a - rest) / b);
+    const Floats whole = ((rest != 0.0f) & ((rest < 0.0f) ^ (b < 0.0f))) ? toward_zero - 1.0f : toward_zero;
+    return b == 0.0f ? a / b : whole == 0.0f ? with_sign_of(a / b, Floats{}) : whole;
 }
 
 }  // namespace normopt

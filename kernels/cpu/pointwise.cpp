@@ -124,9 +124,9 @@ void perform(const Index* instruction, const Plane* planes, Plane y, Index rows,
         case Operation::atan2:
             return on([](Floats a, Floats b) { return each_lane(atan2f, a, b); }, 1, 2);
         case Operation::remainder:
-            return on([](Floats a, Floats b) { return each_lane(remainder_of, a, b); }, 1, 2);
+            return on([](Floats a, Floats b) { return floored_remainder(a, b); }, 1, 2);
         case Operation::floor_divide:
-            return on([](Floats a, Floats b) { return each_lane(floor_quotient, a, b); }, 1, 2);
+            return on([](Floats a, Floats b) { return floored_quotient(a, b); }, 1, 2);
         case Operation::less:
             return on([](Floats a, Floats b) { return as_number(a < b); }, 1, 2);
         case Operation::less_equal:

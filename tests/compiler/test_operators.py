@@ -265,6 +265,16 @@ def test_a_function_of_two_meets_inf_and_nan_as_torch_does(name):
     assert_as_torch(lambda x: getattr(torch, name)(x[:, None], x), edges, 1e-6)
 
 
+@pytest.mark.parametrize("function", [torch.remainder, torch.floor_divide])
+def test_a_remainder_is_exact(function):
+    """Many of these are within a rounding of a whole multiple, and some quotients are beyond the fast path."""
+    divisors = torch.tensor([0.1, -0.3, 7.0, 1e-3, -1.0])[:, None]
+    multiples = torch.cat([torch.arange(-160.0, 160), torch.randn(320) * 100, torch.randn(64) * 1e5])
+    x = torch.stack(torch.broadcast_tensors(multiples * divisors, divisors))
+    assert_as_torch(lambda x: function(x[0], x[1]), x, 1e-7)
+    assert_as_torch(lambda x: torch.remainder(x[0] * 2**20, x[1]), x, 1e-7)
+
+
 @pytest.mark.parametrize("value", [NAN, INF, -INF])
 def test_a_reduction_meets_inf_and_nan_as_torch_does(value):
     def function(x):

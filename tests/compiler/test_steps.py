@@ -161,7 +161,7 @@ def test_an_operator_with_no_kernel_calls_back():
         return top + 1, x[:, indices].sin().argmax(1), (x > 0).any()
 
     steps = steps_of(mixed, torch.randn(4, 9), torch.tensor([3, 1]))
-    assert {"Callback", "Pointwise"} == set(steps)
+    assert {"Callback", "Pointwise", "Cumsum", "Take", "TopK", "Reduce"} == set(steps)
 
 
 def test_writes_to_parts_keep_their_order():

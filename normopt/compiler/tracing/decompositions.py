@@ -312,9 +312,9 @@ def _with_open_number(overload: Any) -> Callable[..., Any]:
         # With other dtypes, a tensor would not be promoted as a number is.
         if len(tensors) != 1 or tensors[0].dtype not in (torch.float32, torch.int64):
             return NotImplemented
-        if not is_open(x) and not is_open(number):
+        if args or not (is_open(x) or is_open(number)):
             return NotImplemented
-        return overload(_as_tensor(x), _as_tensor(number), *args, **keywords)
+        return overload(_as_tensor(x), _as_tensor(number), **keywords)
 
     return decomposed
 

@@ -194,6 +194,8 @@ RESAMPLINGS = {
     ),
     "adaptive_average": ({}, lambda x: F.adaptive_avg_pool2d(x, 4)),
     "reflect": ({"before": 2}, lambda x: F.pad(x, (2, 3, 2, 0), "reflect")),
+    "linear_antialias": ({}, lambda x: F.interpolate(x, (4, 9), mode="bilinear", antialias=True)),
+    "cubic_antialias": ({}, lambda x: F.interpolate(x, (13, 3), mode="bicubic", antialias=True)),
     "replicate": ({"before": 2}, lambda x: F.pad(x, (2, 3, 2, 0), "replicate")),
 }
 
@@ -210,6 +212,54 @@ def resample(t, mode):
         across={"mode": mode, **fields},
     )
     return [y]
+
+
+@case()
+def integers(t):
+    pixels, labels = torch.randint(256, (5, 37), dtype=torch.uint8), torch.randint(-9, 300, (5, 37))
+    inputs = t.input(pixels), t.input(labels)
+    code = [["mul", 0, 1], ["whole", 2]]
+    t.step("pointwise", y=t.output([5, 37], torch.int32), inputs=list(inputs), code=code)
+    t.map("less", t.output([5, 37], torch.bool), *inputs)
+    return [(pixels * labels).int(), pixels < labels]
+
+
+@case()
+def take(t):
+    x, columns = torch.randn(3, 6, 9), torch.randint(-9, 9, (4, 1))
+    rows = t.step("arange", y=t.buffer([3], torch.int64), start=5, step=-2)
+    memory = t.input(x)[0]
+    source = [memory, "float32", 0, [3, 1, 1, 6, 9], [54, 0, 0, 9, 1]]
+    indices = [expanded(view, [3, 4, 3]) for view in (rows, t.input(columns))]
+    t.step("take", x=source, y=t.output([3, 4, 3]), indices=indices, wraps=True)
+    return [x[:, torch.tensor([5, 3, 1]), columns]]
+
+
+@case((1,), (21,))
+def along_terms(t, inner):
+    x = torch.randn(3, 37, inner)
+    source = t.input(x)
+    t.step("variance", x=source, y=t.output([3, inner]), correction=1.0, root=True)
+    t.step("cumsum", x=source, y=t.output(x.shape))
+    for count, largest in (1, True), (4, False):
+        t.step("top_k", x=source, y=t.output([3, count, inner], torch.int64), largest=largest, nan_first=False)
+    return [x.std(1), x.cumsum(1), x.argmax(1, True), x.topk(4, 1, largest=False).indices]
+
+
+@case()
+def lstm(t):
+    layer, x, state = (
+        torch.nn.LSTM(5, 19, bias=False).requires_grad_(False),
+        torch.randn(4, 3, 5),
+        torch.randn(2, 3, 19),
+    )
+    y, (_, cell) = layer(x.flip(0), (state[:1], state[1:]))
+    t.step(
+        "lstm", x=t.input(x @ layer.weight_ih_l0.T), hidden=t.input(state[0]), cell=t.input(state[1]),
+        y=t.output(y.shape), last_cell=t.output([3, 19]), filter=t.filter(layer.weight_hh_l0[..., None, None]),
+        reverse=True,
+    )  # fmt: skip
+    return [y.flip(0), cell[0]]
 
 
 @case()

@@ -1,5 +1,5 @@
 #include "conv.h"
-#include "parallel.h"
+#include "elements.h"
 
 namespace normopt {
 
@@ -27,11 +27,6 @@ void activate(float* y, Index rows, Index columns, Index stride, Activation act)
     if (act == Activation::none) return;
     if (columns == stride) columns *= rows, rows = 1;
     for (Index r = 0; r < rows; ++r) activate_run(y + r * stride, y + r * stride, columns, act);
-}
-
-void activation(const float* x, float* y, Index count, Activation act, int threads) {
-    parallel_for(count, count, threads,
-                 [=](Index begin, Index end) { activate_run(x + begin, y + begin, end - begin, act); });
 }
 
 }  // namespace normopt

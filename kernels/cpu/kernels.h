@@ -86,15 +86,6 @@ void conv2d(ConvShape shape, const float* x, bool channels_last, const float* pa
 // On channels-last tensors, with the window and its padding given as for a convolution. There is no dilation.
 void max_pool(ConvShape shape, const float* x, float* y, int threads);
 
-// y = act(x * gate * scale + residual) on [batch, pixels, channels], where the gate is the sigmoid, or the hard one, of
-// expand(inner_act(reduce(mean over pixels))). The weights are [outputs, inputs]. Biases and residual may be null.
-void squeeze_excite(const float* x, const float* residual, float* y, Index batch, Index pixels, Index channels,
-                    Index hidden, const float* reduce_weight, const float* reduce_bias, const float* expand_weight,
-                    const float* expand_bias, bool hard_gate, float scale, Activation inner_act, Activation act,
-                    int threads);
-
-void activation(const float* x, float* y, Index count, Activation act, int threads);
-
 // The kernels from here on serve programs, and take float32. A pitch is the distance from one row to the next.
 
 // What an instruction of `pointwise` does. kernels/runtime/adapters.cpp names these.

@@ -122,8 +122,6 @@ PyMethodDef methods[] = {
     bind<free_narrow_pack>("free_narrow_pack"),
     bind<narrow_conv2d>("narrow_conv2d"),
     bind<max_pool>("max_pool"),
-    bind<squeeze_excite>("squeeze_excite"),
-    bind<activation>("activation"),
     bind<release_memory>("release_memory"),
     bind<borrow_threads>("borrow_threads"),
     variadic("recognize", recognize),

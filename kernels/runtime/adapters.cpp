@@ -151,28 +151,6 @@ Binder adapt_max_pool(Fields& f) {
     };
 }
 
-Binder adapt_squeeze_excite(Fields& f) {
-    const Operand input = f.input("x", 3), residual = f.optional("other", 3), output = f.output("y", 3);
-    const std::array weights{f.input("reduce_weight", 2), f.optional("reduce_bias", 1), f.input("expand_weight", 2),
-                             f.optional("expand_bias", 1)};
-    const bool hard_gate = f.flag("hard_gate");
-    const float scale = f.number("scale");
-    const Activation inner_act = f.activation("inner_act"), act = f.activation("act");
-    return [=](const Bound& at) -> Call {
-        const Tensor x = at[input], other = at[residual], y = at[output];
-        const std::array w{at[weights[0]], at[weights[1]], at[weights[2]], at[weights[3]]};
-        const Index batch = x.shape[0], pixels = x.shape[1], channels = x.shape[2], hidden = w[0].shape[0];
-        for (const Tensor& image : {x, other, y}) image.require_dense({batch, pixels, channels});
-        w[0].require_dense({hidden, channels}), w[1].require_dense({hidden});
-        w[2].require_dense({channels, hidden}), w[3].require_dense({channels});
-        times(batch, hidden * channels, Index(1) << 56);
-        return [=](const Frame& run) {
-            squeeze_excite(run.at(x), run.at(other), run.at(y), batch, pixels, channels, hidden, run.at(w[0]),
-                           run.at(w[1]), run.at(w[2]), run.at(w[3]), hard_gate, scale, inner_act, act, run.threads);
-        };
-    };
-}
-
 // Appends the four numbers of an instruction, whose arguments may be any of the `known` values before it.
 void add_instruction(std::vector<Index>& code, const Value& instruction, Index known) {
     struct Kind {
@@ -406,7 +384,6 @@ constexpr std::pair<std::string_view, Binder (*)(Fields&)> kAdapters[] = {
     {"reduce", adapt_reduce},
     {"resample", adapt_resample},
     {"softmax", adapt_softmax},
-    {"squeeze_excite", adapt_squeeze_excite},
     {"take", adapt_take},
     {"top_k", adapt_top_k},
     {"variance", adapt_variance},

@@ -139,7 +139,7 @@ def rewrite(
 
 
 def _plain(x: torch.Tensor) -> torch.Tensor:
-    return x.as_subclass(torch.Tensor) if carries_metadata(type(x)) else x
+    return x.as_subclass(torch.Tensor) if carries_metadata(x) else x
 
 
 def _compile_now(model: nn.Module, replayer: Replayer, example: Inputs) -> None:

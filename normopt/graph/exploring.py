@@ -58,7 +58,7 @@ def explore(model: nn.Module, example: Inputs, is_settled: bool = False) -> Expl
 
 
 def _settle(model: nn.Module, example: Inputs) -> dict[nn.Module, set[Any]]:
-    """Let a model install its own hooks, as transformers' do at their first call, so that no rewrite is in their way."""
+    """Let a model install its own hooks, as transformers' do at their first call, so that the passes see them."""
 
     def keys(module: nn.Module) -> set[Any]:
         return {*vars(module), *(key for table in HOOKS for key in vars(module)[table])}

@@ -166,7 +166,7 @@ class Replayer:
 
     def _describe(self, x: Any, tensors: list[Tensor], sized: bool = True) -> Any:
         kind = type(x)
-        is_plain = kind is Tensor or (self.opens and isinstance(x, Tensor) and subclasses.carries_metadata(kind))
+        is_plain = kind is Tensor or (self.opens and isinstance(x, Tensor) and subclasses.carries_metadata(x))
         if is_plain and self._planner.takes(x) and x.layout is torch.strided and not x.is_nested:
             if (x.requires_grad and torch.is_grad_enabled()) or not x.numel() or x.is_neg() or x.is_conj():
                 raise Unplannable

@@ -14,8 +14,12 @@ from normopt.kernels import Unsupported
 _WRAPPING = "torch._tensor", "monai.data.meta_tensor", "torchvision.tv_tensors._tv_tensor"
 
 
+def carries_metadata(x: Tensor) -> bool:
+    return _only_wraps(type(x))  # type: ignore[arg-type]
+
+
 @functools.cache
-def carries_metadata(kind: type[Tensor]) -> bool:
+def _only_wraps(kind: type[Tensor]) -> bool:
     own = {
         name
         for base in kind.__mro__[: kind.__mro__.index(Tensor)]

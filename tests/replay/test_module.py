@@ -89,7 +89,8 @@ def test_one_program_serves_each_size_from_the_first_call():
     assert not runs_torch(module, images(1))
     assert_same(model, module, torch.randn(2, 3, 9, 20))  # which is compared with the code, as its axes are new
     for shape in (1, 3, 4, 3), (7, 3, 31, 5), (3, 3, 12, 12):
-        assert not runs_torch(module, x := torch.randn(shape))
+        x = torch.randn(shape)
+        assert not runs_torch(module, x)
         assert_same(model, module, x)
     assert len(plans(module)) == 1
     with pytest.raises(RuntimeError, match="too small"):

@@ -5,10 +5,12 @@ import torch
 import torch.nn.functional as F
 from ops.oracle import random
 from ops.test_narrow_convolution import build, each_dot
-from replay.planning import apart, plan_of, plans_of
+from replay.planning import plan_of, plans_of
 from torch import nn
 from toys import needs_kernels
 
+from normopt.compiler.opening import compiled
+from normopt.compiler.tracing.tracer import trace
 from normopt.ops.narrow import Grid
 from normopt.replay import cpu
 from normopt.replay.replayer import Replayer
@@ -24,17 +26,14 @@ def conv(precision, inputs, outputs, kernel=1, grid=POSITIVE, output=None, group
     return build(source.to(memory_format=torch.channels_last), precision, grid, output)
 
 
-def written(function, x, precision):
-    """The dtype that each step writes, once every plan has been right on another input than it was made from."""
-    other, in_arena = torch.randn_like(x), cpu.places
+def written(function, x, precision, expected=None):
+    """The dtype that each step writes, once every plan has been right on other inputs than it was made from."""
+    others = torch.randn_like(x), torch.randn_like(torch.cat([x, x]))
     for _ in each_dot(precision):
-        for cpu.places in (apart, in_arena):
-            try:
-                plan = plan_of(function, x)
-                torch.testing.assert_close(plan([other]), function(other), rtol=0, atol=0)
-            finally:
-                cpu.places = in_arena
-    return [step.y.dtype for step in plan.steps]
+        plan = plan_of(function, x)
+        for plan.program.native.separate, other in zip((True, False), others, strict=True):
+            torch.testing.assert_close(plan.resized([other])([other]), (expected or function)(other), rtol=0, atol=0)
+    return [step.y.dtype for step in compiled(trace(lambda xs: function(*xs), [x], [{0: "batch"}])).steps[1:-1]]
 
 
 @pytest.fixture(autouse=True)
@@ -60,16 +59,17 @@ def test_a_chain_stays_narrow_through_pooling(precision, width, act):
 @widths
 @pytest.mark.parametrize("grid", [POSITIVE, SIGNED])
 @pytest.mark.parametrize("rounds", [True, False])
-def test_a_residual_is_narrow_only_if_its_layer_rounds_it(width, grid, rounds):
-    first = conv("int8", width, width, 1, SIGNED, grid if rounds else None)
+def test_a_residual_is_rounded_as_if_its_layer_did_that(width, grid, rounds):
+    first, rounding = (conv("int8", width, width, 1, SIGNED, output) for output in (grid if rounds else None, grid))
+    rounding.load_state_dict(first.state_dict(), strict=False)
     second, third, last = (conv("int8", width, width, kernel, grid) for kernel in (3, 1, 1))
 
-    def model(x):
+    def model(x, first=first):
         y = first(x)
         return last(F.relu(third(second(y)) + y))
 
-    dtypes = written(model, random(2, width, 6, 7, last=True), "int8")
-    assert dtypes == [torch.uint8 if rounds else torch.float32, torch.uint8, torch.uint8, torch.float32]
+    dtypes = written(model, random(2, width, 6, 7, last=True), "int8", lambda x: model(x, rounding))
+    assert dtypes == [torch.uint8] * 3 + [torch.float32]
 
 
 @widths
@@ -77,8 +77,20 @@ def test_a_residual_is_narrow_only_if_its_layer_rounds_it(width, grid, rounds):
 def test_so_is_a_bf16_residual(width, rounds):
     first, second, third = (conv("bf16", width, width, kernel) for kernel in (1, 3, 1))
     first.rounds_output = rounds
-    dtypes = written(lambda x: third(second(y := first(x)), y, "relu"), random(2, width, 6, 7, last=True), "bf16")
-    assert dtypes == [torch.bfloat16 if rounds else torch.float32, torch.bfloat16, torch.float32]
+
+    def model(x, store=lambda y: y):
+        y = store(first(x))
+        return third(second(y), y, "relu")
+
+    x = random(2, width, 6, 7, last=True)
+    dtypes = written(model, x, "bf16", lambda x: model(x, lambda y: y.bfloat16().float()))
+    assert dtypes == [torch.bfloat16, torch.bfloat16, torch.float32]
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_the_stream_of_an_mlp_stays_float32(precision):
+    first, second = (build(nn.Linear(24, 24), precision) for _ in range(2))
+    assert written(lambda x: second(y := first(x)) + y, random(5, 24), precision) == [torch.float32] * 2
 
 
 @pytest.mark.parametrize(("grid", "dtype"), [(POSITIVE, torch.uint8), (OTHER, torch.float32)])

@@ -102,19 +102,6 @@ def max_pool(t, dtype):
     return [y]
 
 
-@case((True,), (False,))
-def squeeze_excite(t, hard):
-    x, other = torch.randn(2, 2, 150, 21)
-    weights = {"reduce_weight": (5, 21), "reduce_bias": (5,), "expand_weight": (21, 5), "expand_bias": (21,)}
-    w = {name: torch.randn(shape) for name, shape in weights.items()}
-    gate = F.linear(F.silu(F.linear(x.mean(1, keepdim=True), *list(w.values())[:2])), *list(w.values())[2:])
-    t.step(
-        "squeeze_excite", x=t.input(x), other=t.input(other), y=t.output(x.shape), hard_gate=hard, scale=2.0,
-        inner_act="silu", act="relu", **{name: t.constant(value) for name, value in w.items()},
-    )  # fmt: skip
-    return [(x * (F.hardsigmoid(gate) if hard else gate.sigmoid()) * 2 + other).relu()]
-
-
 @case()
 def pointwise(t):
     a, b, half = torch.randn(3, 37, 45), torch.randn(3, 45, 37), torch.tensor(0.5)

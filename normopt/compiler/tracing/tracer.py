@@ -196,7 +196,9 @@ class _Dispatch(OperatorMode):
             with self:
                 return composite(*args, **keywords)
         except RuntimeError as error:
-            is_for_sizes = any(words in str(error) for words in ("symbolic sizes", "only concrete integers", "aten::size"))
+            is_for_sizes = any(
+                words in str(error) for words in ("symbolic sizes", "only concrete integers", "aten::size")
+            )
             if not is_for_sizes or any(op.written for op in operators.ops[count:]):
                 raise
         args, keywords = map_arguments(functools.partial(_plain_number, operators.axes), SYMBOLIC, (args, keywords))

@@ -287,6 +287,8 @@ class Case:
         self.sizes = {name: rng.choice([1, 1, 2] if name == "n" else [1, 2, 3, 4, 4, 6, 7]) for name in "nhwij"}
         if rng.random() < 0.6:
             self.sizes |= {"i": self.sizes["h"], "j": self.sizes["w"]}
+        if 1 in (self.sizes["h"] * self.sizes["w"], self.sizes["i"] * self.sizes["j"]):
+            self.layout = "planes"  # a program is for one layout, which such an example does not show
         self.example = self.inputs(self.sizes)
         self.model = Model(rng, self.example, list(moves), length)
 

@@ -53,13 +53,14 @@ def test_values(kind):
 
 
 def test_strides_and_shared_memory():
-    """Without `reshape` and `contiguous`, which may copy in a program where torch finds a view at some size."""
+    """Without `reshape` and `contiguous`, which may copy in a program where torch finds a view at some size; and
+    without `roll`, whose layout changes where it shifts by a whole turn."""
 
     def check(ours, theirs, point):
         if min(point[name] for name in "hwij") > 1 and all(min(x.shape[1:], default=2) > 1 for x in theirs):
             assert layouts(ours) == layouts(theirs)
 
-    moves = ["permute", "transpose", "unsqueeze", "in place", "in part", "activation", "softmax", "cat", "roll", "flip"]
+    moves = ["permute", "transpose", "unsqueeze", "in place", "in part", "activation", "softmax", "cat", "flip"]
     moves += ["wrap", "batch norm", "linear"]
     assert set(moves) < {*VIEWS, *WRITES, *OPERATORS}
     cases = (Case(seed, moves, 1 + seed % 4) for seed in seeds(120))
@@ -84,6 +85,12 @@ def _after_a_reshape(inputs):
     return [x]
 
 
+def _after_a_convolution(inputs):
+    x = F.conv2d(inputs[0].contiguous(memory_format=torch.channels_last), torch.ones(2, 2, 1, 1), padding=(1, 0))
+    x.permute(0, 2, 3, 1).flatten(1).add_(1)
+    return [x]
+
+
 def _caught(inputs):
     try:
         return [F.avg_pool2d(inputs[0], 7)]
@@ -97,6 +104,7 @@ TRAPS = {
     "a transpose of one row": (_written_through(lambda x: x.mT.contiguous()), {"h": 1}),
     "flatten": (_written_through(lambda x: x.mT.flatten(2)), {"w": 1}),
     "strides from an earlier reshape": (_after_a_reshape, {"h": 1}),
+    "a layout that one column hides": (_after_a_convolution, {"w": 1}),
     "a write to the input": (lambda inputs: [inputs[0].mT.reshape(-1).relu_()], {"n": 1, "h": 1}),
     "a write to what is expanded": (lambda inputs: [inputs[0].sum(0).expand_as(inputs[0]).add_(1)], {"n": 2}),
     "a question about strides": (lambda inputs: [inputs[0] * inputs[0][..., :4].is_contiguous()], {"w": 4}),

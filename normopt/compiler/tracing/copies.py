@@ -3,6 +3,7 @@
 A trace copies unless a view is right at every size. That shows only if one of the two is written and the other is then
 read, and in that case the program is kept to the sizes at which torch copies too. Where torch's `reshape` finds a view,
 that also has other strides than the copy, so later choices between a view and a copy are in doubt as well.
+So are those for a result in any layout but the contiguous one, which an operator may lose where a side is 1.
 """
 
 import itertools
@@ -54,6 +55,7 @@ class Copies:
         self._doubts: dict[Buffer, dict[Buffer, list[Gap]]] = {}  # the reshaped copies that its layout rests on
         self._writes: dict[Buffer, list[Hashable]] = {}  # the alias of each
         self._starts: dict[Hashable, int] = {}  # how many writes to its buffer came before each alias
+        self._sides: dict[Int, None] = {}  # of the results so far, without their batch
 
     def is_in_doubt(self, x: View) -> bool:
         return x.buffer in self._doubts
@@ -74,8 +76,11 @@ class Copies:
         if is_reshaped:
             self._doubts[copy.buffer] = doubts | {copy.buffer: gaps}
 
-    def note_layout(self, result: View, sources: Iterable[View]) -> None:
-        """For a result that is laid out as these are."""
+    def note_result(self, result: View, sources: Iterable[View]) -> None:
+        """It is laid out as `sources` are, if there are any."""
+        self._sides.update(dict.fromkeys(result.shape[1:]))
+        if result.is_open() and not result.is_contiguous():
+            self._doubts[result.buffer] = {}
         for x in filter(self.is_in_doubt, sources):
             self._doubts[result.buffer] = self._doubts.get(result.buffer, {}) | self._doubts[x.buffer]
 
@@ -91,7 +96,8 @@ class Copies:
         for buffer in reached:
             for link in self._links.pop(buffer, ()):
                 if link.other not in seen:
-                    self._keep(link.needs if link.is_expanded else ())
+                    if link.is_expanded:
+                        self._keep(link.needs)
                     self._suspects.setdefault(link.other, []).append(link)
                     seen.add(link.other)
                     reached.append(link.other)
@@ -104,12 +110,17 @@ class Copies:
 
     def settle_layout(self, x: View) -> None:
         """Keep to the sizes at which torch's tensor has these strides."""
-        self._keep(self._doubts.pop(x.buffer, {}).values())
+        if self.is_in_doubt(x):
+            self._keep(self._doubts.pop(x.buffer).values())
         self._writes.pop(x.buffer, None)
 
     def _keep(self, needs: Iterable[list[Gap]]) -> None:
         for gaps in needs:
             self.keep_a_gap(gaps)
+        # Where a side is 1, an operator cannot tell its input's layout, and may choose another for its result.
+        for side in [side for side in self._sides if value(side) != 1]:
+            self._axes.holds("eq", side, 1)
+        self._sides.clear()
 
     def keep_a_gap(self, gaps: Iterable[Gap]) -> None:
         """Of those that the example has, the one that asks least of other shapes."""

@@ -185,8 +185,9 @@ class Operators:
             for x, shape in zip(results, found, strict=False)
         ]
         outputs = self.tensors.views(made)
-        if rule is shapes.pointwise and not written and keywords.get("memory_format") in (None, torch.preserve_format):
-            self.copies.note_layout(outputs[0], self.tensors.views(tensors))
+        inherits = rule is shapes.pointwise and keywords.get("memory_format") in (None, torch.preserve_format)
+        if not written:
+            self.copies.note_result(outputs[0], self.tensors.views(tensors) if inherits else ())
         self.ops.append(Op(operator, given[0], given[1], outputs, targets, self.axes.place()))
         remaining = iter(made)
         return map_arguments(lambda _: next(remaining), Tensor, result)

@@ -16,7 +16,7 @@ from normopt.compiler.modes import OperatorMode, is_composite, without_modes
 from normopt.compiler.recording import Op, Recording, arguments_of, assembler, map_arguments
 from normopt.compiler.sizes import Axes, Size
 from normopt.compiler.tracing.copies import gaps_for_format
-from normopt.compiler.tracing.decompositions import DECOMPOSITIONS
+from normopt.compiler.tracing.decompositions import DECOMPOSITIONS, SHORTCUTS
 from normopt.compiler.tracing.numbers import SYMBOLIC, unwrapped
 from normopt.compiler.tracing.operators import Operators
 from normopt.compiler.tracing.retracing import with_open_conversions
@@ -139,6 +139,8 @@ class _Functions(TorchFunctionMode):
             if name == "to" and kwargs and "memory_format" in kwargs and _is_channels_last(args[0]):
                 func = _to
         try:
+            if func in SHORTCUTS and (result := SHORTCUTS[func](*args, **(kwargs or {}))) is not NotImplemented:
+                return result
             return func(*args, **(kwargs or {}))
         except (RuntimeError, IndexError, ValueError):
             if arguments_of((Traced, *SYMBOLIC), (args, kwargs)):  # it might not at another size
@@ -194,7 +196,7 @@ class _Dispatch(OperatorMode):
             with self:
                 return composite(*args, **keywords)
         except RuntimeError as error:
-            is_for_sizes = any(words in str(error) for words in ("symbolic sizes", "only concrete integers"))
+            is_for_sizes = any(words in str(error) for words in ("symbolic sizes", "only concrete integers", "aten::size"))
             if not is_for_sizes or any(op.written for op in operators.ops[count:]):
                 raise
         args, keywords = map_arguments(functools.partial(_plain_number, operators.axes), SYMBOLIC, (args, keywords))

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from compiler.test_steps import FORMULAS
 from gpu.devices import DEVICE, ON_GPU, large, needs_gpu
 from gpu.stand_ins import Gpu, graphs_on_the_cpu
-from normopt.kernels import require_cuda
 from replay.planning import plans_of
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -18,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 from normopt import ops
 from normopt.compiler.steps import pointwise
 from normopt.host import launches
-from normopt.replay.cuda import CudaPlanner
+from normopt.kernels import require_cuda
+from normopt.replay.cuda import CudaPlanner, lowering
 from normopt.replay.replayer import Replayer
 from normopt.verification.tf32 import without_tf32
 
@@ -307,5 +307,6 @@ def test_without_its_kernels_a_graph_holds_the_recorded_operators(monkeypatch, f
     if fault == "compiler":
         monkeypatch.setattr("normopt.kernels.cuda.pointwise", fail)
     else:
-        monkeypatch.setitem(pointwise.FORMULAS, "neg", lambda x: ("mul", x, -1.001))
+        wrong = pointwise.lowerings({"neg": lambda x: ("mul", x, -1.001)})
+        monkeypatch.setitem(lowering._LOWERINGS, "neg", wrong["neg"])
     assert steps_of(lambda x: -x.relu(), random(4, 8), warning="holds torch's operators alone") == ["torch"] * 2

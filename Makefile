@@ -6,7 +6,7 @@ EXTRAS ?= xla tpu-compiler triton dask
 # Passive waiting keeps the idle threads of one worker from slowing the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-models libraries test-libraries lint bench bench-avx2 lock
+.PHONY: install demo test test-models libraries test-libraries lint bench bench-serving bench-avx2 lock
 
 install: $(VENV)/.installed
 
@@ -50,10 +50,14 @@ lint: install
 # It goes on from what is in build/bench: delete that to measure again.
 bench: libraries
 	for step in export prepare time; do build/libraries/bin/python benchmarks/models.py $$step build/bench || exit; done
-	build/libraries/bin/python benchmarks/serving.py build/bench
 	build/libraries/bin/python benchmarks/tables.py time build/bench
 
-# The same for the AVX2 table, on a processor without AVX-512.
+# The cold start and the streams of changing sizes, in about ten minutes.
+bench-serving: libraries
+	build/libraries/bin/python benchmarks/serving.py build/bench
+	build/libraries/bin/python benchmarks/tables.py serving build/bench
+
+# The AVX2 table, on a processor without AVX-512.
 bench-avx2: libraries
 	for step in export time-avx2; do build/libraries/bin/python benchmarks/models.py $$step build/bench || exit; done
 	build/libraries/bin/python benchmarks/tables.py time-avx2 build/bench

@@ -2,7 +2,7 @@
 JOBS ?= 2
 SWEEP := build/sweep
 
-.PHONY: gate sweep sweep-jax
+.PHONY: gate sweep sweep-jax sweep-native
 gate: install
 	$(BIN)/normopt gate --jobs $(JOBS) --output build/gate
 
@@ -14,5 +14,5 @@ sweep: install $(SWEEP)/zoo.toml
 	$(BIN)/normopt gate $(SWEEP)/zoo.toml --jobs $(JOBS) --output $(SWEEP) --resume || test $$? = 1
 	$(BIN)/python sweep/table.py $(SWEEP)/zoo.toml $(SWEEP)/results.json docs/sweep.md
 
-sweep-jax: install $(SWEEP)/zoo.toml
-	$(BIN)/python sweep/programs.py $(SWEEP)/zoo.toml $(SWEEP)/programs.jsonl
+sweep-jax sweep-native: sweep-%: install $(SWEEP)/zoo.toml
+	$(BIN)/python sweep/programs.py $* $(SWEEP)/zoo.toml $(SWEEP)/$*.jsonl

@@ -32,7 +32,6 @@ import normopt.conversion.pipeline
 import normopt.ops
 from normopt.bench.memory import peak_bytes
 from normopt.bench.peers import prepare as prepare_peer
-from normopt.formats.native.format import NATIVE
 from normopt.formats.onnx import runtimes
 from normopt.models.loading import load_model
 
@@ -94,10 +93,9 @@ def seconds_of(call: Callable[[], Any]) -> tuple[float, Any]:
 def measure(name: str, folder: Path) -> Results:
     model, x = torch.load(folder / "original.pt", weights_only=False), images(name)
     found: Results = {}
-    found["convert"], result = seconds_of(lambda: normopt.convert(model, (x,)))
-    runners = {"eager": model, "normopt": (module := result.model), **float32_peers(folder / "1.onnx")}
+    found["convert"], module = seconds_of(lambda: normopt.convert(model, (x,)).model)
+    runners = {"eager": model, "normopt": module, **float32_peers(folder / "1.onnx")}
     if name in MODELS:
-        runners["file"] = NATIVE.load(result.save(folder / "bundle", ["native"], force=True) / NATIVE.path)
         found["compile"], compiled = seconds_of(lambda: prepare_peer("torch.compile", model, (x,)))
         runners["torch.compile"] = lambda _: compiled()
         runners["normopt int8"] = torch.load(folder / "int8.pt", weights_only=False)
@@ -108,7 +106,7 @@ def measure(name: str, folder: Path) -> Results:
     if name in MODELS:
         x = images(name, LARGE_BATCH)
         with torch.no_grad():
-            found["first call"] = seconds_of(functools.partial(module, x))[0]
+            module(x)  # the first call of a new size is compared with the Python code
             found["memory"] = [peak_bytes(functools.partial(m, x)) for m in (model, module)]
         found[str(LARGE_BATCH)] = peers.in_turns(
             {"normopt": module, **float32_peers(folder / f"{LARGE_BATCH}.onnx")}, x

@@ -1,6 +1,6 @@
-"""Write what models.py has measured into README.md and docs/benchmarks.md, with the chart.
+"""Write what models.py or serving.py has measured into README.md and docs/benchmarks.md, with the chart.
 
-Usage: python benchmarks/tables.py time|time-avx2 FOLDER
+Usage: python benchmarks/tables.py time|time-avx2|serving FOLDER
 """
 
 import json
@@ -48,23 +48,12 @@ def headline(results: Mapping[str, Any]) -> Table:
     rows = {}
     for name in MODELS:
         seconds = results[name]["1"]
-        floats = [seconds[tool] * 1e3 for tool in ("eager", "torch.compile", *PEERS, "normopt", "file")]
+        floats = [seconds[tool] * 1e3 for tool in ("eager", "torch.compile", *PEERS, "normopt")]
         integers = [fastest(seconds, f"{tool} int8") * 1e3 for tool in (*PEERS, "normopt")]
         rows[name] = [*floats, ratio(seconds), *integers, ratio(seconds, " int8")]
-    titles = [
-        "eager",
-        "compile",
-        "ORT",
-        "OpenVINO",
-        "module",
-        "file",
-        "ratio",
-        "ORT int8",
-        "OpenVINO int8",
-        "module int8",
-    ]
+    titles = ["eager", "compile", "ORT", "OpenVINO", "normopt", "ratio", "ORT int8", "OpenVINO int8", "normopt int8"]
     time = "{:.1f}".format
-    return with_means([*titles, "ratio"], rows, [*[time] * 6, shown, *[time] * 3, shown])
+    return with_means([*titles, "ratio"], rows, [*[time] * 5, shown, *[time] * 3, shown])
 
 
 def beside_peers(runs: Mapping[str, Seconds]) -> Table:
@@ -74,29 +63,24 @@ def beside_peers(runs: Mapping[str, Seconds]) -> Table:
 
 
 def costs(results: Mapping[str, Any]) -> Table:
-    rows = [["model", "convert, s", "compile, s", "first call", "eager, MB", "normopt, MB"]]
+    rows = [["model", "convert, s", "compile, s", "eager, MB", "normopt, MB"]]
     for name in MODELS:
         found = results[name]
-        first = f"{found['first call'] / found[str(LARGE_BATCH)]['normopt']:.1f}"
         memory = [f"{size / 1e6:.0f}" for size in found["memory"]]
-        rows.append([name, f"{found['convert']:.0f}", f"{found['compile']:.0f}", first, *memory])
+        rows.append([name, f"{found['convert']:.0f}", f"{found['compile']:.0f}", *memory])
     return rows
 
 
 def cold_start(results: Mapping[str, list[float]]) -> Table:
     rows = [[name, f"{seconds:.2f}", f"{peak / 1e6:.0f}"] for name, (seconds, peak) in results.items()]
-    return [["", "seconds", "peak memory, MB"], *rows]
+    return [["runtime", "seconds", "peak memory, MB"], *rows]
 
 
 def streams(results: Mapping[str, Seconds]) -> Table:
-    rows = {
-        name: [
-            found["ONNX Runtime"],
-            *(found["ONNX Runtime"] / found[x] for x in ("module", "file")),
-            found["bind"] * 1e3,
-        ]
-        for name, found in results.items()
-    }
+    rows = {}
+    for name, found in results.items():
+        peer = found["ONNX Runtime"]
+        rows[name] = [peer, peer / found["module"], peer / found["file"], found["bind"] * 1e3]
     two = "{:.2f}".format
     return with_means(["ORT, s", "module's ratio", "file's ratio", "new shape, ms"], rows, [two, shown, shown, two])
 
@@ -130,16 +114,17 @@ def draw(results: Mapping[str, Any], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def main(step: str, folder: Path) -> None:
+def parts_for(step: str, folder: Path) -> dict[str, str]:
+    if step == "serving":
+        found = json.loads((folder / "serving.json").read_text())
+        tables = {"cold start": cold_start(found.pop("cold")), "streams": streams(found)}
+        return {name: markdown(table) for name, table in tables.items()} | {"serving machine": machine()}
     results = {name: json.loads((folder / name / f"{step}.json").read_text()) for name in MODELS | OTHER_LIBRARIES}
     if step == "time-avx2":
         timm, others = (beside_peers({name: results[name] for name in names}) for names in (MODELS, OTHER_LIBRARIES))
         parts = {"AVX2": markdown(timm + others[1:-1]), "AVX2 machine": machine()}
     else:
-        serving = json.loads((folder / "serving.json").read_text())
         parts = {
-            "cold start": markdown(cold_start(serving.pop("cold"))),
-            "streams": markdown(streams(serving)),
             "speed": markdown(headline(results)),
             "batch": markdown(beside_peers({name: results[name][str(LARGE_BATCH)] for name in MODELS})),
             "libraries": markdown(beside_peers({name: results[name]["1"] for name in OTHER_LIBRARIES})[:-1]),
@@ -147,6 +132,11 @@ def main(step: str, folder: Path) -> None:
             "machine": machine(),
         }
         draw(results, ROOT / "docs/benchmarks.svg")
+    return parts
+
+
+def main(step: str, folder: Path) -> None:
+    parts = parts_for(step, folder)
     for page in ROOT / "README.md", ROOT / "docs/benchmarks.md":
         text = page.read_text()
         for marker, part in parts.items():

@@ -1,6 +1,6 @@
-"""Write each of the sweep's models as a jax program, and compare it with the original at another batch size.
+"""Write each of the sweep's models as a jax program or a native file, and compare it with the original at other sizes.
 
-Usage: python sweep/programs.py ZOO.toml LOG.jsonl    (models that are in the log are not run again)
+Usage: python sweep/programs.py jax|native ZOO.toml LOG.jsonl    (models that are in the log are not run again)
 
 This is a small part of a conversion's checks, so that every family is affordable.
 """
@@ -17,8 +17,9 @@ import torch
 from normopt import trees
 from normopt.conversion.pipeline import load_named, rewrite_loaded
 from normopt.errors import summary
-from normopt.formats.jax.format import JAX
-from normopt.formats.subject import Subject
+from normopt.formats import FORMATS
+from normopt.formats.sizes.exploring import NotOpen
+from normopt.formats.subject import Request, Subject
 from normopt.gate.entry import Entry
 from normopt.gate.zoo import read_zoo
 from normopt.host.progress import quiet
@@ -27,34 +28,43 @@ from normopt.verification.compare import relative_error
 TOLERANCE = 1e-4
 
 
-def _measure(entry: Entry) -> dict[str, Any]:
-    options = dataclasses.replace(entry, target="tpu", formats=["jax"], audit=False)
+def _measure(name: str, entry: Entry) -> dict[str, Any]:
+    """A native file is asked for an open height and width first."""
+    format, is_native = FORMATS[name], name == "native"
+    options = dataclasses.replace(entry, target="cpu" if is_native else "tpu", formats=[name], audit=False, tune=False)
     loaded = load_named(entry.model, options)
     rewritten, _ = rewrite_loaded(loaded, options)
-    hints = rewritten.workload.other_batch, None, rewritten.value_branch
+    given = rewritten.model, loaded.example, rewritten.workload.other_batch, None, rewritten.value_branch
     with tempfile.TemporaryDirectory() as scratch, quiet(), torch.no_grad():
-        written = JAX.export(Subject(rewritten.model, loaded.example, *hints), path := Path(scratch, JAX.path))
+        path = Path(scratch, format.path)
+        try:
+            written = format.export(Subject(*given, Request(("height", "width") if is_native else ())), path)
+        except NotOpen:
+            written = format.export(Subject(*given), path)
         batch, *image = loaded.example[0].shape
-        x = torch.randn(batch + written.dynamic_batch, *image)
-        pairs = zip(JAX.load(path)(x), trees.tensors(loaded.module.double()(x.double())), strict=True)
-        return {"error": max(relative_error(*pair) for pair in pairs), "any_batch": written.dynamic_batch}
+        x = torch.randn((1 if batch > 1 and is_native else batch + 1) if written.dynamic_batch else batch, *image)
+        pairs = zip(trees.tensors(format.load(path)(x)), trees.tensors(loaded.module.double()(x.double())), strict=True)
+        sides = {"any_resolution": written.any_resolution, "limits": [limit.text() for limit in written.limits]}
+        return {"error": max(relative_error(*pair) for pair in pairs), "any_batch": written.dynamic_batch, **sides}
 
 
-def main(zoo: Path, log: Path) -> int:
+def main(name: str, zoo: Path, log: Path) -> int:
     log.touch()
     rows = {row["model"]: row for row in map(json.loads, log.read_text("utf-8").splitlines())}
     for entry in read_zoo(zoo).entries:
         if entry.model not in rows:
             try:
-                rows[entry.model] = {"model": entry.model, **_measure(entry)}
+                rows[entry.model] = {"model": entry.model, **_measure(name, entry)}
             except Exception as error:
                 rows[entry.model] = {"model": entry.model, "problem": summary(error)}
             with log.open("a", encoding="utf-8") as file:
                 print(json.dumps(rows[entry.model]), file=file)
     wrong = [row for row in rows.values() if "problem" in row or row["error"] > TOLERANCE]
     print(*wrong, f"{len(rows) - len(wrong)} of {len(rows)} programs are right to {TOLERANCE:g}.", sep="\n")
+    for key in "any_batch", "any_resolution":
+        print(f"{sum(row.get(key, False) for row in rows.values())} take {key.replace('_', ' ')}.")
     return int(bool(wrong))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(Path, sys.argv[1:])))
+    sys.exit(main(sys.argv[1], *map(Path, sys.argv[2:])))

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
+from normopt import trees
 from normopt.graph import aliasing, reach
 from normopt.graph.dataflow import RETURNED, Frame, Home, Op, Trace, Value
 from normopt.graph.recording import Recording
@@ -62,9 +64,11 @@ class Facts:
         # The tensors that a rewrite has taken the value of, each with the module that used it. One that no module
         # holds, such as a global, has no home.
         self.constants: set[tuple[Home | None, nn.Module]] = set()
+        self.has_open_numbers = False  # whether a fact holds a number that may have come from a size
         for frame in (*trace.frames, trace.caller):
             assert frame is not None
             fixed = live(frame.module) in ledger.recoded and frame.method == "forward"
+            self.has_open_numbers |= fixed and _is_given_numbers(frame)
             self.found |= dict.fromkeys(self._course(frame) if fixed else self._journeys(frame))
         self.found |= dict.fromkeys(self._outside_reads(trace))
         makers = (v.producer for v in aliasing.layout_bound(trace) if v.producer and "conv" in v.producer.name)
@@ -136,6 +140,8 @@ class Facts:
                 if step.name not in _COPIES:
                     numbers = not frame.reads_sizes or any(word in step.name for word in _ARITHMETIC)
                     origins[label := self._describe(step, labels, numbers)] = origins[labels[altered[0]]]
+                    if numbers and (frame.reads_sizes or _is_given_numbers(frame)):
+                        self.has_open_numbers |= label != self._describe(step, labels, numbers=False)
                     yield fact(altered, label, module)
                 labels |= dict.fromkeys(step.outputs, label)
         if any(value in labels for value in frame.outputs) or (own and module in ledger.outputs):
@@ -155,6 +161,10 @@ class Facts:
                 readers = [op.frame.module for op in value.readers if not op.frame.within(holder)]
                 for reader in [*readers, *[holder] * (value.seen_by is RETURNED)]:
                     yield self._live(holder), _digest((name, self._path(self._live(reader))))
+
+
+def _is_given_numbers(frame: Frame) -> bool:
+    return any(type(x) in (int, float, torch.Size) for _, x in trees.leaves((frame.args, frame.kwargs)))
 
 
 def _strays(frame: Frame, values: Iterable[Value]) -> list[Value]:

@@ -76,9 +76,11 @@ class Guard:
         self._known: set[Fact] = {fact for found in self._facts for fact in found.found}
         self._suspects = survey.suspects
         self._minding_sizes = set(filter(survey.minds_sizes, survey.suspects))
-        # A program's conditions are those of the code that runs. They do not cover code that a rewrite has replaced.
-        sized = {frame.module for trace in before for frame in trace.frames if frame.reads_sizes}
-        self._minds_old_sizes = bool(self._minding_sizes & sized & self._ledger.recoded)
+        # A program's conditions are those of the code that runs. They do not cover code that a rewrite has replaced,
+        # nor a number that a fold has gone by, as in `norm(conv(x) * (width // 64))`.
+        sized = self._minding_sizes & {frame.module for trace in before for frame in trace.frames if frame.reads_sizes}
+        has_open_numbers = any(facts.has_open_numbers for facts in self._facts)
+        self._minds_old_sizes = bool(sized if has_open_numbers else sized & self._ledger.recoded)
         self._relays = any(
             not v.contiguous for trace in after for op in trace.ops for v in op.outputs if v.channels_last
         )

@@ -121,7 +121,8 @@ def rewrite(
             survey = Survey(way_back, ledger, first.traces, recording.traces, trains, ran)
             guard = Guard(survey, first.traces, recording.traces, workload)
             replayer = Replayer(planner) if planner else None
-            entries = survey.entries(parts_of(model) if replayer and replayer.opens else ()), survey.other_methods()
+            parts = parts_of(model) if replayer and replayer.opens else ()
+            entries = survey.entries([*parts, *workload.added]), survey.other_methods()
             with torch.inference_mode(False):
                 way_back.seal()
             Checkpoints(way_back).install()
@@ -129,7 +130,7 @@ def rewrite(
             for seen in zip(trees.fresh((workload.example, workload.second), dtype), first.traces, strict=False):
                 guard.admit(*seen)
             guard.replayer, guard.reopener, guard.origin = replayer, reopener, origin
-            if replayer and replayer.opens and not workload.evolving:
+            if replayer and replayer.opens and not (workload.remembers or workload.hooks_itself):
                 _compile_now(model, replayer, trees.map_tensors(_plain, trees.fresh(workload.example, dtype)))
 
     calls = calls_before, calls_after
@@ -145,7 +146,7 @@ def _plain(x: torch.Tensor) -> torch.Tensor:
 def _compile_now(model: nn.Module, replayer: Replayer, example: Inputs) -> None:
     """So that the user's first call finds a program. Where the whole gets none, the last round is for its parts.
 
-    A call that gets one has no effect but to fill the caches that the program rests on, so those stay.
+    The caches that the program rests on stay filled. So this is not for a model that remembers its input.
     """
     with torch.no_grad(), all_seeded(0), unchanged(model, unless=lambda: not replayer.refusal(model)):
         for _ in range(PLANNED_CALL):

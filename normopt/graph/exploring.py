@@ -15,10 +15,12 @@ from normopt.graph.calls import Inputs, invoke
 from normopt.graph.dataflow import Home, Trace, same_constant
 from normopt.graph.modules import stored_tensors, user_hooks
 from normopt.graph.profiling import Ran, beyond_guards, code_by_module
-from normopt.graph.reads import HOOKS
+from normopt.graph.reads import HOOKS, Description, Reader, TooMuch
 from normopt.graph.recording import Workload
 from normopt.graph.sketch import Sketch, Sketching
 from normopt.graph.state import unchanged
+from normopt.graph.watch import Watch
+from normopt.ops import seals
 
 Call = tuple[Callable[..., Any], Inputs]
 
@@ -50,23 +52,30 @@ def explore(model: nn.Module, example: Inputs, is_settled: bool = False) -> Expl
     light, entries = shapes.lightest(example, batch, resolution), shapes.entry_points(model)
     entries = {name: entry for name, entry in entries.items() if takes(light, functools.partial(entry, model))}
     workload, ran = _profile(model, Workload(example, batch, resolution, entries, sketch=workload.sketch))
-    if workload.hooks_itself and not workload.evolving and not is_settled:
-        added = _settle(model, example)
+    if workload.hooks_itself and not workload.remembers and not is_settled and (added := _settle(model, example)):
         found = explore(model, example, is_settled=True)
         return found._replace(workload=replace(found.workload, added=added))
     return Explored(workload, ran, None if workload.evolving else traces)
 
 
 def _settle(model: nn.Module, example: Inputs) -> dict[nn.Module, set[Any]]:
-    """Let a model install its own hooks, as transformers' do at their first call, so that the passes see them."""
+    """Let a model install its own hooks, as transformers' do at their first call, so that the passes see them.
+
+    Only if it does no more than add hooks and attributes, which a pickle can leave out again.
+    """
 
     def keys(module: nn.Module) -> set[Any]:
         return {*vars(module), *(key for table in HOOKS for key in vars(module)[table])}
 
-    before = {module: keys(module) for module in model.modules()}
-    with torch.no_grad():
+    before, start, is_all = {module: keys(module) for module in model.modules()}, _state(model), False
+    with unchanged(model, unless=lambda: is_all), torch.no_grad():
         invoke(model, *trees.fresh(example))
-    return {module: keys(module) - old for module, old in before.items()}
+        added = {module: new for module, old in before.items() if (new := keys(module) - old)}
+        aside = {m: {name: vars(m).pop(name) for name in list(vars(m)) if name in new} for m, new in added.items()}
+        is_all = _state(model) == start
+        for module, attributes in aside.items():
+            vars(module).update(attributes)
+    return added if is_all else {}
 
 
 def _profile(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Module, Ran]]:
@@ -86,13 +95,36 @@ def _profile(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Mo
         ran = code_by_module(model, lambda: run([first]))
         is_stateful = bool(_changed(start, _stored(model)))
         hooks_itself = _count_hooks(model) > hooks
+        left = None if is_sketched else _state(model)
         ran = code_by_module(model, lambda: run(others), ran)
         unguardable = beyond_guards(ran, lambda: run([(model, workload.lightest)]))
     if is_sketched and (touched or unguardable):  # a later call may then take a path that no trace has shown blind
         workload.sketch.trusted = False
         return _profile(model, workload)
     evolving = _evolving(model, workload.example) if is_stateful else frozenset()
-    return replace(workload, evolving=evolving, unguardable=unguardable, hooks_itself=hooks_itself), ran
+    remembers = bool(evolving or (touched and left != _state_after_another(model, workload)))
+    found = replace(workload, evolving=evolving, unguardable=unguardable)
+    return replace(found, hooks_itself=hooks_itself, remembers=remembers), ran
+
+
+def _state(model: nn.Module) -> Description:
+    """Equal to another only if the model holds the same, other than its hooks."""
+    try:
+        return Reader(Watch(), lambda x, _: seals.contents(x) if seals.is_plain(x) else id(x)).read(model)
+    except (TooMuch, RecursionError):
+        return object()
+
+
+def _state_after_another(model: nn.Module, workload: Workload) -> Description:
+    """After a first call whose values, and if possible sizes, are not the example's."""
+
+    def other(x: Tensor) -> Tensor:
+        return x / 2 + 0.25 if x.is_floating_point() else x // 2 + 1 if x.dtype is torch.uint8 else x.clone()
+
+    with unchanged(model), torch.no_grad(), contextlib.suppress(Exception):
+        invoke(model, *trees.map_tensors(other, workload.second))
+        return _state(model)
+    return object()
 
 
 def _count_hooks(model: nn.Module) -> int:

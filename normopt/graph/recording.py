@@ -30,6 +30,7 @@ class Workload:
     evolving: frozenset[Home] = frozenset()  # the stored tensors that each call changes further
     sketch: Sketch = field(default_factory=Sketch, compare=False)
     unguardable: dict[nn.Module, str] = field(default_factory=dict)  # whose code reads what cannot be watched, and how
+    remembers: bool = False  # whether what a call leaves in the model depends on its input, or on earlier calls
     hooks_itself: bool = False  # whether a call installs hooks
     added: dict[nn.Module, set[Any]] = field(default_factory=dict)  # by such a call: hooks' keys, attributes' names
 

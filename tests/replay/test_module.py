@@ -177,9 +177,76 @@ class Hooking(nn.Module):
 
 def test_a_model_that_hooks_itself_at_its_first_call_is_compiled_and_can_be_pickled():
     module = normopt.convert(model := Hooking().eval(), images(), tune=False).model
-    for twin in module, pickle.loads(pickle.dumps(module)):
+    for copied in lambda x: x, lambda x: pickle.loads(pickle.dumps(x)):
+        twin = copied(module)
         assert not runs_torch(twin, images()) and plans(twin) and len(twin.body[0]._forward_hooks) == 1
         assert_same(model, twin, images())
+
+
+class Tapping(nn.Module):
+    def __init__(self, hook, flag):
+        super().__init__()
+        self.body, self.seen, self.hook = chain(conv(), BN(8), nn.ReLU(), conv(8, 8), nn.Tanh()), {}, hook
+        vars(self).update({"is_hooked": False} if flag else {})
+
+    def forward(self, x):
+        if not getattr(self, "is_hooked", False):
+            self.is_hooked = bool(self.body[4].register_forward_hook(lambda *args: self.hook(self, args[2])))
+        return self.body(x)
+
+
+def _doubled(_, y):
+    return y * 2
+
+
+def _tapped(self, y):
+    self.seen["y"] = y
+
+
+@pytest.mark.parametrize("flag", [False, True])
+@pytest.mark.parametrize("hook", [_doubled, _tapped])
+def test_a_model_that_hooks_itself_keeps_its_hook_and_not_the_example(hook, flag):
+    module = normopt.convert(model := Tapping(hook, flag).eval(), images(), tune=False).model
+    for twin in module, pickle.loads(pickle.dumps(module)):
+        assert not twin.seen
+        assert_same(model, twin, images())
+        assert len(twin.body[4]._forward_hooks) == 1
+
+
+@pytest.mark.parametrize("take", [lambda y: y.mean((0, 2, 3), True), lambda y: y.shape[-1], lambda y: float(y.mean())])
+def test_the_example_is_not_the_first_call(take):
+    def subtract_first(self, y):
+        self.first = take(y) if self.first is None else self.first
+        return y - self.first
+
+    model, module = with_head(subtract_first, first=None)
+    assert module.first is None
+    for size in 9, 12, 9, 9:
+        torch.testing.assert_close(module(x := images(size=size) + 1), model(x), rtol=0, atol=1e-4)
+
+
+def test_a_cache_that_is_the_same_for_any_input_is_filled():
+    def shift(self, y):
+        self.shift = torch.arange(8.0)[:, None, None] if self.shift is None else self.shift
+        return y + self.shift
+
+    assert plans(with_head(shift, shift=None)[1])
+
+
+class Scaling(nn.Module):
+    def forward(self, y, factor):
+        return y * factor
+
+
+@pytest.mark.parametrize("scale", [lambda _, y, n: y * n, lambda self, y, n: self.scaling(y, n)])
+def test_a_fold_of_a_number_that_comes_from_a_size(scale):
+    def forward(self, x):
+        return self.bn(scale(self, self.conv(x), 1 + x.shape[-1] // 64))
+
+    model = net(forward, conv=conv(), bn=BN(8), scaling=Scaling())
+    module = normopt.convert(model, images(), tune=False).model
+    for size in 13, 14, 70:
+        assert_same(model, module, images(size=size))
 
 
 class Tagged(torch.Tensor):

@@ -48,10 +48,11 @@ class Recording:
 def assembler(output: Any) -> Callable[[list[Tensor]], Any]:
     if isinstance(output, Tensor):
         return lambda results: results[0]
-    outline = trees.map_tensors(lambda _: torch.empty(0), output)
+    outline, firsts = trees.map_tensors(lambda _: torch.empty(0), output), dict[int, int]()
+    places = [firsts.setdefault(id(x), n) for n, x in enumerate(trees.tensors(output))]  # one tensor stays one
 
     def assemble(results: list[Tensor]) -> Any:
-        remaining = iter(results)
+        remaining = map(results.__getitem__, places)
         return trees.map_tensors(lambda _: next(remaining), outline)
 
     return assemble

@@ -25,12 +25,14 @@ def altered(x: Tensor, share: float = 0.25) -> Tensor:
 
 def require_alike(planned: Any, expected: Any, tolerance: float) -> None:
     """To this share of an output's largest value. Where a last bit can round the other way, to that on average."""
+    if trees.outline(planned) != trees.outline(expected):
+        raise Unplannable("its plan returns other things than its code")
     for (name, ours), (_, theirs) in zip(trees.leaves(planned), trees.leaves(expected), strict=True):
         if not isinstance(theirs, Tensor) or not theirs.numel():
             alike = isinstance(ours, Tensor) or ours == theirs
         else:
             most = float(theirs.nan_to_num(0, 0, 0).abs().max()) if theirs.is_floating_point() else 0.0
-            alike = ours.shape == theirs.shape and (
+            alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype) and (
                 torch.allclose(ours, theirs, 0, tolerance * most, equal_nan=True)
                 or (tolerance > _ROUNDED and bool((ours - theirs).square().mean().sqrt() <= tolerance * most / 2))
             )

@@ -23,6 +23,7 @@ from normopt.graph.reads import Reader, TooMuch, is_trusted, names_in
 from normopt.graph.watch import PLAIN, Watch
 from normopt.ops import backend, seals
 from normopt.ops.seals import span
+from normopt.replay.subclasses import has_attributes
 
 aten = torch.ops.aten
 
@@ -97,6 +98,11 @@ class Recorder:
             self._refuse("it returns something besides tensors, numbers and text")
         if given & returned or any(x.requires_grad or self._is_outside(x) for x in results):
             self._refuse("it returns an input or a weight, or records gradients")
+        if any(type(x) is not Tensor or has_attributes(x) for x in results):
+            self._refuse("it returns a tensor with a class or attributes of its own")
+        constants = {id(x): x.untyped_storage() for x in results if not self._varies(x)}
+        if len(set(constants.values())) < len(constants):  # each would be copied on its own
+            self._refuse("it returns constants that share their memory")
         if any(buffer not in given and buffer not in returned for buffer, _ in self._variables.values()):
             self._refuse("it stores a tensor that it computes")
         if self._obstacle:

@@ -93,6 +93,7 @@ class Planned:
     used: int  # when last
     served: int = 0
     checked: set[int] = field(default_factory=set)  # the open axes along which it has been right at a second size
+    is_doubted: bool = False  # once it has been wrong at a size, it is checked at each
     lost: str | None = None  # why it serves no more
 
 
@@ -114,6 +115,7 @@ class Signature:
     used: int = 0  # when last
     ready: tuple[Planned, Plan] | None = None
     refusal: str | None = None
+    borrows: bool = True  # until a plan from another size has been wrong at this one
 
     def give_up(self, reason: str) -> None:
         self.wait = PLANNED_CALL if self.ready and self.ready[0].served >= _PAID_OFF else self.wait * _BACKOFF
@@ -166,7 +168,10 @@ class Replayer:
 
     def _describe(self, x: Any, tensors: list[Tensor], sized: bool = True) -> Any:
         kind = type(x)
-        is_plain = kind is Tensor or (self.opens and isinstance(x, Tensor) and subclasses.carries_metadata(x))
+        if kind is Tensor:
+            is_plain = not subclasses.has_attributes(x)
+        else:
+            is_plain = self.opens and isinstance(x, Tensor) and subclasses.carries_metadata(x)
         if is_plain and self._planner.takes(x) and x.layout is torch.strided and not x.is_nested:
             if (x.requires_grad and torch.is_grad_enabled()) or not x.numel() or x.is_neg() or x.is_conj():
                 raise Unplannable
@@ -196,8 +201,8 @@ class Replayer:
             family = module, method, self._describe((args, keywords), [], sized=False), rest
             signature = self._add_signature(key, family)
         signature.used = self._clock = self._clock + 1
-        if borrows and not signature.ready and self.opens and _are_plain(tensors):
-            self._borrow(signature, tensors, None)
+        if borrows and not signature.ready and _are_plain(tensors):
+            self._borrow(signature, tensors)
         if ready := signature.ready:
             planned = ready[0]
             if planned.lost or not planned.watch.holds():
@@ -217,23 +222,38 @@ class Replayer:
         family = self._families.setdefault(family_key, Family(_FIRST_CALL_PLANS * self.opens))
         return self.signatures.setdefault(key, Signature(self._wait, family))
 
-    def _borrow(self, signature: Signature, tensors: list[Tensor], python_path: Callable[[], Any] | None) -> None:
-        """The first time that an axis has another size, the plan is compared with `python_path`, and so needs that."""
-        for planned in list(signature.family.plans):
+    def _borrow(self, signature: Signature, tensors: list[Tensor]) -> tuple[Planned, Plan, set[int]] | None:
+        """Take a plan that was made for another size or mode. One that has to be checked first is returned instead.
+
+        That is so the first time that an axis has another size.
+        """
+        unchecked = None
+        for planned in list(signature.family.plans) if self.opens and signature.borrows else ():
             is_blind = planned.modes in (None, _modes()) and not subclasses.could_tell(planned.names, tensors)
             if is_blind and (plan := planned.plan.resized(subclasses.plain(tensors))):
                 axes = {n for n, (a, b) in enumerate(zip(plan.sizes, planned.plan.sizes, strict=True)) if a != b}
                 plan = plan if _are_plain(tensors) else subclasses.Wrapping(plan)
-                if not axes <= planned.checked:
-                    if python_path is None or not planned.watch.holds():
-                        continue
-                    try:
-                        require_alike(plan(tensors), python_path(), plan.tolerance)
-                    except (Unplannable, Unsupported):
-                        continue
-                    planned.checked |= axes
-                signature.ready = planned, plan
-                return
+                if not axes or (axes <= planned.checked and not planned.is_doubted):
+                    signature.ready = planned, plan
+                    return None
+                unchecked = unchecked or (planned, plan, axes)
+        return unchecked
+
+    def _check(self, found: Call, planned: Planned, plan: Plan, axes: set[int], python_path: Callable[[], Any]) -> Any:
+        """The call's result. Its code runs once, as it may have an effect at this size."""
+        try:
+            planned_output = plan(found.tensors)
+        except Unsupported:
+            return python_path()
+        output = python_path()
+        try:
+            require_alike(planned_output, output, plan.tolerance)
+        except Unplannable:
+            planned.is_doubted, found.signature.borrows = True, False
+            return output
+        planned.checked |= axes
+        found.signature.ready = planned, plan
+        return planned_output
 
     def _drop(self, module: nn.Module, planned: Planned, reason: str) -> None:
         planned.lost = reason
@@ -266,14 +286,14 @@ class Replayer:
         if torch.is_grad_enabled() and any(map(_WANTS_GRADIENT, found.module.parameters())):
             signature.refusal = "it records gradients"
             return self.in_parts(call, args, keywords)
-        if signature.family.plans and self.opens:
-            self._borrow(signature, found.tensors, functools.partial(whole, *args, **keywords))
-            if (ready := signature.ready) and not ready[0].watch.holds():
-                self._drop(found.module, ready[0], "the model has been changed")
-            elif ready:
-                with contextlib.suppress(Unsupported):
-                    return ready[1](found.tensors)
-                return whole(*args, **keywords)
+        for planned in [planned for planned in signature.family.plans if self.opens and not planned.watch.holds()]:
+            self._drop(found.module, planned, "the model has been changed")
+        if unchecked := self._borrow(signature, found.tensors):
+            return self._check(found, *unchecked, functools.partial(whole, *args, **keywords))
+        if self.opens and (ready := signature.ready):
+            with contextlib.suppress(Unsupported):
+                return ready[1](found.tensors)
+            return whole(*args, **keywords)
         signature.calls += 1
         is_due = (signature.calls >= signature.wait or signature.family.first_calls > 0) and _are_plain(found.tensors)
         if not is_due or sys.getprofile() or self._is_put_off(signature) or not self._planning.acquire(blocking=False):

@@ -14,6 +14,11 @@ from normopt.kernels import Unsupported
 _WRAPPING = "torch._tensor", "monai.data.meta_tensor", "torchvision.tv_tensors._tv_tensor"
 
 
+def has_attributes(x: Tensor) -> bool:
+    """As after `x.scale = 2`. Those with an underscore are the notes of torch's own tools."""
+    return bool(own := x.__dict__) and any(name[0] != "_" for name in own)
+
+
 def carries_metadata(x: Tensor) -> bool:
     return _only_wraps(type(x))  # type: ignore[arg-type]
 

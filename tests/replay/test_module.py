@@ -111,6 +111,53 @@ def test_a_program_that_is_wrong_at_a_new_size_is_not_used():
         assert_same(model, module, images(size=size))
 
 
+@pytest.mark.parametrize("other", [lambda y: {"b": y}, lambda y: {"a": y, "b": y}, lambda y: {"a": y.double()}])
+def test_a_program_that_returns_other_things_at_a_new_size_is_not_used(other):
+    def head(self, y):
+        return other(y) if isinstance(y.shape[-1], int) and y.shape[-1] > 60 else {"a": y}
+
+    model, module = with_head(head)
+    for size in 61, 13, 62, 62, 14:
+        torch.testing.assert_close(module(x := images(size=size)), model(x), rtol=0, atol=1e-4)
+
+
+def test_the_code_runs_once_where_a_program_is_found_wrong(capsys):
+    def head(self, y):
+        return y + len([print("wide")]) if isinstance(y.shape[-1], int) and y.shape[-1] > 60 else y
+
+    module = normopt.convert(net(lambda s, x: head(s, s.conv(x)), conv=conv()), images(), tune=False).model
+    module(images(size=61))
+    assert capsys.readouterr().out == "wide\n"
+
+
+def _tagged(y):
+    y.gain = 2.0
+    return y
+
+
+def _written(first, second):
+    return first.add_(1) + second + (first is second)
+
+
+PARTS = {
+    "one tensor twice": (lambda s, y: [s.conv(y)] * 2, lambda part, y: _written(*part(y))),
+    "one constant twice": (lambda s, y: [s.conv.bias * 2] * 2, lambda part, y: _written(*part(y))),
+    "a view of a constant": (lambda s, y: (k := s.conv.bias * 2, k[:]), lambda part, y: _written(*part(y))),
+    "an attribute of its result": (lambda s, y: _tagged(s.conv(y)), lambda part, y: y * getattr(part(y), "gain", 1)),
+    "an attribute of its input": (lambda s, y: s.conv(y) * getattr(y, "gain", 1), lambda part, y: part(_tagged(y))),
+}
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_the_code_around_a_part_sees_no_difference(name):
+    forward, use = PARTS[name]
+    model, module = with_head(
+        lambda self, y: use(self.part, y if y.sum() > -1 else -y) + y.mean(), part=net(forward, conv=conv(8, 8))
+    )
+    for size in 12, 12, 12, 9, 9:
+        assert_same(model, module, images(size=size))
+
+
 def test_programs_for_one_shape_are_bounded_and_their_parts_are_open():
     model, module = with_head(lambda self, y: y * {n: n / 7 for n in range(40)}[int(y.shape[0])])
     for batch in range(1, 21):

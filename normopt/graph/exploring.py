@@ -97,12 +97,13 @@ def _profile(model: nn.Module, workload: Workload) -> tuple[Workload, dict[nn.Mo
         hooks_itself = _count_hooks(model) > hooks
         left = None if is_sketched else _state(model)
         ran = code_by_module(model, lambda: run(others), ran)
+        goes_on = not is_sketched and left != _state(model)
         unguardable = beyond_guards(ran, lambda: run([(model, workload.lightest)]))
     if is_sketched and (touched or unguardable):  # a later call may then take a path that no trace has shown blind
         workload.sketch.trusted = False
         return _profile(model, workload)
     evolving = _evolving(model, workload.example) if is_stateful else frozenset()
-    remembers = bool(evolving or (touched and left != _state_after_another(model, workload)))
+    remembers = bool(evolving or goes_on or (touched and left != _state_after_another(model, workload)))
     found = replace(workload, evolving=evolving, unguardable=unguardable)
     return replace(found, hooks_itself=hooks_itself, remembers=remembers), ran
 

@@ -272,6 +272,18 @@ def test_the_example_is_not_the_first_call(take):
         torch.testing.assert_close(module(x := images(size=size) + 1), model(x), rtol=0, atol=1e-4)
 
 
+def test_the_conversion_uses_up_no_calls_of_a_warm_up():
+    def warm_up(self, y):
+        if self.calls >= 2:
+            return y
+        self.calls += 1
+        return y * 2
+
+    model, module = with_head(warm_up, calls=0)
+    for _ in range(4):
+        torch.testing.assert_close(module(x := images()), model(x), rtol=0, atol=1e-4)
+
+
 def test_a_cache_that_is_the_same_for_any_input_is_filled():
     def shift(self, y):
         self.shift = torch.arange(8.0)[:, None, None] if self.shift is None else self.shift

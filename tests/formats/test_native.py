@@ -119,6 +119,24 @@ def test_the_structure_and_the_names_are_the_models(tmp_path):
     torch.testing.assert_close(normopt.trees.map_leaves(torch.from_numpy, ours), theirs)
 
 
+def test_a_model_may_write_to_its_input(tmp_path):
+    _, native = saved(model := net(lambda self, x: self.conv(x.div_(2)), conv=conv()), tmp_path)
+    given = (x := images()).numpy().copy()
+    ours = native(given)
+    assert np.array_equal(given, x.numpy())
+    torch.testing.assert_close(torch.from_numpy(ours), model(x))
+
+
+def test_a_key_that_is_no_number_becomes_text(tmp_path):
+    _, native = saved(with_head(lambda self, y: {8: y, (8, 16): -y}), tmp_path)
+    assert list(native(images().numpy())) == [8, "(8, 16)"]
+
+
+def test_a_model_in_16_bits_is_told_what_to_do(tmp_path):
+    with pytest.raises(normopt.ExportError, match=r"this one is in bfloat16.*--precision"):
+        saved(chain(conv(), BN(8)), tmp_path, dtype="bfloat16")
+
+
 def test_it_carries_its_labels_and_does_its_preprocessing(tmp_path):
     model = chain(conv(3, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     options = {"labels": ["cat", "dog"], "mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4]}

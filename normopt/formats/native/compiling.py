@@ -21,7 +21,7 @@ from normopt.formats.base import Written
 from normopt.formats.sizes.exploring import NotOpen
 from normopt.formats.sizes.expressions import Condition, Expression, apply
 from normopt.formats.subject import Runner, Subject
-from normopt.graph.modules import duplicate
+from normopt.graph.modules import duplicate, float_dtype
 from normopt.graph.state import unchanged
 from normopt.host.progress import log
 from normopt.verification.compare import dtype_name
@@ -41,6 +41,11 @@ class Opened(NamedTuple):
 
 def most_general(subject: Subject, build: Callable[[Opened], Runner]) -> Written:
     """Open along the axes that were asked for, and the batch if it can be. `build` writes the file, and loads it."""
+    if (dtype := float_dtype(subject.module)) not in (None, torch.float32) and not subject.is_rounded:
+        raise ExportError(
+            f"it takes a model in float32, and this one is in {dtype_name(dtype)}; "
+            "convert it with --dtype float32, and for 16 bits add --precision bf16 or fp16"
+        )
     wanted, fixed_batch = subject.request.dynamic, None
     if "batch" not in wanted and subject.other_batch:
         try:
@@ -79,8 +84,12 @@ def _compile(subject: Subject, axes: Sizes) -> Opened:
 
     inputs, names = [x.contiguous() for x in subject.example], subject.axes.only(axes)
     try:
-        with unchanged(module):
-            recording = trace(call, inputs, names)
+        try:
+            with unchanged(module):
+                recording = trace(call, inputs, names)
+        except Unplannable:  # it may write to its input, as in `x /= 255`, and so need a copy
+            with unchanged(module):
+                recording = trace(lambda given: call([x.clone() for x in given]), inputs, names)
         outputs: Any = [View.constant(y) if isinstance(y, Tensor) else y for y in recording.outputs]
         found = compiled(dataclasses.replace(recording, outputs=outputs), subject.request.winograd, exact_masks=False)
     except Unplannable as error:

@@ -46,10 +46,15 @@ def export(subject: Subject, path: Path) -> Written:
 def _structure(tree: Any, numbers: Any = None) -> dict[str, Any]:
     numbers = numbers or itertools.count()
     if isinstance(tree, dict):
-        return {"dict": [[key, _structure(part, numbers)] for key, part in tree.items()]}
+        return {"dict": [[_key(key), _structure(part, numbers)] for key, part in tree.items()]}
     if isinstance(tree, tuple | list):
         return {"list" if isinstance(tree, list) else "tuple": [_structure(part, numbers) for part in tree]}
     return {"output": next(numbers)}
+
+
+def _key(key: Any) -> Any:
+    """One that JSON cannot hold becomes text, as in an output's name."""
+    return key if type(key) in (str, int, bool) else str(key)
 
 
 def _open(path: Path) -> normopt_runtime.Model:

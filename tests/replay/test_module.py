@@ -111,6 +111,53 @@ def test_a_program_that_is_wrong_at_a_new_size_is_not_used():
         assert_same(model, module, images(size=size))
 
 
+@pytest.mark.parametrize("other", [lambda y: {"b": y}, lambda y: {"a": y, "b": y}, lambda y: {"a": y.double()}])
+def test_a_program_that_returns_other_things_at_a_new_size_is_not_used(other):
+    def head(self, y):
+        return other(y) if isinstance(y.shape[-1], int) and y.shape[-1] > 60 else {"a": y}
+
+    model, module = with_head(head)
+    for size in 61, 13, 62, 62, 14:
+        torch.testing.assert_close(module(x := images(size=size)), model(x), rtol=0, atol=1e-4)
+
+
+def test_the_code_runs_once_where_a_program_is_found_wrong(capsys):
+    def head(self, y):
+        return y + len([print("wide")]) if isinstance(y.shape[-1], int) and y.shape[-1] > 60 else y
+
+    module = normopt.convert(net(lambda s, x: head(s, s.conv(x)), conv=conv()), images(), tune=False).model
+    module(images(size=61))
+    assert capsys.readouterr().out == "wide\n"
+
+
+def _tagged(y):
+    y.gain = 2.0
+    return y
+
+
+def _written(first, second):
+    return first.add_(1) + second + (first is second)
+
+
+PARTS = {
+    "one tensor twice": (lambda s, y: [s.conv(y)] * 2, lambda part, y: _written(*part(y))),
+    "one constant twice": (lambda s, y: [s.conv.bias * 2] * 2, lambda part, y: _written(*part(y))),
+    "a view of a constant": (lambda s, y: (k := s.conv.bias * 2, k[:]), lambda part, y: _written(*part(y))),
+    "an attribute of its result": (lambda s, y: _tagged(s.conv(y)), lambda part, y: y * getattr(part(y), "gain", 1)),
+    "an attribute of its input": (lambda s, y: s.conv(y) * getattr(y, "gain", 1), lambda part, y: part(_tagged(y))),
+}
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_the_code_around_a_part_sees_no_difference(name):
+    forward, use = PARTS[name]
+    model, module = with_head(
+        lambda self, y: use(self.part, y if y.sum() > -1 else -y) + y.mean(), part=net(forward, conv=conv(8, 8))
+    )
+    for size in 12, 12, 12, 9, 9:
+        assert_same(model, module, images(size=size))
+
+
 def test_programs_for_one_shape_are_bounded_and_their_parts_are_open():
     model, module = with_head(lambda self, y: y * {n: n / 7 for n in range(40)}[int(y.shape[0])])
     for batch in range(1, 21):
@@ -177,9 +224,88 @@ class Hooking(nn.Module):
 
 def test_a_model_that_hooks_itself_at_its_first_call_is_compiled_and_can_be_pickled():
     module = normopt.convert(model := Hooking().eval(), images(), tune=False).model
-    for twin in module, pickle.loads(pickle.dumps(module)):
+    for copied in lambda x: x, lambda x: pickle.loads(pickle.dumps(x)):
+        twin = copied(module)
         assert not runs_torch(twin, images()) and plans(twin) and len(twin.body[0]._forward_hooks) == 1
         assert_same(model, twin, images())
+
+
+class Tapping(nn.Module):
+    def __init__(self, hook, flag):
+        super().__init__()
+        self.body, self.seen, self.hook = chain(conv(), BN(8), nn.ReLU(), conv(8, 8), nn.Tanh()), {}, hook
+        vars(self).update({"is_hooked": False} if flag else {})
+
+    def forward(self, x):
+        if not getattr(self, "is_hooked", False):
+            self.is_hooked = bool(self.body[4].register_forward_hook(lambda *args: self.hook(self, args[2])))
+        return self.body(x)
+
+
+def _doubled(_, y):
+    return y * 2
+
+
+def _tapped(self, y):
+    self.seen["y"] = y
+
+
+@pytest.mark.parametrize("flag", [False, True])
+@pytest.mark.parametrize("hook", [_doubled, _tapped])
+def test_a_model_that_hooks_itself_keeps_its_hook_and_not_the_example(hook, flag):
+    module = normopt.convert(model := Tapping(hook, flag).eval(), images(), tune=False).model
+    for twin in module, pickle.loads(pickle.dumps(module)):
+        assert not twin.seen
+        assert_same(model, twin, images())
+        assert len(twin.body[4]._forward_hooks) == 1
+
+
+@pytest.mark.parametrize("take", [lambda y: y.mean((0, 2, 3), True), lambda y: y.shape[-1], lambda y: float(y.mean())])
+def test_the_example_is_not_the_first_call(take):
+    def subtract_first(self, y):
+        self.first = take(y) if self.first is None else self.first
+        return y - self.first
+
+    model, module = with_head(subtract_first, first=None)
+    assert module.first is None
+    for size in 9, 12, 9, 9:
+        torch.testing.assert_close(module(x := images(size=size) + 1), model(x), rtol=0, atol=1e-4)
+
+
+def test_the_conversion_uses_up_no_calls_of_a_warm_up():
+    def warm_up(self, y):
+        if self.calls >= 2:
+            return y
+        self.calls += 1
+        return y * 2
+
+    model, module = with_head(warm_up, calls=0)
+    for _ in range(4):
+        torch.testing.assert_close(module(x := images()), model(x), rtol=0, atol=1e-4)
+
+
+def test_a_cache_that_is_the_same_for_any_input_is_filled():
+    def shift(self, y):
+        self.shift = torch.arange(8.0)[:, None, None] if self.shift is None else self.shift
+        return y + self.shift
+
+    assert plans(with_head(shift, shift=None)[1])
+
+
+class Scaling(nn.Module):
+    def forward(self, y, factor):
+        return y * factor
+
+
+@pytest.mark.parametrize("scale", [lambda _, y, n: y * n, lambda self, y, n: self.scaling(y, n)])
+def test_a_fold_of_a_number_that_comes_from_a_size(scale):
+    def forward(self, x):
+        return self.bn(scale(self, self.conv(x), 1 + x.shape[-1] // 64))
+
+    model = net(forward, conv=conv(), bn=BN(8), scaling=Scaling())
+    module = normopt.convert(model, images(), tune=False).model
+    for size in 13, 14, 70:
+        assert_same(model, module, images(size=size))
 
 
 class Tagged(torch.Tensor):

@@ -41,6 +41,7 @@ class Lowering:
         self._renamed: dict[Buffer, Buffer] = {}
         # For one in another layout: a view that covers it, and the same elements as they lie.
         self._moved: dict[Buffer, tuple[View, View]] = {}
+        self._laid_out: set[Buffer] = set()  # for the kernels, whether or not torch's layout is the same
         for op in recording.ops:
             self._lower(op)
         given = {view.buffer for view in recording.inputs}
@@ -77,7 +78,7 @@ class Lowering:
         pairs = zip(arguments_of(View, recorded.args), arguments_of(View, op.args), strict=True)
         alike = [(old, new) for old, new in pairs if len(new.shape) == len(y.shape) and key in _ANY_LAYOUT]
         old, new = max(alike, key=lambda pair: (usual(pair[1].elements), pair[0].axes != pair[1].axes), default=(y, y))
-        return new.order() if new.axes != old.axes else None
+        return new.order() if new.axes != old.axes or old.buffer in self._laid_out else None
 
     def _lower(self, recorded: Op) -> None:
         if is_kernel := isinstance(recorded.function, Kernel):
@@ -106,6 +107,8 @@ class Lowering:
                 for view in recorded.written:
                     self._moved.pop(view.buffer, None)
             self.steps.append(Callback(op))
+        if order:
+            self._laid_out.add(y.buffer)
         if order or renames:
             self._renamed.pop(y.buffer, None)
             self._moved.pop(y.buffer, None)

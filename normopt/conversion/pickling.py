@@ -88,9 +88,8 @@ def _convert_again(model: nn.Module, record: dict[str, Any]) -> None:
     modes = {module: module.training for module in model.modules()}
     try:
         with quiet(), seeded(), torch.inference_mode(False), without_full_collections():
-            rewritten = _rewrite(model, record)
+            fused = _rewrite(model, record)
             if not all(requires_grad for _, requires_grad in wanted):
-                fused = _once_fused(rewritten, record)
                 wanted = [(x, requires_grad) for x, requires_grad in wanted if x not in fused]
     except Exception as error:
         if record["state_dict"] is not None:
@@ -105,7 +104,8 @@ def _convert_again(model: nn.Module, record: dict[str, Any]) -> None:
 
 
 @without_tf32()
-def _rewrite(model: nn.Module, record: dict[str, Any]) -> Rewritten:
+def _rewrite(model: nn.Module, record: dict[str, Any]) -> set[Tensor]:
+    """Returns the parameters that `_once_fused` finds."""
     if record["example"] is None:
         raise InputError("it takes no made-up input, and a pickle does not hold your example")
     dtype, first = float_dtype(model) or torch.float32, next(iter((*model.parameters(), *model.buffers())), None)
@@ -131,7 +131,7 @@ def _rewrite(model: nn.Module, record: dict[str, Any]) -> Rewritten:
     if not probes:
         checks.run(target)
         _require_passed(report)
-    narrow = None
+    narrow, fused = None, _once_fused(rewritten, record)
     if precision := record["precision"]:  # whose errors would hide a wrong fold
         _spot_check(checks, report)
         narrow = Narrow(
@@ -144,7 +144,7 @@ def _rewrite(model: nn.Module, record: dict[str, Any]) -> Rewritten:
         _spot_check(checks, report)
     if record["state_dict"] is not None:
         model.load_state_dict(record["state_dict"])
-    return rewritten
+    return fused
 
 
 def _once_fused(rewritten: Rewritten, record: dict[str, Any]) -> set[Tensor]:

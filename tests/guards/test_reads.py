@@ -16,7 +16,6 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from replay.planning import plans_of
 from torch import nn
 from toys import BN, assert_same, conv, images, matched, needs_kernels, net, reasons
 
@@ -185,7 +184,7 @@ def test_a_setting_that_changes_after_the_warm_up(place, use, monkeypatch, went_
     module = normopt.convert(model, (images(),), tune=False).model
     for _ in range(4):
         assert_same(model, module, images())
-    assert not went_back() and bool(plans_of(guards_in(module)[0].replayer)) == (place not in UNSEEN)
+    assert not went_back() and bool(guards_in(module)[0].replayer.refusal(module)) == (place in UNSEEN)
     write(3.0)
     assert read() == 3.0
     assert_same(model, module, images())

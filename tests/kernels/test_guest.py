@@ -23,7 +23,12 @@ def load():
 def relu(threads, count=len(x)):
     import numpy
     given, result = numpy.arange(count, dtype="float32") - 9, numpy.empty(count, "float32")
-    load().activation(given.ctypes.data, result.ctypes.data, count, 1, threads)
+    from normopt_runtime.program import Program
+    x, y = ([name, "float32", 0, [1, count], [count, 1]] for name in "xy")
+    table = {"axes": [], "sizes": [], "conditions": [], "buffers": dict.fromkeys("xy", {"bytes": 4 * count})}
+    steps = [{"kernel": "pointwise", "y": y, "inputs": [x], "code": [["relu", 0]]}]
+    program = Program(load(), table | {"inputs": [x], "outputs": [y], "steps": steps}, {}, {})
+    program.bind([]).run([given, result], threads)
     assert (result == given.clip(0)).all()
 
 def tasks(name=None):

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
+from replay.planning import plans_of
 from torch import nn
 from toys import BN, chain, conv, images, needs_kernels, operators, randomise
 
@@ -16,6 +17,7 @@ import normopt
 from normopt import trees
 from normopt.gate import job
 from normopt.gate.zoo import read_zoo
+from normopt.guards.entries import guards_in
 from normopt.models.outputs import select
 
 
@@ -90,8 +92,9 @@ def test_it_survives_copies_pickles_and_bundles(tmp_path):
 def test_a_replayed_call_leaves_the_others_out():
     x = images()
     module = normopt.convert(TwoHeads(), (x,), keep_outputs="logits").model
-    with torch.no_grad():
-        assert ["aten::cumsum" in operators(module, x) for _ in range(5)][::4] == [True, False]
+    whole = normopt.convert(TwoHeads(), (x,)).model
+    kinds = [plans_of(guards_in(m)[0].replayer)[0].program.kinds for m in (whole, module)]
+    assert len(kinds[1]) < len(kinds[0]) and not operators(module, x) & {"aten::cumsum", "aten::convolution"}
 
 
 def test_the_result_still_follows_its_settings_and_weights(tmp_path):

@@ -44,8 +44,8 @@ def planned(layer, x, residual=None, act=None):
     plan = plan_of(run, x, *others)
     # torch multiplies rows that lie apart as a batch of matrices, which is another kernel.
     if isinstance(layer, nn.Conv2d) or x.is_contiguous():
-        assert any("Convolution" in type(step).__name__ for step in plan.steps)
-    return lambda x: plan([x, *others])
+        assert any("Convolution" in kind for kind in plan.program.kinds)
+    return lambda x: plan.resized([x, *others])([x, *others])
 
 
 def check(layer, x, act=None, with_residual=False):

@@ -19,5 +19,5 @@ def test_equals_torch_with_nan_and_inf(channels, height, width, kernel, stride, 
     expected = pool(x)
     for _ in each_build():
         plan = plan_of(pool, x)
-        assert "MaxPool" in [type(step).__name__ for step in plan.steps]
+        assert "MaxPool" in plan.program.kinds
         torch.testing.assert_close(plan([x]), expected, rtol=0, atol=0, equal_nan=True)

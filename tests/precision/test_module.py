@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 from precision.rounded import classifier, fragile, narrow, narrow_paths, photos, snr
+from replay.planning import plans_of
 from torch import nn
 from torchvision.ops import SqueezeExcitation
 from toys import BN, chain, conv, needs_kernels, net
@@ -64,10 +65,9 @@ def test_activations_stay_narrow_through_a_residual_block(precision, dtype):
 
     block = net(lambda self, x: (self.b(self.a(x).relu()) + x).relu(), a=conv(16, 16), b=conv(16, 16))
     module = narrow(net(forward, stem=chain(conv(3, 16), nn.ReLU()), block=block, head=conv(16, 4)), precision).model
-    for _ in range(3):
-        module(photos(1))
-    (signature,) = module.forward.guard.replayer.signatures.values()
-    assert [step.y.dtype for step in signature.ready[1].steps][:4] == [dtype] * 3 + [torch.float32]
+    (plan,) = plans_of(module.forward.guard.replayer)
+    written = [text.rpartition(" ")[2] for text in plan.program.texts[:4]]
+    assert written == [str(dtype).removeprefix("torch.")] * 3 + ["float32"]
 
 
 def gated_by_linear_layers():

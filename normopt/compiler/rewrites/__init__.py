@@ -5,7 +5,7 @@ from collections.abc import Callable
 from normopt.compiler.graph import Graph
 from normopt.compiler.rewrites.attention import absorb_scales, fuse_attention
 from normopt.compiler.rewrites.concatenations import share_concatenations
-from normopt.compiler.rewrites.copies import drop_unused, remove_copies
+from normopt.compiler.rewrites.copies import drop_unused, remove_copies, remove_idle_copies
 from normopt.compiler.rewrites.epilogues import fuse_epilogues
 from normopt.compiler.rewrites.formulas import fuse_formulas
 from normopt.compiler.rewrites.gates import split_gates
@@ -13,6 +13,7 @@ from normopt.compiler.rewrites.narrow import keep_narrow
 
 REWRITES: tuple[Callable[[Graph], None], ...] = (
     drop_unused,
+    remove_idle_copies,
     fuse_attention,
     split_gates,
     fuse_epilogues,

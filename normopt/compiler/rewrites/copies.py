@@ -4,17 +4,21 @@ from collections.abc import Iterable
 
 from normopt.compiler.graph import Graph
 from normopt.compiler.steps.base import Step
-from normopt.compiler.steps.callback import Callback
 from normopt.compiler.steps.pointwise import Pointwise
 from normopt.compiler.views import View, relocate
 
 
 def drop_unused(graph: Graph) -> None:
     for step in reversed(graph.steps()[1:-1]):
-        if not any(graph.readers[view.buffer] for view in step.writes) and not (
-            isinstance(step, Callback) and step.may_raise
-        ):
+        if not any(graph.readers[view.buffer] for view in step.writes) and not step.may_raise:
             graph.replace(step)
+
+
+def remove_idle_copies(graph: Graph) -> None:
+    """Those that change no layout, as a `contiguous()` may not once the lowering has chosen that."""
+    for step in graph.each(Pointwise):
+        if step.is_copy and step.y.covers() and step.formula._replace(buffer=step.y.buffer) == step.y:
+            remove_copy(graph, step)
 
 
 def remove_copies(graph: Graph) -> None:

@@ -57,6 +57,11 @@ class Step:
         """Whether it is a layer with weights, after which the last bits are not torch's anyway."""
         return any(getattr(self, name, None) is not None for name in ("filter", "weight"))
 
+    @property
+    def may_raise(self) -> bool:
+        """For some values, as for an index out of range or a division of integers by zero. The model may catch that."""
+        return any(view.dtype in (torch.int32, torch.int64) for view in self.reads)
+
     @functools.cached_property
     def reads(self) -> list[View]:
         return [view for name in self.needs if name != "y" and (view := getattr(self, name)) is not None]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from normopt.compiler.recording import Kernel, Op, arguments_of, map_arguments
@@ -47,11 +46,6 @@ class Callback(Step):
     @property
     def mixes(self) -> bool:
         return isinstance(function := self.op.function, Kernel) or function._opname in ("convolution", "addmm")
-
-    @property
-    def may_raise(self) -> bool:
-        """For some values, as for an index out of range or a division of integers by zero."""
-        return any(view.dtype in (torch.int32, torch.int64) for view in self.reads)
 
     @property
     def function(self) -> Callable[..., Any]:

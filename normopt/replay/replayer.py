@@ -96,6 +96,9 @@ class Planned:
     is_doubted: bool = False  # once it has been wrong at a size, it is checked at each
     lost: str | None = None  # why it serves no more
 
+    def would_drop_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(map(_WANTS_GRADIENT, self.weights))
+
 
 @dataclass
 class Family:
@@ -189,12 +192,14 @@ class Replayer:
         self, module: nn.Module, method: str, args: tuple[Any, ...], keywords: dict[str, Any], borrows: bool = True
     ) -> Call | None:
         """None for a call that can have no plan. With `borrows`, one from another size or mode is taken at once."""
+        if not (setting := _setting()):  # first, as a tracer warns of each look at a size
+            return None
         tensors: list[Tensor] = []
         try:
             arguments = self._describe(args, tensors), self._describe(keywords, tensors) if keywords else None
         except Unplannable:
             return None
-        if not tensors or not (setting := _setting()):
+        if not tensors:
             return None
         rest = len(set(map(id, tensors))), setting, self._planner.setting(tensors[0])
         if (signature := self.signatures.get(key := (module, method, arguments, rest, _modes()))) is None:
@@ -208,7 +213,7 @@ class Replayer:
             if planned.lost or not planned.watch.holds():
                 self._drop(module, planned, planned.lost or "the model has been changed")
                 ready = None
-            elif torch.is_grad_enabled() and any(map(_WANTS_GRADIENT, planned.weights)):
+            elif planned.would_drop_gradients():
                 return None
             else:
                 planned.served, planned.used = planned.served + 1, self._clock
@@ -230,7 +235,8 @@ class Replayer:
         unchecked = None
         for planned in list(signature.family.plans) if self.opens and signature.borrows else ():
             is_blind = planned.modes in (None, _modes()) and not subclasses.could_tell(planned.names, tensors)
-            if is_blind and (plan := planned.plan.resized(subclasses.plain(tensors))):
+            may_serve = is_blind and not planned.would_drop_gradients()
+            if may_serve and (plan := planned.plan.resized(subclasses.plain(tensors))):
                 axes = {n for n, (a, b) in enumerate(zip(plan.sizes, planned.plan.sizes, strict=True)) if a != b}
                 plan = plan if _are_plain(tensors) else subclasses.Wrapping(plan)
                 if not axes or (axes <= planned.checked and not planned.is_doubted):

@@ -366,6 +366,15 @@ def test_gradients_and_other_modes(pair):
     assert module(images()).requires_grad
 
 
+def test_a_tensor_that_a_hook_holds_gets_its_gradient_at_a_new_size():
+    module = normopt.convert(chain(conv(), nn.ReLU(), conv(8, 8)), images(), tune=False).model
+    gain = torch.ones(1, requires_grad=True)
+    module[2].register_forward_hook(lambda _, __, y: y * gain)
+    assert plans(warmed(module, images()))
+    with torch.enable_grad():
+        assert all(module(images(size=size)).requires_grad for size in (13, 13, 12, 14))
+
+
 def test_copies_have_plans_of_their_own(pair):
     model, module = pair
     program = plans(module)[0].program

@@ -6,6 +6,7 @@ Stored pickles name `Pickled`, and hold records of every version up to `_VERSION
 import dataclasses
 import glob
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -63,6 +64,15 @@ def add_guards(rewritten: Rewritten, report: Report, checked: Candidate, narrow:
 
 class Pickled(nn.Module):
     """Stands in for the model while its parts are unpickled, and then turns into it."""
+
+    def __init__(self, kind: type | None = None) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def __getattr__(self, name: str) -> Any:
+        """A part may hold one of the model's methods, as its hook."""
+        method = getattr(vars(self).get("_kind"), name, None)
+        return method.__get__(self) if isinstance(method, FunctionType) else super().__getattr__(name)
 
     def __setstate__(self, stored: Any) -> None:
         make, arguments, state, record = stored

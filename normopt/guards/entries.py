@@ -186,7 +186,8 @@ class _Pickling(Entry):
             }
             state[0] = {name: x for name, x in (state[0] | hooks).items() if name not in added}
         if record is not None:
-            return guard.reopener, (), (make, arguments, state[0] if state else None, record)
+            kinds = tuple(x for x in arguments[:1] if isinstance(x, type))
+            return guard.reopener, kinds, (make, arguments, state[0] if state else None, record)
         return operator.call, (make, *arguments), *state  # pickle would insist on the class that the module has now
 
 

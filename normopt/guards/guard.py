@@ -55,7 +55,7 @@ running = _Running()
 
 class Guard:
     replayer: Replayer | None = None
-    reopener: Callable[[], nn.Module] | None = None  # makes what converts a pickle again, by `origin`
+    reopener: Callable[..., nn.Module] | None = None  # makes what converts a pickle again, by `origin`
     origin: Mapping[str, Any] = {}
     _premises: Premises | None = None
     added: Mapping[nn.Module, set[Any]] = {}  # see `Workload`

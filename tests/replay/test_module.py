@@ -242,6 +242,26 @@ class Tapping(nn.Module):
         return self.body(x)
 
 
+class Extracting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.seen = chain(conv(), BN(8), nn.ReLU(), conv(8, 8)), {}
+        self.body[2].register_forward_hook(self.keep)
+
+    def keep(self, layer, inputs, y):
+        self.seen["y"] = y
+
+    def forward(self, x):
+        return self.body(x) + self.seen.pop("y")
+
+
+def test_a_model_whose_own_method_is_a_hook_can_be_unpickled():
+    module = normopt.convert(model := Extracting().eval(), images(), tune=False).model
+    twin = pickle.loads(pickle.dumps(module))
+    assert guards_in(twin)
+    assert_same(model, twin, images())
+
+
 def _doubled(_, y):
     return y * 2
 

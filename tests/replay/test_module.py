@@ -242,6 +242,26 @@ class Tapping(nn.Module):
         return self.body(x)
 
 
+class Extracting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.seen = chain(conv(), BN(8), nn.ReLU(), conv(8, 8)), {}
+        self.body[2].register_forward_hook(self.keep)
+
+    def keep(self, layer, inputs, y):
+        self.seen["y"] = y
+
+    def forward(self, x):
+        return self.body(x) + self.seen.pop("y")
+
+
+def test_a_model_whose_own_method_is_a_hook_can_be_unpickled():
+    module = normopt.convert(model := Extracting().eval(), images(), tune=False).model
+    twin = pickle.loads(pickle.dumps(module))
+    assert guards_in(twin)
+    assert_same(model, twin, images())
+
+
 def _doubled(_, y):
     return y * 2
 
@@ -364,6 +384,15 @@ def test_gradients_and_other_modes(pair):
         assert warmed(module, images())(images()).dtype is torch.bfloat16
     module.requires_grad_()
     assert module(images()).requires_grad
+
+
+def test_a_tensor_that_a_hook_holds_gets_its_gradient_at_a_new_size():
+    module = normopt.convert(chain(conv(), nn.ReLU(), conv(8, 8)), images(), tune=False).model
+    gain = torch.ones(1, requires_grad=True)
+    module[2].register_forward_hook(lambda _, __, y: y * gain)
+    assert plans(warmed(module, images()))
+    with torch.enable_grad():
+        assert all(module(images(size=size)).requires_grad for size in (13, 13, 12, 14))
 
 
 def test_copies_have_plans_of_their_own(pair):

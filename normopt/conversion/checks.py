@@ -89,20 +89,28 @@ class Checks:
         return judge(reference, module, [*self.candidate.probes.values(), *self._given], tolerance, more)
 
     def _judge_replay(self) -> Verdict | None:
-        """The failure of the example's plan, if it fails. Where it gets none, the pass's report says why."""
-        model, planner, probe = self.candidate.model, self._rewritten.planner, self.candidate.probes["example"]
-        if planner is None or not all(map(planner().takes, trees.tensors(probe.inputs))):
+        """The failure of a plan, if one fails. Where the whole call gets none, the pass's report says why."""
+        model, planner, probes = self.candidate.model, self._rewritten.planner, self.candidate.probes
+        if planner is None or not all(map(planner().takes, trees.tensors(probes["example"].inputs))):
             return None
-        trial = replaying(model, split(probe.inputs)[2], planner)
-        with trial as replayer, unchanged(model), torch.no_grad(), all_seeded(0):
-            outputs = [invoke(model, *trees.fresh(probe.inputs)) for _ in range(TRIAL_CALL)]
+        with replaying(model, split(probes["example"].inputs)[2], planner) as replayer:
+            with unchanged(model), torch.no_grad(), all_seeded(0):
+                for _ in range(TRIAL_CALL):
+                    output = invoke(model, *trees.fresh(probes["example"].inputs))
+            refusal = replayer.refusal(model) if replayer else "its forward has been patched"
+            found = [] if refusal else compare(probes["example"], output, self.candidate.tolerance)
+            if replayer and replayer.opens:  # so it also serves the other sizes, or the parts
+                others = [probe for kind, probe in probes.items() if refusal or kind != "example"]
+                found = [*found, *differences(model, others, self.candidate.tolerance)]
+            has_plans = bool(replayer and not replayer.refusal())
         steps = zip(self._rewritten.passes, self._rewritten.recipe.passes, strict=True)
         done = next(report for report, step in steps if step.planner and report.matches)
-        if refusal := replayer.refusal() if replayer else "its forward has been patched":
-            done.refusals.append(Site(done.matches.pop().module, refusal))
-            return None
-        verdict = Verdict.of(compare(probe, outputs[-1], self.candidate.tolerance))
-        return None if verdict else dataclasses.replace(verdict, culprit_pass=done.name)
+        if refusal:
+            whole = done.matches.pop().module
+            done.refusals.append(Site(whole, refusal))
+            done.matches.extend([Site(whole, "in parts, with Python between them")] * has_plans)
+        verdict = Verdict.of(found) if has_plans else None
+        return None if verdict is None or verdict else dataclasses.replace(verdict, culprit_pass=done.name)
 
     def run(self, target: Target) -> list[str]:
         """Put the verdict in the report, and then the target's own checks. Returns what `Target.check` does."""

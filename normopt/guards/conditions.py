@@ -95,7 +95,10 @@ class Facts:
         def walk(x: Any) -> Any:
             return list(map(walk, x)) if type(x) in (tuple, list) else leaf(x)
 
-        return _digest((op.name, walk(op.args), [(key, walk(x)) for key, x in op.kwargs.items()]))
+        # Zeros that an average takes in are not shifted, so no shift can be folded through it.
+        padding = op.arg(3, "padding", 0) if op.name.startswith("avg_pool") else 0
+        pads = any(padding) if isinstance(padding, tuple | list) else bool(padding)
+        return _digest((op.name + "+" * pads, walk(op.args), [(key, walk(x)) for key, x in op.kwargs.items()]))
 
     def _course(self, frame: Frame) -> Iterator[Fact]:
         """All that a call of replaced code does."""
@@ -140,6 +143,7 @@ class Facts:
                 if step.name not in _COPIES:
                     numbers = not frame.reads_sizes or any(word in step.name for word in _ARITHMETIC)
                     origins[label := self._describe(step, labels, numbers)] = origins[labels[altered[0]]]
+                    self.has_open_numbers |= frame.reads_sizes and _may_pad(step)
                     if numbers and (frame.reads_sizes or _is_given_numbers(frame)):
                         self.has_open_numbers |= label != self._describe(step, labels, numbers=False)
                     yield fact(altered, label, module)
@@ -161,6 +165,10 @@ class Facts:
                 readers = [op.frame.module for op in value.readers if not op.frame.within(holder)]
                 for reader in [*readers, *[holder] * (value.seen_by is RETURNED)]:
                     yield self._live(holder), _digest((name, self._path(self._live(reader))))
+
+
+def _may_pad(op: Op) -> bool:
+    return op.name.startswith("avg_pool") and op.arg(3, "padding") is not None
 
 
 def _is_given_numbers(frame: Frame) -> bool:

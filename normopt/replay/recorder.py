@@ -1,9 +1,10 @@
 """Record a call at the level of ATen's operators, and notice whatever else it does, which a plan would leave out."""
 
+import dis
 import functools
 import weakref
 from collections.abc import Callable, Container
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -55,6 +56,7 @@ class Recorder:
             raise Unplannable("a part of it is scripted")
         self._read_hooks(self._reader.modules[1:])
         self.names: set[str] = set()  # in the code that runs, other than torch's and normopt's
+        self.tests_types = False  # whether that code could tell a traced tensor or size by `type`
         self._in_list = False  # whether the running function was given computed values in a list
         self._variables: weakref.WeakKeyDictionary[Any, tuple[Buffer, int]] = weakref.WeakKeyDictionary()
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()  # the constants that this call has computed
@@ -128,7 +130,9 @@ class Recorder:
                 home = f"{frame.f_globals.get('__name__')}."
                 trusted = self._codes[frame.f_code] = home.startswith(("torch.", "normopt."))
                 self._reader.add_frame(frame)
-                self.names.update(() if trusted or is_trusted(frame.f_globals) else names_in(frame.f_code))
+                if not trusted and not is_trusted(frame.f_globals):
+                    self.names |= names_in(frame.f_code)
+                    self.tests_types |= _tests_types(frame.f_code)
             if event == "call" and (names := variable_read(frame)):
                 self._reader.add_codes({}, names)
         except (TooMuch, RecursionError):
@@ -282,6 +286,13 @@ class Recorder:
             whole = x.as_strided([storage.nbytes() // x.itemsize], [1], 0).clone()
             self._variables[storage] = (buffer := Buffer(storage.nbytes(), device=x.device)), 0
             self._ops.append(Op(aten.clone.default, (whole,), {}, [View.constant(whole)._replace(buffer=buffer)], []))
+
+
+@functools.lru_cache(4096)
+def _tests_types(code: CodeType) -> bool:
+    if "type" not in code.co_names or {"int", "Tensor"}.isdisjoint(code.co_names):
+        return False
+    return any(x.opname == "LOAD_GLOBAL" and x.argval == "type" for x in dis.get_instructions(code))
 
 
 def _as_data(name: str, lists: list[Any]) -> list[Any]:

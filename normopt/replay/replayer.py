@@ -371,6 +371,7 @@ class Replayer:
         (watch := Watch([premises, recorder.watch])).holds()  # the first look takes longest
         modes = None if MODES.isdisjoint(recorder.names) else _modes()
         planned = Planned(watch, plan, recorder.watch.tensors(), recorder.names, modes, self._clock)
+        planned.is_doubted = recorder.tests_types
         signature.calls, signature.ready, signature.refusal = 0, (planned, plan), None
         family.plans = [*family.plans, planned]
         family.first_calls *= getattr(plan, "is_open", False)  # the next size would need a plan of its own too

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import numbers
 import pickle
 import random
 import types
@@ -68,7 +69,8 @@ def pair():
 def test_the_report_says_whether_calls_are_replayed():
     model, _ = with_head(lambda self, y: y[y.sum((1, 2, 3)) > -1e9])
     refused = normopt.convert(model, images(), tune=False).report.passes[-1]
-    assert refused.name == "compile" and not refused.matches and "decides the shape" in refused.refusals[0].detail
+    assert refused.name == "compile" and "decides the shape" in refused.refusals[0].detail
+    assert [site.detail for site in refused.matches] == ["in parts, with Python between them"]
     assert normopt.convert(model.body, images(), tune=False).report.passes[-1].matches
     assert not guards_in(normopt.convert(model.body, images(), tune=False, skip=["replay"]).model)[0].replayer
 
@@ -104,9 +106,44 @@ def test_another_path_gets_another_program():
     assert len(plans(module)) == 2 and not runs_torch(module, images(size=21))
 
 
+def _wide_by_table(y):
+    try:
+        return {n: n > 60 for n in range(99)}[y.shape[-1]]
+    except Exception:
+        return False
+
+
+WIDE = {
+    "isinstance": lambda y: isinstance(y.shape[-1], int) and y.shape[-1] > 60,
+    "abstract class": lambda y: isinstance(y.shape[-1] / 2, numbers.Real) and y.shape[-1] > 60,
+    "type of a size": lambda y: type(y.shape[-1]) is int and y.shape[-1] > 60,
+    "type of a tensor": lambda y: type(y) is torch.Tensor and y.shape[-1] > 60,
+    "table": _wide_by_table,
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_a_path_that_starts_beyond_the_sizes_that_were_compared(name):
+    is_wide = WIDE[name]
+    model, module = with_head(lambda self, y: -y if is_wide(y) else y)
+    for size in 13, 14, 15, 61, 62:
+        assert_same(model, module, images(size=size))
+    assert not isinstance(torch.SymInt(None), int) and "__getattribute__" not in vars(torch.SymInt)
+
+
+def test_a_fold_through_an_average_whose_padding_comes_from_a_size():
+    def forward(self, x):
+        return self.bn(F.avg_pool2d(self.conv(x), 3, 1, int(x.shape[-1] // 100)))
+
+    model = net(forward, conv=conv(), bn=BN(8))
+    module = normopt.convert(model, images(), tune=False).model
+    for size in 13, 14, 101:
+        assert_same(model, module, images(size=size))
+
+
 def test_a_program_that_is_wrong_at_a_new_size_is_not_used():
-    """To the tracer, a size is no int."""
-    model, module = with_head(lambda self, y: y + (y.shape[-1] - 12) * isinstance(y.shape[-1], int))
+    """To the tracer, a size's type is not int."""
+    model, module = with_head(lambda self, y: y + (y.shape[-1] - 12) * (type(y.shape[-1]) is int))
     for size in 13, 14, 13, 15:
         assert_same(model, module, images(size=size))
 
@@ -114,7 +151,7 @@ def test_a_program_that_is_wrong_at_a_new_size_is_not_used():
 @pytest.mark.parametrize("other", [lambda y: {"b": y}, lambda y: {"a": y, "b": y}, lambda y: {"a": y.double()}])
 def test_a_program_that_returns_other_things_at_a_new_size_is_not_used(other):
     def head(self, y):
-        return other(y) if isinstance(y.shape[-1], int) and y.shape[-1] > 60 else {"a": y}
+        return other(y) if (type(y.shape[-1]) is int) and y.shape[-1] > 60 else {"a": y}
 
     model, module = with_head(head)
     for size in 61, 13, 62, 62, 14:
@@ -123,7 +160,7 @@ def test_a_program_that_returns_other_things_at_a_new_size_is_not_used(other):
 
 def test_the_code_runs_once_where_a_program_is_found_wrong(capsys):
     def head(self, y):
-        return y + len([print("wide")]) if isinstance(y.shape[-1], int) and y.shape[-1] > 60 else y
+        return y + len([print("wide")]) if (type(y.shape[-1]) is int) and y.shape[-1] > 60 else y
 
     module = normopt.convert(net(lambda s, x: head(s, s.conv(x)), conv=conv()), images(), tune=False).model
     module(images(size=61))

@@ -6,6 +6,7 @@ torch's own nodes rest on sympy, which takes longer to import than a model takes
 import dis
 import math
 import operator
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -80,8 +81,14 @@ class _Node:
     def is_constant(self) -> bool:
         return False
 
-    is_nested_int = is_constant
     has_hint = is_constant  # or torch would decide by the example's sizes where it could leave a question open
+
+    def is_nested_int(self) -> bool:
+        """torch hashes only such a SymInt, by `nested_int`. Code may catch the error that it raises for others."""
+        return sys._getframe(1).f_code is torch.SymInt.__hash__.__code__
+
+    def nested_int(self) -> Any:
+        return self.fixed()
 
     def wrap_int(self, x: Int) -> "Integer":
         return Integer(self.axes, x)

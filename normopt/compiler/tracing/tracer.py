@@ -17,6 +17,7 @@ from normopt.compiler.recording import Op, Recording, arguments_of, assembler, m
 from normopt.compiler.sizes import Axes, Size
 from normopt.compiler.tracing.copies import gaps_for_format
 from normopt.compiler.tracing.decompositions import DECOMPOSITIONS, SHORTCUTS
+from normopt.compiler.tracing.disguise import as_plain_numbers
 from normopt.compiler.tracing.numbers import SYMBOLIC, unwrapped
 from normopt.compiler.tracing.operators import Operators
 from normopt.compiler.tracing.retracing import with_open_conversions
@@ -59,7 +60,7 @@ def _trace(
     kernels = backend.recorded_by(functools.partial(_kernel, operators))
     # Below autograd, a composite operator is shown before torch takes it apart.
     below = _C._AutoDispatchBelowADInplaceOrView()
-    with torch.no_grad(), below, _Functions(operators, has_gaps), _Dispatch(operators), kernels:
+    with torch.no_grad(), below, _Functions(operators, has_gaps), _Dispatch(operators), kernels, as_plain_numbers():
         output = call(list(given))
     if operators.obstacle:
         raise operators.obstacle

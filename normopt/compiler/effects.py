@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from normopt.compiler.recording import arguments_of
 
-_ATTENTION = {kind.forward.__code__ for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer)}
+_ATTENTION = {kind.forward.__code__ for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)}
 
 
 @functools.cache
@@ -45,4 +45,5 @@ def takes_fast_path(frame: FrameType) -> bool:
     if isinstance(layer, nn.MultiheadAttention):
         fits = given["query"] is given["key"] is given["value"] and not any(x.is_floating_point() for x in masks)
         return bool(masks) and fits and layer.batch_first
+    layer = layer.layers[0] if isinstance(layer, nn.TransformerEncoder) and layer.layers else layer
     return bool(masks) and getattr(getattr(layer, "self_attn", None), "batch_first", False)

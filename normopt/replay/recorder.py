@@ -1,5 +1,6 @@
 """Record a call at the level of ATen's operators, and notice whatever else it does, which a plan would leave out."""
 
+import contextlib
 import dis
 import functools
 import weakref
@@ -66,6 +67,7 @@ class Recorder:
         self._inputs: list[View] = []
         self._ops: list[Op] = []
         self._obstacle: str | None = None
+        self._unwatched = contextlib.ExitStack()
 
     def _read_hooks(self, layers: list[nn.Module]) -> None:
         """A hook is code like any other: a plan can stand for it only if it has no effect."""
@@ -88,7 +90,7 @@ class Recorder:
                 int(x.storage_offset()) * x.itemsize,
             )
             self._inputs.append(self._view(x))
-        with _Functions(self), _Operators(self), backend.recorded_by(self._kernel), profiled(self._event):
+        with _Functions(self), _Operators(self), backend.recorded_by(self._kernel), self._unwatched, profiled(self._event):
             return call()
 
     def finish(self, output: Any) -> Recording:
@@ -123,6 +125,9 @@ class Recorder:
 
     def _event(self, frame: FrameType, event: str, function: Any) -> None:
         """Python calls this as each function starts and ends."""
+        if event == "call" and takes_fast_path(frame):
+            self._unwatched.enter_context(torch._C.DisableTorchFunction())  # so that this call takes it too
+            self._refuse("torch's own fast path for attention treats its mask in another way")
         if event[0] != "c" or self._obstacle:
             return
         try:
@@ -139,8 +144,6 @@ class Recorder:
             return self._refuse(_TOO_MUCH)
         except Exception as error:
             return self._refuse(f"what its code reads cannot be watched ({error})")
-        if event == "call" and takes_fast_path(frame):
-            self._refuse("torch's own fast path for attention treats its mask in another way")
         if event == "c_call" and not trusted and not is_pure(function):
             self._refuse(f"it calls {function.__name__}(), which may have an effect or give something new")
 

@@ -584,6 +584,6 @@ def test_torchs_fast_path_for_a_padded_batch():
     )
     x, pad = images(size=4), torch.zeros(2, 16, dtype=torch.bool)
     module = normopt.convert(model, (x, pad), tune=False).model
-    for length in (16, 16, 16, 16, 9):
+    for length in (16, *[9] * 30):  # some are recorded
         pad[1, length:] = True
         torch.testing.assert_close(module(x, pad), model(x, pad), rtol=1e-4, atol=1e-4)

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from normopt.compiler.recording import arguments_of
 
-_ATTENTION = {kind.forward.__code__ for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)}
+_ATTENTION = {
+    kind.forward.__code__ for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+}
 
 
 @functools.cache

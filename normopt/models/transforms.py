@@ -56,6 +56,20 @@ class Preprocessing:
         transform = f"transform = timm.data.create_transform({_keywords(settings)})"
         return ["import timm.data", transform, "image = transform(photo)[None].numpy()"]
 
+    def code_without_torch(self, raw: bool) -> list[str] | None:
+        """The same in Pillow and numpy, for timm's centre crop to a square."""
+        _, side, width = self.input_size
+        is_usual = self.crop_mode == "center" and self.crop_pct <= 1 and self.interpolation in ("bilinear", "bicubic")
+        if type(self) is not Preprocessing or side != width or not is_usual:
+            return None
+        sizes = f"[int({int(side / self.crop_pct)} * n / min(photo.size)) for n in photo.size]"
+        return [
+            f"photo = photo.resize({sizes}, Image.{self.interpolation.upper()})",
+            f"left, top = (round((n - {side}) / 2) for n in photo.size)",
+            f"image = np.atleast_3d(photo.crop((left, top, left + {side}, top + {side}))).transpose(2, 0, 1)[None]",
+            *self._normalizing(raw),
+        ]
+
     def at(self, size: tuple[int, ...]) -> Self:
         """For an input of this size, with a mean and a std for each of its channels."""
         mean, std = (for_channels(values, size[0]) for values in (self.mean, self.std))

@@ -90,7 +90,13 @@ class Recorder:
                 int(x.storage_offset()) * x.itemsize,
             )
             self._inputs.append(self._view(x))
-        with _Functions(self), _Operators(self), backend.recorded_by(self._kernel), self._unwatched, profiled(self._event):
+        with (
+            _Functions(self),
+            _Operators(self),
+            backend.recorded_by(self._kernel),
+            self._unwatched,
+            profiled(self._event),
+        ):
             return call()
 
     def finish(self, output: Any) -> Recording:

@@ -58,14 +58,17 @@ def usage(file: FileReport, path: str, photos: Photos | None = None) -> str | No
     if photos is None:
         return run
     first = photos.images[0]
-    lines = _preparing(photos, shapes[first], "float" not in file.inputs[first].dtype) + run.splitlines()
+    lines = (
+        _preparing(photos, shapes[first], "float" not in file.inputs[first].dtype, file.format == "native")
+        + run.splitlines()
+    )
     imports = [line for line in lines if line.startswith(("import ", "from "))]
     imports = ["import numpy as np"] * ("numpy as np" not in run) + imports
     imports.sort(key=lambda line: (line.startswith("from"), line))
     return "\n".join([*imports, *(line for line in lines if line not in imports)])
 
 
-def _preparing(photos: Photos, shape: tuple[int, ...], raw: bool) -> list[str]:
+def _preparing(photos: Photos, shape: tuple[int, ...], raw: bool, avoids_torch: bool) -> list[str]:
     """The lines that make `image` and `mask` for an input of this shape. One that is `raw` takes 0 to 255."""
     record = transforms.from_table(photos.preprocessing)
     channels, height, width = size = record.input_size
@@ -75,7 +78,7 @@ def _preparing(photos: Photos, shape: tuple[int, ...], raw: bool) -> list[str]:
         f'photo = ImageOps.exif_transpose(Image.open("{_PHOTO}")).convert("{mode}")',
     ]
     lines += ["# ImageNet's preprocessing is assumed: see --mean and --std."] * (photos.assumed and not raw)
-    lines += record.code(raw)
+    lines += (avoids_torch and record.code_without_torch(raw)) or record.code(raw)
     if has_mask and not getattr(record, "mask", None):
         lines += ["mask = np.ones_like(image[:, 0])"]
     if record.crop_mode == "pad" and record.fixed_size:

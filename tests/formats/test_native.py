@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 from toys import BN, chain, conv, images, needs_kernels, net, sample
 from typer.testing import CliRunner
@@ -15,6 +16,7 @@ from typer.testing import CliRunner
 import normopt
 import normopt_runtime
 from normopt.cli import app
+from normopt.models import transforms
 from normopt.report.handover import usage
 
 pytestmark = needs_kernels
@@ -63,13 +65,25 @@ def test_the_lines_that_are_handed_over_run_without_torch(tmp_path):
     assert done.stdout.strip() == b"(2, 8, 12, 12)", done.stderr
 
 
+@pytest.mark.parametrize("size", [(61, 40), (33, 90), (13, 13)])
+def test_so_do_those_that_prepare_a_photo(size, tmp_path):
+    result, native = saved(chain(conv(), BN(8)), tmp_path)
+    photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size, 3), dtype="uint8"))
+    photo.save(tmp_path / "photo.jpg", "PNG")
+    lines = usage(result.report.files[0], "out", result.report.photos)
+    code = f"import sys\nsys.modules['torch'] = None\n{lines}\nnp.save('outputs', outputs)"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    prepared = transforms.from_table(result.report.photos.preprocessing).prepare(photo)[0]
+    np.testing.assert_allclose(np.load(tmp_path / "outputs.npy"), native(prepared[None].numpy()), atol=1e-5)
+
+
 def test_a_size_on_another_path_is_refused_by_name(tmp_path):
     model = with_head(lambda self, y: F.pad(y, (0, 1)) if y.shape[-1] % 2 else y * 2)
     result, native = saved(model, tmp_path, dynamic=SIDES)
     assert_right(model, native, 1, 3, 7, 20)
     with pytest.raises(normopt_runtime.Refused, match=r"width=13.*width % 2 == 0 \(test_native.py:\d+\)"):
         native(images(size=13).numpy())
-    assert any("raises unless" in notice for notice in result.report.notices)
+    assert any("raises unless width % 2 == 0" in notice for notice in result.report.notices)
     assert normopt.verify_bundle(tmp_path / "out", model).passed
 
 

@@ -165,9 +165,8 @@ def _limits(subject: Subject, opened: Opened, example: Sizes) -> Iterator[Condit
             narrows[broken] = subject.accepts(point)
     for test in (test for test, does in narrows.items() if does):
         sides = [_expression(test.left), _expression(test.right)]
-        yield Condition(
-            apply("ge", *sides[::-1]) if test.relation == "le" else apply(test.relation, *sides), test.place, True
-        )
+        whole = apply("ge", *sides[::-1]) if test.relation == "le" else apply(test.relation, *sides)
+        yield Condition(whole, test.place, True, test._replace(place=None).text())
 
 
 def _expression(x: sizes.Int) -> Expression:

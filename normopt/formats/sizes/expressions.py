@@ -37,9 +37,10 @@ class Condition:
     test: Expression
     place: str | None = None  # in the model's code
     narrows: bool = False  # whether it refuses sizes that the model may take
+    words: str | None = None  # for the test, where its author has better ones
 
     def text(self) -> str:
-        return text(self.test) + (f" ({self.place})" if self.place else "")
+        return (self.words or text(self.test)) + (f" ({self.place})" if self.place else "")
 
     def message(self) -> str:
         return f"This file takes only sizes with {self.text()}"

@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "cpu/boxes.h"
 #include "cpu/elements.h"
 #include "cpu/narrow_kernels.h"
 #include "digest.h"
@@ -122,6 +123,8 @@ PyMethodDef methods[] = {
     bind<free_narrow_pack>("free_narrow_pack"),
     bind<narrow_conv2d>("narrow_conv2d"),
     bind<max_pool>("max_pool"),
+    bind<nms>("nms"),
+    bind<roi_align>("roi_align"),
     bind<release_memory>("release_memory"),
     bind<borrow_threads>("borrow_threads"),
     variadic("recognize", recognize),

@@ -383,6 +383,7 @@ constexpr std::pair<std::string_view, Binder (*)(Fields&)> kAdapters[] = {
     {"pointwise", adapt_pointwise},
     {"reduce", adapt_reduce},
     {"resample", adapt_resample},
+    {"roi_align", adapt_roi_align},
     {"softmax", adapt_softmax},
     {"take", adapt_take},
     {"top_k", adapt_top_k},

@@ -102,6 +102,9 @@ inline void require(bool holds, const char* otherwise) {
     if (!holds) throw Refused(otherwise);
 }
 
+// That of box_adapters.cpp.
+Binder adapt_roi_align(Fields&);
+
 // Those of more_adapters.cpp.
 Binder adapt_arange(Fields&), adapt_cumsum(Fields&), adapt_lstm(Fields&), adapt_take(Fields&), adapt_top_k(Fields&),
     adapt_variance(Fields&);

@@ -39,5 +39,5 @@ def inspect(
         show(screen.out, report, in_full=True)
         if not report.passed:
             raise CheckFailed(" ".join(report.failures()), report)
-        unchecked = ("passed", "failures", "verdict", "files", "inputs", "problems", "bundle", "source")
+        unchecked = ("passed", "failures", "verdict", "files", "inputs", "problems", "bundle", "source", "coverage")
         screen.document({key: value for key, value in report.to_dict().items() if key not in unchecked})

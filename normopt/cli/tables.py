@@ -46,6 +46,8 @@ def _changes(report: "Report", in_full: bool) -> Iterator[tuple[str, Text]]:
             yield "kept", Text(f"{len(kept) - _MOST_REASONS} more reasons are in report.html", "dim")
     if calls := report.calls():
         yield "calls", Text(", ".join(f"{CALL_NAMES[kind]} {before} -> {after}" for kind, before, after in calls))
+    if report.coverage:
+        yield "compiled", Text(report.coverage.text())
     if report.speed:
         yield "speed", Text(report.speed.text())
     if report.precision:

@@ -12,6 +12,12 @@ from normopt.compiler.recording import arguments_of
 _ATTENTION = {
     kind.forward.__code__ for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 }
+# How the reason starts where the data decides what the code does, as it will on the next call too.
+READS_VALUES, DECIDES_SHAPE = "it reads computed values in Python", "the data decides the shape"
+
+
+def is_from_data(reason: object) -> bool:
+    return str(reason).startswith((READS_VALUES, DECIDES_SHAPE))
 
 
 @functools.cache
@@ -30,8 +36,10 @@ def obstacle_in(operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], 
     if varies and torch.Tag.dynamic_output_shape in tags:
         masks = [x for x in arguments_of(Tensor, args[1:]) if x.dtype in (torch.bool, torch.uint8)]
         if name != "index" or masks:
-            return f"the data decides the shape of {name}'s result"
-    if varies and operator.namespace != "aten":
+            return f"{DECIDES_SHAPE} of {name}'s result"
+    if varies and (operator.namespace, name) == ("torchvision", "nms"):
+        return f"{DECIDES_SHAPE} of nms's result"
+    if varies and operator.namespace != "aten" and (operator.namespace, name) != ("torchvision", "roi_align"):
         return f"it calls {operator}, whose effects are not known"
     if "batch_norm" in name and any(x is True for x in args) and len(arguments_of(Tensor, args[3:])):
         return "a BatchNorm is in training mode"

@@ -14,6 +14,7 @@ from normopt.graph.state import unchanged
 from normopt.host.progress import step
 from normopt.models.loading import LoadedModel
 from normopt.passes.base import Site
+from normopt.replay import coverage
 from normopt.replay.trial import TRIAL_CALL, replaying
 from normopt.report.records import Report
 from normopt.targets.base import Candidate, Target
@@ -89,13 +90,15 @@ class Checks:
         return judge(reference, module, [*self.candidate.probes.values(), *self._given], tolerance, more)
 
     def _judge_replay(self) -> Verdict | None:
-        """The failure of a plan, if one fails. Where the whole call gets none, the pass's report says why."""
+        """The failure of a plan, if one fails. The report gets how much is compiled, and why the whole call is not."""
         model, planner, probes = self.candidate.model, self._rewritten.planner, self.candidate.probes
         if planner is None or not all(map(planner().takes, trees.tensors(probes["example"].inputs))):
             return None
         with replaying(model, split(probes["example"].inputs)[2], planner) as replayer:
             with unchanged(model), torch.no_grad(), all_seeded(0):
-                for _ in range(TRIAL_CALL):
+                if replayer and replayer.opens:
+                    self._report.coverage = coverage.measure(model, probes["example"].inputs)
+                for _ in range(1 if replayer and replayer.opens else TRIAL_CALL):
                     output = invoke(model, *trees.fresh(probes["example"].inputs))
             refusal = replayer.refusal(model) if replayer else "its forward has been patched"
             found = [] if refusal else compare(probes["example"], output, self.candidate.tolerance)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from normopt.bundle.rounding import Rounding
@@ -21,14 +22,16 @@ from normopt.formats.base import Written
 from normopt.formats.numbers import Rounded
 from normopt.formats.subject import Subject
 from normopt.graph.calls import split
-from normopt.graph.modules import snapshot
+from normopt.graph.modules import seeded, snapshot
 from normopt.graph.shapes import batch_size
+from normopt.graph.state import unchanged
 from normopt.host.progress import step
 from normopt.models.loading import LoadedModel
 from normopt.precision.data import Data
 from normopt.precision.sites import Narrow, Scheme, find_sites
 from normopt.precision.spending import Kept, Trial, spend
 from normopt.precision.study import Study
+from normopt.replay import coverage
 from normopt.replay.trial import replaying
 from normopt.report.precision import Gain, Layer, Precision
 from normopt.report.records import FileReport, Report
@@ -97,6 +100,9 @@ class Narrowing:
             self._drift = drift_allowed(model, probes, best.accuracy)
         before, after = (sum(x.nbytes for x in (*m.parameters(), *m.buffers())) for m in (self.exact, model))
         speedup = self._time_module(report)
+        if report.coverage:
+            with self._running(model), unchanged(model), torch.no_grad(), seeded():
+                report.coverage = coverage.measure(model, self._loaded.example)
         report.precision.gains = [Gain("module", len(scheme), study.share(scheme), before, after, speedup)]
         report.shortfall = report.shortfall if report.shortfall and report.shortfall.hindrances else None
         return dataclasses.replace(self._candidate, drift=self._drift)

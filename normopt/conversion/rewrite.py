@@ -32,7 +32,7 @@ from normopt.models.outputs import fails_on
 from normopt.passes import Pass
 from normopt.passes.analysis.norms import count_calls
 from normopt.passes.base import Plan, Site
-from normopt.replay.replayer import PLANNED_CALL, Planner, Replayer, parts_of
+from normopt.replay.replayer import Planner, Replayer, parts_of
 from normopt.replay.subclasses import carries_metadata
 from normopt.report.records import PassReport, Report
 from normopt.report.shortfall import shortfall
@@ -130,8 +130,9 @@ def rewrite(
             for seen in zip(trees.fresh((workload.example, workload.second), dtype), first.traces, strict=False):
                 guard.admit(*seen)
             guard.replayer, guard.reopener, guard.origin = replayer, reopener, origin
-            if replayer and replayer.opens and not (workload.remembers or workload.hooks_itself):
-                _compile_now(model, replayer, trees.map_tensors(_plain, trees.fresh(workload.example, dtype)))
+            if replayer and replayer.opens and not workload.hooks_itself:
+                plain = trees.map_tensors(_plain, trees.fresh(workload.example, dtype))
+                _compile_now(model, replayer, plain, workload.remembers)
 
     calls = calls_before, calls_after
     return Rewritten(
@@ -143,15 +144,21 @@ def _plain(x: torch.Tensor) -> torch.Tensor:
     return x.as_subclass(torch.Tensor) if carries_metadata(x) else x
 
 
-def _compile_now(model: nn.Module, replayer: Replayer, example: Inputs) -> None:
-    """So that the user's first call finds a program. Where the whole gets none, the last round is for its parts.
+def _compile_now(model: nn.Module, replayer: Replayer, example: Inputs, remembers: bool) -> None:
+    """So that the user's first call finds a program, or one for each part.
 
-    The caches that the program rests on stay filled. So this is not for a model that remembers its input.
+    The caches that the whole one rests on stay filled. But a model that remembers its input must forget the example,
+    and so gets no whole program before the user repeats a call.
     """
+
+    def call() -> None:
+        with unchanged(*[model] * remembers):
+            invoke(model, *trees.fresh(example))
+
     with torch.no_grad(), all_seeded(0), unchanged(model, unless=lambda: not replayer.refusal(model)):
-        for _ in range(PLANNED_CALL):
-            if replayer.refusal(model):
-                invoke(model, *trees.fresh(example))
+        replayer.settle(call)
+    if remembers:
+        replayer.forgive(model)
 
 
 def _rewrite_again(converted: nn.Module, *arguments: Any) -> Rewritten:

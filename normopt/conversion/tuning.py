@@ -20,7 +20,7 @@ from normopt.graph.state import unchanged
 from normopt.host.progress import detail
 from normopt.host.timing import Timing, time_interleaved
 from normopt.passes import Pass
-from normopt.replay.trial import replaying
+from normopt.replay.trial import replaying, warm
 from normopt.report.records import Speed
 from normopt.targets.base import Timer
 
@@ -90,4 +90,6 @@ def measure(models: Mapping[str, nn.Module], inputs: tuple[Any, ...]) -> dict[st
 
     with torch.no_grad(), seeded(), unchanged(*models.values()):
         calls = {name: functools.partial(run, model) for name, model in models.items()}
+        for name, model in models.items():
+            warm(model, calls[name])
         return time_interleaved(calls, seconds=0.2, min_rounds=3)

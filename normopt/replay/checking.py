@@ -1,5 +1,6 @@
 """Compare a new plan with the code that it stands for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,13 @@ def altered(x: Tensor, share: float = 0.25) -> Tensor:
     changed = own * (1 - share) + noise * (share * size if size else 1.0)
     memory = torch.empty_strided(own.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(changed)
     return memory.as_strided(x.shape, x.stride())
+
+
+def resized(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cut off or repeated along each axis."""
+    for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
+        x = x if new == old else x.index_select(axis, torch.arange(new, device=x.device) % old)
+    return x
 
 
 def require_alike(planned: Any, expected: Any, tolerance: float) -> None:

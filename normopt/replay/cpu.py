@@ -2,8 +2,10 @@
 
 import collections
 import ctypes
+import itertools
+import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -23,6 +25,9 @@ from normopt.kernels import Unsupported
 from normopt.ops import backend, seals
 from normopt.ops.native import memory
 from normopt.ops.native.narrow import NarrowConvolver, choose_dot
+
+# Ways to shrink an axis. A model may need its sides to be multiples of its stride.
+_SMALLER: tuple[Callable[[int], int], ...] = lambda n: n // 2, lambda n: n // 64 * 32 or n // 2
 
 
 class _AllButNarrow:
@@ -108,7 +113,10 @@ class CpuProgram:
     def __init__(self, kernels: Any, found: Compiled, places: Sequence[tuple[int, int]]) -> None:
         program, recording = found.program(), found.recording
         self.kernels, self.places, self.axes = kernels, places, list(recording.axes.sizes)
-        self.is_open, self.assemble = bool(recording.axes.open()), recording.assemble
+        self.open_places = [
+            place for place, axis in zip(places, self.axes, strict=True) if axis in recording.axes.open()
+        ]
+        self.is_open, self.assemble = bool(self.open_places), recording.assemble
         self.kinds = [type(step).__name__ for step in found.steps[1:-1]]
         self.texts = [str(step) for step in found.steps[1:-1]]
         self.tolerance, self.callbacks = max(step.tolerance for step in found.steps), program.callbacks
@@ -176,6 +184,16 @@ class CpuPlan:
             return CpuPlan(self.program, inputs)
         except runtime.Refused:
             return None
+
+    def other_shapes(self, inputs: list[Tensor]) -> Iterator[list[list[int]]]:
+        """Along every open axis, or else the batch. Each is smaller in all, so a check takes no more memory."""
+        every = self.program.open_places
+        for places, smaller in itertools.product((every, [(i, n) for i, n in every if not n]), _SMALLER):
+            shapes = [list(x.shape) for x in inputs]
+            for i, n in places:
+                shapes[i][n] = smaller(shapes[i][n]) or 2
+            if 0 < sum(map(math.prod, shapes)) < sum(x.numel() for x in inputs):
+                yield shapes
 
     def __call__(self, inputs: list[Tensor], seconds: list[float] | None = None) -> Any:
         """If `seconds` is given, each step's time is added to it."""

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normopt import trees
-from normopt.compiler.effects import obstacle_in, takes_fast_path, written_places
+from normopt.compiler.effects import READS_VALUES, obstacle_in, takes_fast_path, written_places
 from normopt.compiler.modes import OperatorMode, is_composite, without_modes
 from normopt.compiler.recording import Kernel, Op, Recording, Unplannable, arguments_of, assembler, map_arguments
 from normopt.compiler.sizes import closed
@@ -217,7 +217,7 @@ class Recorder:
         with profiled(None):
             self._in_list, results = False, arguments_of(Tensor, result)
             if varies and not results and name not in _HARMLESS:
-                self._refuse(f"it reads computed values in Python, with {name}")
+                self._refuse(f"{READS_VALUES}, with {name}")
             self._note_views(results, tensors)
         return result
 
@@ -269,7 +269,7 @@ class Recorder:
         if not varies:
             self._made.update(x.untyped_storage() for x in new)
         elif not results:
-            self._refuse(f"it reads computed values in Python, with {name}")
+            self._refuse(f"{READS_VALUES}, with {name}")
         elif new or written or not name:
             self._append(operator, (args, keywords), results, new, written if name or new else results)
         return result

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from normopt import trees
+from normopt.compiler.effects import is_from_data
 from normopt.compiler.recording import Recording, Unplannable
 from normopt.compiler.tracing.tensors import Traced
 from normopt.compiler.views import order_of
@@ -23,14 +24,16 @@ from normopt.graph.watch import PLAIN, Watch
 from normopt.host.progress import log
 from normopt.kernels import Unsupported
 from normopt.ops import backend
-from normopt.replay import subclasses
-from normopt.replay.checking import altered, require_alike
+from normopt.replay import boxes, subclasses
+from normopt.replay.checking import altered, require_alike, resized
 from normopt.replay.recorder import Recorder
 
 # Planning costs as much as several calls, so a plan for one shape is made only when that has come this often.
 PLANNED_CALL = 3
 # Each plan that is refused, or lost before it has served this many calls, makes the wait for the next one longer.
 _PAID_OFF, _BACKOFF = 20, 8
+_LONG_WAIT = 1500  # after the data has decided what the code does. Trying again costs a call at the original's speed.
+_MOST_ROUNDS = 16  # of calls in which a model and its parts are planned
 _MOST_PLANS, _MOST_SIGNATURES = 16, 1024  # plans for each module
 _FIRST_CALL_PLANS = 4  # how many a family may get without waiting. One that is refused counts twice.
 _WANTS_GRADIENT = attrgetter("requires_grad")
@@ -51,6 +54,9 @@ class OpenPlan(Plan, Protocol):
 
     def resized(self, inputs: list[Tensor]) -> "OpenPlan | None":
         """The same program for inputs of other sizes or strides, if it holds for those."""
+
+    def other_shapes(self, inputs: list[Tensor]) -> Iterator[list[list[int]]]:
+        """Shapes for these inputs that differ along open axes, and for which the program may hold."""
 
 
 class Planner(Protocol):
@@ -106,6 +112,7 @@ class Family:
 
     first_calls: int  # how many more of its signatures are planned when they first come
     plans: list[Planned] = field(default_factory=list)
+    wait: int = 0  # that of the last signature to be given up, as another size is likely to fare no better
 
 
 @dataclass
@@ -122,7 +129,8 @@ class Signature:
 
     def give_up(self, reason: str) -> None:
         self.wait = PLANNED_CALL if self.ready and self.ready[0].served >= _PAID_OFF else self.wait * _BACKOFF
-        self.calls, self.ready, self.refusal = 0, None, reason
+        self.wait = max(self.wait, _LONG_WAIT * is_from_data(reason))
+        self.calls, self.ready, self.refusal, self.family.wait = 0, None, reason, self.wait
 
 
 class Call(NamedTuple):
@@ -155,7 +163,7 @@ class Replayer:
         self._families: dict[Hashable, Family] = {}
         self._plans: dict[nn.Module, list[tuple[Planned, Family]]] = {}
         self._planning = threading.Lock()
-        self._clock, self._told = 0, False
+        self._clock, self._told, self._refusals = 0, False, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replayer, (self._make_planner, self._wait)  # a plan holds addresses
@@ -168,6 +176,20 @@ class Replayer:
         return next(
             (s.refusal for s in signatures if s.refusal), "its arguments are more than tensors, numbers and text"
         )
+
+    def settle(self, call: Callable[[], Any]) -> None:
+        """Repeat a call until all that can be planned for it is. A module's parts are tried once it has been refused."""
+        for _ in range(_MOST_ROUNDS):
+            before = self._refusals
+            call()
+            if self._refusals == before:
+                return
+
+    def forgive(self, module: nn.Module) -> None:
+        """Let the module be planned as soon as a call is repeated, unless its data has stood in the way."""
+        for key, signature in list(self.signatures.items()):
+            if key[0] is module and not is_from_data(signature.refusal):  # type: ignore[index]
+                signature.calls, signature.wait, signature.family.wait = 0, self._wait, 0
 
     def _describe(self, x: Any, tensors: list[Tensor], sized: bool = True) -> Any:
         kind = type(x)
@@ -237,7 +259,7 @@ class Replayer:
             is_blind = planned.modes in (None, _modes()) and not subclasses.could_tell(planned.names, tensors)
             may_serve = is_blind and not planned.would_drop_gradients()
             if may_serve and (plan := planned.plan.resized(subclasses.plain(tensors))):
-                axes = {n for n, (a, b) in enumerate(zip(plan.sizes, planned.plan.sizes, strict=True)) if a != b}
+                axes = _moved_axes(plan, planned.plan)
                 plan = plan if _are_plain(tensors) else subclasses.Wrapping(plan)
                 if not axes or (axes <= planned.checked and not planned.is_doubted):
                     signature.ready = planned, plan
@@ -282,7 +304,10 @@ class Replayer:
         return self.run(found, call, Watch) if found else self.in_parts(call, args, keywords)
 
     def in_parts(self, call: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        return _calling(self if self.opens and _setting() else None, call, *args, **keywords)
+        if not (self.opens and _setting()):
+            return _calling(None, call, *args, **keywords)
+        boxes.reroute(_is_in_parts)
+        return _calling(self, call, *args, **keywords)
 
     def run(self, found: Call, call: Callable[..., Any], premises: Callable[[], Watch]) -> Any:
         """For a call that `look_up` has no plan for. A plan that is made now serves only while `premises` hold too."""
@@ -301,9 +326,11 @@ class Replayer:
                 return ready[1](found.tensors)
             return whole(*args, **keywords)
         signature.calls += 1
-        is_due = (signature.calls >= signature.wait or signature.family.first_calls > 0) and _are_plain(found.tensors)
+        wait = max(signature.wait, signature.family.wait * self.opens)
+        is_due = (signature.calls >= wait or signature.family.first_calls > 0) and _are_plain(found.tensors)
         if not is_due or sys.getprofile() or self._is_put_off(signature) or not self._planning.acquire(blocking=False):
             return self.in_parts(call, args, keywords)
+        signature.wait = wait
         try:
             with without_collection():  # a finalizer's effects would also count as the call's
                 return self._plan(found, whole, premises())
@@ -335,7 +362,8 @@ class Replayer:
 
         def refuse(error: Exception) -> None:
             reason = str(error) if isinstance(error, Unplannable) else f"planning fails ({summary(error)})"
-            family.first_calls -= 1
+            family.first_calls = 0 if is_from_data(reason) else family.first_calls - 1
+            self._refusals += 1
             if family.first_calls > 0:  # this call may only have filled a cache
                 signature.refusal = reason
             else:
@@ -363,6 +391,7 @@ class Replayer:
             # On other data than the recording's, which shows whatever of that has been taken for a constant.
             others = list(map(altered, tensors))
             require_alike(plan(others), call_on(others), plan.tolerance)
+            checked = _check_elsewhere(plan, call_on, others) if self.opens and not recorder.tests_types else set()
             planned_output = plan(tensors)
         except Exception as error:  # the call itself has succeeded
             log.debug("Planning failed", exc_info=True)
@@ -371,7 +400,7 @@ class Replayer:
         (watch := Watch([premises, recorder.watch])).holds()  # the first look takes longest
         modes = None if MODES.isdisjoint(recorder.names) else _modes()
         planned = Planned(watch, plan, recorder.watch.tensors(), recorder.names, modes, self._clock)
-        planned.is_doubted = recorder.tests_types
+        planned.checked, planned.is_doubted = checked or set(), recorder.tests_types or checked is None
         signature.calls, signature.ready, signature.refusal = 0, (planned, plan), None
         family.plans = [*family.plans, planned]
         family.first_calls *= getattr(plan, "is_open", False)  # the next size would need a plan of its own too
@@ -379,6 +408,33 @@ class Replayer:
         for oldest, _ in sorted(kept, key=lambda pair: pair[0].used)[:-_MOST_PLANS]:
             self._drop(module, oldest, "other plans have taken its place")
         return planned_output
+
+
+def _moved_axes(plan: OpenPlan, other: OpenPlan) -> set[int]:
+    return {n for n, (a, b) in enumerate(zip(plan.sizes, other.sizes, strict=True)) if a != b}
+
+
+def _check_elsewhere(plan: Any, call: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> set[int] | None:
+    """The axes along which a new plan is right at a smaller size too, which spares a later call its check.
+
+    None if it is wrong there.
+    """
+    for shapes in plan.other_shapes(inputs):
+        if other := plan.resized(others := list(map(resized, inputs, shapes))):
+            try:
+                results = other(others), call(others)
+            except Exception:  # these values need not make sense at this size, as when they are indices
+                return set()
+            try:
+                require_alike(*results, plan.tolerance)
+            except Unplannable:
+                return None
+            return _moved_axes(other, plan)
+    return set()
+
+
+def _is_in_parts() -> bool:
+    return parts.replayer is not None
 
 
 def _calling(replayer: Replayer | None, call: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

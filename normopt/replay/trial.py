@@ -39,3 +39,9 @@ def replaying(module: nn.Module, method: str, planner: Callable[[], Planner] | N
     finally:
         for part, name in methods.items():
             del vars(part)[name]
+
+
+def warm(module: nn.Module, call: Callable[[], Any]) -> None:
+    """Make the plans for this call, if the module is being replayed. Its parts may need more than TRIAL_CALL calls."""
+    for entry in [x for x in vars(module).values() if isinstance(x, _Replayed)]:
+        entry.replayer.settle(call)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from normopt.replay.coverage import Coverage
 from normopt.report import handover
 from normopt.report.plot import error_by_depth, sensitivity_by_layer
 from normopt.report.precision import Precision
@@ -60,6 +61,12 @@ def _file(file: FileReport, report: Report) -> str:
 def _shortfall(found: Shortfall) -> str:
     items = "".join(f"<li>{escape(hindrance.text())}</li>" for hindrance in found.hindrances)
     return f'<div class="shortfall"><b>{escape(found.headline)}</b>{items and f"<ul>{items}</ul>"}</div>'
+
+
+def _coverage(found: Coverage) -> str:
+    rows = [(name, "its Python code runs", f"{share:.1%}") for name, share in found.python.items()]
+    rows += [(name, "a program calls torch for it", f"{share:.1%}") for name, share in found.callbacks.items()]
+    return f"<p>{escape(found.text())}.</p>" + _table(("not compiled", "how it runs", "share of the time"), rows)
 
 
 def _precision(precision: Precision, accuracies: list[Accuracy]) -> str:
@@ -122,6 +129,7 @@ def render(report: Report) -> str:
         _shortfall(report.shortfall) if report.shortfall else "",
         *(f'<p class="failure">{escape(text)}</p>' for text in report.failures()),
         *(f"<p><b>Note:</b> {escape(text)}</p>" for text in report.notices),
+        _section("What is compiled", _coverage(report.coverage) if report.coverage else ""),
         _section("Speed", f"<p>{escape(report.speed.text())}</p>" if report.speed else ""),
         _precision(report.precision, accuracies) if report.precision else "",
         _section(

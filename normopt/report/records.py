@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from normopt.formats.base import Port
 from normopt.passes.base import Site
+from normopt.replay.coverage import Coverage
 from normopt.report.precision import Precision
 from normopt.report.shortfall import Shortfall
 from normopt.report.tpu import Audit, Compilation, Rounding
@@ -141,6 +142,7 @@ class Report:
     shortfall: Shortfall | None = None  # None unless little or nothing was optimised
     precision: Precision | None = None  # None unless the module has narrow layers; `inputs` then has the accuracy
     photos: Photos | None = None  # None unless a bundle was written, of a model that takes photos
+    coverage: Coverage | None = None  # None unless the module runs programs on the CPU
 
     @property
     def changed(self) -> bool:

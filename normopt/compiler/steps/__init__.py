@@ -2,6 +2,7 @@
 
 from normopt.compiler.steps import (  # noqa: F401
     attention,
+    boxes,
     convolution,
     functions,
     images,

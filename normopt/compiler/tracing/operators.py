@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normopt.compiler.effects import obstacle_in, written_places
+from normopt.compiler.effects import READS_VALUES, obstacle_in, written_places
 from normopt.compiler.recording import Kernel, Op, Unplannable, arguments_of, map_arguments
 from normopt.compiler.sizes import Axes, Int, Size, product, value
 from normopt.compiler.steps.base import LOWERINGS
@@ -164,7 +164,7 @@ class Operators:
         result = run(*real[0], **real[1])
         results = arguments_of(Tensor, result)
         if varies and not results:
-            raise self.refuse(f"it reads computed values in Python, with {name}")
+            raise self.refuse(f"{READS_VALUES}, with {name}")
         if not varies and not targets and (written or not rule or not self._is_worth_a_step(name, sizes, results)):
             self.fix(list(sizes))
             self.tensors.made.update(x.untyped_storage() for x in results if not written)

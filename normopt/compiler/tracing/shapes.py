@@ -329,6 +329,13 @@ def _lstm(axes: Axes, x: Any, state: Any, weights: Any, *options: Any) -> list[S
     return [[*x.shape[:2], state[0].shape[2] * (1 + bidirectional)], *(part.shape for part in state)]
 
 
+@_shapes("roi_align")
+def _pooled_boxes(axes: Axes, x: Any, boxes: Any, scale: Any, height: Any, width: Any, *options: Any) -> list[Shape]:
+    _fix_numbers(axes, scale, options)
+    require(axes, "eq", boxes.shape[1], 5)
+    return [[boxes.shape[0], x.shape[1], height, width]]
+
+
 @_shapes("cat")
 def _concatenated(axes: Axes, pieces: Sequence[Any], dim: int = 0) -> list[Shape]:
     shapes = [list(piece.shape) for piece in pieces if tuple(piece.shape) != (0,)] or [[0]]

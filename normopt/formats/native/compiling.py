@@ -10,6 +10,7 @@ from torch import Tensor
 
 from normopt import trees
 from normopt.compiler import sizes
+from normopt.compiler.effects import is_from_data
 from normopt.compiler.opening import Compiled, compiled
 from normopt.compiler.recording import Kernel, Unplannable
 from normopt.compiler.steps.callback import Boundary
@@ -93,7 +94,9 @@ def _compile(subject: Subject, axes: Sizes) -> Opened:
         outputs: Any = [View.constant(y) if isinstance(y, Tensor) else y for y in recording.outputs]
         found = compiled(dataclasses.replace(recording, outputs=outputs), subject.request.winograd, exact_masks=False)
     except Unplannable as error:
-        raise ExportError(f"{error}, which a native file cannot hold; use --format onnx, or normopt.load") from error
+        part = "convert the part before that on its own, such as the backbone, or " * is_from_data(error)
+        way_out = f"{part}use --format onnx, or normopt.load"
+        raise ExportError(f"{error}, which a native file cannot hold; {way_out}") from error
     except Exception as error:
         raise subject.unexportable(error) from error
     _require_kernels(found)

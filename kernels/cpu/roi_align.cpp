@@ -112,7 +112,8 @@ void roi_align(const float* x, const std::vector<Index>& shape, const std::vecto
             start[i] = rounded(box[1 + i] * scale) - shift, extent[i] = rounded(box[3 + i] * scale) - shift - start[i];
             if (!std::isfinite(extent[i])) throw Declined{"a box is not finite"};
             if (!aligned) extent[i] = std::max(extent[i], 1.0f);
-            grid[i] = samples > 0 ? float(samples) : std::max(std::ceil(extent[i] / out), 0.0f);
+            grid[i] = samples > 0 ? float(samples) : std::ceil(extent[i] / out);
+            if (grid[i] < 0) throw Declined{"a box ends before it starts"};
             if (grid[i] * out > kMostSamples) throw Declined{"a box has too many samples"};
         }
         const bool is_empty = grid[0] == 0 || grid[1] == 0;

@@ -39,11 +39,17 @@ def obstacle_in(operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], 
             return f"{DECIDES_SHAPE} of {name}'s result"
     if varies and (operator.namespace, name) == ("torchvision", "nms"):
         return f"{DECIDES_SHAPE} of nms's result"
-    if varies and operator.namespace != "aten" and (operator.namespace, name) != ("torchvision", "roi_align"):
+    if varies and operator.namespace != "aten" and not _is_our_roi_align(operator, args):
         return f"it calls {operator}, whose effects are not known"
     if "batch_norm" in name and any(x is True for x in args) and len(arguments_of(Tensor, args[3:])):
         return "a BatchNorm is in training mode"
     return f"it calls {name}" if name in ("set_", "resize_", "resize_as_") else None
+
+
+def _is_our_roi_align(operator: Any, args: tuple[Any, ...]) -> bool:
+    """A plan must not call torchvision's, which reads out of bounds for the made-up boxes that it is checked on."""
+    is_named = (operator.namespace, operator._opname) == ("torchvision", "roi_align")
+    return is_named and all(x.is_cpu and x.dtype is torch.float32 and x.numel() for x in args[:2])
 
 
 def takes_fast_path(frame: FrameType) -> bool:

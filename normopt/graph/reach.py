@@ -39,7 +39,10 @@ class Mentions:
 
 def _mentions(instructions: Iterable[dis.Instruction]) -> Mentions:
     called, other, strings, tests, nested = set(), set(), set(), set(), Mentions()
-    for step in instructions:
+    steps = list(instructions)
+    for before, step in zip(steps[:1] + steps, steps, strict=False):
+        if (before.argval, step.argval) == ("sys", "modules"):  # which are no model's
+            continue
         # From Python 3.12 on, the low bit of LOAD_ATTR's argument marks a call, and `argrepr` shows that.
         if step.opname == "LOAD_METHOD" or (step.opname == "LOAD_ATTR" and "NULL" in step.argrepr):
             called.add(step.argval)

@@ -52,7 +52,17 @@ def names_in(code: CodeType) -> frozenset[str]:
     """The attributes, globals and strings that it names, and the functions that are defined within it."""
     inner = [names_in(x) for x in code.co_consts if isinstance(x, CodeType)]
     strings = [x for x in code.co_consts if type(x) is str and x.isidentifier()]
-    return frozenset((*code.co_names, *code.co_freevars, *strings)).union(*inner)
+    names = set(code.co_names) - ({"modules"} if _tested_imports(code) else set())
+    return frozenset((*names, *code.co_freevars, *strings)).union(*inner)
+
+
+@functools.lru_cache(maxsize=8192)
+def _tested_imports(code: CodeType) -> list[str]:
+    """The names in `"name" in sys.modules`, if it has no other use of `modules`, which would lead to every library."""
+    steps = list(dis.get_instructions(code)) if "modules" in code.co_names else []
+    uses = [steps[max(n - 2, 0) : n + 2] for n, step in enumerate(steps) if step.argval == "modules"]
+    forms = {(use[0].opname, use[1].argval, use[-1].opname) for use in uses}
+    return [use[0].argval for use in uses] if forms == {("LOAD_CONST", "sys", "CONTAINS_OP")} else []
 
 
 @functools.lru_cache(maxsize=8192)
@@ -148,6 +158,8 @@ class Reader:
         if "environ" in more:
             self.read(os.environ)
         for code, scope in new.items():
+            for name in _tested_imports(code):
+                self.shared[id(sys.modules), name] = self.watch.add((sys.modules, name))[0] is not MISSING
             used, imported = _loads(code)
             self._take(scope, used | (names_in(code) if used & {"globals", "eval"} else set()))
             for name in sorted(imported & sys.modules.keys()):

@@ -7,7 +7,7 @@ import functools
 import importlib
 import random
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ from normopt.guards.premises import Premises, State
 from normopt.guards.survey import Survey
 from normopt.host.progress import log
 from normopt.kernels import Unsupported
-from normopt.replay.replayer import Replayer
+from normopt.replay.replayer import Replayer, parts
 
 _MOST_ROUTES, _MOST_MET = 4096, 256
 # After this many new signatures in a row, one is checked only when it comes again: a check costs more than a call.
@@ -62,6 +62,8 @@ class Guard:
     _minds_modes = False
     _minds_old_sizes = True
     _unguardable: Mapping[nn.Module, str] = {}
+    _callers: Container[nn.Module] = ()
+    _clear: frozenset[Hashable] = frozenset()  # the signatures whose shapes matter, and that were safe at some
 
     def __init__(self, survey: Survey, before: list[Trace], after: list[Trace], workload: Workload) -> None:
         self.original, self._ledger, self._trains, self._evolving = (
@@ -81,9 +83,8 @@ class Guard:
         sized = self._minding_sizes & {frame.module for trace in before for frame in trace.frames if frame.reads_sizes}
         has_open_numbers = any(facts.has_open_numbers for facts in self._facts)
         self._minds_old_sizes = bool(sized if has_open_numbers else sized & self._ledger.recoded)
-        self._relays = any(
-            not v.contiguous for trace in after for op in trace.ops for v in op.outputs if v.channels_last
-        )
+        self._relays = survey.relays
+        self._callers = () if self._relays else survey.callers()
         self._open = set(filter(survey.is_open, survey.suspects))
         self._routes: dict[Hashable, Route | None] = {}  # None where the shapes matter too
         self._met: set[Hashable] = set()
@@ -144,7 +145,9 @@ class Guard:
         contiguous = tuple(value.contiguous and users[value.memory] == 1 for value in trace.outputs)
         route = Route(obstacle, contiguous if self._relays else (), repeatable)
         if len(self._routes) > _MOST_ROUTES:
-            self._routes = {}
+            self._routes, self._clear = {}, frozenset()
+        if sized and not obstacle:
+            self._clear |= {key}
         self._routes |= {key: None, (key, shapes): route} if sized or obstacle else {key: route}
         return route
 
@@ -209,13 +212,19 @@ class Guard:
     def serve(
         self, module: nn.Module, method: str, fast: Callable[..., Any], args: Inputs, keywords: dict[str, Any]
     ) -> Any:
-        replayer = self.replayer
-        found = replayer and replayer.look_up(
-            module, method, args, keywords, not (self._minds_old_sizes or self._minds_modes)
-        )
+        # An altered layer's plan is for its calls from within the model.
+        replayer = None if self._ledger.is_altered(module) else self.replayer
+        borrows = not (self._minds_old_sizes or self._minds_modes)
+        found = replayer and replayer.look_up(module, method, args, keywords, borrows)
         if found and found.plan:  # which has been made for this route, and watches all that the route depends on
             with contextlib.suppress(Unsupported):  # as when an int8 layer meets a NaN
                 return found.plan(found.tensors)
+        if replayer and self._can_delegate(module, method, args, keywords) and replayer.defers(found):
+            outer, running.guard = running.guard, None
+            try:
+                return replayer.in_parts(fast, args, keywords)
+            finally:
+                running.guard = outer
         route = tracers.decide(self.route, module, method, args, keywords)
         if route.obstacle:
             return self._go_back(route.obstacle, module, method, args, keywords)
@@ -233,6 +242,22 @@ class Guard:
                 raise
             cause = summary(error)
         return self._go_back(Obstacle(f"the rewritten ones fail on it ({cause})"), module, method, args, keywords)
+
+    def _can_delegate(self, module: nn.Module, method: str, args: Inputs, keywords: dict[str, Any]) -> bool:
+        """Whether a call that is new in its shapes alone can do without a check, by leaving each child to its guard.
+
+        A detector's own code reads each photo's size, while its layers may see only a few, or have open plans.
+        """
+        if module not in self._callers or method != "forward" or not (self.replayer and self.replayer.can_split()):
+            return False
+        _, state, obstacle = self.look()
+        if obstacle or parts.replayer is self.replayer:  # its caller has delegated, so this is no call of a new kind
+            return not obstacle
+        try:
+            key, shapes = self._signature(module, method, args, keywords, state)
+        except (TooMuch, RecursionError):
+            return False
+        return key in self._clear and (key, shapes) not in self._routes
 
     def _go_back(self, obstacle: Obstacle, module: nn.Module, method: str, args: Inputs, keywords: Any) -> Any:
         """Run the original's layers, and tell the user, once for each cause."""

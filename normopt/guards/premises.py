@@ -7,17 +7,18 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from normopt.graph.modules import is_ours
 from normopt.graph.profiling import Ran
-from normopt.graph.reads import BOOKKEEPING, HOOKS, TABLES, Reader, TooMuch, by_shape, class_members
+from normopt.graph.reads import BOOKKEEPING, HOOKS, TABLES, Reader, TooMuch, by_shape, class_members, names_in
 from normopt.graph.watch import Watch
 from normopt.guards import edits, tracers
 from normopt.guards.assembly import reaches_into
 from normopt.guards.obstacles import Obstacle, Obstacles
 from normopt.guards.original import Original
-from normopt.guards.slots import Attachment, is_attached
+from normopt.guards.slots import is_attached
 from normopt.ops import seals
 
 Place = tuple[Any, str]  # a module, or the id of a class's or a Python module's namespace; and a name in it
@@ -55,21 +56,23 @@ class Premise:
         reader = Reader(watch, by_shape if self.stores else by_value, original.paths, follows_calls=True)
         reader.add_codes(self.ran.codes, {"forward", *self.ran.names})
         reader.read(self.kind)
+        used = set(self.ran.names).union(*map(names_in, self.ran.foreign()))
         while new := reader.names - names - BOOKKEEPING:  # an attribute may be a function, which names more
             names |= new
             for holder in (module, *self.holders):
                 watch.add(own := vars(holder))
                 shared = [] if holder is module else class_members(original.kinds.get(holder, type(holder)), watch)
                 members = ChainMap(own, *shared)
-                for name in sorted(own.keys() - BOOKKEEPING if reader.reflects and holder is module else new):
-                    x = members.get(name, Attachment)
+                named = set[str]().union(*(new.intersection(table) for table in members.maps))
+                for name in sorted(own.keys() - BOOKKEEPING if reader.reflects and holder is module else named):
+                    x = members[name]
                     is_method = isinstance(x, FunctionType | property) and name not in own
                     if not (
                         is_method
                         or name in original.exposed.get(holder, ())
-                        or x is Attachment
                         or is_attached(holder, name, x)
                         or edits.is_hollow(x)
+                        or (holder is not module and type(x) is torch.Size and name not in used)  # as a last size is
                     ):
                         found[holder, name] = reader.read(x, name)
         for name, x in original.held_back(module, watch).items():

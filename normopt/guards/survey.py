@@ -55,7 +55,17 @@ class Survey:
         for module in original.keys:
             for child in self._children(module):
                 self._parents[child].append(module)
-        self.suspects = self._find_suspects()
+        results = (value for trace in after for op in trace.ops for value in op.outputs)
+        self.relays = any(value.channels_last and not value.contiguous for value in results)
+        self._handlers = self._find_handlers()
+        # With those that tell such a module what to do.
+        self.suspects = self._handlers.union(*(self._ancestors(m) for m in self._handlers if self._takes_options(m)))
+
+    def callers(self) -> set[nn.Module]:
+        """The modules that are as they were, and can break a rewrite only by what they pass to a guarded child."""
+        original = self.original
+        touched = {*self._handlers, *self._changed, *self.inner, *original.kinds, *original.replaced}
+        return {module for module in self._frames if module._modules and module not in touched}
 
     def entries(self, parts: Iterable[nn.Module]) -> dict[nn.Module, list[str]]:
         """The methods to guard: of each module that is not as it was, or holds one; and of these."""
@@ -115,26 +125,27 @@ class Survey:
             return True
         return len(inspect.signature(self._kind(module).forward).parameters) != len(frames[0].args) + 1
 
-    def _find_suspects(self) -> set[nn.Module]:
-        """The modules whose code handles an altered tensor, or could; and those that tell such a module what to do."""
+    def _find_handlers(self) -> set[nn.Module]:
+        """The modules whose code handles an altered tensor, or could."""
         ledger = self.ledger
         marked = {*ledger.passes, *(module for module, _ in ledger.lost)}
-        suspects = {*ledger.inputs, *ledger.recoded}
-        for module, mentions in ((module, self._mentions(module)) for module in self._frames):
+        found = {*ledger.inputs, *ledger.recoded}
+        laid_out = self._frames if self.relays or self.original.restrided else ()
+        for module, mentions in ((module, self._mentions(module)) for module in laid_out):
             if mentions.near_writes & kinds.RESHAPES or mentions.called & kinds.STRIDED:  # a layout could show
-                suspects.add(module)
+                found.add(module)
         for module in set().union(*map(self._ancestors, marked)):
             if ledger.is_at_risk(module, self._mentions(module)):
-                suspects.add(module)
-        for module in set().union(*map(self._ancestors, suspects)):  # as in `self.block.raw = raw`
+                found.add(module)
+        for module in set().union(*map(self._ancestors, found)):  # as in `self.block.raw = raw`
             mentions = self._mentions(module)
             for inner, opened in reach.within_reach(module, mentions).items():
-                shared = opened and inner in suspects and mentions.other & self._mentions(inner).other - {"training"}
-                suspects |= {module} if any(self._is_setting(inner, name) for name in shared or ()) else set()
+                shared = opened and inner in found and mentions.other & self._mentions(inner).other - {"training"}
+                found |= {module} if any(self._is_setting(inner, name) for name in shared or ()) else set()
         settings = {module: own.settings() for module, own in self._ran.items()}  # as in `CONFIG.raw = raw`
-        for module in [module for module in suspects if settings.get(module)]:
-            suspects |= {outer for outer in self._ancestors(module) if settings[module] & settings.get(outer, set())}
-        return suspects.union(*(self._ancestors(module) for module in suspects if self._takes_options(module)))
+        for module in [module for module in found if settings.get(module)]:
+            found |= {outer for outer in self._ancestors(module) if settings[module] & settings.get(outer, set())}
+        return found
 
     def is_open(self, module: nn.Module) -> bool:
         """Whether a size or an option could send it down a path that breaks a rewrite."""

@@ -73,9 +73,13 @@ class _Clock:
 def measure(model: nn.Module, example: Inputs) -> Coverage:
     """Of a model that is being replayed. It is called several times."""
     warm(model, lambda: invoke(model, *trees.fresh(example)))
-    inputs, clock = trees.fresh(example), _Clock(model)
-    with profiled(clock.event):
-        invoke(model, *inputs)
+    clocks = []
+    for _ in range(2):  # the first call of a plan reads its weights again
+        inputs = trees.fresh(example)
+        clocks.append(clock := _Clock(model))
+        with profiled(clock.event):
+            invoke(model, *inputs)
+    clock = min(clocks, key=lambda clock: sum(clock.seconds.values()))
     total = sum(clock.seconds.values())
     ranked = sorted((item for item in clock.seconds.items() if item[0] not in clock.planned), key=lambda x: -x[1])
 

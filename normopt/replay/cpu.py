@@ -185,6 +185,11 @@ class CpuPlan:
         except runtime.Refused:
             return None
 
+    @property
+    def tied(self) -> dict[tuple[int, int], int]:
+        sizes = {(i, n): size for i, x in enumerate(self._binding.inputs) for n, size in enumerate(x.shape) if size > 1}
+        return {place: size for place, size in sizes.items() if place not in self.program.open_places}
+
     def other_shapes(self, inputs: list[Tensor]) -> Iterator[list[list[int]]]:
         """Along every open axis, or else the batch. Each is smaller in all, so a check takes no more memory."""
         every = self.program.open_places

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
@@ -51,6 +51,8 @@ class Plan(Protocol):
 
 class OpenPlan(Plan, Protocol):
     sizes: tuple[int, ...]  # of its open axes
+    is_open: bool
+    tied: Mapping[tuple[int, int], int]  # by input and axis, the sizes above 1 that must stay as they are
 
     def resized(self, inputs: list[Tensor]) -> "OpenPlan | None":
         """The same program for inputs of other sizes or strides, if it holds for those."""
@@ -178,7 +180,7 @@ class Replayer:
         )
 
     def settle(self, call: Callable[[], Any]) -> None:
-        """Repeat a call until all that can be planned for it is. A module's parts are tried once it has been refused."""
+        """Repeat a call until all that can have a plan does. A module's parts are tried once it has been refused."""
         for _ in range(_MOST_ROUNDS):
             before = self._refusals
             call()
@@ -303,8 +305,28 @@ class Replayer:
                 return found.plan(found.tensors)
         return self.run(found, call, Watch) if found else self.in_parts(call, args, keywords)
 
+    def can_split(self) -> bool:
+        return self.opens and bool(_setting())
+
+    def defers(self, found: Call | None) -> bool:
+        """Whether `run` would only run this call in parts. If so it has been counted, and the caller does that."""
+        if found is None:
+            return True
+        signature = found.signature
+        plans = (planned.plan for planned in signature.family.plans)
+        if self._is_due(signature, 1) or any(plan.resized(subclasses.plain(found.tensors)) for plan in plans):
+            return False
+        signature.calls += 1
+        return True
+
+    def _patience(self, signature: Signature) -> int:
+        return max(signature.wait, signature.family.wait * self.opens)
+
+    def _is_due(self, signature: Signature, more_calls: int = 0) -> bool:
+        return signature.calls + more_calls >= self._patience(signature) or signature.family.first_calls > 0
+
     def in_parts(self, call: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if not (self.opens and _setting()):
+        if not self.can_split():
             return _calling(None, call, *args, **keywords)
         boxes.reroute(_is_in_parts)
         return _calling(self, call, *args, **keywords)
@@ -326,11 +348,10 @@ class Replayer:
                 return ready[1](found.tensors)
             return whole(*args, **keywords)
         signature.calls += 1
-        wait = max(signature.wait, signature.family.wait * self.opens)
-        is_due = (signature.calls >= wait or signature.family.first_calls > 0) and _are_plain(found.tensors)
+        is_due = self._is_due(signature) and _are_plain(found.tensors)
         if not is_due or sys.getprofile() or self._is_put_off(signature) or not self._planning.acquire(blocking=False):
             return self.in_parts(call, args, keywords)
-        signature.wait = wait
+        signature.wait = self._patience(signature)
         try:
             with without_collection():  # a finalizer's effects would also count as the call's
                 return self._plan(found, whole, premises())
@@ -402,8 +423,8 @@ class Replayer:
         planned = Planned(watch, plan, recorder.watch.tensors(), recorder.names, modes, self._clock)
         planned.checked, planned.is_doubted = checked or set(), recorder.tests_types or checked is None
         signature.calls, signature.ready, signature.refusal = 0, (planned, plan), None
+        family.first_calls *= self.opens and not _is_for_one_size(plan, [other.plan for other in family.plans])
         family.plans = [*family.plans, planned]
-        family.first_calls *= getattr(plan, "is_open", False)  # the next size would need a plan of its own too
         kept = self._plans[module] = [*self._plans.get(module, ()), (planned, family)]
         for oldest, _ in sorted(kept, key=lambda pair: pair[0].used)[:-_MOST_PLANS]:
             self._drop(module, oldest, "other plans have taken its place")
@@ -412,6 +433,11 @@ class Replayer:
 
 def _moved_axes(plan: OpenPlan, other: OpenPlan) -> set[int]:
     return {n for n, (a, b) in enumerate(zip(plan.sizes, other.sizes, strict=True)) if a != b}
+
+
+def _is_for_one_size(plan: Any, others: list[OpenPlan]) -> bool:
+    """Whether the next size would need a plan of its own too: no axis is open, or one is tied in each to another."""
+    return not plan.is_open or any(other.tied.get(axis, n) != n for other in others for axis, n in plan.tied.items())
 
 
 def _check_elsewhere(plan: Any, call: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> set[int] | None:

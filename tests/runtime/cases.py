@@ -5,6 +5,7 @@ import itertools
 
 import torch
 import torch.nn.functional as F
+import torchvision
 from runtime.tables import Table, channels, expanded, permuted
 
 CASES = {}
@@ -247,6 +248,18 @@ def lstm(t):
         reverse=True,
     )  # fmt: skip
     return [y.flip(0), cell[0]]
+
+
+@case((70, 2, False), (5, 0, True))
+def roi_align(t, width, samples, aligned):
+    x = torch.randn(2, width, 9, 21)
+    boxes = torch.tensor([[0, 1.3, 2.2, 30.7, 11.1], [1, -7.4, -5.3, 50.2, 21.9], [1, 8.1, 8.3, 8.6, 9.2]])
+    y = torchvision.ops.roi_align(x.double(), boxes.double(), (3, 2), 0.5, samples, aligned)
+    source = channels(t.input(F.pad(last(x), (2, 1))), 2, 2 + width)
+    t.step(
+        "roi_align", x=source, boxes=t.input(boxes), y=t.output(y.shape), scale=0.5, samples=samples, aligned=aligned
+    )
+    return [y.float()]
 
 
 @case()

@@ -6,7 +6,7 @@ EXTRAS ?= xla tpu-compiler triton dask
 # Passive waiting keeps the idle threads of one worker from slowing the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-models libraries test-libraries lint bench bench-serving bench-avx2 lock
+.PHONY: install demo test test-models libraries test-libraries lint bench bench-serving bench-detectors bench-avx2 lock
 
 install: $(VENV)/.installed
 
@@ -56,6 +56,10 @@ bench: libraries
 bench-serving: libraries
 	build/libraries/bin/python benchmarks/serving.py build/bench
 	build/libraries/bin/python benchmarks/tables.py serving build/bench
+
+# Two whole detectors beside ONNX Runtime. PHOTOS names a folder; without it, the images are seeded.
+bench-detectors: libraries
+	build/libraries/bin/python benchmarks/detectors.py time build/bench/detectors $(PHOTOS)
 
 # The AVX2 table, on a processor without AVX-512.
 bench-avx2: libraries

@@ -47,7 +47,7 @@ def photos(folder: Path | None, count: int) -> list[Image.Image]:
 
 class FasterRcnn:
     name, calls = "fasterrcnn_mobilenet_v3_large_fpn", 27
-    _CANDIDATES, _DETECTIONS = 1000, 30  # that pass each stage's threshold, for the example
+    _CANDIDATES, _DETECTIONS = 1000, 150  # that pass each stage's threshold, for the example
 
     def build(self) -> nn.Module:
         """Seeded weights would pass every anchor, and call no box background. Two biases make the counts usual."""

@@ -215,7 +215,7 @@ class Guard:
         # An altered layer's plan is for its calls from within the model.
         replayer = None if self._ledger.is_altered(module) else self.replayer
         borrows = not (self._minds_old_sizes or self._minds_modes)
-        found = replayer and replayer.look_up(module, method, args, keywords, borrows)
+        found = replayer.look_up(module, method, args, keywords, borrows) if replayer else None
         if found and found.plan:  # which has been made for this route, and watches all that the route depends on
             with contextlib.suppress(Unsupported):  # as when an int8 layer meets a NaN
                 return found.plan(found.tensors)

@@ -193,7 +193,8 @@ class CpuPlan:
     def other_shapes(self, inputs: list[Tensor]) -> Iterator[list[list[int]]]:
         """Along every open axis, or else the batch. Each is smaller in all, so a check takes no more memory."""
         every = self.program.open_places
-        for places, smaller in itertools.product((every, [(i, n) for i, n in every if not n]), _SMALLER):
+        batches = [(i, n) for i, n in every if not n]
+        for places, smaller in itertools.product([every, batches], _SMALLER):
             shapes = [list(x.shape) for x in inputs]
             for i, n in places:
                 shapes[i][n] = smaller(shapes[i][n]) or 2

@@ -113,7 +113,7 @@ class CpuProgram:
     def __init__(self, kernels: Any, found: Compiled, places: Sequence[tuple[int, int]]) -> None:
         program, recording = found.program(), found.recording
         self.kernels, self.places, self.axes = kernels, places, list(recording.axes.sizes)
-        self.open_places = [
+        self.open_places: list[tuple[int, int]] = [
             place for place, axis in zip(places, self.axes, strict=True) if axis in recording.axes.open()
         ]
         self.is_open, self.assemble = bool(self.open_places), recording.assemble
@@ -193,8 +193,8 @@ class CpuPlan:
     def other_shapes(self, inputs: list[Tensor]) -> Iterator[list[list[int]]]:
         """Along every open axis, or else the batch. Each is smaller in all, so a check takes no more memory."""
         every = self.program.open_places
-        batches = [(i, n) for i, n in every if not n]
-        for places, smaller in itertools.product([every, batches], _SMALLER):
+        choices: list[list[tuple[int, int]]] = [every, [(i, n) for i, n in every if not n]]
+        for places, smaller in itertools.product(choices, _SMALLER):
             shapes = [list(x.shape) for x in inputs]
             for i, n in places:
                 shapes[i][n] = smaller(shapes[i][n]) or 2

@@ -1,5 +1,6 @@
 """Decide which calls get a plan, and whether a plan still stands for the model's code."""
 
+import collections
 import contextlib
 import functools
 import sys
@@ -36,6 +37,7 @@ _LONG_WAIT = 1500  # after the data has decided what the code does. Trying again
 _MOST_ROUNDS = 16  # of calls in which a model and its parts are planned
 _MOST_PLANS, _MOST_SIGNATURES = 16, 1024  # plans for each module
 _FIRST_CALL_PLANS = 4  # how many a family may get without waiting. One that is refused counts twice.
+_MOST_KIN = 2  # beyond which integer arguments are taken for sizes, that may be new on every call
 _WANTS_GRADIENT = attrgetter("requires_grad")
 
 
@@ -163,6 +165,7 @@ class Replayer:
         self.opens = self._planner.opens
         self.signatures: dict[Hashable, Signature] = {}
         self._families: dict[Hashable, Family] = {}
+        self._kin = collections.Counter[Hashable]()  # the families that have differed in their integers alone
         self._plans: dict[nn.Module, list[tuple[Planned, Family]]] = {}
         self._planning = threading.Lock()
         self._clock, self._told, self._refusals = 0, False, 0
@@ -247,8 +250,12 @@ class Replayer:
         if len(self.signatures) >= _MOST_SIGNATURES * max(1, len(self._plans)):
             kept = sorted(self.signatures.items(), key=lambda item: item[1].used)[len(self.signatures) // 2 :]
             self.signatures, alive = dict(kept), {id(signature.family) for _, signature in kept}
+            self._kin = collections.Counter({kin: n for kin, n in list(self._kin.items()) if n > 1})
             self._families = {key: x for key, x in list(self._families.items()) if x.plans or id(x) in alive}
-        family = self._families.setdefault(family_key, Family(_FIRST_CALL_PLANS * self.opens))
+        if (family := self._families.get(family_key)) is None:
+            self._kin[kin := _without_integers(family_key)] += 1
+            first_calls = _FIRST_CALL_PLANS * (self.opens and self._kin[kin] <= _MOST_KIN)
+            family = self._families.setdefault(family_key, Family(first_calls))
         return self.signatures.setdefault(key, Signature(self._wait, family))
 
     def _borrow(self, signature: Signature, tensors: list[Tensor]) -> tuple[Planned, Plan, set[int]] | None:
@@ -429,6 +436,12 @@ class Replayer:
         for oldest, _ in sorted(kept, key=lambda pair: pair[0].used)[:-_MOST_PLANS]:
             self._drop(module, oldest, "other plans have taken its place")
         return planned_output
+
+
+def _without_integers(key: Any) -> Hashable:
+    if type(key) is not tuple:
+        return key
+    return int if key and key[0] is int else tuple(map(_without_integers, key))
 
 
 def _moved_axes(plan: OpenPlan, other: OpenPlan) -> set[int]:

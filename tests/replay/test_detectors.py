@@ -95,6 +95,17 @@ def test_what_the_kernels_do_not_take_is_left_to_torchvision():
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
+def test_other_callers_of_the_two_operators_see_no_change():
+    _, module = with_head(lambda self, y: _pooled(y, BOXES + 0 * y.mean()))
+    assert kernels_reached(lambda: module(images()))
+    plain, x = net(lambda self, x, regions: _pooled(x, regions)), images()
+    expected = plain(x, BOXES)
+    for twin in torch.export.export(plain, (x, BOXES)).module(), torch.jit.trace(plain, (x, BOXES), check_trace=False):
+        assert torch.equal(twin(x, BOXES), expected)
+    torch.testing.assert_close(plain(x.double(), BOXES.double()).float(), expected)
+    assert torchvision.ops.roi_align(x.to("meta"), BOXES.to("meta"), 2).shape == (3, 3, 2, 2)
+
+
 @pytest.mark.parametrize(("samples", "aligned"), [(2, False), (-1, True)])
 def test_roi_align_is_a_step(samples, aligned):
     def pool(x):
@@ -133,6 +144,14 @@ def test_parts_at_any_depth_are_ready_and_the_whole_is_not_tried_again():
 def test_a_whole_that_is_refused_at_one_size_is_not_soon_tried_at_the_next():
     _, module = with_head(lambda self, y: y + len([print("called")]))
     assert not any(runs_torch(module, images(size=size)) for size in [12, 9, 31] * 5)
+
+
+def test_a_part_that_is_told_each_size_is_not_compiled_for_each():
+    part = net(lambda self, y, size: self.conv(y) * size[0], conv=conv(8, 8))
+    model, module = with_head(lambda self, y: self.part(y if y.sum() > -1 else -y, [y.shape[-1]]), part=part)
+    for size in range(13, 22):
+        assert_same(model, module, images(size=size))
+    assert len(plans(module, module.part)) == 2 and not runs_torch(module, images(size=30))
 
 
 def test_the_tuning_times_the_parts_and_not_their_compilation(monkeypatch):

@@ -8,8 +8,8 @@ from normopt.targets import TARGETS
 
 # Imports point down this list, never up.
 LAYERS = [
-    "cli", "gate", "bench", "conversion", "targets", "bundle", "report", "precision", "passes", "guards", "replay",
-    "formats", "compiler", "verification", "models", "graph", "layers", "ops", "kernels", "sample_models",
+    "cli", "gate", "bench", "dynamo", "conversion", "targets", "bundle", "report", "precision", "passes", "guards",
+    "replay", "formats", "compiler", "verification", "models", "graph", "layers", "ops", "kernels", "sample_models",
     "recipes", "host", "trees", "json_files", "toml_files", "errors", "moved",
 ]  # fmt: skip
 

@@ -16,6 +16,7 @@ from normopt.compiler.tracing.tracer import trace
 from normopt.compiler.views import View
 
 Names = Sequence[Mapping[int, str]]  # the open axes of each input, by position
+Fold = Callable[[Recording], Recording]
 
 
 class Compiled(NamedTuple):
@@ -40,7 +41,10 @@ class Compiled(NamedTuple):
         return False
 
 
-def compiled(recording: Recording, winograd: bool = True, exact_masks: bool = True) -> Compiled:
+def compiled(
+    recording: Recording, winograd: bool = True, exact_masks: bool = True, fold: Fold | None = None
+) -> Compiled:
+    recording = fold(recording) if fold else recording
     lowered = Lowering(recording, winograd, exact_masks)
     graph = Graph(lowered.steps)
     for rewrite in REWRITES:
@@ -49,7 +53,7 @@ def compiled(recording: Recording, winograd: bool = True, exact_masks: bool = Tr
 
 
 def attempts(
-    call: Callable[[list[Tensor]], Any], inputs: list[Tensor], choices: Iterable[Names], **options: bool
+    call: Callable[[list[Tensor]], Any], inputs: list[Tensor], choices: Iterable[Names], **options: Any
 ) -> Iterator[Compiled | Exception]:
     """For each choice of axes in turn. Code may fail on an open size, as when it looks that up in a dict."""
     for names in choices:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import normopt_runtime.program as runtime
-from normopt.compiler.opening import Compiled, Names, attempts, compiled
+from normopt.compiler.opening import Compiled, Fold, Names, attempts, compiled
 from normopt.compiler.program import plain_weight
 from normopt.compiler.recording import Recording, arguments_of
 from normopt.compiler.sizes import Size, value
@@ -38,6 +38,7 @@ class _AllButNarrow:
 @dataclass(frozen=True)
 class CpuPlanner:
     winograd: bool = True
+    fold: Fold | None = None  # for a model whose layers no pass has folded
 
     spelt_out = _AllButNarrow()
     bakes_weights = opens = True
@@ -56,13 +57,14 @@ class CpuPlanner:
         every = [{n: f"{i}.{n}" for n, size in enumerate(x.shape) if size > 1 or not n} for i, x in enumerate(inputs)]
         first: Names = [{0: own[0]} if own else {} for own in every]
         choices: tuple[Names, ...] = every, first, [{}] * len(inputs)
-        for names, found in zip(choices, attempts(call, inputs, choices, winograd=self.winograd), strict=True):
+        tried = attempts(call, inputs, choices, winograd=self.winograd, fold=self.fold)
+        for names, found in zip(choices, tried, strict=True):
             if isinstance(found, Exception):
                 log.debug("These sizes cannot stay open: %s", names, exc_info=found)
             elif not found.repeats_itself():
                 break
         else:
-            names, found = choices[-1], compiled(recording, self.winograd)
+            names, found = choices[-1], compiled(recording, self.winograd, fold=self.fold)
         places = [(i, n) for i, own in enumerate(names) for n in own]
         return CpuPlan(CpuProgram(backend.chosen_kernels(), found, places), inputs)
 

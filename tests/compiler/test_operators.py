@@ -6,13 +6,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from normopt.kernels import Unsupported
 from ops.oracle import each_build
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from normopt.compiler.opening import compiled
 from normopt.compiler.tracing.tracer import trace
+from normopt.kernels import Unsupported
 from normopt.ops import backend
 from normopt.replay.cpu import CpuPlan, CpuProgram
 from normopt_runtime.program import Refused

@@ -18,6 +18,7 @@ from normopt.graph.modules import cast, float_dtype, seeded
 from normopt.host.privacy import is_local_path
 from normopt.models.checkpoints import load_state, refresh_caches
 from normopt.models.input_shapes import MOST_AXES
+from normopt.ops import seals
 from normopt.verification.compare import Expected
 
 _PAIRS = " as real pairs"
@@ -32,17 +33,22 @@ def read(path: Path) -> dict[str, Tensor]:
 
 
 def save(tensors: dict[str, Tensor], path: Path) -> None:
-    # safetensors takes neither views nor two names for one tensor.
-    dense, seen = {}, set()
+    dense = {}
     for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().resolve_conj().contiguous()
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         if tensor.dtype == torch.complex128:  # which it has no type for
             name, tensor = name + _PAIRS, torch.view_as_real(tensor)
-        address = tensor.untyped_storage().data_ptr()
-        dense[name] = tensor.clone() if address in seen else tensor
+        dense[name] = tensor
+    # safetensors takes neither views nor two names for one tensor, and would make a sealed one copy its memory.
+    own, seen = {}, set()
+    for name, x in dense.items():
+        is_sealed = x.numel() and seals.is_plain(x) and seals.is_sealed(x)
+        address = seals.storage_address(x) if is_sealed else x.untyped_storage().data_ptr()
+        x = torch.frombuffer(seals.memory(x), dtype=x.dtype).view(x.shape) if is_sealed else x
+        own[name] = x.clone() if address in seen else x
         seen.add(address)
     try:
-        safetensors.torch.save_file(dense, path)
+        safetensors.torch.save_file(own, path)
     except safetensors.SafetensorError as error:
         raise OSError(None, str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # it is created for its owner alone

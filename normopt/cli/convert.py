@@ -12,6 +12,8 @@ from normopt.cli.tables import show
 from normopt.cli.terminal import terminal
 from normopt.errors import InputError, NormoptError
 from normopt.formats import FORMATS
+from normopt.host.garbage import without_full_collections
+from normopt.host.imports import deferring_dynamo
 from normopt.host.progress import step
 
 if TYPE_CHECKING:
@@ -87,8 +89,8 @@ def convert(
     with terminal(as_json, verbose) as screen:
         options = flags.as_options(locals())
         try:
-            with screen.working():
-                with step(f"Loading {model}"):
+            with screen.working(), without_full_collections():
+                with step(f"Loading {model}"), deferring_dynamo():
                     from normopt.bundle.publish import require_available
                     from normopt.conversion import pipeline
                     from normopt.conversion.destination import fingerprint, own_folder, usual_folder

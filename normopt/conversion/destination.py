@@ -7,8 +7,6 @@ import re
 import sys
 from pathlib import Path
 
-import torch
-
 from normopt import trees
 from normopt.bundle.manifest import Manifest, checksum, is_damaged
 from normopt.bundle.publish import is_vacant
@@ -16,6 +14,7 @@ from normopt.conversion.options import Options
 from normopt.conversion.recipe import recipe_for
 from normopt.errors import InputError
 from normopt.models.loading import LoadedModel
+from normopt.ops import seals
 
 # These choose the weights and the passes, which count as they turn out; or only how the result is checked.
 _INCIDENTAL = {"checkpoint", "checkpoint_key", "ema", "random_weights", "recipe", "skip", "exclude"}
@@ -30,7 +29,8 @@ def fingerprint(loaded: LoadedModel, options: Options) -> str:
     described = [loaded.source, _own_code(loaded), settings, recipe["passes"], recipe["exclude"]]
     digest = hashlib.sha256(json.dumps(described, default=repr).encode())
     for x in trees.tensors(loaded.module.state_dict()):
-        digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        dense = x.detach().cpu().contiguous()
+        digest.update(seals.memory(dense))
     return digest.hexdigest()
 
 

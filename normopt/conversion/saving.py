@@ -6,6 +6,7 @@ import errno
 import functools
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -104,7 +105,9 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
         stored = tensors.save_probes(public, conversion.loaded.module, folder)
         source = _rebuildable_source(conversion, report)
         subject_for = functools.partial(_subject, conversion, request, probes)
-        exports = _export(conversion, subject_for(model), probes | given, frozen, names, folder, report)
+        exports = (
+            _export(conversion, subject_for(model), probes | given, frozen, names, folder, report) if names else {}
+        )
         precision = None
         if narrowing and report.passed:
             precision = narrowing.narrow_files(folder, exports, subject_for, probes, options.inputs, report).save(
@@ -144,7 +147,7 @@ def _export(
 ) -> dict[str, Written]:
     """Adds each file to the report, and returns what those that were written take."""
     candidate, request = conversion.candidate, subject.request
-    exports, later = {}, sequel(candidate.reference, probes["example"]) if names else []
+    exports, later = {}, sequel(candidate.reference, probes["example"])
     for name in names:
         format = FORMATS[name]
         path = folder / format.path
@@ -227,6 +230,9 @@ def _write_records(
     (folder / "report.json").write_text(json.dumps(report.to_dict(), indent=2) + "\n", "utf-8")
     (folder / "report.html").write_text(render(report), "utf-8")
     preprocessing = conversion.loaded.preprocessing
+    with ThreadPoolExecutor(1) as pool:  # each reads all the weights
+        checksums = pool.submit(manifest.checksums, folder)
+        identity = fingerprint(conversion.loaded, conversion.options) if conversion.loaded.source else None
     manifest.Manifest(
         format_version=manifest.FORMAT_VERSION if precision else 1,
         model=report.model,
@@ -241,9 +247,9 @@ def _write_records(
         state=stored.state,
         exports={name: written.to_table() for name, written in exports.items()},
         libraries=manifest.library_versions(),
-        checksums=manifest.checksums(folder),
+        checksums=checksums.result(),
         precision=precision,
         keep_outputs=list(outputs.kept_by(conversion.loaded.module)),
         labels=conversion.loaded.labels,
-        fingerprint=fingerprint(conversion.loaded, conversion.options) if conversion.loaded.source else None,
+        fingerprint=identity,
     ).write(folder)

@@ -41,7 +41,7 @@ class CompiledGraph(nn.Module):
         self.constants = [None if n in self.places or n in self.sizes else x for n, x in enumerate(args)]
 
     def forward(self, *tensors: Tensor) -> Any:
-        args = list(self.constants)
+        args: list[Any] = list(self.constants)
         for place, x in zip(self.places, tensors, strict=True):
             args[place] = x
         for place, (holder, axis) in self.sizes.items():

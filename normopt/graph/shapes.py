@@ -13,6 +13,8 @@ from normopt.graph import code
 from normopt.graph.calls import Inputs, arguments, invoke, join, map_arguments, split
 from normopt.graph.state import unchanged
 
+_LARGE = 1 << 19  # pixels
+
 
 def batch_size(inputs: Inputs) -> int | None:
     """The length of the first tensor argument. Other arguments of that length are taken to be batched too."""
@@ -66,6 +68,8 @@ def other_resolution(inputs: Inputs, takes: Callable[[Inputs], bool]) -> Inputs 
         lambda n: max(n * 3 // 8, 64) | 1 if n >= 128 else n + 5,
         lambda n: n + 32 if n >= 32 else n * 2,
     ]
+    if any(x.shape[2:].numel() > _LARGE for x in trees.tensors(inputs)):  # a still larger one would take longest of all
+        resizers.insert(1, lambda n: max(n // 64 * 32, 64) if n > 64 else resizers[-1](n))
     return next((other for resize in resizers if takes(other := _with_resolution(inputs, resize))), None)
 
 

@@ -13,8 +13,9 @@ from normopt import trees
 from normopt.graph.calls import invoke
 from normopt.graph.dataflow import Op
 from normopt.graph.interceptor import Interceptor
-from normopt.graph.modules import seeded
-from normopt.graph.shapes import accepts, other_resolution, with_batch
+from normopt.graph.modules import seeded, user_hooks
+from normopt.graph.shapes import accepts, batch_size, other_resolution, with_batch
+from normopt.graph.sketch import Sketch
 
 _DAMPINGS = (0.3, 0.1, 0.03)
 _MOST_AMPLIFICATION = 20  # of a change in the input, and so of rounding; most models stay under 10
@@ -30,7 +31,9 @@ def seed_weights(model: nn.Module, example: tuple[Any, ...]) -> None:
                     _randomise(name, tensor)
         # Small images end in maps of a pixel or two, whose statistics need more items.
         small = all(x.shape[1:].numel() < 2**16 for x in trees.tensors(example))
-        example = batch if accepts(model, batch := with_batch(example, 8 if small else 2)) else example
+        size = 8 if small else 2
+        if batch_size(example) != size and accepts(model, batch := with_batch(example, size)):
+            example = batch
         with contextlib.suppress(Exception):  # the rewrite reports a model that rejects its input, with advice
             _settle(model, example, other_resolution(example, lambda x: accepts(model, x)) if small else None)
 
@@ -134,7 +137,8 @@ def _damped_layers(model: nn.Module, example: tuple[Any, ...]) -> set[nn.Module]
     """
     damped = set()
     depth: dict[Op, int] = {}
-    for op in Interceptor(model).run(model, example).ops:
+    sketch = Sketch(trusted=not any(map(user_hooks, model.modules())))
+    for op in sketch.attempt(lambda: Interceptor(model, sketch=sketch).run(model, example)).ops:
         producers = [value.producer for value in op.activations if value.producer is not None]
         depth[op] = 1 + max((depth[producer] for producer in producers), default=0)
         if op.name.endswith("sigmoid") or (op.name == "add" and len(op.activations) == 2):

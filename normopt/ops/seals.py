@@ -57,6 +57,11 @@ def address(x: Tensor) -> int:
     return int(storage_address(x) + x.storage_offset() * x.itemsize)
 
 
+def memory(x: Tensor) -> Any:
+    """The bytes of a contiguous tensor on the CPU, for reading while it is kept. NumPy's view would break a seal."""
+    return (ctypes.c_char * x.nbytes).from_address(address(x)) if x.numel() else bytearray()
+
+
 def seal(x: Tensor, private: bool = False) -> bool:
     """False if something else holds the memory, and may have its address already; a `private` tensor's is known."""
     if is_sealed(x):

@@ -111,7 +111,17 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
         return 0.0
     if _is_exact(expected):
         return float((gaps(actual, expected) > 0).double().mean())
+    if actual.is_floating_point() and expected.is_floating_point() and actual.device == expected.device:
+        # In two passes, unless a value is not finite. A difference of near floats is exact in their own precision.
+        wide = expected.to(torch.promote_types(expected.dtype, torch.float32))
+        if math.isfinite(gap := _largest(actual - wide)):
+            return gap / (_largest(wide) or 1.0)
     return float(gaps(actual, expected).max()) / (scale_of(expected) or 1.0)
+
+
+def _largest(x: Tensor) -> float:
+    low, high = x.aminmax()
+    return float(torch.maximum(-low, high))
 
 
 def _is_exact(x: Tensor) -> bool:

@@ -17,7 +17,7 @@ from normopt.verification.compare import Expected, named_numbers
 from normopt.verification.reference import Reference
 
 
-def make_probe(reference: Reference, like: Inputs, number: int) -> Expected:
+def make_probe(reference: Reference, like: Inputs, number: int, inner: bool = False) -> Expected:
     """The original's answer to new inputs with the shapes of `like`, as unlike it as the model accepts."""
     given = trees.tensors(like)
 
@@ -33,7 +33,7 @@ def make_probe(reference: Reference, like: Inputs, number: int) -> Expected:
     with seeded(1000 + number):
         noise = [stand_ins.noise(x, lean=0.2 if number % 2 else -0.2) for x in given]
     with contextlib.suppress(InputError):
-        if _are_numbers((probe := reference.expect(inputs(noise))).outputs):
+        if _are_numbers((probe := reference.expect(inputs(noise), inner=inner)).outputs):
             return probe
 
     # One tensor at a time, beside the example's others. Two that depend on each other may take a second round.

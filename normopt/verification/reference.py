@@ -12,7 +12,7 @@ from normopt import trees
 from normopt.errors import InputError, summary
 from normopt.graph.calls import Inputs, invoke
 from normopt.graph.modules import cast, duplicate, float_dtype
-from normopt.verification.captures import capturing, watchable
+from normopt.verification.captures import Capture, capturing, watchable
 from normopt.verification.compare import (
     LOOSEST_DEFAULT,
     NOT_A_TENSOR,
@@ -40,6 +40,7 @@ class Reference:
         self.writes_state = False  # whether a run has changed the original, if only by filling a cache
         self.remembers = False  # whether a call has been seen to change the next one's answer
         self._loss: str | None = None
+        self._inner: tuple[Inputs, list[Capture], list[Capture]] | None = None
         self._exact_dtype = torch.float64 if isinstance(original, nn.Module) else dtype
         self.rounded: Any = original
         if float_dtype(original) not in (None, dtype):
@@ -83,12 +84,36 @@ class Reference:
                 f"The original model fails on {dtype_name(self.dtype)} inputs of shape {shapes}: {summary(error)}"
             ) from error
 
-    def expect(self, inputs: Inputs, call: Call = invoke) -> Expected:
+    def inner_tensors(self, inputs: Inputs) -> tuple[list[Capture], list[Capture]]:
+        """Samples of what each module returns: the exact ones, and those in the working dtype."""
+        kept, self._inner = self._inner, None
+        if kept and kept[0] is inputs:
+            return kept[1:]
+        outputs = capturing(watchable(self.exact), self.dtype)
+        return self.run_exact(inputs, outputs), self.run_rounded(inputs, outputs)
+
+    def _sampling(self, call: Call, samples: list[Capture]) -> Call:
+        """`call`, which also leaves in `samples` those of its last run."""
+
+        def sampled(model: nn.Module, *inputs: Any) -> Any:
+            outputs: list[Any] = []
+            run = capturing(watchable(model), self.dtype, call=lambda *given: outputs.append(call(*given)))
+            samples[:] = run(model, *inputs)
+            return outputs.pop()
+
+        return sampled
+
+    def expect(self, inputs: Inputs, call: Call = invoke, inner: bool = False) -> Expected:
+        """With `inner`, the same two runs also serve the next `inner_tensors`, if that is for the probe's inputs."""
         inputs = trees.fresh(inputs, self.dtype)  # rounded first, so that both runs see the same numbers
-        ran = self._observe(inputs, call)
+        inner = inner and self.exact is not self.rounded and not any(map(_minds_hooks, self.original.modules()))
+        samples: tuple[list[Capture], list[Capture]] = [], []
+        exact_call, rounded_call = (self._sampling(call, own) if inner else call for own in samples)
+        ran = self._observe(inputs, rounded_call)
         self.writes_state |= ran.wrote
         rounded = named_numbers(ran.output)
-        exact = rounded if self.exact is self.rounded else named_numbers(self.run_exact(inputs, call))
+        exact = rounded if self.exact is self.rounded else named_numbers(self.run_exact(inputs, exact_call))
+        self._inner = (inputs, *samples) if inner else self._inner
         truth, own = align(exact, rounded)
         if not all(name in truth and x.shape == truth[name].shape for name, x in own.items()):
             exact = truth = own = rounded  # the precision changed a choice, such as which boxes are kept
@@ -150,3 +175,8 @@ class Reference:
             outputs = capturing(watchable(self.original), self.dtype, call=call)
             self._loss = describe_loss(self.run_rounded(inputs, outputs), self.run_exact(inputs, outputs), error)
         return False, self._loss
+
+
+def _minds_hooks(module: nn.Module) -> bool:
+    """torch's encoder leaves its fast path for them, and so may a `forward` that has been patched."""
+    return isinstance(module, nn.TransformerEncoderLayer) or "forward" in vars(module)

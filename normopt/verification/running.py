@@ -15,6 +15,7 @@ from normopt import trees
 from normopt.graph.calls import Inputs, arguments, invoke
 from normopt.graph.modules import seeded
 from normopt.graph.state import unchanged
+from normopt.ops import seals
 
 Call = Callable[..., Any]  # takes (model, *inputs)
 
@@ -95,7 +96,7 @@ def run_once(model: Any, inputs: Inputs, dtype: torch.dtype | None = None, call:
         before = _random_state()
         output = call(model, *trees.fresh(inputs, dtype))
         drew = _random_state() != before
-        copies = {id(y): y.clone() for y in trees.tensors(output)}
+        copies = {id(y): seals.copy(y) for y in trees.tensors(output)}
     if any(isinstance(x, Tensor) for x in touched):  # the output may be one of those, which have been put back
         output = trees.map_tensors(lambda y: copies.get(id(y), y), output)
     own = [x for x in touched if isinstance(x, _GENERATORS)]

@@ -49,13 +49,12 @@ def inspect_sites(reference: Reference, candidate: Any, inputs: tuple[Any, ...],
     originals, modules = watchable(reference.exact), watchable(candidate)
     if not originals.keys() & modules.keys():
         return Inspection([], set(), set(), False)
-    outputs = capturing(originals, reference.dtype)
-    truth: list[Capture] = reference.run_exact(inputs, outputs)
-    rounded = {(c.path, c.call): c for c in reference.run_rounded(inputs, outputs)}
+    truth, own = reference.inner_tensors(inputs)
+    rounded = {(c.path, c.call): c for c in own}
     rounding = [_error(rounded.get((c.path, c.call)), c) for c in truth]
     rounding = [error if math.isfinite(error) else 0.0 for error in rounding]
-    del rounded
-    found: list[Capture] = run(candidate, inputs, reference.dtype, outputs)
+    del rounded, own
+    found: list[Capture] = run(candidate, inputs, reference.dtype, capturing(originals, reference.dtype))
 
     index = {(capture.path, capture.call): i for i, capture in enumerate(truth)}
     counts, true_counts = Counter(c.path for c in found), Counter(c.path for c in truth)
@@ -101,6 +100,8 @@ def _error(capture: Capture | None, truth: Capture) -> float:
         return math.inf
     # Two rows are enough, and further down a detector's list they swap places at the last bit of a score.
     actual, expected = (c.sample[:2] if c.sample.dim() > 1 else c.sample for c in (capture, truth))
+    if math.isfinite(error := relative_error(actual, expected)):
+        return error
     unused = actual.isnan() & expected.isnan()  # the outputs are where a NaN fails
     return relative_error(actual.masked_fill(unused, 0), expected.masked_fill(unused, 0))
 

@@ -10,6 +10,7 @@ from toys import conv, images, net
 
 from normopt.graph import exploring
 from normopt.graph.exploring import explore
+from normopt.graph.shapes import other_resolution
 from normopt.graph.sketch import Sketch
 
 
@@ -85,3 +86,11 @@ def test_a_hook_never_sees_zeros():
     model[0].register_forward_hook(lambda module, x, y: seen.append(bool(y.any())))
     explore(model, (images(),))
     assert seen and all(seen)
+
+
+def test_the_second_resolution_of_a_large_input_is_a_smaller_one():
+    def takes(inputs):
+        return inputs[0].shape[-1] % 32 == 0
+
+    found = [other_resolution((torch.zeros(1, 1, *sizes),), takes)[0].shape[2:] for sizes in [(32, 160, 160), (96, 96)]]
+    assert found == [(64, 64, 64), (128, 128)]

@@ -1,6 +1,8 @@
 """The main job: rewrite, verify, export, reload, verify again."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from torch import nn
 
 from normopt import trees
 from normopt.bundle.publish import require_available
-from normopt.conversion import choices, following, pickling, tuning
+from normopt.conversion import choices, following, outcome, pickling, tuning
 from normopt.conversion.blame import blame
 from normopt.conversion.checks import Checks
 from normopt.conversion.exports import resolve_formats, user_inputs
@@ -129,7 +131,7 @@ def convert(
     `inputs` and `kwargs` are example arguments for `forward`, or for `method` in its place.
     The model is converted as it behaves in eval mode, unless `train`
     asks for a result that also trains as the original does. With `tune`, a result for the CPU or a GPU is timed
-    beside the original, and optional passes that clearly lose are dropped. With `audit`, a result for the tpu
+    beside the original, and passes that clearly lose are dropped. With `audit`, a result for the tpu
     target is searched for what XLA cannot run; with `strict`, a finding raises CheckFailed.
 
     `precision` is "int8", "bf16" or "fp16", for as many convolutions and linear layers as keep the result within
@@ -181,9 +183,14 @@ def load_named(model: str, options: Options) -> LoadedModel:
     return loaded
 
 
-def rewrite_loaded(loaded: LoadedModel, options: Options) -> tuple[Rewritten, Report]:
-    """Rewrite without checking."""
-    recipe, target, inputs = recipe_for(options), options.make_target(), trees.tensors(loaded.example)
+def _is_timed_on_cpu(loaded: LoadedModel, options: Options) -> bool:
+    is_on_cpu = all(x.is_cpu for x in trees.tensors(loaded.example))
+    return options.tune and not options.train and options.make_target().tuned and is_on_cpu
+
+
+def rewrite_loaded(loaded: LoadedModel, options: Options, reduced: Recipe | None = None) -> tuple[Rewritten, Report]:
+    """Rewrite without checking. `reduced` is what timing has left of the options' recipe."""
+    recipe, target, inputs = reduced or recipe_for(options), options.make_target(), trees.tensors(loaded.example)
     target.prepare()
     if guards_in(loaded.module) and any(isinstance(layer, NarrowLayer) for layer in loaded.module.modules()):
         raise InputError("The model, or a part of it, was already converted with a precision. Convert its original.")
@@ -195,9 +202,9 @@ def rewrite_loaded(loaded: LoadedModel, options: Options) -> tuple[Rewritten, Re
         raise InputError(f"--precision is for a float32 model, and this one is {dtype_name(dtype)}. Leave it out.")
     shapes = [list(x.shape) for x in inputs]
     report = Report(loaded.name, loaded.weights, options.target, {}, dtype_name(dtype), options.train, shapes)
-    rewritten, tunes = None, options.tune and not options.train
-    timer = target.timer(loaded.example) if tunes else None
-    if timer or (tunes and target.tuned and all(x.is_cpu for x in inputs)):
+    rewritten = None
+    timer = target.timer(loaded.example) if options.tune and not options.train else None
+    if timer or (options.narrows() and _is_timed_on_cpu(loaded, options)):
         try:
             with step("Rewriting and timing", report.seconds):
                 rewritten, report.speed = tuning.tune(loaded.module, loaded.example, recipe, dtype, timer)
@@ -216,7 +223,7 @@ def rewrite_loaded(loaded: LoadedModel, options: Options) -> tuple[Rewritten, Re
             f"The rewrite of {len(calibrated)} layers is not exact: their eps was calibrated for the present weights. "
             f"The largest error that remains is {worst.error:.1e}, in {worst.module}. stdconv-split is exact."
         )
-    if not report.changed and not options.narrows():
+    if not (report.changed or options.narrows() or reduced):
         kept = [done.name for done in report.passes if done.refusals]
         why = f"{', '.join(kept)} refused each layer, for the reasons that `normopt inspect` lists"
         report.notices.append(f"Nothing to change: {why if kept else 'no pass of this recipe applies to the model'}.")
@@ -235,16 +242,23 @@ def inspect_loaded(loaded: LoadedModel, options: Options) -> Report:
 @without_tf32()  # for a model that is on a GPU
 def convert_loaded(loaded: LoadedModel, options: Options, data: Data | None = None) -> Result:
     """`data` is what an earlier conversion with these options has read."""
-    target = options.make_target()
     if options.precision and options.narrows() and data is None:
         recipe_for(options)
         if options.min_agreement is not None:
             user_inputs(loaded, options)
         with step("Reading your data"):
             data = Data.read(loaded, options.precision, options.calibration, options.inputs)
-    rewritten, report = rewrite_loaded(loaded, options)
+    conversion = _checked(loaded, options, data)
+    if _is_timed_on_cpu(loaded, options) and not options.narrows():
+        conversion = outcome.never_slower(conversion, functools.partial(_checked, loaded, options, data))
+    return Result(conversion)
+
+
+def _checked(loaded: LoadedModel, options: Options, data: Data | None, reduced: Recipe | None = None) -> Conversion:
+    target, (rewritten, report) = options.make_target(), rewrite_loaded(loaded, options, reduced)
     checks = Checks(loaded, rewritten, report, rewritten.recipe.tolerance)
-    checks.run(Target() if options.narrows() else target)
+    compiles_with_guards = bool(rewritten.planner and rewritten.planner().opens) and not options.narrows()
+    checks.run(Target() if options.narrows() else target, replay=not compiles_with_guards)
     if report.verdict is not None and not report.verdict.passed and not report.verdict.culprit_pass:
         with step("Finding the pass at fault", report.seconds):
             report.verdict = blame(report.verdict, loaded, rewritten.recipe, checks)
@@ -252,7 +266,11 @@ def convert_loaded(loaded: LoadedModel, options: Options, data: Data | None = No
     if report.passed and options.narrows():
         narrowing = Narrowing(loaded, options, rewritten, checks.candidate, data)
         target.check(narrowing.narrow_module(report), report)
+    if report.passed:
+        with step("Compiling", report.seconds) if compiles_with_guards else contextlib.nullcontext():
+            pickling.add_guards(rewritten, report, checks.candidate, narrowing.applied if narrowing else None)
+    if report.passed and compiles_with_guards:
+        checks.run_programs()
     if not report.passed:
         raise CheckFailed(" ".join(report.failures()), report)
-    pickling.add_guards(rewritten, report, checks.candidate, narrowing.applied if narrowing else None)
-    return Result(Conversion(loaded, options, rewritten, checks.candidate, report, narrowing, data))
+    return Conversion(loaded, options, rewritten, checks.candidate, report, narrowing, data)

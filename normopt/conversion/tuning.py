@@ -1,4 +1,7 @@
-"""Time a rewritten model beside the original, and drop the optional passes that lose on this machine."""
+"""Time each stage of a rewrite, and drop the optional passes that lose: for a GPU, and before a lower precision.
+
+Any other module for the CPU is timed when it is finished, in `outcome.py`.
+"""
 
 import contextlib
 import dataclasses
@@ -92,4 +95,5 @@ def measure(models: Mapping[str, nn.Module], inputs: tuple[Any, ...]) -> dict[st
         calls = {name: functools.partial(run, model) for name, model in models.items()}
         for name, model in models.items():
             warm(model, calls[name])
-        return time_interleaved(calls, seconds=0.2, min_rounds=3)
+        # A turn that is shorter than the scheduler's leaves some rounds undisturbed.
+        return time_interleaved(calls, seconds=0.2, min_rounds=3, turn=0.001, enough=1.0)

@@ -1,6 +1,7 @@
 """Times several callables fairly on a noisy machine."""
 
 import gc
+import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ class Timing:
     median: float  # seconds per call
     spread: float  # the interquartile range, as a fraction of the median
     rounds: int
+    quickest: float = 0.0  # seconds per call in the best round, which other work has disturbed least
 
 
 def time_interleaved(
@@ -25,6 +27,7 @@ def time_interleaved(
     turn: float = 0.01,
     pause: float = 0.0,
     device: torch.device | None = None,
+    enough: float = math.inf,
 ) -> dict[str, Timing]:
     """Times the callables in turns, so that a slow spell of the machine falls on all of them alike.
 
@@ -33,13 +36,15 @@ def time_interleaved(
     clock, and the cache that the one before left behind. On a GPU the calls follow each other without a wait, as in a
     model: the time is the GPU's where it has enough to do, and the host's where launching takes longer than running.
     A `pause` before each turn lets the threads of another runtime stop spinning; a quick callable is then warmed again.
+    No round follows once all calls have taken `enough` seconds, and a callable that would use that up warms up once.
     """
     if min_rounds < 1 or warmup < 1:
         raise ValueError("timing needs at least one round and one warm-up call")
-    repeats = {}
+    repeats, spent = {}, 0.0
     for name, function in callables.items():
-        quickest = min(_time(function, 1, device) for _ in range(warmup))
-        repeats[name] = max(1, int(turn / max(quickest, 1e-7)))
+        first = _time(function, 1, device)
+        times = [first, *(_time(function, 1, device) for _ in range(warmup - 1) if first * warmup * 4 < enough)]
+        repeats[name], spent = max(1, int(turn / max(min(times), 1e-7))), spent + sum(times)
 
     order = list(callables)
     samples: dict[str, list[float]] = {name: [] for name in order}
@@ -56,6 +61,8 @@ def time_interleaved(
                 samples[name].append(_time(callables[name], repeats[name], device))
             # Each inherits the cache and the heap of the one before, so vary who that is.
             order[1:] = reversed(order[1:])
+            if (spent := spent + sum(samples[name][-1] * repeats[name] for name in order)) >= enough:
+                break
     finally:
         if collecting:
             gc.enable()
@@ -83,4 +90,4 @@ def _time(function: Callable[[], object], repeats: int, device: torch.device | N
 def _summarize(times: list[float]) -> Timing:
     median = statistics.median(times)
     low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else (median,) * 3
-    return Timing(median, (high - low) / median, len(times))
+    return Timing(median, (high - low) / median, len(times), min(times))

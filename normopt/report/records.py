@@ -92,7 +92,8 @@ class Speed:
 
     def text(self) -> str:
         batch = f"batch {self.batch_size}, " if self.batch_size else ""
-        times = f"{self.original * 1e3:.1f} ms -> {self.converted * 1e3:.1f} ms"
+        digits = 1 if self.original >= 1e-3 else 3
+        times = f"{self.original * 1e3:.{digits}f} ms -> {self.converted * 1e3:.{digits}f} ms"
         where = self.device or f"{self.threads} thread{'s' * (self.threads > 1)}"
         return "; ".join([f"{self.speedup:.2f}x the original ({times}, {batch}{where})", *self.changes])
 

@@ -32,7 +32,7 @@ def clock(monkeypatch):
 
 def test_median_and_spread_leave_out_the_warm_up_and_outliers(clock):
     result = time_interleaved({"a": clock.job("a", [100, 100, 1, 2, 4, 3, 50])}, seconds=0)
-    assert result == {"a": Timing(median=3, spread=2 / 3, rounds=5)}
+    assert result == {"a": Timing(median=3, spread=2 / 3, rounds=5, quickest=1)}
 
 
 def test_callables_take_turns_in_a_changing_order(clock):
@@ -64,3 +64,9 @@ def test_an_error_restores_garbage_collection(clock):
 def test_bad_options():
     with pytest.raises(ValueError, match="at least one round"):
         time_interleaved({}, min_rounds=0)
+
+
+def test_slow_callables_are_called_only_twice_once_that_is_enough(clock):
+    jobs = {name: clock.job(name, itertools.repeat(0.4)) for name in "ab"}
+    assert time_interleaved(jobs, enough=1.0)["a"].median == pytest.approx(0.4)
+    assert "".join(clock.log) == "abab"

@@ -89,13 +89,14 @@ class _Call:
 
     def __init__(self, build: ModuleType, file: str, program: object, interface: Interface, shapes: Shapes) -> None:
         sizes = interface.axis_sizes(shapes)
+        given = ", ".join(f"{axis}={size}" for axis, size in sizes.items())
+        self._refusal = f"{file} does not hold for {given}. This fails: "
         try:
             self._binding = binding = Binding(build, program, list(sizes.values()), separate=False)
         except Refused as error:
             if not sizes:
                 raise _damaged(file, error) from None
-            given = ", ".join(f"{axis}={size}" for axis, size in sizes.items())
-            raise Refused(f"{file} does not hold for {given}. This fails: {error}") from None
+            raise Refused(f"{self._refusal}{error}") from None
         self._dtypes = [spec.dtype for spec in interface.inputs]
         for x, dtype, size in zip(binding.inputs, self._dtypes, binding.external, strict=False):
             strays = any(n > 1 and x.strides[i] != math.prod(x.shape[i + 1 :]) for i, n in enumerate(x.shape))
@@ -113,7 +114,10 @@ class _Call:
             for x, dtype in zip(arrays, self._dtypes, strict=True)
         ]
         buffers += [np.empty(size, np.uint8) for size in self._output_bytes]
-        self._binding.run(buffers, threads)
+        try:
+            self._binding.run(buffers, threads)
+        except Refused as error:
+            raise Refused(f"{self._refusal}{error}") from None
         return [np.ndarray(shape, dtype, buffers[i], offset, steps) for shape, dtype, i, offset, steps in self._outputs]
 
 

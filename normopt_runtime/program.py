@@ -41,7 +41,10 @@ class Binding:
     def run(
         self, addresses: Sequence[Any], threads: int, host: Host | None = None, timed: bool = False
     ) -> tuple[float, ...] | None:
-        """Takes each external buffer's address or array. Returns each step's seconds if `timed`. Raises `Declined`."""
+        """Takes each external buffer's address or array. Returns each step's seconds if `timed`.
+
+        Raises `Declined`, or `Refused` if a `check` fails.
+        """
         return self._run(self._native, addresses, threads, host, bool(timed))
 
 

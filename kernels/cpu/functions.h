@@ -82,6 +82,42 @@ NORMOPT_INLINE Floats sine(Floats x) {
                      : Floats(Bits(within_one) ^ (Bits(__builtin_convertvector(turns, Ints)) << 31));
 }
 
+// In double precision, so that a power which float32 holds exactly, such as 3^4, comes out so.
+NORMOPT_INLINE Floats power(Floats x, Floats exponent) {
+    const Ints is_usual = ((x >= 0x1p-126f) & (x < INFINITY)) | ((Ints(x) == 0) & (exponent > 0.0f));
+    if (!all_lanes(is_usual & (abs(exponent) < 256.0f))) return each_lane(powf, x, exponent);
+    const Ints scale = (Ints(x) - Ints(broadcast(0.70710678f))) >> 23;
+    const Floats mantissa = Floats(Bits(x) - (Bits(scale) << 23));  // in [sqrt(1/2), sqrt(2))
+    using Wide = double __attribute__((vector_size(8 * kLanes)));
+    using WideBits = std::uint64_t __attribute__((vector_size(8 * kLanes)));
+    const Wide m = __builtin_convertvector(mantissa, Wide), s = (m - 1) / (m + 1), square = s * s;
+    Wide atanh{};
+    NORMOPT_UNROLL for (int n = 13; n > 0; n -= 2) atanh = atanh * square + 1.0 / n;
+    const Wide bits = (atanh * s * (2 * M_LOG2E) + __builtin_convertvector(scale, Wide)) *
+                      __builtin_convertvector(exponent, Wide);
+    // Adding this rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+    constexpr double kRounder = 0x1.8p52 + 1023;
+    const Wide rounded = bits + kRounder, r = (bits - (rounded - kRounder)) * M_LN2;
+    Wide series = Wide{} + 1;
+    NORMOPT_UNROLL for (int n = 9; n > 0; --n) series = series * (r * (1.0 / n)) + 1;
+    const Floats y = __builtin_convertvector(series * Wide(WideBits(rounded) << 52), Floats);
+    const Floats rough = __builtin_convertvector(bits, Floats);
+    return ((x == 0.0f) | (rough < -200.0f)) ? Floats{} : rough > 200.0f ? broadcast(INFINITY) : y;
+}
+
+// atan2. The tangent is brought into [0, 1] by symmetry, and then below tan(pi / 8) by turning it a half of that.
+NORMOPT_INLINE Floats angle(Floats y, Floats x) {
+    if (!all_lanes((abs(x) < 1e38f) & (abs(y) < 1e38f))) return each_lane(atan2f, y, x);
+    const Floats low = at_most(abs(x), abs(y)), high = at_least(abs(x), abs(y));
+    const Ints turned = low > high * 0.41421356f;
+    const Floats t = (turned ? low - high : low) / (turned ? low + high : high == 0.0f ? broadcast(1.0f) : high);
+    const Floats series = t * polynomial(t * t, 1.0f, -1.0f / 3, 1.0f / 5, -1.0f / 7, 1.0f / 9, -1.0f / 11, 1.0f / 13,
+                                         -1.0f / 15, 1.0f / 17);
+    const Floats eighth = turned ? series + float(M_PI_4) : series;
+    const Floats quarter = abs(y) > abs(x) ? float(M_PI_2) - eighth : eighth;
+    return with_sign_of(y, by_sign(x, float(M_PI) - quarter, quarter));
+}
+
 // With the sign of a. A double holds the product exactly while the quotient is small, and the C library is slow.
 NORMOPT_INLINE Floats truncated_remainder(Floats a, Floats b) {
     if (!all_lanes((abs(a / b) < 0x1p22f) & (abs(b) < INFINITY))) return each_lane(fmodf, a, b);

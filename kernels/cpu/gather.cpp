@@ -1,38 +1,62 @@
 #include "gather.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace normopt {
 namespace {
 
 using Four = float __attribute__((vector_size(16)));
 
-NORMOPT_INLINE void transpose_four(const float* from, Index step, float* to, Index to_pitch) {
-    Four in[4];
-    for (int i = 0; i < 4; ++i) in[i] = read<Four>(from + i * step, Full{});
-    const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
-    const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
-    const Four a = low(in[0], in[2]), b = low(in[1], in[3]), c = high(in[0], in[2]), d = high(in[1], in[3]);
-    const Four out[] = {low(a, b), high(a, b), low(c, d), high(c, d)};
-    for (int i = 0; i < 4; ++i) write(to + i * to_pitch, out[i], Full{});
+// Interleaves the halves of two vectors from `first` on.
+template <int first, class Vector, int... lane>
+NORMOPT_INLINE Vector zipped(Vector a, Vector b, std::integer_sequence<int, lane...>) {
+    return Vector{(lane % 2 ? b : a)[first + lane / 2]...};
+}
+
+template <class Vector, int count = sizeof(Vector) / sizeof(float)>
+NORMOPT_INLINE void transpose_square(const float* from, Index step, float* to, Index to_pitch) {
+    constexpr std::make_integer_sequence<int, count> kEach;
+    Vector rows[count], next[count];
+    NORMOPT_UNROLL for (int i = 0; i < count; ++i) rows[i] = read<Vector>(from + i * step, Full{});
+    NORMOPT_UNROLL for (int round = 1; round < count; round *= 2) {
+        NORMOPT_UNROLL for (int i = 0; i < count / 2; ++i) {
+            next[2 * i] = zipped<0>(rows[i], rows[i + count / 2], kEach);
+            next[2 * i + 1] = zipped<count / 2>(rows[i], rows[i + count / 2], kEach);
+        }
+        NORMOPT_UNROLL for (int i = 0; i < count; ++i) rows[i] = next[i];
+    }
+    NORMOPT_UNROLL for (int i = 0; i < count; ++i) write(to + i * to_pitch, rows[i], Full{});
+}
+
+// Returns whether there was room for a square. The last ones overlap those before them.
+template <class Vector>
+bool transpose(const float* from, Index step, float* to, Index to_pitch, Index rows, Index columns) {
+    constexpr Index kSide = sizeof(Vector) / sizeof(float);
+    if (rows < kSide || columns < kSide) return false;
+    for (Index down = 0; down < rows; down += kSide) {
+        for (Index across = 0; across < columns; across += kSide) {
+            const Index r = std::min(down, rows - kSide), c = std::min(across, columns - kSide);
+            transpose_square<Vector>(from + r + c * step, step, to + r * to_pitch + c, to_pitch);
+        }
+    }
+    return true;
 }
 
 }  // namespace
 
 void gather(const float* from, Index pitch, Index step, float* to, Index to_pitch, Index rows, Index columns) {
-    Index r = 0;
-    for (; pitch == 1 && step > 1 && r + 4 <= rows; r += 4) {
-        Index c = 0;
-        for (; c + 4 <= columns; c += 4) transpose_four(from + r + c * step, step, to + r * to_pitch + c, to_pitch);
-        for (; c < columns; ++c) {
-            for (Index i = r; i < r + 4; ++i) to[i * to_pitch + c] = from[i + c * step];
-        }
+    if (pitch == 1 && step > 1) {
+        if (transpose<Floats>(from, step, to, to_pitch, rows, columns)) return;
+        if (transpose<Four>(from, step, to, to_pitch, rows, columns)) return;
     }
-    for (; r < rows; ++r) {
+    for (Index r = 0; r < rows; ++r) {
         const float* __restrict in = from + r * pitch;
         float* __restrict out = to + r * to_pitch;
         if (step == 1) {
             convert(in, out, columns);
         } else {
-            with_count<0, 2>(step, [&](auto step) NORMOPT_INLINE_LAMBDA {
+            with_count<0, 2, 3, 4>(step, [&](auto step) NORMOPT_INLINE_LAMBDA {
                 for (Index c = 0; c < columns; ++c) out[c] = in[c * step];
             });
         }

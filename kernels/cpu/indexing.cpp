@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <functional>
+#include <tuple>
 
 #include "narrow_kernels.h"
 #include "parallel.h"
@@ -17,39 +18,38 @@ void take_rows(const std::vector<Index>& sizes, const T* x, const Index* x_strid
     const Index last = sizes.size() - 1, pieces = ceil_div(sizes[last], kPiece);
     const Index rows = std::accumulate(sizes.begin(), sizes.end() - 1, Index(1), std::multiplies());
     const Index x_step = x_strides[last], y_step = y_strides[last];
-    const auto offset = [wraps](Index index, const Lookup& lookup) {
-        index += wraps && index < 0 ? lookup.size : 0;
-        if (index < 0 || index >= lookup.size) throw Declined{"an index is out of range"};
-        return index * lookup.step;
+    // As for a flip of the last axis, all rows may have the same offsets.
+    const auto is_along_rows = [&](const Lookup& lookup) {
+        for (Index axis = 0; axis < last; ++axis) {
+            if (lookup.strides[axis] && sizes[axis] > 1) return false;
+        }
+        return true;
     };
+    const bool repeats = std::all_of(lookups.begin(), lookups.end(), is_along_rows);
     parallel_for(rows * pieces, rows * sizes[last], threads, [&](Index begin, Index end) {
         std::vector<Index> point(sizes.size());
-        Index offsets[kPiece];
+        for (Index axis = last - 1, rest = begin / pieces; axis >= 0; rest /= sizes[axis--]) {
+            point[axis] = rest % sizes[axis];
+        }
+        point[last] = begin % pieces * kPiece;
+        Index offsets[kPiece], shift = 0;
+        bool scattered = false;
         for (Index task = begin; task < end; ++task) {
-            point[last] = task % pieces * kPiece;
-            for (Index axis = last - 1, rest = task / pieces; axis >= 0; rest /= sizes[axis--]) {
-                point[axis] = rest % sizes[axis];
-            }
-            const auto start = [&](const Index* strides) {
-                return std::inner_product(point.begin(), point.end(), strides, Index(0));
-            };
             const Index count = std::min(kPiece, sizes[last] - point[last]);
-            const T* from = x + start(x_strides);
-            T* const to = y + start(y_strides);
-            bool scattered = false;
-            for (const Lookup& lookup : lookups) {
-                const Index *indices = lookup.indices + start(lookup.strides), step = lookup.strides[last];
-                if (!step) from += offset(*indices, lookup);
-                for (Index i = 0; step && i < count; ++i) {
-                    offsets[i] = (scattered ? offsets[i] : i * x_step) + offset(indices[i * step], lookup);
-                }
-                scattered |= step;
+            if (task == begin || !repeats || pieces > 1) {
+                std::tie(shift, scattered) = look_up(lookups, point, count, x_step, wraps, offsets);
             }
-            if (!scattered && x_step == 1 && y_step == 1) {
+            const T* const from = x + offset_of(point, x_strides) + shift;
+            T* const to = y + offset_of(point, y_strides);
+            if (scattered) {
+                for (Index i = 0, step = y_step; i < count; ++i) to[i * step] = from[offsets[i]];
+            } else if (x_step == 1 && y_step == 1) {
                 std::memmove(to, from, count * sizeof(T));
             } else {
-                for (Index i = 0; i < count; ++i) to[i * y_step] = from[scattered ? offsets[i] : i * x_step];
+                for (Index i = 0; i < count; ++i) to[i * y_step] = from[i * x_step];
             }
+            point[last] += count;
+            for (Index axis = last; axis && point[axis] == sizes[axis]; ++point[--axis]) point[axis] = 0;
         }
     });
 }
@@ -79,7 +79,76 @@ Index first_extreme(const float* x, Index terms, float sign) {
     return place;
 }
 
+// A term's place, below a number that is the less the earlier the term is to come.
+using Ranked = std::uint64_t;
+
+Ranked ranked(float value, bool nan_first, Index place) {
+    std::uint32_t bits;
+    value += 0.0f;  // since -0 ties with 0
+    std::memcpy(&bits, &value, sizeof bits);
+    const std::uint32_t rank = value != value ? (nan_first ? 0 : ~0u) : bits >> 31 ? bits : bits ^ 0x7fffffffu;
+    return Ranked(rank) << 32 | place;
+}
+
+// By one byte of the rank after another, from the lowest.
+void radix_sort(std::vector<Ranked>& terms, std::vector<Ranked>& spare) {
+    std::uint32_t starts[4][256] = {};
+    for (const Ranked term : terms) {
+        for (int digit = 0; digit < 4; ++digit) ++starts[digit][term >> (32 + 8 * digit) & 255];
+    }
+    spare.resize(terms.size());
+    for (int digit = 0; digit < 4; ++digit, terms.swap(spare)) {
+        std::exclusive_scan(starts[digit], starts[digit] + 256, starts[digit], 0u);
+        for (const Ranked term : terms) spare[starts[digit][term >> (32 + 8 * digit) & 255]++] = term;
+    }
+}
+
+void bring_forward(std::vector<Ranked>& terms, std::vector<Ranked>& spare, Index count, Ties ties) {
+    const auto select = [&](auto precedes) {
+        const auto first = terms.begin(), end = terms.end();
+        if (count * 64 <= Index(terms.size())) return std::partial_sort(first, first + count, end, precedes);
+        std::nth_element(first, first + count - 1, end, precedes);
+        if (ties != Ties::unsorted_topk) std::sort(first, first + count - 1, precedes);
+    };
+    const auto outranks = [](Ranked a, Ranked b) { return a >> 32 < b >> 32; };
+    if (ties == Ties::topk || ties == Ties::unsorted_topk) return select(outranks);
+    if (ties == Ties::stable && (terms.size() < 64 || count * 64 <= Index(terms.size()))) return select(std::less());
+    if (terms.size() >= 64) {
+        radix_sort(terms, spare);
+        if (ties == Ties::stable ||
+            std::adjacent_find(terms.begin(), terms.end(), std::not_fn(outranks)) == terms.end()) {
+            return;
+        }
+        for (const Ranked term : terms) spare[std::uint32_t(term)] = term;  // back in their own order
+        terms.swap(spare);
+    }
+    std::sort(terms.begin(), terms.end(), outranks);
+}
+
 }  // namespace
+
+std::pair<Index, bool> look_up(const std::vector<Lookup>& lookups, const std::vector<Index>& point, Index count,
+                               Index own_step, bool wraps, Index* __restrict offsets) {
+    Index shift = 0;
+    bool scattered = false;
+    std::uint64_t outside = 0;
+    for (const Lookup& lookup : lookups) {
+        const Index *indices = lookup.indices + offset_of(point, lookup.strides), size = lookup.size;
+        const auto offset = [&outside, size, wrap = wraps ? size : 0, step = lookup.step](Index given) {
+            const std::uint64_t index = given + (given < 0 ? wrap : 0);
+            outside |= index >= std::uint64_t(size);
+            return (index < std::uint64_t(size) ? Index(index) : 0) * step;
+        };
+        with_count<0, 1>(lookup.strides[point.size() - 1], [&](auto step) {
+            if (!step) return void(shift += offset(*indices));
+            for (Index i = 0; !scattered && i < count; ++i) offsets[i] = i * own_step + offset(indices[i * step]);
+            for (Index i = 0; scattered && i < count; ++i) offsets[i] += offset(indices[i * step]);
+            scattered = true;
+        });
+    }
+    if (outside) throw Declined{"an index is out of range"};
+    return {shift, scattered};
+}
 
 void take(const std::vector<Index>& sizes, const void* x, const Index* x_strides, const std::vector<Lookup>& lookups,
           void* y, const Index* y_strides, Index bytes, bool wraps, int threads) {
@@ -87,36 +156,33 @@ void take(const std::vector<Index>& sizes, const void* x, const Index* x_strides
         using T = decltype(element);
         take_rows(sizes, static_cast<const T*>(x), x_strides, lookups, static_cast<T*>(y), y_strides, wraps, threads);
     };
-    bytes == 1 ? as(std::uint8_t{}) : bytes == 4 ? as(std::uint32_t{}) : as(Index{});
+    bytes == 1 ? as(std::uint8_t{}) : bytes == 2 ? as(std::uint16_t{}) : bytes == 4 ? as(std::uint32_t{}) : as(Index{});
 }
 
 void top_k(const float* x, Index* y, Index outer, Index terms, Index inner, Index count, bool largest, bool nan_first,
-           int threads) {
+           Ties ties, int threads) {
     constexpr Index kStrip = 256;
     const float sign = largest ? 1 : -1;
     const Index strips = ceil_div(inner, kStrip);
     nan_first |= largest;
     parallel_for(outer * strips, outer * terms * inner, threads, [=](Index begin, Index end) {
-        std::vector<std::pair<float, Index>> ranked;
-        const auto precedes = [=](const auto& a, const auto& b) {
-            const bool a_nan = std::isnan(a.first), b_nan = std::isnan(b.first);
-            if (a_nan != b_nan) return a_nan == nan_first;
-            return a.first > b.first || (!(a.first < b.first) && a.second < b.second);
-        };
+        std::vector<Ranked> order, spare;
         for (Index task = begin; task < end; ++task) {
             const Index first = task % strips * kStrip, columns = std::min(kStrip, inner - first);
             const float* const from = x + task / strips * terms * inner + first;
             Index* const to = y + task / strips * count * inner + first;
-            if (count == 1 && nan_first) {
+            if (count == 1 && nan_first && ties == Ties::stable) {
                 inner == 1 ? void(*to = first_extreme(from, terms, sign))
                            : first_extremes(from, to, terms, inner, columns, sign);
                 continue;
             }
-            ranked.resize(terms);
+            order.resize(terms);
             for (Index c = 0; c < columns; ++c) {
-                for (Index term = 0; term < terms; ++term) ranked[term] = {from[term * inner + c] * sign, term};
-                std::partial_sort(ranked.begin(), ranked.begin() + count, ranked.end(), precedes);
-                for (Index n = 0; n < count; ++n) to[n * inner + c] = ranked[n].second;
+                for (Index term = 0; term < terms; ++term) {
+                    order[term] = ranked(from[term * inner + c] * sign, nan_first, term);
+                }
+                bring_forward(order, spare, count, ties);
+                for (Index n = 0; n < count; ++n) to[n * inner + c] = std::uint32_t(order[n]);
             }
         }
     });

@@ -124,8 +124,10 @@ enum class Operation {
     activation
 };
 
-// How a tensor of `pointwise` holds its values, which are float32 in between.
-enum class ValueType { float32, uint8, int32, int64 };
+constexpr const char* kInexactInteger = "an integer is too large, or comes from a division by zero or a NaN";
+
+// How a tensor of `pointwise` holds its values, which are float32 in between. It takes the first four.
+enum class ValueType { float32, uint8, int32, int64, int8, int16, float16, bfloat16, float64 };
 
 // Evaluates a formula at each point of a grid of `sizes`, which has at least two axes. `tensors` holds an address and
 // a stride per axis for each input, and then for the result. An instruction of `code` is an Operation and three
@@ -133,6 +135,10 @@ enum class ValueType { float32, uint8, int32, int64 };
 // the result, which may be the very memory of an input.
 void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors,
                const std::vector<ValueType>& types, const std::vector<Index>& code, int threads);
+
+// Likewise in float64, and on every type. An integer wraps round into its type, and is declined from 2^53 on.
+void pointwise_float64(const std::vector<Index>& sizes, const std::vector<Index>& tensors,
+                       const std::vector<ValueType>& types, const std::vector<Index>& code, int threads);
 
 // LayerNorm on each row, or without `centre`, RMSNorm. The weight and bias may be null, and y may be x.
 void layer_norm(const float* x, float* y, Index rows, Index columns, Index x_pitch, Index y_pitch, const float* weight,
@@ -146,8 +152,8 @@ void reduce(const float* x, float* y, Index outer, Index terms, Index inner, boo
 // Likewise, the `largest` or else the least of the terms. A NaN among them is the result.
 void reduce_extreme(const float* x, float* y, Index outer, Index terms, Index inner, bool largest, int threads);
 
-// Likewise, the running sums of the terms, which are added in double precision as torch does it.
-void cumsum(const float* x, float* y, Index outer, Index terms, Index inner, int threads);
+// Likewise, the running sums or `products` of the terms, which are kept in double precision as torch does it.
+void cumsum(const float* x, float* y, Index outer, Index terms, Index inner, bool products, int threads);
 
 // A batch of matrices, which is numbered by nested loops of these sizes and strides.
 struct Matrices {
@@ -175,6 +181,10 @@ void attention(Matrices q, Matrices k, Matrices v, Matrices bias, Matrices y, In
 // `packed` is the 1x1 filter for the state's share. y is [steps, batch, width], and each state is [batch, width].
 void lstm(ConvShape shape, const float* packed, const float* x, const float* hidden, const float* cell, float* y,
           float* last_cell, Index steps, Index batch, bool reverse, int threads);
+
+// Likewise with torch's three gates. The state's share has a `bias` of its own, which may be null.
+void gru(ConvShape shape, const float* packed, const float* bias, const float* x, const float* hidden, float* y,
+         Index steps, Index batch, bool reverse, int threads);
 
 // How one axis is resampled. For each position of the result:
 struct Taps {

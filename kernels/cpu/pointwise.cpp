@@ -116,13 +116,13 @@ void perform(const Index* instruction, const Plane* planes, Plane y, Index rows,
         case Operation::whole: {
             Ints exact = ~Ints{};
             on([&](Floats x) { return exact &= abs(x) < 0x1p24f, truncated(x) + 0.0f; }, 1);
-            if (!all_lanes(exact)) throw Declined{"an integer is too large, or comes from a division by zero or a NaN"};
+            if (!all_lanes(exact)) throw Declined{kInexactInteger};
             return;
         }
         case Operation::pow:
-            return on([](Floats a, Floats b) { return each_lane(powf, a, b); }, 1, 2);
+            return on([](Floats a, Floats b) { return power(a, b); }, 1, 2);
         case Operation::atan2:
-            return on([](Floats a, Floats b) { return each_lane(atan2f, a, b); }, 1, 2);
+            return on([](Floats a, Floats b) { return angle(a, b); }, 1, 2);
         case Operation::remainder:
             return on([](Floats a, Floats b) { return floored_remainder(a, b); }, 1, 2);
         case Operation::floor_divide:
@@ -142,18 +142,83 @@ void perform(const Index* instruction, const Plane* planes, Plane y, Index rows,
     }
 }
 
+// For rows that are too short to fill a vector or a block, as of points, boxes or colours. A block is then a run along
+// several axes, and a table says where each tensor has its values. Returns whether it took the job.
+bool by_tables(const std::vector<Index>& sizes, const std::vector<Index>& tensors, const std::vector<ValueType>& types,
+               const std::vector<Index>& code, int threads) {
+    const Index rank = sizes.size(), count = types.size(), inputs = count - 1, instructions = code.size() / 4;
+    const auto stride = [&](Index tensor, Index axis) { return tensors[tensor * (rank + 1) + 1 + axis]; };
+    Index cut = rank - 1, inner = 1, blocks = 1;
+    while (cut && inner * sizes[cut] <= kBlockFloats / 4) inner *= sizes[cut--];
+    for (Index axis = 0; axis < cut; ++axis) blocks *= sizes[axis];
+    const Index chunk = std::min(sizes[cut], kBlockFloats / inner), chunks = ceil_div(sizes[cut], chunk);
+    const bool is_short = sizes[rank - 1] < 8 || (rank > 2 && sizes[rank - 2] * sizes[rank - 1] <= 128 &&
+                                                  (sizes[rank - 1] < 32 || stride(0, rank - 1) > 1));
+    if (!is_short || blocks * sizes[cut] * inner < 4 * kBlockFloats) return false;
+    if (std::count(types.begin(), types.end(), ValueType::float32) < count) return false;
+
+    std::vector<std::int32_t> tables(count * kBlockFloats);
+    std::vector<char> is_dense(count, true);
+    for (Index t = 0; t < count; ++t) {
+        std::int32_t* const table = &tables[t * kBlockFloats];
+        for (Index axis = rank - 1, done = 1; axis >= cut; --axis) {
+            const Index size = axis == cut ? chunk : sizes[axis], step = size > 1 ? stride(t, axis) : done;
+            if (table[done - 1] + (size - 1) * step > INT32_MAX) return false;
+            for (Index i = done; i < size * done; ++i) table[i] = table[i - done] + step;
+            is_dense[t] &= step == done, done *= size;
+        }
+    }
+    parallel_for(blocks * chunks, blocks * sizes[cut] * inner, threads, [&](Index begin, Index end) {
+        const Buffer scratch((inputs + instructions) * kBlockFloats);
+        std::vector<Plane> planes(inputs + instructions);
+        std::vector<const float*> held(inputs);
+        const auto own = [&](Index i) { return Plane{scratch.data() + i * kBlockFloats, 0}; };
+        for (Index block = begin; block < end; ++block) {
+            const Index first = block % chunks * chunk, columns = std::min(chunk, sizes[cut] - first) * inner;
+            const auto start = [&](Index t) {
+                float* data = reinterpret_cast<float*>(tensors[t * (rank + 1)]) + first * stride(t, cut);
+                for (Index axis = cut - 1, rest = block / chunks; axis >= 0; rest /= sizes[axis--]) {
+                    data += rest % sizes[axis] * stride(t, axis);
+                }
+                return data;
+            };
+            for (Index t = 0; t < inputs; ++t) {
+                float* const from = start(t);
+                planes[t] = is_dense[t] ? Plane{from, 0} : own(t);
+                if (is_dense[t] || held[t] == from) continue;
+                for_vectors(columns, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+                    const Ints offsets = read<Ints>(&tables[t * kBlockFloats + c], Full{});
+                    store(planes[t].data + c, gathered(from, Ints(pad(Floats(offsets), Floats{}, lanes))));
+                });
+                held[t] = columns == chunk * inner ? from : nullptr;
+            }
+            float* const y = start(inputs);
+            for (Index i = 0; i < instructions; ++i) {
+                planes[inputs + i] = i + 1 == instructions && is_dense[inputs] ? Plane{y, 0} : own(inputs + i);
+                perform(&code[4 * i], planes.data(), planes[inputs + i], 1, columns);
+            }
+            const float* const result = planes.back().data;
+            const std::int32_t* const places = &tables[inputs * kBlockFloats];
+            for (Index c = 0; result != y && c < columns; ++c) y[places[c]] = result[c];
+        }
+    });
+    return true;
+}
+
 }  // namespace
 
-void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors,
-               const std::vector<ValueType>& types, const std::vector<Index>& code, int threads) {
+void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors, const std::vector<ValueType>& types,
+               const std::vector<Index>& code, int threads) {
+    if (by_tables(sizes, tensors, types, code, threads)) return;
     const Index rank = sizes.size(), inputs = tensors.size() / (rank + 1) - 1, instructions = code.size() / 4;
     const auto stride = [&](Index tensor, Index axis) { return tensors[tensor * (rank + 1) + 1 + axis]; };
-    const auto bytes = [&](Index t) {
-        return types[t] == ValueType::uint8 ? 1 : types[t] == ValueType::int64 ? 8 : 4;
-    };
+    const auto bytes = [&](Index t) { return types[t] == ValueType::uint8 ? 1 : types[t] == ValueType::int64 ? 8 : 4; };
     const Index all_rows = sizes[rank - 2], all_columns = sizes[rank - 1];
     bool transposes = false;
-    for (Index t = 0; t < inputs; ++t) transposes |= stride(t, rank - 2) == 1 && stride(t, rank - 1) > 1;
+    for (Index t = 0; t < inputs; ++t)
+        transposes |= all_rows > 3 && stride(t, rank - 2) == 1 && stride(t, rank - 1) > 1;
+    const bool only_transposes = transposes && inputs == 1 && instructions == 1 && code[0] == Index(Operation::copy) &&
+                                 types[0] == ValueType::float32 && types[1] == types[0] && stride(1, rank - 1) == 1;
     const Index width = std::min(all_columns, transposes ? kTransposedColumns : kBlockFloats);
     const Index height = kBlockFloats / round_up(width, kLanes), pitch = round_up(width, kLanes);
     const Index across = ceil_div(all_columns, width), down = ceil_div(all_rows, height);
@@ -174,6 +239,11 @@ void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensor
             }
             for (Index axis = rank - 3, rest = block / across / down; axis >= 0; rest /= sizes[axis--]) {
                 for (Index t = 0; t <= inputs; ++t) starts[t] += rest % sizes[axis] * stride(t, axis) * bytes(t);
+            }
+            if (only_transposes) {
+                gather(reinterpret_cast<float*>(starts[0]), 1, stride(0, rank - 1), reinterpret_cast<float*>(starts[1]),
+                       stride(1, rank - 2), rows, columns);
+                continue;
             }
             for (Index t = 0; t < inputs; ++t) {
                 const Index from_pitch = stride(t, rank - 2), step = stride(t, rank - 1);

@@ -185,10 +185,14 @@ void add_instruction(std::vector<Index>& code, const Value& instruction, Index k
     code.insert(code.end(), numbers, numbers + 4);
 }
 
+template <bool in_float64>
 Binder adapt_pointwise(Fields& f) {
     f.may_be_empty = true;  // as a padding is, at some sizes
     // In the order of `ValueType`, but that a bool is a byte.
-    const Fields::Dtypes dtypes{Scalar::float32, Scalar::uint8, Scalar::int32, Scalar::int64, Scalar::boolean};
+    const Fields::Dtypes usual{Scalar::float32, Scalar::uint8, Scalar::int32, Scalar::int64, Scalar::boolean};
+    const Fields::Dtypes all{Scalar::float32, Scalar::uint8,   Scalar::int32,    Scalar::int64,   Scalar::int8,
+                             Scalar::int16,   Scalar::float16, Scalar::bfloat16, Scalar::float64, Scalar::boolean};
+    const Fields::Dtypes dtypes = in_float64 ? all : usual;
     const Operand output = f.output("y", kMatrices, dtypes);
     std::vector<Operand> operands = f.inputs("inputs", output.rank, dtypes);
     std::vector<Index> code;
@@ -220,7 +224,7 @@ Binder adapt_pointwise(Fields& f) {
             for (std::size_t i = 0; i < tensors.size(); ++i) {
                 placed[i * (sizes.size() + 1)] = reinterpret_cast<Index>(run.at(tensors[i]));
             }
-            pointwise(sizes, placed, types, code, run.threads);
+            (in_float64 ? pointwise_float64 : pointwise)(sizes, placed, types, code, run.threads);
         };
     };
 }
@@ -370,19 +374,25 @@ Binder adapt_host(Fields& f) {
 
 constexpr std::pair<std::string_view, Binder (*)(Fields&)> kAdapters[] = {
     {"arange", adapt_arange},
+    {"argmax_pool", adapt_argmax_pool},
     {"attention", adapt_attention},
+    {"check", adapt_check},
     {"conv", adapt_conv},
     {"cumsum", adapt_cumsum},
     {"group_norm", adapt_group_norm},
+    {"gru", adapt_gru},
     {"host", adapt_host},
     {"layer_norm", adapt_layer_norm},
     {"lstm", adapt_lstm},
     {"matmul", adapt_matmul},
     {"max_pool", adapt_max_pool},
     {"narrow_conv", adapt_narrow_conv},
-    {"pointwise", adapt_pointwise},
+    {"pointwise", adapt_pointwise<false>},
+    {"pointwise_float64", adapt_pointwise<true>},
+    {"put", adapt_put},
     {"reduce", adapt_reduce},
     {"resample", adapt_resample},
+    {"sample", adapt_sample},
     {"softmax", adapt_softmax},
     {"take", adapt_take},
     {"top_k", adapt_top_k},

@@ -16,7 +16,7 @@ Arenas::Lease Arenas::take(Index bytes) {
     }
     if (bytes > largest_) largest_ = bytes;
 
-    std::unique_ptr<Pages> arena;
+    std::unique_ptr<Arena> arena;
     for (auto& slot : idle_) {
         if (slot.load(std::memory_order_relaxed)) arena.reset(slot.exchange(nullptr));
         if (arena) break;
@@ -25,14 +25,14 @@ Arenas::Lease Arenas::take(Index bytes) {
         // Sizes that have changed will change again, and room that is not used costs no memory.
         const Index room = arena && !kSanitized ? bytes / 2 : 0;
         arena.reset();
-        arena = std::make_unique<Pages>(bytes + room);
+        arena = std::make_unique<Arena>(bytes + room);
     }
     return Lease(arena.release(), {this});
 }
 
-void Arenas::GiveBack::operator()(Pages* arena) const {
+void Arenas::GiveBack::operator()(Arena* arena) const {
     for (auto& slot : owner->idle_) {
-        if (Pages* empty = nullptr; slot.compare_exchange_strong(empty, arena)) return;
+        if (Arena* empty = nullptr; slot.compare_exchange_strong(empty, arena)) return;
     }
     delete arena;
 }

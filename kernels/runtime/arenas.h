@@ -7,14 +7,20 @@
 
 namespace normopt::runtime {
 
+struct Arena : Pages {
+    using Pages::Pages;
+
+    std::uint64_t holder = 0;  // the binding whose kept buffers are in it, if any
+};
+
 // Keeps an idle arena for each thread that has called at once. It has no lock, which a fork could leave held.
 class Arenas {
 public:
     struct GiveBack {
         Arenas* owner;
-        void operator()(Pages* arena) const;
+        void operator()(Arena* arena) const;
     };
-    using Lease = std::unique_ptr<Pages, GiveBack>;
+    using Lease = std::unique_ptr<Arena, GiveBack>;
 
     Arenas() = default;
     Arenas(const Arenas&) = delete;
@@ -25,7 +31,7 @@ public:
     void release();
 
 private:
-    std::atomic<Pages*> idle_[256] = {};
+    std::atomic<Arena*> idle_[256] = {};
     std::atomic<Index> largest_{0}, small_calls_{0};  // the latter in a row
 };
 

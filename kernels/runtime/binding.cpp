@@ -8,14 +8,20 @@
 #include "placement.h"
 
 namespace normopt::runtime {
+namespace {
+
+std::atomic<std::uint64_t> bindings_made{0};
+
+}  // namespace
 
 Binding::Binding(std::shared_ptr<const Program> program, const std::vector<Index>& axes, bool separate)
-    : program_(std::move(program)) {
+    : program_(std::move(program)), serial_(++bindings_made) {
     bound_.sizes = program_->sizes.evaluate(axes);
     for (const Memory& memory : program_->memories) {
         require(0 <= bound_[memory.bytes] && bound_[memory.bytes] <= kLargest, "a buffer is too large, or negative");
     }
     evaluate_views();
+    choose_what_to_keep();
     place_buffers(separate);
     calls_.reserve(program_->steps.size());
     for (const Step& step : program_->steps) calls_.push_back(within(step.label, [&] { return step.bind(bound_); }));
@@ -37,11 +43,44 @@ void Binding::evaluate_views() {
     for (const Step& step : p.steps) within(step.label, [&] { evaluate_until(step.end_view); });
 }
 
+// The kept buffers add to the peak of memory, so they get no more than the largest buffer that varies, or than a few
+// megabytes. The smallest go first.
+void Binding::choose_what_to_keep() {
+    const Program& p = *program_;
+    const auto result_of = [&](const Step& step) {  // if it does not vary
+        for (std::size_t i = step.first_view; i < step.end_view; ++i) {
+            if (p.views[i].use == Use::write) return p.memories[p.views[i].memory].varies ? -1 : p.views[i].memory;
+        }
+        return -1;
+    };
+    std::vector<bool> is_needed(p.memories.size());
+    const auto need = [&](const Step& step) {
+        for (std::size_t i = step.first_view; i < step.end_view; ++i) is_needed[p.views[i].memory] = true;
+    };
+    for (const Step& step : p.steps) result_of(step) < 0 ? need(step) : void();
+
+    Index room = Index(8) << 20;
+    std::vector<int> candidates;
+    for (int memory = 0; memory < int(p.memories.size()); ++memory) {
+        if (p.memories[memory].kind != Memory::arena || !is_needed[memory]) continue;
+        p.memories[memory].varies ? void(room = std::max(room, bytes(memory))) : candidates.push_back(memory);
+    }
+    std::stable_sort(candidates.begin(), candidates.end(), [&](int a, int b) { return bytes(a) < bytes(b); });
+    is_kept_.resize(p.memories.size()), is_skipped_.resize(p.steps.size());
+    for (const int memory : candidates) is_kept_[memory] = room >= 0 && (room -= bytes(memory)) >= 0;
+
+    for (std::size_t n = p.steps.size(); n--;) {
+        const int result = result_of(p.steps[n]);
+        is_skipped_[n] = result >= 0 && (is_kept_[result] || !is_needed[result]);
+        if (!is_skipped_[n]) need(p.steps[n]);
+    }
+}
+
 // The table's hint is taken only where the step sees both buffers alike, so that each element replaces its own.
 bool Binding::can_reuse(int memory) const {
     const Program& p = *program_;
     const Memory& result = p.memories[memory];
-    if (result.reuses < 0) return false;
+    if (result.reuses < 0 || is_kept_[memory] || is_kept_[result.reuses]) return false;
     const Memory& dying = p.memories[result.reuses];
     if (dying.kind != Memory::arena || dying.last != result.first || dying.first == result.first) return false;
     const Step& step = p.steps[result.first];
@@ -70,6 +109,7 @@ void Binding::place_buffers(bool separate) {
         } else {
             block_of[view.memory] = blocks.size();
             blocks.push_back({bytes(view.memory), memory.first, memory.last});
+            if (is_kept_[view.memory]) blocks.back().first = 0, blocks.back().last = p.steps.size() - 1;
             if (separate) separate_bytes_.push_back(bytes(view.memory));
         }
     }
@@ -102,16 +142,19 @@ void Binding::run(const std::vector<std::uintptr_t>& externals, const RunOptions
     }
     const Arenas::Lease arena = arena_bytes_ ? program_->arenas.take(arena_bytes_) : Arenas::Lease();
     regions.push_back(std::uintptr_t(arena ? arena->data() : nullptr));
-    run_steps({regions.data(), options.threads, options.host}, options);
+    const bool has_kept = arena && std::exchange(arena->holder, 0) == serial_;
+    run_steps({regions.data(), options.threads, options.host}, options, has_kept);
+    if (arena) arena->holder = serial_;
 }
 
-void Binding::run_steps(const Frame& frame, const RunOptions& options) const {
+void Binding::run_steps(const Frame& frame, const RunOptions& options, bool has_kept) const {
     using Clock = std::chrono::steady_clock;
     constexpr Clock::duration kPollEvery = std::chrono::milliseconds(20), kPollAtLeastEvery = 10 * kPollEvery;
     const std::vector<Step>& steps = program_->steps;
     std::size_t next = 0;
     Clock::time_point now = Clock::now(), poll_at = now + kPollEvery;
     const auto advance = [&] {
+        if (has_kept && is_skipped_[next]) return void(++next);
         const Clock::time_point start = options.seconds ? Clock::now() : now;
         calls_[next](frame);
         now = Clock::now();

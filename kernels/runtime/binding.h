@@ -30,12 +30,16 @@ public:
 
 private:
     void evaluate_views();
+    void choose_what_to_keep();
     void place_buffers(bool separate);
     bool can_reuse(int memory) const;
-    void run_steps(const Frame& frame, const RunOptions& options) const;
+    void run_steps(const Frame& frame, const RunOptions& options, bool has_kept) const;
 
     const std::shared_ptr<const Program> program_;
+    const std::uint64_t serial_;
     Bound bound_;
+    // What depends on sizes and constants alone stays in the arena, so that the next call at this shape can skip steps.
+    std::vector<bool> is_kept_, is_skipped_;  // by memory, and by step
     Index arena_bytes_ = 0;
     std::vector<Index> separate_bytes_;
     std::vector<Call> calls_;

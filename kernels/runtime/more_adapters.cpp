@@ -23,9 +23,22 @@ Binder adapt_arange(Fields& f) {
     };
 }
 
+Binder adapt_check(Fields& f) {
+    const Operand input = f.input("x", 1, {Scalar::boolean}), output = f.output("y", 1, {Scalar::boolean});
+    const std::string text = within("text", [&] { return f["text"].text(); });
+    return [=](const Bound& at) -> Call {
+        const Tensor x = at[input], y = at[output];
+        x.require_shape({1}), y.require_shape({1});
+        return [=](const Frame& run) {
+            if (!(*run.at<std::uint8_t>(y) = *run.at<std::uint8_t>(x))) throw Refused(text);
+        };
+    };
+}
+
 Binder adapt_take(Fields& f) {
     const Operand output = f.output("y", {1, kMostAxes / 2},
-                                    {Scalar::float32, Scalar::boolean, Scalar::uint8, Scalar::int32, Scalar::int64});
+                                    {Scalar::float32, Scalar::boolean, Scalar::uint8, Scalar::int8, Scalar::int16,
+                                     Scalar::int32, Scalar::int64, Scalar::float16, Scalar::bfloat16, Scalar::float64});
     const std::vector<Operand> indices = f.inputs("indices", output.rank, {Scalar::int64});
     if (indices.size() > kMostAxes / 2) throw Malformed("there are too many indices");
     const Operand input = f.input("x", output.rank + int(indices.size()), {output.dtype});
@@ -45,8 +58,8 @@ Binder adapt_take(Fields& f) {
                 const Index axis = y.rank + lookups.size();
                 lookups.push_back({run.at<Index>(index), index.strides, x.shape[axis], x.strides[axis]});
             }
-            take(sizes, run.at<void>(x), x_strides.data(), lookups, run.at<void>(y), y.strides, bytes_of(y.dtype), wraps,
-                 run.threads);
+            take(sizes, run.at<void>(x), x_strides.data(), lookups, run.at<void>(y), y.strides, bytes_of(y.dtype),
+                 wraps, run.threads);
         };
     };
 }
@@ -54,12 +67,14 @@ Binder adapt_take(Fields& f) {
 Binder adapt_top_k(Fields& f) {
     const Operand input = f.input("x", 3), output = f.output("y", 3, {Scalar::int64});
     const bool largest = f.flag("largest"), nan_first = f.flag("nan_first");
+    static constexpr const char* kTies[] = {"stable", "sort", "topk", "unsorted_topk"};
+    const auto ties = Ties(f["ties"].is_null() ? 0 : within("ties", [&] { return f["ties"].choice(kTies); }));
     return [=](const Bound& at) -> Call {
         const Tensor x = at[input], y = at[output];
         x.require_dense(), y.require_dense({x.shape[0], y.shape[1], x.shape[2]});
         require(y.shape[1] <= x.shape[1] && x.shape[1] <= INT32_MAX, "there are too few terms, or too many");
         return [=](const Frame& run) {
-            top_k(run.at(x), run.at<Index>(y), x.shape[0], x.shape[1], x.shape[2], y.shape[1], largest, nan_first,
+            top_k(run.at(x), run.at<Index>(y), x.shape[0], x.shape[1], x.shape[2], y.shape[1], largest, nan_first, ties,
                   run.threads);
         };
     };
@@ -82,10 +97,35 @@ Binder adapt_variance(Fields& f) {
 
 Binder adapt_cumsum(Fields& f) {
     const Operand input = f.input("x", 3), output = f.output("y", 3);
+    const bool products = !f["products"].is_null() && f.flag("products");
     return [=](const Bound& at) -> Call {
         const Tensor x = at[input], y = at[output];
         y.require_shape_of(x), x.require_dense(), y.require_dense();
-        return [=](const Frame& run) { cumsum(run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2], run.threads); };
+        return [=](const Frame& run) {
+            cumsum(run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2], products, run.threads);
+        };
+    };
+}
+
+Binder adapt_gru(Fields& f) {
+    const Filter& filter = f.filter("filter");
+    const Operand input = f.input("x", 3), first_hidden = f.input("hidden", 2), shift = f.optional("bias", 1);
+    const Operand output = f.output("y", 3);
+    const bool reverse = f.flag("reverse");
+    const ConvShape s = filter.shape;
+    const bool is_linear = s.kernel_height == 1 && s.kernel_width == 1 && s.stride_height == 1 && s.stride_width == 1;
+    if (filter.dtype != Scalar::float32 || !is_linear || s.groups != 1 || s.out_channels != 3 * s.channels) {
+        throw Malformed("the filter is not a float32 matrix with three outputs for each input");
+    }
+    return [=, &filter](const Bound& at) -> Call {
+        const Tensor x = at[input], hidden = at[first_hidden], bias = at[shift], y = at[output];
+        const Index steps = x.shape[0], batch = x.shape[1];
+        x.require_dense({steps, batch, s.out_channels}), y.require_dense({steps, batch, s.channels});
+        hidden.require_dense({batch, s.channels}), bias.require_dense({s.out_channels});
+        times(batch + 64, filter.weight_bytes(), Index(1) << 56);
+        return [=, weights = static_cast<const float*>(filter.packed.get())](const Frame& run) {
+            gru(s, weights, run.at(bias), run.at(x), run.at(hidden), run.at(y), steps, batch, reverse, run.threads);
+        };
     };
 }
 

@@ -1,5 +1,7 @@
 #include "program.h"
 
+#include <algorithm>
+
 namespace normopt::runtime {
 
 Program::Program(const Value& table, const Constants& constants, Filters given_filters)
@@ -25,6 +27,28 @@ Program::Program(const Value& table, const Constants& constants, Filters given_f
         }
     });
     for (const Value& entry : *within("steps", [&] { return &table["steps"].list(); })) add_step(entry);
+    find_what_varies();
+}
+
+// A buffer that does not vary is complete before any other step reads it, and its steps write nothing else.
+void Program::find_what_varies() {
+    std::vector<bool> is_read(memories.size());
+    for (Memory& memory : memories) memory.varies = memory.kind == Memory::input || memory.kind == Memory::output;
+    for (const Step& step : steps) {
+        const View *first = views.data() + step.first_view, *end = views.data() + step.end_view;
+        const bool writes_more = std::count_if(first, end, [](const View& x) { return x.use == Use::write; }) > 1;
+        for (const View* x = first; x != end; ++x) {
+            Memory& memory = memories[x->memory];
+            if (x->use == Use::any) memory.varies |= memory.kind != Memory::constant;
+            if (x->use == Use::write) memory.varies |= writes_more || is_read[x->memory];
+        }
+        for (const View* x = first; x != end; ++x) is_read[x->memory] = is_read[x->memory] || x->use == Use::read;
+    }
+    for (const Step& step : steps) {
+        const View *first = views.data() + step.first_view, *end = views.data() + step.end_view;
+        const bool varies = std::any_of(first, end, [&](const View& x) { return memories[x.memory].varies; });
+        for (const View* x = first; x != end; ++x) memories[x->memory].varies |= varies && x->use == Use::write;
+    }
 }
 
 void Program::add_memory(const std::string& name, Memory memory) {

@@ -24,6 +24,7 @@ struct Memory {
     int external = -1;                           // its place among the caller's buffers
     int reuses = -1;
     int first = -1, last = -1;  // of the steps that name it
+    bool varies = false;        // whether calls at one shape can leave different values in it
 };
 
 struct Step {
@@ -55,6 +56,7 @@ private:
     void add_memory(const std::string& name, Memory memory);
     Operand add_external(const Value& view, const char* role, Memory::Kind kind);
     void add_step(const Value& entry);
+    void find_what_varies();
 
     std::unordered_map<std::string, int> named_;
 };

@@ -104,7 +104,10 @@ inline void require(bool holds, const char* otherwise) {
 
 // Those of more_adapters.cpp.
 Binder adapt_arange(Fields&), adapt_cumsum(Fields&), adapt_lstm(Fields&), adapt_take(Fields&), adapt_top_k(Fields&),
-    adapt_variance(Fields&);
+    adapt_variance(Fields&), adapt_gru(Fields&), adapt_check(Fields&);
+
+// Those of index_adapters.cpp.
+Binder adapt_argmax_pool(Fields&), adapt_put(Fields&), adapt_sample(Fields&);
 
 // Runs the first stage of the adapter for the kernel that the step names.
 Binder adapt(Fields& fields);

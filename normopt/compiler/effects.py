@@ -23,7 +23,7 @@ def written_places(operator: Any) -> list[tuple[int, str]]:
 def obstacle_in(operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], varies: bool) -> str | None:
     name, tags = operator._opname, operator.tags
     if torch.Tag.nondeterministic_seeded in tags:
-        switch = "train" if name == "lstm" else "dropout_p"
+        switch = "train" if name in ("lstm", "gru") else "dropout_p"
         places = [n for n, x in enumerate(operator._schema.arguments) if x.name == switch]
         if not places or (args[places[0]] if places[0] < len(args) else keywords.get(switch)):
             return f"it draws random numbers, in {name}"
@@ -31,7 +31,7 @@ def obstacle_in(operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], 
         masks = [x for x in arguments_of(Tensor, args[1:]) if x.dtype in (torch.bool, torch.uint8)]
         if name != "index" or masks:
             return f"the data decides the shape of {name}'s result"
-    if varies and operator.namespace != "aten":
+    if varies and operator.namespace != "aten" and name != "deform_conv2d":
         return f"it calls {operator}, whose effects are not known"
     if "batch_norm" in name and any(x is True for x in args) and len(arguments_of(Tensor, args[3:])):
         return "a BatchNorm is in training mode"

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normopt.compiler.recording import Kernel, Op, Recording, arguments_of, map_arguments
+from normopt.compiler.recording import Kernel, Op, Recording, arguments_of, feeding_layers, map_arguments
 from normopt.compiler.sizes import Int, usual
 from normopt.compiler.steps.base import LOWERINGS, Step, require
 from normopt.compiler.steps.callback import Boundary, Callback
+from normopt.compiler.steps.float64 import Float64, other_dtypes
 from normopt.compiler.steps.functions import FUNCTIONS
 from normopt.compiler.steps.images import ON_PIXELS
 from normopt.compiler.steps.layout import MOVES, SHUFFLES
@@ -33,6 +34,7 @@ class Lowering:
     def __init__(self, recording: Recording, winograd: bool = False, exact_masks: bool = True) -> None:
         self.winograd, self.exact_masks = winograd, exact_masks
         self.paddings: dict[View, tuple[View, Sequence[Int]]] = {}
+        self._other_dtypes = other_dtypes(recording.inputs, exact_masks)
         self.steps: list[Step] = [Boundary(writes=recording.inputs)]
         read = [recording.outputs, *((op.args, op.keywords) for op in recording.ops)]
         self._read = {view.buffer for view in arguments_of(View, read)}
@@ -42,7 +44,9 @@ class Lowering:
         # For one in another layout: a view that covers it, and the same elements as they lie.
         self._moved: dict[Buffer, tuple[View, View]] = {}
         self._laid_out: set[Buffer] = set()  # for the kernels, whether or not torch's layout is the same
+        feeding = feeding_layers(recording) if exact_masks and self.bakes_weights else ()
         for op in recording.ops:
+            self.feeds_layers = op.outputs[0].buffer in feeding
             self._lower(op)
         given = {view.buffer for view in recording.inputs}
         self.outputs = [self._output(x, given) if isinstance(x, View) else x for x in recording.outputs]
@@ -127,14 +131,16 @@ class Lowering:
 
     def view(self, x: View | Tensor) -> View:
         view = x if isinstance(x, View) else View.constant(x)
-        require(view.dtype in (torch.float32, *INTEGERS) and view.elements)
+        require(view.dtype in (torch.float32, *INTEGERS, *self._other_dtypes) and view.elements)
         return view
 
     def operand(self, x: Tensor) -> Tensor | float:
         return x if x.is_complex() else float(x) if x.numel() == 1 else x.float()
 
     def add(self, step: Step) -> None:
-        step = step.with_casts() if isinstance(step, Pointwise) else step
+        if isinstance(step, Pointwise):
+            is_other = any(x.dtype in self._other_dtypes for x in (step.y, *step.reads))
+            step = Float64(step) if is_other else step.with_casts()
         views: dict[str, Any] = {name: getattr(step, name) for name in step.needs}
         unfit = {name: View.new(x.shape, x.dtype) for name, x in views.items() if x and not step.needs[name](x)}
         for name in [name for name in unfit if name != "y"]:

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from normopt import trees
 from normopt.compiler.sizes import Axes, Int
-from normopt.compiler.views import View
+from normopt.compiler.views import Buffer, View
+from normopt.ops.reference import is_round
+
+_PLAIN = "add", "sub", "mul", "div", "clone", "cat", "stack", "constant_pad_nd"
 
 
 class Unplannable(Exception):
@@ -43,6 +46,18 @@ class Recording:
     assemble: Callable[[list[Tensor]], Any]  # the call's result, around such outputs
     made: Collection[Any]  # the storages of its constants that are not the model's, and so have no other owner
     axes: Axes = field(default_factory=lambda: Axes({}))  # that its sizes depend on, and the conditions on those
+
+
+def feeding_layers(recording: Recording) -> set[Buffer]:
+    """The buffers whose values reach no result but through a convolution with weights that are not round."""
+    seen, exposed = set[Buffer](), {x.buffer for x in arguments_of(View, recording.outputs)}
+    for op in reversed(recording.ops):
+        name, read = getattr(op.function, "_opname", ""), {x.buffer for x in arguments_of(View, (op.args, op.keywords))}
+        is_layer = name == "convolution" and isinstance(op.args[1], Tensor) and not is_round(op.args[1])
+        is_plain = name in _PLAIN and not op.keywords.get("rounding_mode") and op.outputs[0].buffer not in exposed
+        exposed |= set() if is_layer or is_plain else read
+        seen |= read
+    return seen - exposed
 
 
 def assembler(output: Any) -> Callable[[list[Tensor]], Any]:

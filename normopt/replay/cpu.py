@@ -188,7 +188,7 @@ class CpuPlan:
         addresses = (*map(seals.address, inputs), *map(Tensor.data_ptr, blocks))
         try:
             times = self._binding.run(addresses, torch.get_num_threads(), self._call_back, seconds is not None)
-        except runtime.Declined as error:
+        except (runtime.Declined, runtime.Refused) as error:
             raise Unsupported(str(error)) from None
         if seconds is not None:
             seconds += times or ()

@@ -1,5 +1,6 @@
 """Each operator compiles with no call of torch left, and one trace is right at several sizes, in every build."""
 
+import copy
 import functools
 import math
 
@@ -96,6 +97,18 @@ def written_in_part(x):
     return y
 
 
+@functools.cache
+def cached_ramp(count):
+    return torch.arange(count)
+
+
+class Ramps:
+    @functools.lru_cache  # noqa: B019
+    def ramp(self, count):
+        return torch.arange(count)
+
+
+RAMPS = Ramps()
 ORDER = torch.tensor([5, 0, 3, 3, 7])
 CASES = {
     # Masks and integers
@@ -116,6 +129,16 @@ CASES = {
     "power of a size": lambda x: x * x.shape[2] ** -0.5 + x / math.sqrt(x.shape[2] * x.shape[3]),
     "arange": lambda x: x + torch.arange(0.5, x.shape[3]) + torch.arange(2 * x.shape[2], 0, -2)[:, None],
     "meshgrid": lambda x: torch.stack(torch.meshgrid(positions(x, 2), positions(x, 3), indexing="xy"), -1),
+    "linspace": lambda x: (
+        x + torch.linspace(-1, 2, x.shape[3]) + torch.linspace(0.5, x.shape[2] - 0.5, x.shape[2])[:, None]
+    ),
+    "eye": lambda x: x + torch.eye(*x.shape[2:]),
+    "tensor of sizes": lambda x: x[:, :2, 0, 0] / torch.tensor(x.shape[2:]) + x.new_tensor([[x.shape[3], 0.5]]),
+    "table in float64": lambda x: x * (torch.arange(x.shape[3], dtype=torch.float64) * 1e6 + 0.1).sin().float(),
+    "test of sizes": lambda x: (
+        x + 1 if x.new_ones(x.shape[2:]).bool().all() and not positions(x, 2).eq(-1).any() else x
+    ),
+    "cached table": lambda x: x + cached_ramp(x.shape[3]) + RAMPS.ramp(x.shape[2])[:, None],
     "one_hot": lambda x: F.one_hot(x.argmax(1), 9),
     "cumsum": lambda x: (after_layer(x).cumsum(2), x.cumsum(-1), (x > 0).cumsum(1)),
     "triangles": lambda x: (x.tril(-1), x.triu(2)),
@@ -131,6 +154,12 @@ CASES = {
     "unfold": lambda x: F.unfold(after_layer(x), (3, 2), (1, 2), (1, 0), (2, 1)),
     "fold": lambda x: F.fold(F.unfold(x, 3, 1, 1, 2) * 2, x.shape[2:], 3, 1, 1, 2),
     "dilated fold": lambda x: F.fold(F.unfold(x, 3, 2, 1, 3), x.shape[2:], 3, 2, 1, 3),
+    "rot90": lambda x: [x.rot90(turns, (2, 3)) for turns in (1, 2, -1)],
+    "diagonal": lambda x: [x.diagonal(offset, 3, 2) * 2 for offset in (0, 1, -2)],
+    "views in place": lambda x: (x * 2).unsqueeze_(1).transpose_(2, 3).squeeze_(1).sum(1),
+    "empty slice": lambda x: (y := x * 2, y[:, 3:3].fill_(1))[0],
+    "padded volume": lambda x: [F.pad(x[:, None], (1, 2, 0, 1, 2, 1), mode) for mode in ("reflect", "replicate")],
+    "logit": lambda x: (x.sigmoid().logit(), x.logit(0.25)),
     "glu": lambda x: F.glu(x, 1),
     # Indices
     "constant indices": lambda x: (x[:, ORDER], after_layer(x)[:, :, [0, -1]], x[:, ORDER[:, None], :, [1, -2]]),
@@ -145,7 +174,14 @@ CASES = {
     "max": lambda x: (*x.max(2), x.min(dim=1, keepdim=True).values, x.max()),
     "topk": lambda x: (*x.flatten(1).topk(5), *x.topk(3, 1, largest=False)),
     "sort": lambda x: (*x.round().sort(dim=2, stable=True), x.argsort(1, descending=True)),
+    "take_along_dim": lambda x: x.take_along_dim(x[:1].argsort(1), 1),
+    "integer ranks": lambda x: ((n := (x * 4).long()).amax(1), n.argmin(2), *n.sort(dim=1, stable=True), n.sum((1, 3))),
+    "median": lambda x: (*x.median(2), *after_layer(x).median(1, True), x.median()),
     # Statistics
+    "prod": lambda x: (x[:, :3].prod(1), after_layer(x).cumprod(1), (x > -2).prod(2, True), x[0, :3, 0, 0].prod()),
+    "counting": lambda x: (x.relu().count_nonzero(1), x.where(x > -1, NAN).nansum(2)),
+    "cdist": lambda x: [torch.cdist(tokens(x), w(x, n, 8) + 2, p) for n, p in ((3, 2), (40, 2), (40, 1), (3, INF))],
+    "cross": lambda x: torch.linalg.cross(x[:, :3], x[:1, 5:], dim=1),
     "var": lambda x: (x.var(1), after_layer(x).std((2, 3), correction=0, keepdim=True), (x + 9).var((0, 1, 3))),
     "var_mean": lambda x: (*torch.var_mean(x + 1, (1, 2, 3)), *torch.std_mean(x + 1)),
     "norms": lambda x: [torch.linalg.vector_norm(x, order, (1, 3)) for order in (0, 1, 2, 3, INF, -INF)],
@@ -184,6 +220,14 @@ CASES = {
     "max_pool3d": lambda x: F.max_pool3d(x[:, None], (2, 3, 3), 2, (0, 1, 1), ceil_mode=True),
     "avg_pool1d": lambda x: (F.avg_pool1d(x.flatten(2), 3, 2), F.adaptive_avg_pool1d(x.flatten(2), 1)),
     "adaptive_max_pool": lambda x: [F.adaptive_max_pool2d(after_layer(x), size) for size in (1, (5, 3), (7, 1))],
+    "adaptive volume": lambda x: [
+        pool(x.unflatten(1, (2, 4)), size) for pool in (F.adaptive_avg_pool3d, F.adaptive_max_pool3d) for size in (1, 3)
+    ],
+    "resized volume": lambda x: [
+        F.interpolate(x.unflatten(1, (2, 4)), None, scales, mode)
+        for mode in ("nearest", "nearest-exact", "trilinear")
+        for scales in (2, (0.5, 1, 0.5))
+    ],
     "resized rows": lambda x: [F.interpolate(x.flatten(2), None, 2, mode) for mode in ("nearest", "linear")],
     "antialias": lambda x: [
         F.interpolate(x, size, mode=mode, antialias=True) for mode in ("bilinear", "bicubic") for size in (4, (16, 8))
@@ -212,11 +256,74 @@ def test_a_transposed_convolution(kernel, stride, padding, extra, groups, dilati
 @pytest.mark.parametrize(
     "options", [{}, {"bidirectional": True, "batch_first": True, "num_layers": 2, "bias": False, "dropout": 0.5}]
 )
-def test_an_lstm(options):
-    layers = {torch.float32: (layer := nn.LSTM(8, 19, **options).eval())}
-    layers[torch.float64] = nn.LSTM(8, 19, **options).double().eval()
-    layers[torch.float64].load_state_dict(layer.state_dict())
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer(kind, options):
+    layers = in_both_dtypes(kind(8, 19, **options))
     check(lambda x: layers[x.dtype](tokens(x)))
+
+
+def in_both_dtypes(layer):
+    return {torch.float32: layer.eval(), torch.float64: copy.deepcopy(layer).double()}
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_a_recurrent_cell(kind):
+    cells = in_both_dtypes(kind(8, 19))
+    check(lambda x: cells[x.dtype](x[:, :, 0, 0], cells[x.dtype](x.mean((2, 3)))))
+
+
+def test_a_shape_at_which_a_test_of_sizes_differs_is_refused():
+    found = program_of(lambda x: x + 1 if (positions(x, 2) < 20).all() else x, torch.ones(2, 8, 12, 10))
+    assert run(found, torch.ones(1, 8, 20, 3))[0].eq(2).all()
+    with pytest.raises(Unsupported, match="the example's path"):
+        run(found, torch.ones(1, 8, 21, 3))
+
+
+def test_a_dict_beside_a_cache_still_finds_its_size():
+    scales = {12: 2.0}
+    found = program_of(lambda x: x * scales.get(x.shape[2], 1.0) + cached_ramp(x.shape[3]), torch.ones(2, 8, 12, 10))
+    assert torch.equal(run(found, torch.ones(1, 8, 12, 3))[0][0, 0, 0], torch.tensor([2.0, 3, 4]))
+    with pytest.raises(Refused):
+        run(found, torch.ones(1, 8, 13, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.int16, torch.int8])
+def test_other_dtypes_round_and_wrap_as_in_torch(dtype):
+    def function(x):
+        y = (x * 20).to(dtype)
+        moved = torch.cat([y, y.flip(3)], 1).mT.contiguous(), F.pad(y, (1, 2), value=3), y[:, ORDER]
+        picked = y > 3, y == y.flip(1), y.where(x > 0, -y), y.clamp(-7, 9), y.relu(), y.float(), y.long(), y.bool()
+        fractions = (
+            ((y * 0.1 + 0.3).float(), y <= 0.1, y / 3, y.floor()) if dtype.is_floating_point else (y // 3, y % -5)
+        )
+        return *moved, *picked, *fractions, y * y - y
+
+    found = program_of(function, torch.randn(SHAPES[0]))
+    assert not found.callbacks()
+    for _ in each_build():
+        for x in map(torch.randn, SHAPES):
+            torch.testing.assert_close(run(found, x), list(function(x)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "silu", "gelu", "hardswish", "relu6", "mish", "elu", "softplus"])
+def test_a_function_in_float64(name):
+    def function(x):
+        y = getattr(F, name)(x.double() * 3)
+        return y, y.erf() + y.cos() + (y.abs() + 2).log().sqrt() + (y + 1).atan2(x) + 2**y + y.expm1() + y.abs().log1p()
+
+    x = torch.randn(5, 300)
+    torch.testing.assert_close(run(program_of(function, x, {}), x, {}), list(function(x)), rtol=1e-12, atol=1e-14)
+
+
+def test_a_power_of_whole_numbers_is_exact():
+    x = torch.arange(50.0).repeat(2, 1)
+    assert_as_torch(lambda x: (x**4, 2**x, 3 ** (x % 15), (x * x) ** 1.5), x, 0)
+
+
+@pytest.mark.parametrize("function", [torch.pow, torch.atan2])
+def test_a_function_of_two_is_accurate(function):
+    x = torch.randn(2, 4000) * torch.tensor([[1.0], [9.0]])
+    assert_as_torch(lambda x: [function(x[0].abs(), x[1]), function(x[1], x[0].round()), function(x[1], x[0])], x, 5e-7)
 
 
 def test_pixels_become_floats():
@@ -232,6 +339,8 @@ UNARY = {
     **{name: getattr(torch, name) for name in ("atan", "floor", "ceil", "round", "trunc", "sign", "isnan", "isinf")},
     **{name: getattr(F, name) for name in ("mish", "softplus", "elu", "selu", "celu", "logsigmoid", "softsign")},
     **{f"pow {p}": functools.partial(torch.pow, exponent=p) for p in (0, 1, 4, -2, -0.5, 1 / 4, -1.5)},
+    **{name: getattr(torch, name) for name in ("tan", "asin", "acos", "frac")},
+    **{name: getattr(F, name) for name in ("softshrink", "hardshrink")},
     "2 ** x": lambda x: 2**x,
     "threshold": lambda x: F.threshold(x, 0.5, -7.0),
     "nan_to_num": lambda x: x.nan_to_num(1.0, 2.0, -3.0),
@@ -313,7 +422,7 @@ def test_values_that_a_kernel_cannot_serve_are_declined(function, value, reason)
         lambda x: x.to(torch.uint8) > -1,
         lambda x: x > torch.ones(1, dtype=torch.float64),
         lambda x: x.long().sum(),
-        lambda x: x.topk(2),
+        lambda x: x.half() + 1,
     ],
 )
 def test_a_module_leaves_to_torch_what_could_differ(function):

@@ -250,6 +250,94 @@ def lstm(t):
 
 
 @case()
+def gru(t):
+    layer, x, state = torch.nn.GRU(5, 19).requires_grad_(False), torch.randn(4, 3, 5), torch.randn(3, 19)
+    y, _ = layer(x.flip(0), state[None])
+    t.step(
+        "gru", x=t.input(F.linear(x, layer.weight_ih_l0, layer.bias_ih_l0)), hidden=t.input(state), y=t.output(y.shape),
+        filter=t.filter(layer.weight_hh_l0[..., None, None]), bias=t.constant(layer.bias_hh_l0), reverse=True,
+    )  # fmt: skip
+    return [y.flip(0)]
+
+
+@case()
+def products_and_ties(t):
+    x = torch.randn(3, 70, 1).round() + 0.5
+    source = t.input(x)
+    t.step("cumsum", x=source, y=t.output(x.shape), products=True)
+    for ties, count in ("sort", 70), ("topk", 9), ("unsorted_topk", 9):
+        t.step("top_k", x=source, y=t.output([3, count, 1], torch.int64), largest=True, nan_first=False, ties=ties)
+    return [x.cumprod(1), x.argsort(1, True), x.topk(9, 1).indices, x.topk(9, 1, sorted=False).indices]
+
+
+@case(
+    ("replace", torch.uint8), ("add", torch.int64), ("mul", torch.int32), ("max", torch.float32), ("min", torch.float32)
+)
+def put(t, combine, dtype):
+    x, values, index = (
+        torch.randint(9, (3, 5, 20)).to(dtype),
+        torch.randint(4, (2, 7, 20)).to(dtype),
+        torch.randint(-5, 5, (2, 7, 20)),
+    )
+    t.step(
+        "put", x=t.input(x), y=t.output(x.shape, dtype), values=t.input(values), indices=[t.input(index)],
+        axes=[0, 3, 2], combine=combine, wraps=True,
+    )  # fmt: skip
+    name = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}.get(combine)
+    return [x.scatter_reduce(1, index % 5, values, name) if name else x.scatter(1, index % 5, values)]
+
+
+@case(
+    ("cubic", "reflection", "edges", 2, 35), ("linear", "zeros", "centres", 3, 2), ("nearest", "border", "edges", 2, 1)
+)
+def sample(t, mode, padding, units, rank, count):
+    x, gains = torch.randn(2, count, *(4, 5, 6)[:rank]), torch.randn(2, 19, 3)
+    grid = torch.randint(-96, 96, (2, 19, 3, rank)) / 64
+    t.step(
+        "sample", x=t.input(last(x)), grid=t.input(grid), gains=t.input(gains), y=t.output([2, 19, count]), mode=mode,
+        padding=padding, units=units,
+    )  # fmt: skip
+    places, name = grid[:, None] if rank == 3 else grid, mode if mode == "nearest" else f"bi{mode}"
+    samples = F.grid_sample(x, places, name, padding, units == "centres").view(2, count, 19, 3)
+    return [last((samples * gains[:, None]).sum(-1))]
+
+
+@case()
+def argmax_pool(t):
+    x = torch.randn(2, 19, 4, 7, 9).round()
+    y, indices = map(last, F.max_pool3d(x, (2, 3, 3), 2, (0, 1, 1), (1, 2, 2), return_indices=True))
+    window = {"window": 3, "stride": 2, "padding": 1, "dilation": 2}
+    t.step(
+        "argmax_pool", x=t.input(last(x)), y=t.output(y.shape), indices=t.output(y.shape, torch.int64), deep={},
+        down=window, across=window,
+    )  # fmt: skip
+    return [y, indices]
+
+
+@case()
+def pointwise_float64(t):
+    a, b = torch.randn(300, 3).half(), torch.randint(-99, 99, (3, 300), dtype=torch.int8)
+    inputs, code = [permuted(t.input(a), 1, 0), t.input(b)], [["silu", 0], ["mul_add", 2, 1, 1]]
+    dtypes = torch.float64, torch.float16, torch.int16
+    for dtype in dtypes:
+        t.step("pointwise_float64", y=t.output(b.shape, dtype), inputs=inputs, code=code)
+    return [(F.silu(a.T.double()) * b + b).to(dtype) for dtype in dtypes]
+
+
+@case()
+def short_rows(t):
+    points, scales = torch.randn(7, 2, 400), torch.randn(2)
+    t.map("mul", t.output([7, 400, 2]), permuted(t.input(points), 0, 2, 1), expanded(t.constant(scales), [7, 400, 2]))
+    return [points.mT * scales]
+
+
+@case()
+def check(t):
+    t.step("check", x=t.input(torch.tensor([True])), y=t.output([1], torch.bool), text="it is false")
+    return [torch.tensor([True])]
+
+
+@case()
 def network(t):
     """With open axes, a condition and a reused buffer. It returns its features and its scores."""
     x = torch.randn(2, 3, 12, 14)

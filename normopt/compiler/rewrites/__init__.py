@@ -10,6 +10,7 @@ from normopt.compiler.rewrites.epilogues import fuse_epilogues
 from normopt.compiler.rewrites.formulas import fuse_formulas
 from normopt.compiler.rewrites.gates import split_gates
 from normopt.compiler.rewrites.narrow import keep_narrow
+from normopt.compiler.rewrites.samples import sum_samples
 
 REWRITES: tuple[Callable[[Graph], None], ...] = (
     drop_unused,
@@ -19,6 +20,7 @@ REWRITES: tuple[Callable[[Graph], None], ...] = (
     fuse_epilogues,
     share_concatenations,
     fuse_formulas,
+    sum_samples,
     absorb_scales,
     remove_copies,
     fuse_epilogues,

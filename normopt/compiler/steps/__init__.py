@@ -1,9 +1,13 @@
 """The kinds of step that a plan is made of. Each file also says which operators become its steps."""
 
 from normopt.compiler.steps import (  # noqa: F401
+    argmax_pool,
     attention,
+    check,
     convolution,
+    float64,
     functions,
+    gru,
     images,
     indexing,
     layout,
@@ -11,6 +15,9 @@ from normopt.compiler.steps import (  # noqa: F401
     pointwise,
     recurrent,
     rows,
+    sampling,
+    scatter,
     statistics,
+    volumes,
     windows,
 )

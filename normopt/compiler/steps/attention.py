@@ -114,8 +114,7 @@ def _attention(
     elif isinstance(attn_mask, View) and attn_mask.dtype is torch.bool:
         attn_mask = computed(builder, ("where", attn_mask, 0.0, -math.inf), attn_mask.shape)
     if is_causal:
-        # With a mask, a NaN in a later key would reach the earlier queries, which torch may spare.
-        require(attn_mask is None and not builder.exact_masks)
+        require(attn_mask is None)
         shape = q.shape[-2], k.shape[-2]
         attn_mask = computed(builder, ("where", ("less", 0.0, diagonals(builder, *shape)), -math.inf, 0.0), shape)
     bias = None if attn_mask is None else as_view(attn_mask).expanded((*y.shape[:-1], k.shape[-2]))

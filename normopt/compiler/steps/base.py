@@ -13,6 +13,7 @@ from torch import Tensor
 from normopt.compiler.sizes import Int
 from normopt.compiler.views import View, dense_strides
 from normopt.kernels import Unsupported
+from normopt.ops.reference import is_round
 
 F = TypeVar("F", bound=Callable[..., None])
 Call = dict[str, Any]  # a step of a program, whose sizes, views, tensors and filters `Program` has yet to name
@@ -25,6 +26,7 @@ class Builder(Protocol):
     winograd: bool
     # Whether an operator is left to torch where its last bits could decide a mask's pixels, or where torch is faster.
     exact_masks: bool
+    feeds_layers: bool  # whether only layers read this operator's result, at most after some plain arithmetic
     paddings: dict[View, tuple[View, Sequence[Int]]]  # by the result: what was padded with zeros, and by how much
 
     def view(self, x: View | Tensor) -> View:
@@ -127,6 +129,13 @@ def follows_a_layer(builder: Builder, x: View) -> bool:
                 return True
             sources.update(view.buffer for view in step.reads if view.dtype.is_floating_point)
     return False
+
+
+def may_round(builder: Builder, x: View) -> bool:
+    """Whether the last bits of an operator on `x` may differ from torch's, as they cannot decide a mask."""
+    if not builder.exact_masks or builder.feeds_layers or follows_a_layer(builder, x):
+        return True
+    return x.buffer.data is not None and x.buffer.data.dim() > 0 and not is_round(x.buffer.data)  # a weight
 
 
 def as_view(x: View | Tensor) -> View:

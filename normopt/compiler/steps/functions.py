@@ -71,6 +71,16 @@ def _nan_to_num(x: Formula, nan: Any = None, posinf: Any = None, neginf: Any = N
     return "where", ("equal", x, x), y, nan or 0.0
 
 
+def _other_leg(x: Formula) -> Formula:
+    return "sqrt", ("mul", ("sub", 1.0, x), ("add", 1.0, x))
+
+
+def _logit(x: Formula, eps: float | None = None) -> Formula:
+    if eps is not None and eps >= 0:
+        x = "where", ("less", x, eps), eps, ("at_most", x, ("sub", 1.0, eps))
+    return "log", ("div", x, ("sub", 1.0, x))
+
+
 def _round(x: Formula, decimals: float = 0) -> Formula:
     require(not decimals)
     return "round", x
@@ -91,6 +101,13 @@ FUNCTIONS: dict[str, Callable[..., Formula]] = {
     "log10": lambda x: ("mul", ("log", x), 1 / math.log(10)),
     "exp2": lambda x: ("pow", 2.0, x),
     "atan": lambda x: ("atan2", x, 1.0),
+    "tan": lambda x: ("div", ("sin", x), ("cos", x)),
+    "asin": lambda x: ("atan2", x, _other_leg(x)),
+    "acos": lambda x: ("atan2", _other_leg(x), x),
+    "frac": lambda x: ("sub", x, ("trunc", x)),
+    "logit": _logit,
+    "softshrink": lambda x, limit=0.5: ("sub", x, ("at_most", ("at_least", x, -limit or 0.0), limit)),
+    "hardshrink": lambda x, limit=0.5: ("where", ("less_equal", ("abs", x), limit), 0.0, x),
     "ceil": lambda x: ("mul", ("floor", ("mul", x, -1.0)), -1.0),
     "round": _round,
     **dict.fromkeys(("sign", "sgn"), lambda x: ("sub", ("less", 0.0, x), ("less", x, 0.0))),

@@ -11,9 +11,9 @@ from normopt.compiler.steps.base import (
     Call,
     Step,
     as_pixels,
-    follows_a_layer,
     is_rows,
     lowers,
+    may_round,
     pair,
     pixels,
     require,
@@ -117,7 +117,7 @@ ON_PIXELS = "max_pool2d_with_indices", *_SEPARABLE
 def _resample(mapping: Callable[..., Mapping], builder: Builder, outputs: list[View], x: View, *args: Any) -> None:
     x, down, across = as_pixels(x), mapping(0, *args), mapping(1, *args)
     # torch's order of operations depends on the sizes and the layout, and decides a mask's pixels at a threshold.
-    require(not builder.exact_masks or not down["mode"].startswith(("linear", "cubic")) or follows_a_layer(builder, x))
+    require(not down["mode"].startswith(("linear", "cubic")) or may_round(builder, x))
     builder.add(Resample(x, as_pixels(outputs[0]), down, across))
 
 

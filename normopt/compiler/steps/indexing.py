@@ -1,6 +1,7 @@
 """Operators that read or make indices."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.sizes import Int, Size
-from normopt.compiler.steps.base import Builder, Call, Operand, Step, as_view, dense, lowers, require
+from normopt.compiler.steps.base import Builder, Call, Operand, Step, dense, lowers, require
 from normopt.compiler.steps.pointwise import Pointwise, assign, computed
-from normopt.compiler.steps.rows import arranged, reduce
+from normopt.compiler.steps.rows import arranged, comparable, reduce
 from normopt.compiler.views import View, nest
 
 
@@ -72,10 +73,12 @@ class TopK(Step):
     count: Int
     largest: bool
     nan_first: bool
+    ties: str | None = None
 
     def call(self) -> Call:
         x, y = dense(self.x, *self.sizes), dense(self.y, self.sizes[0], self.count, self.sizes[2])
-        return {"kernel": "top_k", "x": x, "y": y, "largest": self.largest, "nan_first": self.nan_first}
+        order = {"largest": self.largest, "nan_first": self.nan_first, "ties": self.ties}
+        return {"kernel": "top_k", "x": x, "y": y, **order}
 
 
 def arange(builder: Builder, count: Int, start: Int = 0, step: int = 1) -> View:
@@ -108,7 +111,7 @@ def select(builder: Builder, x: View, y: View, axis: int, index: View) -> None:
     take(builder, x, y, {axis: placed(index, own, y.shape)}, [n for n in range(len(y.shape)) if n not in own], False)
 
 
-def _as_index(builder: Builder, index: View | Tensor) -> View:
+def as_index(builder: Builder, index: View | Tensor) -> View:
     require(index.dtype in (torch.int32, torch.int64))
     view = builder.view(index.long() if isinstance(index, Tensor) else index)
     return view if view.dtype is torch.int64 else computed(builder, view, view.shape, torch.int64)
@@ -118,7 +121,7 @@ def _as_index(builder: Builder, index: View | Tensor) -> View:
 def _arange(builder: Builder, outputs: list[View], *bounds: Any, **_: Any) -> None:
     y, start, step = builder.view(outputs[0]), bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
     if isinstance(start, float) or isinstance(step, float):
-        require(y.dtype is torch.float32 and not isinstance(start, Size))
+        require(y.dtype in (torch.float32, torch.float64) and not isinstance(start, Size))
         assign(builder, ("mul_add", arange(builder, y.elements), float(step), float(start)), y)
     elif y.dtype is torch.int64:
         builder.add(Arange(y, start, step))
@@ -126,27 +129,36 @@ def _arange(builder: Builder, outputs: list[View], *bounds: Any, **_: Any) -> No
         assign(builder, arange(builder, y.elements, start, step), y)
 
 
-@lowers("index")
-def _index(builder: Builder, outputs: list[View], x: View | Tensor, indices: Sequence[Any]) -> None:
-    y, given = builder.view(outputs[0]), {n: _as_index(builder, i) for n, i in enumerate(indices) if i is not None}
-    rank = max(len(index.shape) for index in given.values())
+def spread_indices(builder: Builder, x: View, indices: Sequence[Any]) -> tuple[list[Int], dict[int, View], list[int]]:
+    """The shape of `x[indices]`, the indices in that shape, and what becomes of the other axes of `x`."""
+    given = {n: as_index(builder, index) for n, index in enumerate(indices) if index is not None}
+    require(given)
+    along = itertools.zip_longest(*(reversed(index.shape) for index in given.values()), fillvalue=1)
+    common = [next((size for size in sizes if size != 1), 1) for sizes in along][::-1]
+    kept = [size for n, size in enumerate(x.shape) if n not in given]
     # As in NumPy, the indices' axes come first unless they stand together.
     first = min(given) if max(given) - min(given) < len(given) else 0
-    own = range(first, first + rank)
-    spread = {n: placed(index, own[rank - len(index.shape) :], y.shape) for n, index in given.items()}
-    take(builder, builder.view(x), y, spread, [n for n in range(len(y.shape)) if n not in own], True)
+    shape, own = [*kept[:first], *common, *kept[first:]], range(first, first + len(common))
+    spread = {n: placed(index, own[len(own) - len(index.shape) :], shape) for n, index in given.items()}
+    return shape, spread, [n for n in range(len(shape)) if n not in own]
+
+
+@lowers("index")
+def _index(builder: Builder, outputs: list[View], x: View | Tensor, indices: Sequence[Any]) -> None:
+    x = builder.view(x)
+    take(builder, x, builder.view(outputs[0]), *spread_indices(builder, x, indices)[1:], True)
 
 
 @lowers("index_select")
 def _index_select(builder: Builder, outputs: list[View], x: View | Tensor, dim: int, index: View | Tensor) -> None:
     require(x.shape)
-    places = _as_index(builder, index)
+    places = as_index(builder, index)
     select(builder, builder.view(x), builder.view(outputs[0]), dim % len(x.shape), places.expanded([places.elements]))
 
 
 @lowers("embedding")
 def _embedding(builder: Builder, outputs: list[View], weight: View | Tensor, indices: View | Tensor, *_: Any) -> None:
-    select(builder, builder.view(weight), builder.view(outputs[0]), 0, _as_index(builder, indices))
+    select(builder, builder.view(weight), builder.view(outputs[0]), 0, as_index(builder, indices))
 
 
 @lowers("gather")
@@ -156,7 +168,7 @@ def _gather(builder: Builder, outputs: list[View], x: View | Tensor, dim: int, i
     kept = [n for n in range(len(y.shape)) if n != dim % len(y.shape)]
     for n in kept:
         source = source.narrowed(n, 0, y.shape[n])
-    take(builder, source, y, {dim % len(y.shape): _as_index(builder, index)}, kept, False)
+    take(builder, source, y, {dim % len(y.shape): as_index(builder, index)}, kept, False)
 
 
 @lowers("flip")
@@ -187,7 +199,7 @@ def _triangle(lower: bool, builder: Builder, outputs: list[View], x: View, diago
 def _arg_extreme(
     largest: bool, builder: Builder, outputs: list[View], x: View, dim: Any = None, keepdim: Any = 0
 ) -> None:
-    x, y = as_view(x), builder.view(outputs[0])
+    x, y = comparable(builder, x), builder.view(outputs[0])
     # With no `dim`, the elements count in the order of the axes, and not of memory.
     found = (x, y, (1, x.elements, 1)) if dim is None else arranged(x, y, [dim])
     builder.add(TopK(*found, 1, largest, True))
@@ -206,20 +218,23 @@ for _name, _which in {"max": True, "min": False}.items():
     lowers("tril" if _which else "triu")(functools.partial(_triangle, _which))
 
 
-@lowers("topk")
-def _top_k(builder: Builder, outputs: list[View], x: View, k: Int, dim: int = -1, largest: Any = True, *_: Any) -> None:
-    require(not builder.exact_masks)  # which of equal values torch picks is its own affair
-    x, indices = as_view(x), builder.view(outputs[1])
+def _rank(builder: Builder, outputs: list[View], x: View, count: Int, dim: int, largest: bool, ties: Any) -> None:
     require(x.shape)
-    rows = x.moved_last(dim)
+    rows, indices = comparable(builder, x).moved_last(dim), builder.view(outputs[1])
     sizes = math.prod(rows.shape[:-1]), rows.shape[-1], 1
-    builder.add(TopK(rows, indices.moved_last(dim), sizes, k, largest, False))
+    builder.add(TopK(rows, indices.moved_last(dim), sizes, count, largest, False, ties))
     _gather(builder, outputs, x, dim, indices)
+
+
+@lowers("topk")
+def _top_k(
+    builder: Builder, outputs: list[View], x: View, k: Int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> None:
+    _rank(builder, outputs, x, k, dim, largest, "topk" if sorted else "unsorted_topk")
 
 
 @lowers("sort")
 def _sort(
     builder: Builder, outputs: list[View], x: View, dim: int = -1, descending: bool = False, stable: Any = None
 ) -> None:
-    require(x.shape)
-    _top_k(builder, outputs, x, x.shape[dim], dim, descending)
+    _rank(builder, outputs, x, x.shape[dim] if x.shape else 1, dim, descending, None if stable else "sort")

@@ -47,6 +47,8 @@ class Pointwise(Step):
 
         if not any(view.dtype in INTEGERS for view in (self.y, *self.reads)):
             return self
+        if self.is_copy and self.formula.dtype is self.y.dtype is torch.int64:  # which a rewrite may remove
+            return self
         formula = map_arguments(read, View, self.formula)
         if self.y.dtype is torch.bool:
             formula = truth(formula)
@@ -94,16 +96,19 @@ class Pointwise(Step):
                 places[formula] = len(places)
             return places[formula]
 
-        emit(self.formula if type(self.formula) is tuple else ("copy", self.formula), True)
+        copy = "whole" if self.y.dtype is torch.int64 else "copy"
+        emit(self.formula if type(self.formula) is tuple else (copy, self.formula), True)
         return numbers, operations
 
-    def call(self) -> Call:
+    def call(self, dtype: torch.dtype = torch.float32) -> Call:
         loops, (numbers, operations) = self.tiled_loops, self.program(self.reads)
+        if len(loops) > 2 and self.loops and (loops[-1][0] in range(8) or loops[-2][0] in range(4)):
+            loops = self.loops  # there is too little to transpose, and the kernel has a way for short rows
         shape = [size for size, _ in loops]
         y, *inputs = (
             Operand(x, shape, [strides[n] for _, strides in loops]) for n, x in enumerate((self.y, *self.reads))
         )
-        constants = (View.constant(torch.tensor(x, dtype=torch.float32, device="cpu")) for x in numbers)
+        constants = (View.constant(torch.tensor(x, dtype=dtype, device="cpu")) for x in numbers)
         inputs += [Operand(x, shape, [0] * len(shape)) for x in constants]
         return {"kernel": "pointwise", "y": y, "inputs": inputs, "code": operations}
 
@@ -212,6 +217,8 @@ def _require_exact(name: str, y: View, given: list[Any], formula: Formula) -> No
 def _lower(
     name: str, function: Callable[..., Formula], builder: Builder, outputs: list[View], *args: Any, **keywords: Any
 ) -> None:
+    if not outputs[0].elements and isinstance(args[0], View) and args[0] == outputs[0]:  # as in `mask[0:0] = 1`
+        return
     y = builder.view(outputs[0])
     builder.require_unused(*outputs[1:])
 

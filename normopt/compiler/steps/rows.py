@@ -13,7 +13,7 @@ from torch import Tensor
 
 from normopt.compiler.sizes import Int
 from normopt.compiler.steps.base import Builder, Call, Step, as_vector, as_view, dense, is_rows, lowers, require, rows
-from normopt.compiler.steps.pointwise import assign
+from normopt.compiler.steps.pointwise import assign, computed
 from normopt.compiler.views import View, merged
 from normopt.ops.activations import ACTIVATIONS
 from normopt.ops.native.guards import check_eps
@@ -89,7 +89,7 @@ def _softmax(builder: Builder, outputs: list[View], x: View, dim: int, _: bool) 
     builder.add(Softmax(as_view(x).moved_last(dim), as_view(outputs[0]).moved_last(dim)))
 
 
-def _joined(x: View, count: int) -> View:
+def joined(x: View, count: int) -> View:
     """With one axis for the last few."""
     shape = *x.shape[:-count], math.prod(x.shape[-count:])
     return x._replace(shape=shape, axes=(*x.axes[:-count], merged(itertools.chain(*x.axes[-count:]))))
@@ -106,7 +106,7 @@ def _layer_norm(
         scaled = plain if weight is None else ("mul", plain, as_view(weight))
         return assign(builder, scaled if bias is None else ("add", scaled, as_view(bias)), y)
     weight, bias = (as_vector(None if vector is None else vector.flatten()) for vector in (weight, bias))
-    builder.add(LayerNorm(_joined(as_view(x), len(shape)), _joined(y, len(shape)), weight, bias, eps, centre))
+    builder.add(LayerNorm(joined(as_view(x), len(shape)), joined(y, len(shape)), weight, bias, eps, centre))
 
 
 @lowers("rms_norm")
@@ -133,6 +133,15 @@ def _group_norm(builder: Builder, outputs: list[View], x: View, weight: Any, bia
     builder.add(GroupNorm(x, y, channels_last, groups, as_vector(weight), as_vector(bias), eps, None))
 
 
+def comparable(builder: Builder, x: View | Tensor) -> View:
+    """In float32. Only a file takes integers so, since it must then fail for one of 2^24 or more."""
+    if x.dtype is torch.float32 or builder.exact_masks:
+        return as_view(x)
+    view = builder.view(x)
+    require(view.dtype is not torch.float64)
+    return computed(builder, view if view.dtype.is_floating_point else ("whole", view), view.shape, order=view.order())
+
+
 def reduced_axes(x: View, dim: Sequence[int] | None) -> set[int]:
     require(x.shape)
     return {axis % len(x.shape) for axis in dim or range(len(x.shape))}
@@ -153,7 +162,11 @@ def arranged(x: View, y: View, dim: Sequence[int] | None) -> tuple[View, View, t
 
 
 def reduce(operation: str, builder: Builder, outputs: list[View], x: View, dim: Any = None, *_: Any) -> None:
-    builder.add(Reduce(*arranged(as_view(x), as_view(outputs[0]), dim), operation))
+    y = builder.view(outputs[0])
+    result = y if y.dtype is torch.float32 else View.new(y.shape)
+    builder.add(Reduce(*arranged(comparable(builder, x), result, dim), operation))
+    if result is not y:
+        assign(builder, result, y)
 
 
 lowers("amax")(functools.partial(reduce, "max"))

@@ -11,7 +11,7 @@ import torch
 from normopt.compiler.sizes import Int
 from normopt.compiler.steps.base import Builder, Call, Step, as_view, dense, lowers, require
 from normopt.compiler.steps.functions import power
-from normopt.compiler.steps.pointwise import Formula, assign, computed, truth
+from normopt.compiler.steps.pointwise import INTEGERS, Formula, Pointwise, assign, computed, truth
 from normopt.compiler.steps.rows import arranged, reduce, reduced_axes
 from normopt.compiler.views import View
 
@@ -37,8 +37,11 @@ class Variance(_AlongTerms):
 
 @dataclass(frozen=True, eq=False)
 class Cumsum(_AlongTerms):
+    products: bool
+
     def call(self) -> Call:
-        return {"kernel": "cumsum", "x": dense(self.x, *self.sizes), "y": dense(self.y, *self.sizes)}
+        x, y = dense(self.x, *self.sizes), dense(self.y, *self.sizes)
+        return {"kernel": "cumsum", "x": x, "y": y, "products": self.products or None}
 
 
 def _floats(builder: Builder, formula: Formula, like: View) -> View:
@@ -101,7 +104,11 @@ def _count(operation: str, builder: Builder, outputs: list[View], x: View, dim: 
     x, y = builder.view(x), builder.view(outputs[0])
     if x.dtype is y.dtype is torch.float32:
         return reduce(operation, builder, outputs, x, dim)
-    require(y.dtype is torch.float32 or (x.dtype in (torch.bool, torch.uint8) and y.dtype is not torch.bool))
+    if x.dtype in (torch.int32, torch.int64) and y.dtype is torch.int64 and not builder.exact_masks:
+        return _total(False, builder, outputs, x, dim)
+    # torch adds 16-bit floats up in float32 too.
+    is_float = y.dtype is torch.float32 or (y.dtype is x.dtype and y.dtype in (torch.float16, torch.bfloat16))
+    require(is_float or (x.dtype in (torch.bool, torch.uint8) and y.dtype in INTEGERS and y.dtype is not torch.bool))
     assign(builder, _reduced(builder, operation, x, x, dim, y.shape), y)
 
 
@@ -117,14 +124,35 @@ for _name, _function, _operation in (
     lowers(_name)(functools.partial(_function, _operation))
 
 
-@lowers("cumsum")
-def _cumsum(builder: Builder, outputs: list[View], x: View, dim: int, **_: Any) -> None:
-    """The kernel adds in double precision, so integers are exact wherever they are not declined."""
+def _terms(builder: Builder, x: View, y: View) -> View:
+    """The kernel works in double precision, so integers are exact wherever they are not declined."""
+    require(y.dtype is torch.float32 or (y.dtype is torch.int64 and not x.dtype.is_floating_point))
+    return _floats(builder, x if y.dtype is torch.float32 or x.dtype.itemsize == 1 else ("whole", x), x)
+
+
+def _running(products: bool, builder: Builder, outputs: list[View], x: View, dim: int, **_: Any) -> None:
     x, y = builder.view(x), builder.view(outputs[0])
-    require(x.shape and x.buffer is not y.buffer and (y.dtype is torch.float32 or x.dtype is not torch.float32))
-    require(y.dtype in (torch.float32, torch.int64))
+    require(x.shape and x.buffer is not y.buffer)
     order, sums = x.order(), View.new(x.shape, order=x.order())
     place = order.index(dim % len(order))
     sizes: Any = [math.prod(x.shape[n] for n in part) for part in (order[:place], [dim], order[place + 1 :])]
-    builder.add(Cumsum(_floats(builder, x, x).permuted(*order), sums.permuted(*order), sizes))
+    builder.add(Cumsum(_terms(builder, x, y).permuted(*order), sums.permuted(*order), sizes, products))
     assign(builder, sums, y)
+
+
+def _total(products: bool, builder: Builder, outputs: list[View], x: View, dim: Any = None, *_: Any, **__: Any) -> None:
+    """The last of the running sums or products."""
+    x, y = builder.view(x), builder.view(outputs[0])
+    require(y.dtype is torch.float32 or not builder.exact_masks)
+    terms, y, sizes = arranged(_terms(builder, x, y), y, [dim] if isinstance(dim, int) else dim)
+    builder.add(Cumsum(terms, running := View.new(sizes), sizes, products))
+    last = View.new(y.shape)
+    builder.add(
+        Pointwise(running.narrowed(1, sizes[1] - 1, 1), View.new([sizes[0], 1, sizes[2]])._replace(buffer=last.buffer))
+    )
+    assign(builder, last, y)
+
+
+lowers("cumsum")(functools.partial(_running, False))
+lowers("cumprod")(functools.partial(_running, True))
+lowers("prod")(functools.partial(_total, True))

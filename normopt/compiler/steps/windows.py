@@ -12,7 +12,7 @@ from normopt.compiler.sizes import Int
 from normopt.compiler.steps.attention import Matmul
 from normopt.compiler.steps.base import LOWERINGS, Builder, as_view, lowers, pair, require
 from normopt.compiler.steps.convolution import convolve
-from normopt.compiler.steps.indexing import arange, placed, select
+from normopt.compiler.steps.indexing import placed
 from normopt.compiler.steps.layout import pad
 from normopt.compiler.steps.pointwise import Pointwise, assign, computed
 from normopt.compiler.steps.rows import reduce
@@ -160,27 +160,3 @@ def _max_pool(
 
 lowers("max_pool2d_with_indices")(functools.partial(_max_pool, 2))
 lowers("max_pool3d_with_indices")(functools.partial(_max_pool, 3))
-
-
-@lowers("adaptive_max_pool2d")
-def _adaptive_max_pool(builder: Builder, outputs: list[View], x: View, _: Any) -> None:
-    """Windows differ in length, so the shorter ones read their last pixel again."""
-    builder.require_unused(outputs[1])
-    x, y, rank = as_view(x), as_view(outputs[0]), len(x.shape)
-    if y.shape[-2:] == (1, 1):
-        return reduce("max", builder, [y], x, (-2, -1))
-    for axis in rank - 2, rank - 1:
-        size, count, order = x.shape[axis], y.shape[axis], x.order()
-        shape = count, size // count if size // count * count == size else (size + count - 1) // count + 1
-        starts = "mul", placed(arange(builder, count), [0], shape), arange(builder, 1, size)
-        divisor = arange(builder, 1, count)
-        first = "floor_divide", ("whole", starts), divisor
-        last = "floor_divide", ("whole", ("add", starts, arange(builder, 1, size - 1))), divisor
-        index = computed(builder, ("at_most", ("add", first, arange(builder, shape[1])), last), shape, torch.int64)
-        place = order.index(axis)
-        ranked = x.permuted(*order)
-        taps = View.new([*ranked.shape[:place], *shape, *ranked.shape[place + 1 :]])
-        select(builder, ranked, taps, place, index)
-        x = View.new([count if n == axis else side for n, side in enumerate(x.shape)], order=order)
-        reduce("max", builder, [x.permuted(*order)], taps, [place + 1])
-    builder.add(Pointwise(x, y))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from normopt.compiler.sizes import Axes, Int, exact_quotient, product, total, value
+from normopt.compiler.sizes import Axes, Int, exact_quotient, product, smaller, total, value
 from normopt.compiler.views import View, merged
 
 _END = 1 << 62  # a slice that is open at the end has a larger one
@@ -95,6 +95,17 @@ def _unfold(axes: Axes, x: View, dim: int, size: int, step: int) -> View:
     return _with(x, shape, strides)
 
 
+def _diagonal(axes: Axes, x: View, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View:
+    rows, columns = dim1 % len(x.shape), dim2 % len(x.shape)
+    skipped = (-offset, 0) if offset < 0 else (0, offset)
+    count = smaller(x.shape[rows] - skipped[0], x.shape[columns] - skipped[1])
+    count = count if axes.holds("le", 1, count) else 0
+    others = [n for n in range(len(x.shape)) if n not in (rows, columns)]
+    shape, strides = ([numbers[n] for n in others] for numbers in (x.shape, x.strides))
+    shift = skipped[0] * x.strides[rows] + skipped[1] * x.strides[columns] if count else 0
+    return _with(x, [*shape, count], [*strides, x.strides[rows] + x.strides[columns]], shift)
+
+
 def inferred(axes: Axes, old: Sequence[Int], new: Sequence[Int]) -> list[Int]:
     """The new shape without its -1, which from now on has as many elements as the old."""
     new = list(new)
@@ -160,6 +171,7 @@ ALIASES: dict[str, Callable[..., View | list[View]]] = {
     **dict.fromkeys(("split_with_sizes", "unsafe_split_with_sizes"), _split_with_sizes),
     "permute": lambda _, x, dims: x.permuted(*dims),
     "unbind": lambda axes, x, dim=0: [_select(axes, x, dim, n) for n in range(axes.fix(x.shape[dim]))],
+    "diagonal": _diagonal,
     "expand": _expand,
     "slice": _slice,
     "select": _select,

@@ -3,7 +3,6 @@
 Each takes ATen's arguments, as tensors and numbers, and may return NotImplemented.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +17,8 @@ from normopt.compiler.tracing.tensors import Traced
 
 aten = torch.ops.aten
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+_TAKE_WRAPS = torch.__version__ >= "2.10"  # whether `take_along_dim` takes a negative index
+_MOST_DIFFERENCES = 1 << 24  # that `cdist` may hold at once
 
 
 def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -61,11 +62,11 @@ def _matmul(a: Tensor, b: Tensor) -> Any:
     return torch.bmm(a, b).view(*batch, a.shape[-2], b.shape[-1])
 
 
-@_decomposes(aten.adaptive_avg_pool2d.default)
-def _adaptive_pool(x: Tensor, size: list[Any]) -> Tensor:
+@_decomposes(aten.adaptive_avg_pool2d.default, aten.adaptive_avg_pool3d.default)
+def _adaptive_pool(x: Tensor, size: list[Any]) -> Any:
     if all(isinstance(side, int) and side == 1 for side in size):
-        return x.mean((-2, -1), keepdim=True)
-    return aten._adaptive_avg_pool2d(x, size)  # type: ignore[no-any-return]
+        return x.mean(tuple(range(-len(size), 0)), keepdim=True)
+    return (aten._adaptive_avg_pool2d if len(size) == 2 else aten._adaptive_avg_pool3d)(x, size)
 
 
 def _resize(operator: Any) -> Callable[..., Any]:
@@ -77,7 +78,8 @@ def _resize(operator: Any) -> Callable[..., Any]:
     return resize
 
 
-_RESIZES = aten.upsample_nearest2d, aten._upsample_nearest_exact2d, aten.upsample_bilinear2d, aten.upsample_bicubic2d
+_RESIZES = [aten.upsample_nearest2d, aten._upsample_nearest_exact2d, aten.upsample_bilinear2d, aten.upsample_bicubic2d]
+_RESIZES += aten.upsample_nearest3d, aten._upsample_nearest_exact3d, aten.upsample_trilinear3d
 DECOMPOSITIONS |= {x.vec: _resize(x) for x in (*_RESIZES, aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa)}
 
 
@@ -115,25 +117,6 @@ def _to(x: Any, *args: Any, memory_format: Any = None, **keywords: Any) -> Any:
     return x if y is first else aten._to_copy(x, dtype=y.dtype, device=y.device, memory_format=memory_format)
 
 
-def _global_pool(reduce: Any, x: Any = None, kernel_size: Any = None, *others: Any, **keywords: Any) -> Any:
-    sides = list(kernel_size) if isinstance(kernel_size, Sequence) else [kernel_size] * 2
-    if not isinstance(x, Traced) or x.dim() != 4 or not x.is_floating_point() or not any(map(is_open, sides)):
-        return NotImplemented
-    # With one window, the stride makes no difference. `F.max_pool2d` hands on its defaults.
-    stride = others[0] if others else keywords.get("stride")
-    plain = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False, "stride": stride}
-    if others[1:] or stride not in (None, 1) or not all(plain.get(name, ...) == y for name, y in keywords.items()):
-        return NotImplemented
-    return reduce(x, (2, 3), True) if sides == list(x.shape[2:]) else NotImplemented
-
-
-# torch's functions that fix a size before any operator is called, as in `F.avg_pool2d(x, x.shape[2:])`.
-SHORTCUTS: dict[Any, Callable[..., Any]] = {
-    F.avg_pool2d: functools.partial(_global_pool, torch.mean),
-    F.max_pool2d: functools.partial(_global_pool, torch.amax),
-}
-
-
 @_decomposes(aten.mv.default)
 def _matrix_times_vector(a: Tensor, b: Tensor) -> Any:
     return _matmul(a, b) if (a.dim(), b.dim()) == (2, 1) else NotImplemented
@@ -149,13 +132,111 @@ def _aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any
     return x.amin(() if dim is None else dim, keepdim), x.amax(() if dim is None else dim, keepdim)
 
 
+@_decomposes(aten.median.dim)
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    """The lower of the two in the middle; or the first NaN."""
+    if x.dtype is not torch.float32 or not x.dim():
+        return NotImplemented
+    middle = [y.narrow(dim, (x.shape[dim] - 1) // 2, 1) for y in x.sort(dim=dim, stable=True)]
+    largest = x.max(dim, True)
+    found = [torch.where(largest[0].isnan(), *pair) for pair in zip(largest, middle, strict=True)]
+    return tuple(y if keepdim else y.squeeze(dim) for y in found)
+
+
+@_decomposes(aten.median.default)
+def _median_of_all(x: Tensor) -> Any:
+    return _median(x.reshape(-1), 0)[0] if x.dtype is torch.float32 and x.numel() else NotImplemented
+
+
+@_decomposes(aten.cdist.default)
+def _distances(a: Tensor, b: Tensor, p: float = 2.0, mode: int | None = None) -> Any:
+    """For more than 25 rows torch multiplies matrices, which is less exact. A program does where it must."""
+    if min(a.dim(), b.dim()) < 2 or not a.dtype is b.dtype is torch.float32 or p < 0 or a.shape[-1] != b.shape[-1]:
+        return NotImplemented
+    rows = sorted((a.shape[-2], b.shape[-2]), key=is_open)
+    differences = math.prod(map(example_of, (*_broadcast(a.shape[:-2], b.shape[:-2]), *rows, a.shape[-1])))
+    is_small = differences <= _MOST_DIFFERENCES
+    if p == 2 and (mode == 1 or (not mode and any((not is_small or not is_open(n)) and n > 25 for n in rows))):
+        squares = a.square().sum(-1, True) + b.square().sum(-1).unsqueeze(-2)
+        return squares.add(a @ b.mT, alpha=-2).clamp_min(0).sqrt()
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1) if is_small else NotImplemented
+
+
+@_decomposes(aten.count_nonzero.dim_IntList, aten.count_nonzero.default)
+def _count_nonzero(x: Tensor, dim: Any = None) -> Tensor:
+    return (x != 0).sum(dim)
+
+
+@_decomposes(aten.nansum.default)
+def _nansum(x: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    return x.masked_fill(x.isnan(), 0).sum(*args, **keywords)
+
+
+@_decomposes(aten.linalg_cross.default)
+def _cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Any:
+    if a.dim() != b.dim() or a.dtype != b.dtype or not a.shape[dim] == b.shape[dim] == 3:
+        return NotImplemented
+    u, v = a.unbind(dim), b.unbind(dim)
+    return torch.stack([u[n - 2] * v[n - 1] - u[n - 1] * v[n - 2] for n in range(3)], dim)
+
+
+@_decomposes(aten.rot90.default)
+def _rot90(x: Tensor, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
+    if len(dims) != 2 or turns % 4 == 0 or dims[0] % x.dim() == dims[1] % x.dim():
+        return NotImplemented
+    return x.flip(*dims) if turns % 4 == 2 else x.flip(dims[turns % 4 == 1]).transpose(*dims)
+
+
+@_decomposes(aten.eye.default, aten.eye.m)
+def _eye(rows: Any, columns: Any = None, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    down, across = (torch.arange(size, device=device) for size in (rows, rows if columns is None else columns))
+    return (down[:, None] == across).to(dtype or torch.get_default_dtype())
+
+
+@_decomposes(aten.gru_cell.default)
+def _gru_cell(x: Tensor, hidden: Tensor, on_input: Tensor, on_state: Tensor, *biases: Any) -> Any:
+    if not x.dim() == hidden.dim() == 2 or x.shape[0] != hidden.shape[0]:
+        return NotImplemented
+    input_bias, state_bias = (*biases, None, None)[:2]
+    a, b = F.linear(x, on_input, input_bias).chunk(3, 1), F.linear(hidden, on_state, state_bias).chunk(3, 1)
+    fresh = (a[2] + (a[0] + b[0]).sigmoid() * b[2]).tanh()
+    return fresh + (a[1] + b[1]).sigmoid() * (hidden - fresh)
+
+
+@_decomposes(aten.lstm_cell.default)
+def _lstm_cell(x: Tensor, state: list[Tensor], on_input: Tensor, on_state: Tensor, *biases: Any) -> Any:
+    if len(state) != 2 or x.dim() != 2 or any(y.shape != (x.shape[0], on_state.shape[1]) for y in state):
+        return NotImplemented
+    input_bias, state_bias = (*biases, None, None)[:2]
+    gates = (F.linear(x, on_input, input_bias) + F.linear(state[0], on_state, state_bias)).chunk(4, 1)
+    cell = gates[1].sigmoid() * state[1] + gates[0].sigmoid() * gates[2].tanh()
+    return gates[3].sigmoid() * cell.tanh(), cell
+
+
+@_decomposes(aten.take_along_dim.default)
+def _take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    """torch's own would ask whether each size is 1."""
+    if dim is None or x.dim() != indices.dim() or indices.dtype is not torch.int64:
+        return NotImplemented
+    axis = range(x.dim())[dim]
+    others = _broadcast(*([*y.shape[:axis], *y.shape[axis + 1 :]] for y in (x, indices)))
+    x, indices = (y.expand(*others[:axis], -1, *others[axis:]) for y in (x, indices))
+    return x.gather(dim, torch.where(indices < 0, indices + x.shape[dim], indices) if _TAKE_WRAPS else indices)
+
+
 @_decomposes(aten.index_put_.default)
 def _index_put(x: Tensor, indices: list[Any], value: Tensor, accumulate: bool = False) -> Any:
-    """As in `x[x > 1] = 0`."""
-    mask = indices[0] if len(indices) == 1 and not accumulate and not value.dim() and value.dtype == x.dtype else None
-    if mask is None or mask.dtype is not torch.bool or mask.shape != x.shape[: mask.dim()]:
+    """As in `x[x > 1] = 0`, or `image[mask] = colour`."""
+    *skipped, mask = indices
+    if mask is None or mask.dtype is not torch.bool or any(index is not None for index in skipped):
         return NotImplemented
-    return x.masked_fill_(mask[(..., *[None] * (x.dim() - mask.dim()))], value)
+    rest = x.dim() - len(skipped) - mask.dim()
+    if mask.shape != x.shape[len(skipped) : x.dim() - rest] or rest < 0 or value.dtype != x.dtype:
+        return NotImplemented
+    if accumulate or value.dim() > rest:
+        return NotImplemented if isinstance(mask, Traced) else aten.index_put_(x, _plain(x, indices), value, accumulate)
+    mask = mask[(..., *[None] * rest)]
+    return x.copy_(torch.where(mask, value, x)) if value.dim() else x.masked_fill_(mask, value)
 
 
 @_decomposes(aten.repeat.default)
@@ -216,8 +297,7 @@ def _one_hot(x: Tensor, classes: Any = -1) -> Any:
     return (every.index_select(0, x.reshape(-1)).view(*x.shape, 1) == every).long()
 
 
-@_decomposes(aten.index.Tensor)
-def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
+def _plain(x: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
     """A mask becomes the indices at which it is set. The tracer refuses that for one that depends on the input."""
     plain: list[Tensor | None] = []
     for index in indices:
@@ -227,6 +307,12 @@ def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
             plain += index.nonzero().unbind(1)
         else:
             raise IndexError("the mask does not have the shape of what it indexes")
+    return plain
+
+
+@_decomposes(aten.index.Tensor)
+def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
+    plain = _plain(x, indices)
     is_same = len(plain) == len(indices) and all(a is b for a, b in zip(plain, indices, strict=True))
     return NotImplemented if is_same else aten.index(x, plain)
 
@@ -294,13 +380,13 @@ DECOMPOSITIONS |= {
 }
 
 
-def _as_tensor(number: Any) -> Any:
+def as_tensor(number: Any) -> Any:
     """An open size, or the quotient of two, as a tensor of no dimensions."""
     if isinstance(number, torch.SymInt):
         return torch.arange(number, number + 1, device="cpu").view(())  # type: ignore[call-overload]
     if not isinstance(number, torch.SymFloat):
         return number
-    top, bottom = map(_as_tensor, quotient(number))
+    top, bottom = map(as_tensor, quotient(number))
     return torch.div(top, bottom) ** number.node.exponent
 
 
@@ -314,7 +400,7 @@ def _with_open_number(overload: Any) -> Callable[..., Any]:
             return NotImplemented
         if args or not (is_open(x) or is_open(number)):
             return NotImplemented
-        return overload(_as_tensor(x), _as_tensor(number), **keywords)
+        return overload(as_tensor(x), as_tensor(number), **keywords)
 
     return decomposed
 

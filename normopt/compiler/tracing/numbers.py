@@ -15,6 +15,7 @@ from typing import Any, Self
 import torch
 
 from normopt.compiler.sizes import Axes, Int, Size, at_least, differ, larger, product, smaller, total, usual, value
+from normopt.compiler.tracing.caches import hash_to_miss
 from normopt.graph.places import is_model_code
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -88,7 +89,7 @@ class _Node:
         return sys._getframe(1).f_code is torch.SymInt.__hash__.__code__
 
     def nested_int(self) -> Any:
-        return self.fixed()
+        return hash_to_miss(sys._getframe(2)) or self.fixed()
 
     def wrap_int(self, x: Int) -> "Integer":
         return Integer(self.axes, x)

@@ -22,7 +22,7 @@ from normopt.compiler.views import CHANNELS_LAST, View
 from normopt.ops import backend, seals
 
 aten = torch.ops.aten
-_COMPUTED = torch.float32, *INTEGERS
+_COMPUTED = torch.float32, torch.float64, *INTEGERS
 
 
 class Operators:
@@ -31,6 +31,7 @@ class Operators:
     def __init__(self, axes: Axes) -> None:
         self.axes, self.tensors, self.copies = axes, Tensors(axes, self.refuse), Copies(axes, self.refuse)
         self.inputs: list[View] = []
+        self.given: list[Traced] = []  # the inputs, as the model has them
         self.ops: list[Op] = []
         self.obstacle: Unplannable | None = None  # kept, as the model may catch it
 
@@ -51,14 +52,40 @@ class Operators:
         if not any(map(self.tensors.view, tensors)) and not arguments_of(Size, (args, keywords)):
             return self._compute_constant(operator, args, keywords, tensors)
         if torch.Tag.inplace_view in operator.tags:
-            raise self.refuse(f"it reshapes a tensor in place, with {name}")
+            return self._reshape_in_place(name, *args, **keywords)
         if name in ALIASES and not isinstance(args[-1], torch.dtype):
             ((view, alias),) = self.tensors.aliases([self.tensors.with_view(args[0])])
             found = ALIASES[name](self.axes, view, *args[1:], **keywords)
             return map_arguments(lambda y: self.tensors.traced(y, alias), View, found)
+        if name in ("_local_scalar_dense", "is_nonzero") and (answer := self._checked_answer(args[0])) is not None:
+            return answer
         if operator.is_view:
             return self._other_view(operator, self.tensors.with_view(args[0]), args[1:], keywords)
         return self._compute(operator, operator, shapes.rule_for(operator), args, keywords)
+
+    def _checked_answer(self, x: Any) -> bool | None:
+        """Of a test that depends on sizes alone. It fixes none of them, as the program can make it too."""
+        if not isinstance(x, Traced) or x.memory_.varies or x.dtype is not torch.bool or x.view_.elements != 1:
+            return None
+        answer = bool(self.tensors.example(x))
+        holds = x if answer else self.apply(aten.logical_not.default, (x,), {})
+        if isinstance(holds, Traced):
+            result = self.tensors.new(
+                Memory(self.tensors.example(holds).clone(), False, holds.memory_.sizes), x.view_.shape
+            )
+            text = "the code takes the example's path" + (f" ({where})" if (where := self.axes.place()) else "")
+            self.ops.append(Op(aten._functional_assert_async.msg, (holds.view_, text, None), {}, [result.view_], []))
+        return answer
+
+    def _reshape_in_place(self, name: str, x: Any, *args: Any, **keywords: Any) -> Traced:
+        if name[:-1] not in ALIASES or not isinstance(x, Traced) or any(x is given for given in self.given):
+            raise self.refuse(f"it reshapes a tensor in place, with {name}")
+        view: Any = ALIASES[name[:-1]](self.axes, self.tensors.current(x), *args, **keywords)
+        y = self.tensors.traced(view, x.alias_)
+        with torch._C._DisableTorchDispatch():
+            x.data = y
+        x.view_ = y.view_
+        return x
 
     def apply_narrow(self, kernel: Any, reference: Callable[..., Any], args: Any) -> Any:
         run = functools.partial(backend.run, kernel, reference)
@@ -93,6 +120,11 @@ class Operators:
         if isinstance(y, Traced):
             self.copies.note_copy(original, y.view_, gaps, is_reshaped)
         return y
+
+    def values(self, x: Traced) -> Tensor:
+        """Of a tensor that depends on sizes alone, which this fixes."""
+        self.fix([list(x.memory_.sizes), x.view_])
+        return self.tensors.example(x)
 
     def note_reads(self, tensors: Iterable[Tensor]) -> None:
         for view, alias in self.tensors.aliases(tensors):

@@ -54,13 +54,14 @@ def broadcast(axes: Axes, *shapes: Shape) -> list[Int]:
 @_shapes(
     "hardswish", "hardsigmoid", "hardtanh", "gelu", "elu", "mish", "softplus", "leaky_relu", "_prelu_kernel", "rsub",
     "_to_copy", "copy", "fill", "zero", "where", "masked_fill", "threshold", "floor_divide", "celu",
+    "softshrink", "hardshrink",
 )  # fmt: skip
 def pointwise(axes: Axes, *args: Any, **keywords: Any) -> list[Shape]:
     _fix_numbers(axes, args, keywords)
     return [broadcast(axes, *(x.shape for x in (*args, *keywords.values()) if isinstance(x, View | Tensor)))]
 
 
-@_shapes("_softmax", "_log_softmax", "_safe_softmax", "cumsum", "flip", "roll", "tril", "triu")
+@_shapes("_softmax", "_log_softmax", "_safe_softmax", "cumsum", "cumprod", "flip", "roll", "tril", "triu")
 @_shapes("zeros_like", "ones_like", "full_like", "empty_like")
 def _alike(axes: Axes, x: Any, *args: Any, **keywords: Any) -> list[Shape]:
     _fix_numbers(axes, args, keywords)
@@ -180,7 +181,47 @@ def _resized(axes: Axes, x: Any, size: Shape, *_: Any) -> list[Shape]:
     return [[*x.shape[:-2], *_per_axis(size, 2)]] * 2
 
 
-@_shapes("constant_pad_nd", "replication_pad2d")
+@_shapes("_adaptive_avg_pool3d", "adaptive_max_pool3d")
+@_shapes("upsample_nearest3d", "_upsample_nearest_exact3d", "upsample_trilinear3d")
+def _resized_volume(axes: Axes, x: Any, size: Shape, *_: Any) -> list[Shape]:
+    for side in (*x.shape[-3:], *size):
+        require(axes, "le", 1, side)
+    return [[*x.shape[:-3], *_per_axis(size, 3)]] * 2
+
+
+@_shapes("max_unpool2d", "max_unpool3d")
+def _unpooled(axes: Axes, x: Any, indices: Any, size: Shape, *_: Any) -> list[Shape]:
+    require_alike(axes, x.shape, indices.shape)
+    for side in size:
+        require(axes, "le", 1, side)
+    return [[*x.shape[: -len(size)], *size]]
+
+
+@_shapes("grid_sampler_2d", "grid_sampler_3d")
+def _sampled(axes: Axes, x: Any, grid: Any, *_: Any) -> list[Shape]:
+    require_alike(axes, (x.shape[0], len(x.shape) - 2), (grid.shape[0], grid.shape[-1]))
+    return [[*x.shape[:2], *grid.shape[1:-1]]]
+
+
+@_shapes("affine_grid_generator")
+def _affine_grid(axes: Axes, theta: Any, size: Shape, _: bool) -> list[Shape]:
+    require_alike(axes, theta.shape, (size[0], len(size) - 2, len(size) - 1))
+    for side in size:
+        require(axes, "le", 1, side)
+    return [[size[0], *size[2:], len(size) - 2]]
+
+
+@_shapes("deform_conv2d")
+def _deformed(axes: Axes, x: Any, weight: Any, offset: Any, mask: Any, bias: Any, *numbers: Any) -> list[Shape]:
+    *geometry, groups, parts, has_mask = map(axes.fix, numbers)
+    (shape,) = _convolution(axes, x, weight, bias, geometry[:2], geometry[2:4], geometry[4:], False, 0, groups)
+    taps = parts * math.prod(weight.shape[2:])
+    for other, channels in [(offset, 2 * taps), (mask, taps)][: 1 + has_mask]:
+        require_alike(axes, other.shape, (shape[0], channels, *shape[2:]))
+    return [shape]
+
+
+@_shapes("constant_pad_nd", "replication_pad2d", "replication_pad3d")
 def _padded(axes: Axes, x: Any, pad: Shape, fill: Any = 0) -> list[Shape]:
     shape = list(x.shape)
     for axis, before, after in zip(itertools.count(-1, -1), pad[::2], pad[1::2]):
@@ -192,7 +233,7 @@ def _padded(axes: Axes, x: Any, pad: Shape, fill: Any = 0) -> list[Shape]:
     return [shape]
 
 
-@_shapes("reflection_pad2d")
+@_shapes("reflection_pad2d", "reflection_pad3d")
 def _reflected(axes: Axes, x: Any, pad: Shape) -> list[Shape]:
     for n, amount in enumerate(pad):
         require(axes, "le", amount + 1, x.shape[-1 - n // 2])
@@ -250,7 +291,7 @@ def _reduced(axes: Axes, x: Any, dim: Any = None, keepdim: bool = False, **_: An
 
 
 RULES |= dict.fromkeys(("sum", "mean", "amax", "amin", "argmax", "argmin", "logsumexp", "any", "all"), _reduced)
-RULES |= dict.fromkeys(("max", "min"), _reduced)  # of two tensors, torch calls `maximum`
+RULES |= dict.fromkeys(("prod", "max", "min"), _reduced)  # of two tensors, torch calls `maximum`
 RULES |= dict.fromkeys(("var", "std", "var_mean", "std_mean"), _reduced)
 RULES["linalg_vector_norm"] = lambda axes, x, order=2, *args, **keywords: _reduced(axes, x, *args, **keywords)
 
@@ -297,6 +338,35 @@ def _gathered(axes: Axes, x: Any, dim: int, index: Any, **_: Any) -> list[Shape]
     return [index.shape]
 
 
+@_shapes("scatter", "scatter_add", "scatter_reduce")
+def _scattered(axes: Axes, x: Any, dim: int, index: Any, source: Any, *_: Any, **__: Any) -> list[Shape]:
+    _gathered(axes, x, dim, index)
+    _fix_numbers(axes, source)
+    for read, size in zip(index.shape, getattr(source, "shape", ()), strict=False):
+        require(axes, "le", read, size)
+    return [x.shape]
+
+
+@_shapes("index_put", "_index_put_impl", "_unsafe_index_put")
+def _put(axes: Axes, x: Any, indices: Sequence[Any], values: Any, *_: Any) -> list[Shape]:
+    given = [index for index in indices if index is not None]
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given):
+        _fix_numbers(axes, [y.shape for y in (x, values, *given)])
+    else:
+        (shape,) = _indexed(axes, x, indices)
+        require_alike(axes, shape, broadcast(axes, shape, values.shape))
+    return [x.shape]
+
+
+@_shapes("index_add", "index_copy", "index_fill")
+def _put_along(axes: Axes, x: Any, dim: int, index: Any, source: Any, **keywords: Any) -> list[Shape]:
+    (shape,) = _selected(axes, x, dim, index)
+    _fix_numbers(axes, source, keywords)
+    if own := getattr(source, "shape", ()):
+        require_alike(axes, shape or [1], own)
+    return [x.shape]
+
+
 def _divided(axes: Axes, size: Int, divisor: int) -> Int:
     require(axes, "eq", size % divisor, 0)
     return size // divisor
@@ -318,9 +388,9 @@ def _channel_shuffle(axes: Axes, x: Any, groups: Int) -> list[Shape]:
     return [x.shape]
 
 
-@_shapes("lstm")
+@_shapes("lstm", "gru")
 def _lstm(axes: Axes, x: Any, state: Any, weights: Any, *options: Any) -> list[Shape]:
-    bidirectional, batch_first = options[-2:]
+    (bidirectional, batch_first), state = options[-2:], [state] if hasattr(state, "shape") else state
     require(axes, "eq", x.shape[2], weights[0].shape[1])
     require(axes, "le", 1, x.shape[batch_first])
     for part in state:

@@ -15,12 +15,14 @@ from normopt import trees
 from normopt.compiler.modes import OperatorMode, is_composite, without_modes
 from normopt.compiler.recording import Op, Recording, arguments_of, assembler, map_arguments
 from normopt.compiler.sizes import Axes, Size
+from normopt.compiler.tracing.caches import missing_caches
 from normopt.compiler.tracing.copies import gaps_for_format
-from normopt.compiler.tracing.decompositions import DECOMPOSITIONS, SHORTCUTS
+from normopt.compiler.tracing.decompositions import DECOMPOSITIONS
 from normopt.compiler.tracing.disguise import as_plain_numbers
 from normopt.compiler.tracing.numbers import SYMBOLIC, unwrapped
 from normopt.compiler.tracing.operators import Operators
 from normopt.compiler.tracing.retracing import with_open_conversions
+from normopt.compiler.tracing.shortcuts import SHORTCUTS
 from normopt.compiler.tracing.tensors import Memory, Traced
 from normopt.compiler.views import CHANNELS_LAST, View
 from normopt.graph.kinds import function_name
@@ -30,7 +32,7 @@ from normopt.ops.native.narrow import NarrowConvolver
 
 aten = torch.ops.aten
 _C: Any = torch._C  # its stubs lack the guards
-_WHOLE = aten.scaled_dot_product_attention.default, aten.rms_norm.default, aten.lstm.input
+_WHOLE = aten.scaled_dot_product_attention.default, aten.rms_norm.default, aten.lstm.input, aten.gru.input
 # These return a view or a copy, as the strides allow.
 _BY_STRIDES: dict[Any, Callable[..., Any]] = {
     aten.reshape.default: Operators.reshape,
@@ -55,12 +57,13 @@ def _trace(
         shape = [axes.sizes[own[n]] if n in own else size for n, size in enumerate(x.shape)]
         is_last = x.dim() == 4 and x.stride(1) == 1 < x.stride(3)
         given.append(operators.tensors.new(Memory(x.detach(), True), shape, [CHANNELS_LAST] * is_last))
-    operators.inputs = [x.view_ for x in given]
+    operators.given, operators.inputs = given, [x.view_ for x in given]
     has_gaps = any(x.memory_.values.stride() != own.stride() for x, own in zip(given, inputs, strict=True))
     kernels = backend.recorded_by(functools.partial(_kernel, operators))
     # Below autograd, a composite operator is shown before torch takes it apart.
     below = _C._AutoDispatchBelowADInplaceOrView()
-    with torch.no_grad(), below, _Functions(operators, has_gaps), _Dispatch(operators), kernels, as_plain_numbers():
+    functions, dispatch = _Functions(operators, has_gaps), _Dispatch(operators)
+    with missing_caches(), torch.no_grad(), below, functions, dispatch, kernels, as_plain_numbers():
         output = call(list(given))
     if operators.obstacle:
         raise operators.obstacle
@@ -130,6 +133,9 @@ class _Functions(TorchFunctionMode):
         refuse = self._operators.refuse
         if args and isinstance(args[0], Traced):
             name, caller = function_name(func), sys._getframe(1)
+            if name == "tolist" and not args[0].memory_.varies:
+                with without_modes():
+                    return self._operators.values(args[0]).tolist()
             if name in _READS_MEMORY or (name in _READS_STRIDES and is_model_code(caller)):
                 raise refuse(f"it reads a computed tensor's memory in Python, with {name}")
             if name == "is_contiguous":

@@ -157,7 +157,7 @@ def test_plain_convolutions(groups, inputs, outputs, kernel, stride, last):
 
 def test_an_operator_with_no_kernel_calls_back():
     def mixed(x, indices):
-        top = (x * 2).topk(3).values.cumsum(1)
+        top = (x * 2).topk(3).values.cummin(1).values.cumsum(1)
         return top + 1, x[:, indices].sin().argmax(1), (x > 0).any()
 
     steps = steps_of(mixed, torch.randn(4, 9), torch.tensor([3, 1]))

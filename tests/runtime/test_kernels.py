@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from runtime.cases import CASES, last, make
-from runtime.tables import Table, run
+from runtime.tables import Table, expanded, permuted, run
 from toys import needs_kernels
 
 pytestmark = needs_kernels
@@ -86,3 +86,23 @@ def test_padding_on_random_sizes(mode):
         top, bottom, left, right = (random.randint(-(n // 3), n - 1) for n in x.shape[2:] for _ in range(2))
         expected = F.pad(x, (left, right, top, bottom), mode)
         assert torch.equal(resampled(x, expected.shape, *({"mode": mode, "before": n} for n in (top, left))), expected)
+
+
+def test_pointwise_on_random_layouts():
+    """Large enough for the paths that transpose squares, and that gather short rows."""
+    random.seed(0), torch.manual_seed(0)
+    for _ in range(60):
+        shape = [*random.choices([1, 2, 3, 4, 7, 17], k=random.randint(1, 3)), random.choice([37, 300, 1100])]
+        random.shuffle(shape)
+        t, axes = Table(), range(len(shape))
+        orders = [random.sample(axes, len(shape)) if random.random() < 0.6 else list(axes) for _ in range(3)]
+        x, factors = torch.randn(shape), torch.randn([random.choice([1, size]) for size in shape])
+        stored = t.input(x.permute(orders[0])), t.input(factors.permute(orders[1]))
+        results = [t.output([shape[n] for n in orders[2]]) for _ in range(2)]
+        a, b, copy, product = (
+            permuted(view, *map(order.index, axes))
+            for view, order in zip((*stored, *results), (*orders, orders[2]), strict=True)
+        )
+        t.map("copy", copy, a), t.map("mul", product, a, expanded(b, shape))
+        for actual in t.results():
+            assert all(map(torch.equal, actual, (x.permute(orders[2]), (x * factors).permute(orders[2]))))

@@ -179,6 +179,7 @@ CASES = {
     "median": lambda x: (*x.median(2), *after_layer(x).median(1, True), x.median()),
     # Statistics
     "prod": lambda x: (x[:, :3].prod(1), after_layer(x).cumprod(1), (x > -2).prod(2, True), x[0, :3, 0, 0].prod()),
+    "short sums": lambda x: (x[..., :3].sum(-1), tokens(after_layer(x)).unflatten(2, (4, 2)).mean(3, True)),
     "counting": lambda x: (x.relu().count_nonzero(1), x.where(x > -1, NAN).nansum(2)),
     "cdist": lambda x: [torch.cdist(tokens(x), w(x, n, 8) + 2, p) for n, p in ((3, 2), (40, 2), (40, 1), (3, INF))],
     "cross": lambda x: torch.linalg.cross(x[:, :3], x[:1, 5:], dim=1),
@@ -270,6 +271,16 @@ def in_both_dtypes(layer):
 def test_a_recurrent_cell(kind):
     cells = in_both_dtypes(kind(8, 19))
     check(lambda x: cells[x.dtype](x[:, :, 0, 0], cells[x.dtype](x.mean((2, 3)))))
+
+
+def test_attention_takes_a_gain_for_each_head_and_a_computed_mask():
+    def function(x):
+        q = x.mT[..., :3]  # a head for each channel
+        mask = (positions(x, 3)[:, None] - positions(x, 3)).abs() / -4
+        return (q @ q.mT * w(x, 8, 1, 1) + w(x, 8, 1, 1) + mask).softmax(-1) @ q
+
+    check(function, SHAPES[:2])
+    assert "Softmax" not in [type(step).__name__ for step in program_of(function, torch.randn(SHAPES[0])).steps]
 
 
 def test_a_shape_at_which_a_test_of_sizes_differs_is_refused():

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from normopt.compiler.sizes import Int
+from normopt.compiler.sizes import Int, value
 from normopt.compiler.steps.base import Builder, Call, Step, as_view, dense, lowers, require
 from normopt.compiler.steps.functions import power
 from normopt.compiler.steps.pointwise import INTEGERS, Formula, Pointwise, assign, computed, truth
@@ -103,6 +103,12 @@ def _count(operation: str, builder: Builder, outputs: list[View], x: View, dim: 
     """A sum of bytes stays exact for as long as its result is, since it only grows. One of signed integers may not."""
     x, y = builder.view(x), builder.view(outputs[0])
     if x.dtype is y.dtype is torch.float32:
+        axis, *others = reduced_axes(x, dim)
+        if not others and x.strides[axis] == 1 and x.shape[axis] in (2, 3, 4):  # too few for the kernel's vectors
+            kept = [n for n in range(len(x.shape)) if n != axis or len(y.shape) == len(x.shape)]
+            terms = [x.narrowed(axis, n, 1).permuted(*kept) for n in range(value(x.shape[axis]))]
+            total: Formula = functools.reduce(lambda a, b: ("add", a, b), terms, 0.0)  # type: ignore[arg-type,return-value]
+            return assign(builder, total if operation == "sum" else ("div", total, float(len(terms))), y)
         return reduce(operation, builder, outputs, x, dim)
     if x.dtype in (torch.int32, torch.int64) and y.dtype is torch.int64 and not builder.exact_masks:
         return _total(False, builder, outputs, x, dim)

@@ -45,7 +45,7 @@ NORMOPT_INLINE Floats truncated(Floats x) { return with_sign_of(x, rounded_down(
 
 NORMOPT_INLINE Floats logarithm(Floats x) {
     const Floats special = x == 0.0f ? broadcast(-INFINITY) : x < 0.0f ? broadcast(NAN) : x;
-    return ((x > 0.0f) & (x < INFINITY)) ? log2(x) * 0.693147181f : special;
+    return ((x > 0.0f) & (x < INFINITY)) ? log2(abs(x)) * 0.693147181f : special;
 }
 
 // The quotient takes back what rounding the sum has lost.

@@ -31,7 +31,7 @@ def obstacle_in(operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], 
         masks = [x for x in arguments_of(Tensor, args[1:]) if x.dtype in (torch.bool, torch.uint8)]
         if name != "index" or masks:
             return f"the data decides the shape of {name}'s result"
-    if varies and operator.namespace != "aten" and name != "deform_conv2d":
+    if varies and operator.namespace != "aten" and (operator.namespace, name) != ("torchvision", "deform_conv2d"):
         return f"it calls {operator}, whose effects are not known"
     if "batch_norm" in name and any(x is True for x in args) and len(arguments_of(Tensor, args[3:])):
         return "a BatchNorm is in training mode"

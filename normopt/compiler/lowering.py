@@ -144,7 +144,7 @@ class Lowering:
         views: dict[str, Any] = {name: getattr(step, name) for name in step.needs}
         unfit = {name: View.new(x.shape, x.dtype) for name, x in views.items() if x and not step.needs[name](x)}
         for name in [name for name in unfit if name != "y"]:
-            if views[name].buffer.data is None or not self.bakes_weights or views[name].is_open():
+            if views[name].buffer.data is None or not self.bakes_weights or not views[name].is_tensor():
                 self.add(Pointwise(views[name], unfit[name]))
             else:
                 unfit[name] = View.constant(views[name].over(views[name].buffer.data).contiguous())

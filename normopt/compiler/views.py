@@ -147,6 +147,10 @@ class View(NamedTuple):
     def is_open(self) -> bool:
         return not all(isinstance(n, int) for n in (self.offset, *self.shape, *self.strides))
 
+    def is_tensor(self) -> bool:
+        """Whether `over` takes it."""
+        return self.is_simple() and not self.is_open()
+
     def mapped(self, function: Callable[[Int], Int]) -> "View":
         """With `function` of each number. It must be simple."""
         shape, strides = [*map(function, self.shape)], [*map(function, self.strides)]

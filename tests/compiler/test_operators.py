@@ -290,6 +290,14 @@ def test_a_shape_at_which_a_test_of_sizes_differs_is_refused():
         run(found, torch.ones(1, 8, 21, 3))
 
 
+def test_a_test_of_a_constant_at_an_open_place_is_checked():
+    is_even = torch.arange(40) % 2 == 0
+    found = program_of(lambda x: x + 1 if is_even[x.shape[2] :][0] else x, torch.ones(2, 8, 12, 10))
+    assert run(found, torch.ones(1, 8, 20, 3))[0].eq(2).all()
+    with pytest.raises(Unsupported, match="the example's path"):
+        run(found, torch.ones(1, 8, 21, 3))
+
+
 def test_a_dict_beside_a_cache_still_finds_its_size():
     scales = {12: 2.0}
     found = program_of(lambda x: x * scales.get(x.shape[2], 1.0) + cached_ramp(x.shape[3]), torch.ones(2, 8, 12, 10))

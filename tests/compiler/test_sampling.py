@@ -81,6 +81,14 @@ def test_a_deformable_convolution(groups, parts, stride, dilation, has_mask):
     check(function)
 
 
+def test_constant_places_and_masks_in_any_layout():
+    def function(x):
+        grid, offset, mask = w(x, 2, 5, 4, 2).transpose(1, 2), w(x, 2, 8, 3, 5), w(x, 2, 4, 3, 5)
+        return F.grid_sample(x, grid, align_corners=True), deform_conv2d(x, offset, w(x, 3, 8, 2, 2), mask=mask)
+
+    assert_compiled(function, torch.randn(2, 8, 4, 6), 2e-5)
+
+
 def test_deformable_attention_sums_its_samples_as_it_takes_them():
     def function(x):
         queries = x.flatten(2).mT[:, :5]

@@ -186,3 +186,26 @@ def test_the_commands_take_it(tmp_path):
     assert run("gate", zoo, "--output", tmp_path / "gate").exit_code == 0
     file.write_bytes(file.read_bytes()[:-9])
     assert "truncated" in run("verify", file, "--model", "sample:tiny_resnet").output
+
+
+def test_a_file_warps_unpools_and_recurs(tmp_path):
+    def head(self, y):
+        pooled, indices = F.max_pool2d(y, 2, return_indices=True)
+        y = F.max_unpool2d(pooled, indices, 2, output_size=y.shape[2:]) + y
+        y = F.grid_sample(y, F.affine_grid(y.mean(3)[:, :2, :3].tanh(), y.shape, True), align_corners=True)
+        return self.gru(y.mean(2).mT)[0]
+
+    model = with_head(head, gru=nn.GRU(8, 5, batch_first=True))
+    result, native = saved(model, tmp_path, dynamic=SIDES)
+    for shape in (3, 3, 20, 31), (3, 3, 20, 31), (1, 3, 42, 18):
+        assert_right(model, native, *shape)
+        with torch.no_grad():
+            torch.testing.assert_close(result.model(x := torch.randn(shape)), model(x), rtol=0, atol=2e-5)
+
+
+def test_a_file_refuses_a_size_at_which_a_mask_takes_another_path(tmp_path):
+    model = with_head(lambda _, y: y if (torch.arange(y.shape[2]) < 300).all() else -y)
+    _, native = saved(model, tmp_path, dynamic=SIDES)
+    assert_right(model, native, 1, 3, 200, 9)
+    with pytest.raises(normopt_runtime.Refused, match=r"height=700.* the example's path \(test_native.py"):
+        native(np.zeros((1, 3, 700, 9), np.float32))

@@ -75,15 +75,11 @@ def _sample(builder: Builder, x: View, grid: View, gains: View | None, y: View, 
     builder.add(kind(x, grid, gains, y, *options))
 
 
-def _dense(x: View | Tensor) -> View:
-    return as_view(x.contiguous() if isinstance(x, Tensor) else x)
-
-
 @lowers("grid_sampler_2d", "grid_sampler_3d")
 def _grid_sample(
     builder: Builder, outputs: list[View], x: Any, grid: Any, mode: int, padding: int, align_corners: bool
 ) -> None:
-    x, grid, y = as_view(x), _dense(grid), as_view(outputs[0])
+    x, grid, y = as_view(x), as_view(grid), as_view(outputs[0])
     options = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
     # The last bit of a place can decide a mask's pixel, or which pixel is the nearest.
     require(not builder.exact_masks or follows_a_layer(builder, grid) or (mode != 1 and may_round(builder, x)))
@@ -132,7 +128,7 @@ def _deformable_convolution(
         own = grid.narrowed(6, 1 - n, 1)
         rest = "add", placed(starts, [1 + n], own.shape), placed(shifts, [4 + n], own.shape)
         assign(builder, ("add", rest, offsets.narrowed(6, n, 1)), own)
-    masks = split(_dense(mask).moved_last(1), 3, *window) if has_mask else None
+    masks = split(as_view(mask).moved_last(1), 3, *window) if has_mask else None
     columns = View.new([batch, *sides, groups, *window, channels // groups])
     x = computed(builder, x, x.shape)
     width = math.gcd(channels // groups, channels // parts)

@@ -3,6 +3,8 @@
 Each takes ATen's arguments, as tensors and numbers, and may return NotImplemented.
 """
 
+import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -12,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from normopt.compiler.modes import without_modes
 from normopt.compiler.tracing.numbers import example_of, is_open, quotient
 from normopt.compiler.tracing.tensors import Traced
 
 aten = torch.ops.aten
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-_TAKE_WRAPS = torch.__version__ >= "2.10"  # whether `take_along_dim` takes a negative index
 _MOST_DIFFERENCES = 1 << 24  # that `cdist` may hold at once
 
 
@@ -221,7 +223,15 @@ def _take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Any:
     axis = range(x.dim())[dim]
     others = _broadcast(*([*y.shape[:axis], *y.shape[axis + 1 :]] for y in (x, indices)))
     x, indices = (y.expand(*others[:axis], -1, *others[axis:]) for y in (x, indices))
-    return x.gather(dim, torch.where(indices < 0, indices + x.shape[dim], indices) if _TAKE_WRAPS else indices)
+    return x.gather(dim, torch.where(indices < 0, indices + x.shape[dim], indices) if _take_wraps() else indices)
+
+
+@functools.cache
+def _take_wraps() -> bool:
+    """Whether this torch's `take_along_dim` takes a negative index."""
+    with without_modes(), contextlib.suppress(RuntimeError, IndexError):
+        return bool(torch.ones(1, device="cpu").take_along_dim(torch.tensor([-1], device="cpu"), 0))
+    return False
 
 
 @_decomposes(aten.index_put_.default)

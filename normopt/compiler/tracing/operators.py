@@ -70,9 +70,8 @@ class Operators:
         answer = bool(self.tensors.example(x))
         holds = x if answer else self.apply(aten.logical_not.default, (x,), {})
         if isinstance(holds, Traced):
-            result = self.tensors.new(
-                Memory(self.tensors.example(holds).clone(), False, holds.memory_.sizes), x.view_.shape
-            )
+            _, sizes = self._sources("", [holds], ())
+            result = self.tensors.new(Memory(self.tensors.example(holds).clone(), False, sizes), x.view_.shape)
             text = "the code takes the example's path" + (f" ({where})" if (where := self.axes.place()) else "")
             self.ops.append(Op(aten._functional_assert_async.msg, (holds.view_, text, None), {}, [result.view_], []))
         return answer

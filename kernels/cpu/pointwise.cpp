@@ -155,11 +155,12 @@ bool by_tables(const std::vector<Index>& sizes, const std::vector<Index>& tensor
     const bool is_short = sizes[rank - 1] < 8 || (rank > 2 && sizes[rank - 2] * sizes[rank - 1] <= 128 &&
                                                   (sizes[rank - 1] < 32 || stride(0, rank - 1) > 1));
     if (!is_short || blocks * sizes[cut] * inner < 4 * kBlockFloats) return false;
-    if (std::count(types.begin(), types.end(), ValueType::float32) < count) return false;
+    if (types[inputs] != ValueType::float32) return false;
 
     std::vector<std::int32_t> tables(count * kBlockFloats);
-    std::vector<char> is_dense(count, true);
+    std::vector<char> is_dense(count);
     for (Index t = 0; t < count; ++t) {
+        is_dense[t] = types[t] == ValueType::float32;
         std::int32_t* const table = &tables[t * kBlockFloats];
         for (Index axis = rank - 1, done = 1; axis >= cut; --axis) {
             const Index size = axis == cut ? chunk : sizes[axis], step = size > 1 ? stride(t, axis) : done;
@@ -171,28 +172,36 @@ bool by_tables(const std::vector<Index>& sizes, const std::vector<Index>& tensor
     parallel_for(blocks * chunks, blocks * sizes[cut] * inner, threads, [&](Index begin, Index end) {
         const Buffer scratch((inputs + instructions) * kBlockFloats);
         std::vector<Plane> planes(inputs + instructions);
-        std::vector<const float*> held(inputs);
+        std::vector<Index> held(inputs, -1);
         const auto own = [&](Index i) { return Plane{scratch.data() + i * kBlockFloats, 0}; };
         for (Index block = begin; block < end; ++block) {
             const Index first = block % chunks * chunk, columns = std::min(chunk, sizes[cut] - first) * inner;
             const auto start = [&](Index t) {
-                float* data = reinterpret_cast<float*>(tensors[t * (rank + 1)]) + first * stride(t, cut);
+                Index offset = first * stride(t, cut);
                 for (Index axis = cut - 1, rest = block / chunks; axis >= 0; rest /= sizes[axis--]) {
-                    data += rest % sizes[axis] * stride(t, axis);
+                    offset += rest % sizes[axis] * stride(t, axis);
                 }
-                return data;
+                return offset;
             };
+            const auto floats = [&](Index t) { return reinterpret_cast<float*>(tensors[t * (rank + 1)]); };
             for (Index t = 0; t < inputs; ++t) {
-                float* const from = start(t);
-                planes[t] = is_dense[t] ? Plane{from, 0} : own(t);
-                if (is_dense[t] || held[t] == from) continue;
-                for_vectors(columns, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
-                    const Ints offsets = read<Ints>(&tables[t * kBlockFloats + c], Full{});
-                    store(planes[t].data + c, gathered(from, Ints(pad(Floats(offsets), Floats{}, lanes))));
-                });
-                held[t] = columns == chunk * inner ? from : nullptr;
+                const Index offset = start(t);
+                planes[t] = is_dense[t] ? Plane{floats(t) + offset, 0} : own(t);
+                if (is_dense[t] || held[t] == offset) continue;
+                const std::int32_t* const table = &tables[t * kBlockFloats];
+                if (types[t] == ValueType::float32) {
+                    for_vectors(columns, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+                        const Ints offsets = Ints(pad(read<Floats>(table + c, Full{}), Floats{}, lanes));
+                        store(planes[t].data + c, gathered(floats(t) + offset, offsets));
+                    });
+                } else {
+                    with_integers(types[t], reinterpret_cast<void*>(tensors[t * (rank + 1)]), [&](const auto* from) {
+                        for (Index c = 0; c < columns; ++c) planes[t].data[c] = from[offset + table[c]];
+                    });
+                }
+                held[t] = columns == chunk * inner ? offset : -1;
             }
-            float* const y = start(inputs);
+            float* const y = floats(inputs) + start(inputs);
             for (Index i = 0; i < instructions; ++i) {
                 planes[inputs + i] = i + 1 == instructions && is_dense[inputs] ? Plane{y, 0} : own(inputs + i);
                 perform(&code[4 * i], planes.data(), planes[inputs + i], 1, columns);

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from normopt.compiler.opening import compiled
+from normopt.compiler.recording import Unplannable
 from normopt.compiler.tracing.tracer import trace
 from normopt.ops import backend
 from normopt.replay.cpu import CpuPlan, CpuProgram
@@ -97,6 +98,16 @@ def written_in_part(x):
     return y
 
 
+def written_sizes(x):
+    sides = torch.empty(2, 2, dtype=torch.int64)
+    sides[1] = 0
+    sides[0, 0], sides[0, 1] = x.shape[2:]
+    torch._check_tensor_all((sides[:, 0] * sides[:, 1]).sum() == x.flatten(2).shape[2])
+    before = sides * 1
+    sides[1] = x[0, :2, 0, 0].sign()
+    return x[:, :2, 0, :2] / sides[0], before, sides + 1
+
+
 @functools.cache
 def cached_ramp(count):
     return torch.arange(count)
@@ -134,6 +145,7 @@ CASES = {
     ),
     "eye": lambda x: x + torch.eye(*x.shape[2:]),
     "tensor of sizes": lambda x: x[:, :2, 0, 0] / torch.tensor(x.shape[2:]) + x.new_tensor([[x.shape[3], 0.5]]),
+    "sizes written to a tensor": written_sizes,
     "table in float64": lambda x: x * (torch.arange(x.shape[3], dtype=torch.float64) * 1e6 + 0.1).sin().float(),
     "test of sizes": lambda x: (
         x + 1 if x.new_ones(x.shape[2:]).bool().all() and not positions(x, 2).eq(-1).any() else x
@@ -290,12 +302,37 @@ def test_a_shape_at_which_a_test_of_sizes_differs_is_refused():
         run(found, torch.ones(1, 8, 21, 3))
 
 
-def test_a_test_of_a_constant_at_an_open_place_is_checked():
-    is_even = torch.arange(40) % 2 == 0
-    found = program_of(lambda x: x + 1 if is_even[x.shape[2] :][0] else x, torch.ones(2, 8, 12, 10))
-    assert run(found, torch.ones(1, 8, 20, 3))[0].eq(2).all()
-    with pytest.raises(Unsupported, match="the example's path"):
-        run(found, torch.ones(1, 8, 21, 3))
+def test_a_test_of_a_constant_at_an_open_place_refuses_the_other_answer():
+    def function(x):
+        is_even = (torch.arange(40) % 2 == 0).expand(len(x), -1)
+        return x + 1 if is_even[0, x.shape[2] : x.shape[2] + 1] else x
+
+    found = program_of(function, torch.ones(2, 8, 12, 10))
+    with pytest.raises((Refused, Unsupported)):
+        run(found, torch.ones(2, 8, 21, 10))
+
+
+@pytest.mark.parametrize("read", [lambda sides: sides.tolist()[1], lambda sides: int(sides[1])])
+def test_a_written_size_is_fixed_once_python_reads_it(read):
+    def function(x):
+        sides = torch.zeros(2)
+        sides[1] = x.shape[2]
+        return x * read(sides)
+
+    found = program_of(function, torch.ones(2, 8, 12, 10))
+    assert run(found, torch.ones(1, 8, 12, 3))[0].eq(12).all()
+    with pytest.raises(Refused):
+        run(found, torch.ones(1, 8, 13, 3))
+
+
+def test_python_cannot_read_a_constant_that_the_input_was_written_to():
+    def function(x):
+        corner = torch.zeros(2)
+        corner[1] = x[0, 0, 0, 0]
+        return x * corner.tolist()[1]
+
+    with pytest.raises(Unplannable, match="with tolist"):
+        program_of(function, torch.ones(2, 8, 12, 10))
 
 
 def test_a_dict_beside_a_cache_still_finds_its_size():

@@ -97,6 +97,7 @@ def test_pointwise_on_random_layouts():
         t, axes = Table(), range(len(shape))
         orders = [random.sample(axes, len(shape)) if random.random() < 0.6 else list(axes) for _ in range(3)]
         x, factors = torch.randn(shape), torch.randn([random.choice([1, size]) for size in shape])
+        factors = (factors * 9).abs().to(random.choice([torch.float32, torch.uint8, torch.int64]))
         stored = t.input(x.permute(orders[0])), t.input(factors.permute(orders[1]))
         results = [t.output([shape[n] for n in orders[2]]) for _ in range(2)]
         a, b, copy, product = (

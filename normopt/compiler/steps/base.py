@@ -131,6 +131,15 @@ def follows_a_layer(builder: Builder, x: View) -> bool:
     return False
 
 
+def takes_integers(builder: Builder, x: View | Tensor) -> bool:
+    """For a reduction, which fails from 2^24 on. A module leaves it to torch, unless they depend on sizes alone."""
+    sources = {x.buffer} if isinstance(x, View) and builder.exact_masks else set()
+    for step in reversed(builder.steps):
+        if any(view.buffer in sources for view in step.writes):
+            sources.update(view.buffer for view in step.reads)
+    return sources.isdisjoint(view.buffer for view in builder.steps[0].writes)
+
+
 def may_round(builder: Builder, x: View) -> bool:
     """Whether the last bits of an operator on `x` may differ from torch's, as they cannot decide a mask."""
     if not builder.exact_masks or builder.feeds_layers or follows_a_layer(builder, x):

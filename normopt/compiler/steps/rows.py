@@ -12,7 +12,19 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.sizes import Int
-from normopt.compiler.steps.base import Builder, Call, Step, as_vector, as_view, dense, is_rows, lowers, require, rows
+from normopt.compiler.steps.base import (
+    Builder,
+    Call,
+    Step,
+    as_vector,
+    as_view,
+    dense,
+    is_rows,
+    lowers,
+    require,
+    rows,
+    takes_integers,
+)
 from normopt.compiler.steps.pointwise import assign, computed
 from normopt.compiler.views import View, merged
 from normopt.ops.activations import ACTIVATIONS
@@ -134,8 +146,8 @@ def _group_norm(builder: Builder, outputs: list[View], x: View, weight: Any, bia
 
 
 def comparable(builder: Builder, x: View | Tensor) -> View:
-    """In float32. Only a file takes integers so, since it must then fail for one of 2^24 or more."""
-    if x.dtype is torch.float32 or builder.exact_masks:
+    """In float32."""
+    if x.dtype is torch.float32 or not takes_integers(builder, x):
         return as_view(x)
     view = builder.view(x)
     require(view.dtype is not torch.float64)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from normopt.compiler.sizes import Int, value
-from normopt.compiler.steps.base import Builder, Call, Step, as_view, dense, lowers, require
+from normopt.compiler.steps.base import Builder, Call, Step, as_view, dense, lowers, require, takes_integers
 from normopt.compiler.steps.functions import power
 from normopt.compiler.steps.pointwise import INTEGERS, Formula, Pointwise, assign, computed, truth
 from normopt.compiler.steps.rows import arranged, reduce, reduced_axes
@@ -110,7 +110,7 @@ def _count(operation: str, builder: Builder, outputs: list[View], x: View, dim: 
             total: Formula = functools.reduce(lambda a, b: ("add", a, b), terms, 0.0)  # type: ignore[arg-type,return-value]
             return assign(builder, total if operation == "sum" else ("div", total, float(len(terms))), y)
         return reduce(operation, builder, outputs, x, dim)
-    if x.dtype in (torch.int32, torch.int64) and y.dtype is torch.int64 and not builder.exact_masks:
+    if x.dtype in (torch.int32, torch.int64) and y.dtype is torch.int64 and takes_integers(builder, x):
         return _total(False, builder, outputs, x, dim)
     # torch adds 16-bit floats up in float32 too.
     is_float = y.dtype is torch.float32 or (y.dtype is x.dtype and y.dtype in (torch.float16, torch.bfloat16))
@@ -149,7 +149,7 @@ def _running(products: bool, builder: Builder, outputs: list[View], x: View, dim
 def _total(products: bool, builder: Builder, outputs: list[View], x: View, dim: Any = None, *_: Any, **__: Any) -> None:
     """The last of the running sums or products."""
     x, y = builder.view(x), builder.view(outputs[0])
-    require(y.dtype is torch.float32 or not builder.exact_masks)
+    require(y.dtype is torch.float32 or takes_integers(builder, x))
     terms, y, sizes = arranged(_terms(builder, x, y), y, [dim] if isinstance(dim, int) else dim)
     builder.add(Cumsum(terms, running := View.new(sizes), sizes, products))
     last = View.new(y.shape)

@@ -169,6 +169,11 @@ def _count_nonzero(x: Tensor, dim: Any = None) -> Tensor:
     return (x != 0).sum(dim)
 
 
+@_decomposes(aten._is_all_true.default)
+def _is_all_true(x: Tensor) -> Tensor:
+    return x.reshape(-1).all()
+
+
 @_decomposes(aten.nansum.default)
 def _nansum(x: Tensor, *args: Any, **keywords: Any) -> Tensor:
     return x.masked_fill(x.isnan(), 0).sum(*args, **keywords)

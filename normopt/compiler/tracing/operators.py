@@ -57,7 +57,7 @@ class Operators:
             ((view, alias),) = self.tensors.aliases([self.tensors.with_view(args[0])])
             found = ALIASES[name](self.axes, view, *args[1:], **keywords)
             return map_arguments(lambda y: self.tensors.traced(y, alias), View, found)
-        if name in ("_local_scalar_dense", "is_nonzero") and (answer := self._checked_answer(args[0])) is not None:
+        if name == "_local_scalar_dense" and (answer := self._checked_answer(args[0])) is not None:
             return answer
         if operator.is_view:
             return self._other_view(operator, self.tensors.with_view(args[0]), args[1:], keywords)
@@ -120,9 +120,12 @@ class Operators:
             self.copies.note_copy(original, y.view_, gaps, is_reshaped)
         return y
 
-    def values(self, x: Traced) -> Tensor:
+    def values(self, x: Tensor) -> Tensor | None:
         """Of a tensor that depends on sizes alone, which this fixes."""
-        self.fix([list(x.memory_.sizes), x.view_])
+        varies, sizes = self._sources("", [x], ())
+        if varies:
+            return None
+        self.fix(list(sizes))
         return self.tensors.example(x)
 
     def note_reads(self, tensors: Iterable[Tensor]) -> None:
@@ -156,6 +159,8 @@ class Operators:
             raise self.refuse(obstacle)
         self._written(operator, args, keywords)
         result = operator(*args, **keywords)
+        if "empty" in operator._opname:  # or the program would hold whatever was in that memory
+            result.zero_()
         known = [] if operator._opname == "lift_fresh" else [x.untyped_storage() for x in tensors]
         storages = (x.untyped_storage() for x in arguments_of(Tensor, result) if seals.is_plain(x))
         self.tensors.made.update(new for new in storages if not any(new is old for old in known))
@@ -188,7 +193,8 @@ class Operators:
         if name and (obstacle := obstacle_in(operator, real[0], real[1], varies)):
             raise self.refuse(obstacle)
         for x in written:
-            if varies and not self.tensors.view(x):  # as in `y = torch.zeros(...)` and then `y[0] = x`
+            # As in `y = torch.zeros(...)` and then `y[0] = x`.
+            if not self.tensors.view(x) and (varies or (rule and self._is_worth_a_step(name[:-1], sizes, [x]))):
                 start, view = self.tensors.adopt(x)
                 self.ops.append(Op(aten.clone.default, (start,), {}, [view], []))
         targets = self.tensors.views(written)
@@ -208,7 +214,7 @@ class Operators:
         else:
             found = rule(self.axes, *given[0], **given[1])
         for view, alias in self.tensors.aliases(written):
-            self._note_write(view, alias, found[0])
+            self._note_write(view, alias, found[0], varies, sizes)
         originals = dict(zip(map(id, arguments_of(Tensor, real)), tensors, strict=True)) if written else {}
         orders = _likely_orders(rule, given, found[0]) if 1 in results[0].shape else []
         made = [
@@ -223,12 +229,13 @@ class Operators:
         remaining = iter(made)
         return map_arguments(lambda _: next(remaining), Tensor, result)
 
-    def _note_write(self, x: View, alias: Hashable, shape: shapes.Shape) -> None:
+    def _note_write(self, x: View, alias: Hashable, shape: shapes.Shape, varies: bool, sizes: set[Int]) -> None:
         shapes.require_alike(self.axes, x.shape, shape)
         for size, stride in zip(x.shape, x.strides, strict=True):
             if not stride:  # most operators raise for a target that is expanded
                 require(self.axes, "eq", size, value(size))
-        self.tensors.memory[x.buffer].varies = True  # so that its steps stay, in their order
+        memory = self.tensors.memory[x.buffer]
+        memory.varies, memory.sizes, memory.is_written = memory.varies or varies, memory.sizes | sizes, True
         self.copies.note_write(x, alias)
 
 

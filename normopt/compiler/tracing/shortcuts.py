@@ -60,6 +60,14 @@ def _stacked(data: Any, dtype: torch.dtype) -> Any:
     return as_tensor(data).to(dtype) if is_open(data) else torch.tensor(data, dtype=dtype, device="cpu")
 
 
+def _assign_size(x: Tensor, index: Any, value: Any) -> Any:
+    """As in `shapes[level, 0] = height`."""
+    if x.dtype not in (torch.float32, torch.int64) or not _are_open([value], x.dtype, x.device):
+        return NotImplemented
+    x[index] = _stacked(value, x.dtype)
+    return None
+
+
 def _leaves(data: Any) -> list[Any]:
     return [leaf for part in data for leaf in _leaves(part)] if isinstance(data, list | tuple) else [data]
 
@@ -76,6 +84,7 @@ SHORTCUTS: dict[Any, Callable[..., Any]] = {
     torch.tensor: _tensor_of_sizes,
     torch.as_tensor: _tensor_of_sizes,
     Tensor.new_tensor: lambda x, data, dtype=None, **others: _tensor_of_sizes(data, dtype or x.dtype, **others),
+    Tensor.__setitem__: _assign_size,
     torch.linspace: _linspace,
     F.affine_grid: _affine_grid,
     F.avg_pool2d: functools.partial(_global_pool, torch.mean),

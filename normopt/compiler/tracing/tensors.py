@@ -22,6 +22,7 @@ class Memory:
     values: Tensor  # for the example
     varies: bool  # whether it depends on the input's values, or only on `sizes` and constants
     sizes: set[Int] = field(default_factory=set)
+    is_written: bool = False  # then it never ends as a constant, so that its steps stay, in their order
 
 
 class Traced(Tensor):
@@ -95,6 +96,9 @@ class Tensors:
         buffer = self._adopted.get(x.untyped_storage()) if self._adopted else None
         return View.strided(buffer, int(x.storage_offset()), x.shape, x.stride(), x.dtype) if buffer else None
 
+    def is_adopted(self, x: Tensor) -> bool:
+        return bool(self._adopted) and seals.is_plain(x) and x.untyped_storage() in self._adopted
+
     def views(self, tensors: Iterable[Tensor]) -> list[View]:
         """Of those that are not constants."""
         return [view for view in map(self.view, tensors) if view]
@@ -137,7 +141,7 @@ class Tensors:
         whole = x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0)
         view = View.new(whole.shape, x.dtype)
         self._adopted[x.untyped_storage()] = view.buffer
-        self._hold(view.buffer, Memory(whole, True), keep=True)
+        self._hold(view.buffer, Memory(whole, False), keep=True)
         return whole.clone(), view
 
     def settle(self, ops: list[Op]) -> list[Op]:
@@ -145,7 +149,8 @@ class Tensors:
         constants = {}
         for buffer, memory in self._buffers.items():
             buffer.size = self._axes.now(buffer.size)
-            if memory and not memory.varies and all(isinstance(self._axes.now(x), int) for x in memory.sizes):
+            is_steady = memory and not memory.varies and not memory.is_written
+            if memory and is_steady and all(isinstance(self._axes.now(x), int) for x in memory.sizes):
                 constants[buffer] = memory.values
         kept = [op for op in ops if not all(y.buffer in constants for y in op.outputs)]
         for buffer in constants.keys() - {y.buffer for op in kept for y in op.outputs}:

@@ -131,12 +131,16 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         refuse = self._operators.refuse
+        if args and isinstance(args[0], Tensor) and (name := function_name(func)) in _READS_MEMORY:
+            with without_modes():
+                if not isinstance(args[0], Traced) and not self._operators.tensors.is_adopted(args[0]):
+                    return func(*args, **(kwargs or {}))
+                if name == "tolist" and (values := self._operators.values(args[0])) is not None:
+                    return values.tolist()
+            raise refuse(f"it reads a computed tensor's memory in Python, with {name}")
         if args and isinstance(args[0], Traced):
             name, caller = function_name(func), sys._getframe(1)
-            if name == "tolist" and not args[0].memory_.varies:
-                with without_modes():
-                    return self._operators.values(args[0]).tolist()
-            if name in _READS_MEMORY or (name in _READS_STRIDES and is_model_code(caller)):
+            if name in _READS_STRIDES and is_model_code(caller):
                 raise refuse(f"it reads a computed tensor's memory in Python, with {name}")
             if name == "is_contiguous":
                 return self._is_contiguous(is_model_code(caller), *args, **(kwargs or {}))

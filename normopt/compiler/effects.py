@@ -29,7 +29,7 @@ def written_places(operator: Any) -> list[tuple[int, str]]:
 def obstacle_in(operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], varies: bool) -> str | None:
     name, tags = operator._opname, operator.tags
     if torch.Tag.nondeterministic_seeded in tags:
-        switch = "train" if name == "lstm" else "dropout_p"
+        switch = "train" if name in ("lstm", "gru") else "dropout_p"
         places = [n for n, x in enumerate(operator._schema.arguments) if x.name == switch]
         if not places or (args[places[0]] if places[0] < len(args) else keywords.get(switch)):
             return f"it draws random numbers, in {name}"
@@ -39,7 +39,8 @@ def obstacle_in(operator: Any, args: tuple[Any, ...], keywords: dict[str, Any], 
             return f"{DECIDES_SHAPE} of {name}'s result"
     if varies and (operator.namespace, name) == ("torchvision", "nms"):
         return f"{DECIDES_SHAPE} of nms's result"
-    if varies and operator.namespace != "aten" and not _is_our_roi_align(operator, args):
+    is_known = (operator.namespace, name) == ("torchvision", "deform_conv2d") or _is_our_roi_align(operator, args)
+    if varies and operator.namespace != "aten" and not is_known:
         return f"it calls {operator}, whose effects are not known"
     if "batch_norm" in name and any(x is True for x in args) and len(arguments_of(Tensor, args[3:])):
         return "a BatchNorm is in training mode"

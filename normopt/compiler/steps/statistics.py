@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from normopt.compiler.sizes import Int
-from normopt.compiler.steps.base import Builder, Call, Step, as_view, dense, lowers, require
+from normopt.compiler.sizes import Int, value
+from normopt.compiler.steps.base import Builder, Call, Step, as_view, dense, lowers, require, takes_integers
 from normopt.compiler.steps.functions import power
-from normopt.compiler.steps.pointwise import Formula, assign, computed, truth
+from normopt.compiler.steps.pointwise import INTEGERS, Formula, Pointwise, assign, computed, truth
 from normopt.compiler.steps.rows import arranged, reduce, reduced_axes
 from normopt.compiler.views import View
 
@@ -37,8 +37,11 @@ class Variance(_AlongTerms):
 
 @dataclass(frozen=True, eq=False)
 class Cumsum(_AlongTerms):
+    products: bool
+
     def call(self) -> Call:
-        return {"kernel": "cumsum", "x": dense(self.x, *self.sizes), "y": dense(self.y, *self.sizes)}
+        x, y = dense(self.x, *self.sizes), dense(self.y, *self.sizes)
+        return {"kernel": "cumsum", "x": x, "y": y, "products": self.products or None}
 
 
 def _floats(builder: Builder, formula: Formula, like: View) -> View:
@@ -100,8 +103,18 @@ def _count(operation: str, builder: Builder, outputs: list[View], x: View, dim: 
     """A sum of bytes stays exact for as long as its result is, since it only grows. One of signed integers may not."""
     x, y = builder.view(x), builder.view(outputs[0])
     if x.dtype is y.dtype is torch.float32:
+        axis, *others = reduced_axes(x, dim)
+        if not others and x.strides[axis] == 1 and x.shape[axis] in (2, 3, 4):  # too few for the kernel's vectors
+            kept = [n for n in range(len(x.shape)) if n != axis or len(y.shape) == len(x.shape)]
+            terms = [x.narrowed(axis, n, 1).permuted(*kept) for n in range(value(x.shape[axis]))]
+            total: Formula = functools.reduce(lambda a, b: ("add", a, b), terms, 0.0)  # type: ignore[arg-type,return-value]
+            return assign(builder, total if operation == "sum" else ("div", total, float(len(terms))), y)
         return reduce(operation, builder, outputs, x, dim)
-    require(y.dtype is torch.float32 or (x.dtype in (torch.bool, torch.uint8) and y.dtype is not torch.bool))
+    if x.dtype in (torch.int32, torch.int64) and y.dtype is torch.int64 and takes_integers(builder, x):
+        return _total(False, builder, outputs, x, dim)
+    # torch adds 16-bit floats up in float32 too.
+    is_float = y.dtype is torch.float32 or (y.dtype is x.dtype and y.dtype in (torch.float16, torch.bfloat16))
+    require(is_float or (x.dtype in (torch.bool, torch.uint8) and y.dtype in INTEGERS and y.dtype is not torch.bool))
     assign(builder, _reduced(builder, operation, x, x, dim, y.shape), y)
 
 
@@ -117,14 +130,35 @@ for _name, _function, _operation in (
     lowers(_name)(functools.partial(_function, _operation))
 
 
-@lowers("cumsum")
-def _cumsum(builder: Builder, outputs: list[View], x: View, dim: int, **_: Any) -> None:
-    """The kernel adds in double precision, so integers are exact wherever they are not declined."""
+def _terms(builder: Builder, x: View, y: View) -> View:
+    """The kernel works in double precision, so integers are exact wherever they are not declined."""
+    require(y.dtype is torch.float32 or (y.dtype is torch.int64 and not x.dtype.is_floating_point))
+    return _floats(builder, x if y.dtype is torch.float32 or x.dtype.itemsize == 1 else ("whole", x), x)
+
+
+def _running(products: bool, builder: Builder, outputs: list[View], x: View, dim: int, **_: Any) -> None:
     x, y = builder.view(x), builder.view(outputs[0])
-    require(x.shape and x.buffer is not y.buffer and (y.dtype is torch.float32 or x.dtype is not torch.float32))
-    require(y.dtype in (torch.float32, torch.int64))
+    require(x.shape and x.buffer is not y.buffer)
     order, sums = x.order(), View.new(x.shape, order=x.order())
     place = order.index(dim % len(order))
     sizes: Any = [math.prod(x.shape[n] for n in part) for part in (order[:place], [dim], order[place + 1 :])]
-    builder.add(Cumsum(_floats(builder, x, x).permuted(*order), sums.permuted(*order), sizes))
+    builder.add(Cumsum(_terms(builder, x, y).permuted(*order), sums.permuted(*order), sizes, products))
     assign(builder, sums, y)
+
+
+def _total(products: bool, builder: Builder, outputs: list[View], x: View, dim: Any = None, *_: Any, **__: Any) -> None:
+    """The last of the running sums or products."""
+    x, y = builder.view(x), builder.view(outputs[0])
+    require(y.dtype is torch.float32 or takes_integers(builder, x))
+    terms, y, sizes = arranged(_terms(builder, x, y), y, [dim] if isinstance(dim, int) else dim)
+    builder.add(Cumsum(terms, running := View.new(sizes), sizes, products))
+    last = View.new(y.shape)
+    builder.add(
+        Pointwise(running.narrowed(1, sizes[1] - 1, 1), View.new([sizes[0], 1, sizes[2]])._replace(buffer=last.buffer))
+    )
+    assign(builder, last, y)
+
+
+lowers("cumsum")(functools.partial(_running, False))
+lowers("cumprod")(functools.partial(_running, True))
+lowers("prod")(functools.partial(_total, True))

@@ -22,7 +22,7 @@ from normopt.compiler.views import CHANNELS_LAST, View
 from normopt.ops import backend, seals
 
 aten = torch.ops.aten
-_COMPUTED = torch.float32, *INTEGERS
+_COMPUTED = torch.float32, torch.float64, *INTEGERS
 
 
 class Operators:
@@ -31,6 +31,7 @@ class Operators:
     def __init__(self, axes: Axes) -> None:
         self.axes, self.tensors, self.copies = axes, Tensors(axes, self.refuse), Copies(axes, self.refuse)
         self.inputs: list[View] = []
+        self.given: list[Traced] = []  # the inputs, as the model has them
         self.ops: list[Op] = []
         self.obstacle: Unplannable | None = None  # kept, as the model may catch it
 
@@ -51,14 +52,39 @@ class Operators:
         if not any(map(self.tensors.view, tensors)) and not arguments_of(Size, (args, keywords)):
             return self._compute_constant(operator, args, keywords, tensors)
         if torch.Tag.inplace_view in operator.tags:
-            raise self.refuse(f"it reshapes a tensor in place, with {name}")
+            return self._reshape_in_place(name, *args, **keywords)
         if name in ALIASES and not isinstance(args[-1], torch.dtype):
             ((view, alias),) = self.tensors.aliases([self.tensors.with_view(args[0])])
             found = ALIASES[name](self.axes, view, *args[1:], **keywords)
             return map_arguments(lambda y: self.tensors.traced(y, alias), View, found)
+        if name == "_local_scalar_dense" and (answer := self._checked_answer(args[0])) is not None:
+            return answer
         if operator.is_view:
             return self._other_view(operator, self.tensors.with_view(args[0]), args[1:], keywords)
         return self._compute(operator, operator, shapes.rule_for(operator), args, keywords)
+
+    def _checked_answer(self, x: Any) -> bool | None:
+        """Of a test that depends on sizes alone. It fixes none of them, as the program can make it too."""
+        if not isinstance(x, Traced) or x.memory_.varies or x.dtype is not torch.bool or x.view_.elements != 1:
+            return None
+        answer = bool(self.tensors.example(x))
+        holds = x if answer else self.apply(aten.logical_not.default, (x,), {})
+        if isinstance(holds, Traced):
+            _, sizes = self._sources("", [holds], ())
+            result = self.tensors.new(Memory(self.tensors.example(holds).clone(), False, sizes), x.view_.shape)
+            text = "the code takes the example's path" + (f" ({where})" if (where := self.axes.place()) else "")
+            self.ops.append(Op(aten._functional_assert_async.msg, (holds.view_, text, None), {}, [result.view_], []))
+        return answer
+
+    def _reshape_in_place(self, name: str, x: Any, *args: Any, **keywords: Any) -> Traced:
+        if name[:-1] not in ALIASES or not isinstance(x, Traced) or any(x is given for given in self.given):
+            raise self.refuse(f"it reshapes a tensor in place, with {name}")
+        view: Any = ALIASES[name[:-1]](self.axes, self.tensors.current(x), *args, **keywords)
+        y = self.tensors.traced(view, x.alias_)
+        with torch._C._DisableTorchDispatch():
+            x.data = y
+        x.view_ = y.view_
+        return x
 
     def apply_narrow(self, kernel: Any, reference: Callable[..., Any], args: Any) -> Any:
         run = functools.partial(backend.run, kernel, reference)
@@ -94,6 +120,14 @@ class Operators:
             self.copies.note_copy(original, y.view_, gaps, is_reshaped)
         return y
 
+    def values(self, x: Tensor) -> Tensor | None:
+        """Of a tensor that depends on sizes alone, which this fixes."""
+        varies, sizes = self._sources("", [x], ())
+        if varies:
+            return None
+        self.fix(list(sizes))
+        return self.tensors.example(x)
+
     def note_reads(self, tensors: Iterable[Tensor]) -> None:
         for view, alias in self.tensors.aliases(tensors):
             self.copies.note_read(view, alias)
@@ -125,6 +159,8 @@ class Operators:
             raise self.refuse(obstacle)
         self._written(operator, args, keywords)
         result = operator(*args, **keywords)
+        if "empty" in operator._opname:  # or the program would hold whatever was in that memory
+            result.zero_()
         known = [] if operator._opname == "lift_fresh" else [x.untyped_storage() for x in tensors]
         storages = (x.untyped_storage() for x in arguments_of(Tensor, result) if seals.is_plain(x))
         self.tensors.made.update(new for new in storages if not any(new is old for old in known))
@@ -157,7 +193,8 @@ class Operators:
         if name and (obstacle := obstacle_in(operator, real[0], real[1], varies)):
             raise self.refuse(obstacle)
         for x in written:
-            if varies and not self.tensors.view(x):  # as in `y = torch.zeros(...)` and then `y[0] = x`
+            # As in `y = torch.zeros(...)` and then `y[0] = x`.
+            if not self.tensors.view(x) and (varies or (rule and self._is_worth_a_step(name[:-1], sizes, [x]))):
                 start, view = self.tensors.adopt(x)
                 self.ops.append(Op(aten.clone.default, (start,), {}, [view], []))
         targets = self.tensors.views(written)
@@ -177,7 +214,7 @@ class Operators:
         else:
             found = rule(self.axes, *given[0], **given[1])
         for view, alias in self.tensors.aliases(written):
-            self._note_write(view, alias, found[0])
+            self._note_write(view, alias, found[0], varies, sizes)
         originals = dict(zip(map(id, arguments_of(Tensor, real)), tensors, strict=True)) if written else {}
         orders = _likely_orders(rule, given, found[0]) if 1 in results[0].shape else []
         made = [
@@ -192,12 +229,13 @@ class Operators:
         remaining = iter(made)
         return map_arguments(lambda _: next(remaining), Tensor, result)
 
-    def _note_write(self, x: View, alias: Hashable, shape: shapes.Shape) -> None:
+    def _note_write(self, x: View, alias: Hashable, shape: shapes.Shape, varies: bool, sizes: set[Int]) -> None:
         shapes.require_alike(self.axes, x.shape, shape)
         for size, stride in zip(x.shape, x.strides, strict=True):
             if not stride:  # most operators raise for a target that is expanded
                 require(self.axes, "eq", size, value(size))
-        self.tensors.memory[x.buffer].varies = True  # so that its steps stay, in their order
+        memory = self.tensors.memory[x.buffer]
+        memory.varies, memory.sizes, memory.is_written = memory.varies or varies, memory.sizes | sizes, True
         self.copies.note_write(x, alias)
 
 

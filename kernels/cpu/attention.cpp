@@ -33,13 +33,13 @@ public:
     void multiply_rows(const float* x, Index x_pitch, Index rows, float* y, Index y_pitch, bool roomy) const {
         const float* table[kBlockRows];
         for (Index r = 0; r < rows; ++r) table[r] = x + r * x_pitch;
-        Product product{table, 1, 0, from_.rows, nullptr, nullptr, nullptr, y, y_pitch, 0, false, {x, 0, 1}};
+        Product product{table, 1, 0, from_.rows, nullptr, {nullptr, nullptr, y, 0, y_pitch}, 0};
         for (Index c = 0; c < from_.columns; c += kPanelColumns) {
             product.weights = panel(c);
             product.columns = roomy ? width(c) : std::min<Index>(kPanelColumns, from_.columns - c);
             for (Index r = 0; r < rows; r += kTileRows) {
                 product.rows = table + r;
-                product.y = y + r * y_pitch + c;
+                product.out.y = y + r * y_pitch + c;
                 multiply(product, std::min<Index>(kTileRows, rows - r));
             }
         }

@@ -1,40 +1,15 @@
 // Packs weights, and chooses how to convolve.
 #include "conv.h"
 
-#include <utility>
+#include <cmath>
 
 #include "buffer.h"
-#include "parallel.h"
-#include "windows.h"
+#include "meter.h"
+#include "product.h"
+#include "transpose.h"
 
 namespace normopt {
 namespace {
-
-bool is_depthwise(const ConvShape& s) { return s.groups == s.channels && s.groups == s.out_channels && s.groups > 1; }
-
-// The lanes of a and b in turn, from lane `first` of each.
-template <int first, int... lane>
-NORMOPT_INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, lane...>) {
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, (first + lane / 2 + lane % 2 * kLanes)...);
-#else
-    return __builtin_shuffle(a, b, Ints{(first + lane / 2 + lane % 2 * kLanes)...});
-#endif
-}
-
-// Each pass moves one bit of an element's row into its lane, and one of its lane into its row.
-NORMOPT_INLINE void transpose_square(Floats (&rows)[kLanes]) {
-    constexpr int kHalf = kLanes / 2;
-    constexpr std::make_integer_sequence<int, kLanes> lanes;
-    NORMOPT_UNROLL for (int pass = 0; pass < __builtin_ctz(kLanes); ++pass) {
-        Floats mixed[kLanes];
-        NORMOPT_UNROLL for (int i = 0; i < kHalf; ++i) {
-            mixed[2 * i] = interleave<0>(rows[i], rows[i + kHalf], lanes);
-            mixed[2 * i + 1] = interleave<kHalf>(rows[i], rows[i + kHalf], lanes);
-        }
-        NORMOPT_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
-    }
-}
 
 // From [columns, depth] to [depth, width], with zeros in the columns that are left over.
 void transpose(const float* from, float* to, Index columns, Index width, Index depth) {
@@ -56,7 +31,7 @@ void transpose(const float* from, float* to, Index columns, Index width, Index d
 }
 
 void copy_to_channels_last(const Conv& conv, float* to) {
-    const Index pixels = conv.shape.height * conv.shape.width, channels = conv.shape.channels;
+    const Index pixels = conv.shape.in_pixels() / conv.shape.batch, channels = conv.shape.channels;
     constexpr Index kRun = 16;  // pixels, which are one line of the cache
     const Index runs = ceil_div(pixels, kRun), count = conv.shape.batch * runs;
     parallel_for(count, count * kRun * channels, conv.threads, [&](Index begin, Index end) {
@@ -71,16 +46,41 @@ void copy_to_channels_last(const Conv& conv, float* to) {
     });
 }
 
+void convolve_nothing(const Conv& conv) {
+    const ConvShape& s = conv.shape;
+    const std::vector<float> zeros(s.out_channels);
+    share_items(conv, s.out_pixels() / s.out_width, s.out_pixels() * s.out_channels, [&] {
+        return [&](Index line, Index end, Totals totals) {
+            for (; line < end; ++line) {
+                const Epilogue out = conv.at(line * s.out_width, 0);
+                finish(out, zeros.data(), 0, s.out_width, s.out_channels);
+                totals.add(out, 0, s.out_width, s.out_channels);
+            }
+        };
+    });
+}
+
+auto choose(const Conv& conv, bool winograd) {
+    const ConvShape& s = conv.shape;
+    if (!s.taps()) return convolve_nothing;
+    if (s.is_depthwise()) return convolve_depthwise;
+    if (conv.pairing) return convolve_directly;
+    const double turning = conv.planar ? 2.0 * kLanes * s.in_pixels() * s.channels : 0;
+    const double direct = direct_cost(s), by_winograd = winograd ? winograd_cost(s) / 0.8 : INFINITY;
+    if (planes_cost(s, conv.planar) < std::min(direct, by_winograd) + turning) return convolve_by_planes;
+    return by_winograd < direct ? convolve_by_winograd : convolve_directly;
+}
+
 }  // namespace
 
-Index packed_conv_size(ConvShape s) {
-    const Index groups = is_depthwise(s) ? 1 : s.groups;
+Index packed_conv_size(const ConvShape& s) {
+    const Index groups = s.is_depthwise() ? 1 : s.groups;
     return groups * round_up(s.out_channels / groups, kLanes) * Panel::depth(s);
 }
 
-void pack_conv_weight(ConvShape s, const float* weight, float* packed, int threads) {
+void pack_conv_weight(const ConvShape& s, const float* weight, float* packed, int threads) {
     const Index depth = Panel::depth(s);
-    if (is_depthwise(s)) return pack_depthwise(s, weight, packed);
+    if (s.is_depthwise()) return pack_depthwise(s, weight, packed);
     parallel_for(Panel::count(s), s.out_channels * depth, threads, [&](Index begin, Index end) {
         for (Index i = begin; i < end; ++i) {
             const Panel panel(s, i);
@@ -89,22 +89,20 @@ void pack_conv_weight(ConvShape s, const float* weight, float* packed, int threa
     });
 }
 
-void conv2d(ConvShape s, const float* x, bool channels_last, const float* packed, const float* bias,
-            const float* residual, float* y, Activation act, bool winograd, int threads) {
-    threads = useful_threads(threads);
-    if (!s.x_pitch || !channels_last) s.x_pitch = s.channels;
-    const auto or_dense = [&](Index pitch) { return pitch ? pitch : s.out_channels; };
-    Conv conv{
-        s, x, packed, {bias, residual, y, or_dense(s.other_pitch), or_dense(s.y_pitch), act, Join(s.join)}, threads};
-    const auto run = is_depthwise(s)                ? convolve_depthwise
-                     : winograd && winograd_pays(s) ? convolve_by_winograd
-                                                    : convolve_directly;
-    conv.planar = !channels_last && run == convolve_directly && Windows::is_thin(s);
-    if (channels_last || conv.planar) return run(conv);
+void convolve(Conv conv, bool winograd) {
+    ConvShape& s = conv.shape;
+    conv.threads = useful_threads(conv.threads);
+    if (s.is_pointwise() && !s.y_column) {  // one long line; or for planes, one for each sample
+        const Index samples = conv.planar ? s.batch : 1;
+        s.width = s.out_width = s.in_pixels() / samples, s.batch = samples;
+        s.frames = s.out_frames = s.height = s.out_height = 1;
+    }
+    const auto run = choose(conv, winograd);
+    if (!conv.planar || run == convolve_by_planes) return run(conv);
 
-    const Buffer copy(s.batch * s.height * s.width * s.channels);
+    const Buffer copy(s.in_pixels() * s.channels);
     copy_to_channels_last(conv, copy.data());
-    conv.x = copy.data();
+    conv.x = copy.data(), conv.planar = false, s.x_pitch = s.channels;
     run(conv);
 }
 

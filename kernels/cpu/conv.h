@@ -1,25 +1,48 @@
-// The three ways to convolve. conv.cpp chooses among them by the shape alone.
+// Float32 convolution in one to three dimensions. conv.cpp chooses among the ways by the shape alone.
 #pragma once
 
 #include "epilogue.h"
 
 namespace normopt {
 
+class Meter;
+struct Pairing;
+
+// y = act(conv(x) + bias + residual), or as `out.join` says. y and the residual are channels-last.
 struct Conv {
-    ConvShape shape;  // with its x_pitch filled in
+    ConvShape shape;  // with its x_pitch filled in, unless x is planar
     const float *x, *weights;
     Epilogue out;
     int threads;
-    bool planar = false;  // whether x is [batch, channels, height, width]
+    bool planar = false;               // whether x is [batch, channels, frames, height, width]
+    const Pairing* pairing = nullptr;  // if `pair_up` has changed the weights
+    Meter* meter = nullptr;            // if it is to see the results, which are then those of one sample
+
+    // For the results from this one to the end of its line; or on to the last, unless they are a phase.
+    Epilogue at(Index result, Index channel) const {
+        Epilogue moved = out.at(shape.place(result), channel);
+        if (shape.y_column) moved.stride *= shape.y_column, moved.residual_stride *= shape.y_column;
+        return moved;
+    }
 };
 
+// The weight is [out_channels, taps, channels / groups]. One packing serves every input size.
+Index packed_conv_size(const ConvShape& shape);
+void pack_conv_weight(const ConvShape& shape, const float* weight, float* packed, int threads);
+
+// `winograd` allows that algorithm where it is faster. A kernel with no taps has sums of zero.
+void convolve(Conv conv, bool winograd);
+
+// The ways, and estimates of their work in multiply-adds. That is infinite for a shape that one cannot take.
 void convolve_directly(const Conv& conv);
 void convolve_depthwise(const Conv& conv);
 void convolve_by_winograd(const Conv& conv);
-bool winograd_pays(const ConvShape& shape);
-void pack_depthwise(const ConvShape& shape, const float* weight, float* packed);
+void convolve_by_planes(const Conv& conv);
+double direct_cost(const ConvShape& shape);
+double winograd_cost(const ConvShape& shape);
+double planes_cost(const ConvShape& shape, bool planar);
 
-// In place, on `rows` runs of `columns` values.
-void activate(float* y, Index rows, Index columns, Index stride, Activation act);
+bool fits_winograd(const ConvShape& shape);
+void pack_depthwise(const ConvShape& shape, const float* weight, float* packed);
 
 }  // namespace normopt

@@ -1,66 +1,88 @@
 // Convolution as a matrix product whose rows are read in place.
 #include <optional>
 
-#include "balance.h"
-#include "buffer.h"
 #include "caches.h"
-#include "windows.h"
+#include "meter.h"
+#include "pairing.h"
 
 namespace normopt {
 namespace {
 
 // In floats: of weights, and then of input that stays in the first-level cache.
-constexpr Index kLeastBlock = 8 << 10, kBlockPerTile = 8192 / kLanes, kLeastSlice = 16 << 10, kRunFloats = 4096;
-constexpr Index kChunkTiles = 40;
+constexpr Index kLeastBlock = 8 << 10, kBlockPerRow = 1365 / kLanes, kLeastSlice = 16 << 10, kRunFloats = 4096;
+constexpr Index kChunkRows = 240, kMostCopied = 512 << 10;
+
+// The results, cut into tiles. Those of a phase end with their line.
+class Tiles {
+public:
+    Tiles(const ConvShape& s, Index height)
+        : run_(s.y_column ? s.out_width : s.out_pixels()), within_(run_, height), count_(s.out_pixels() / run_ * within_.count) {}
+
+    Index count() const { return count_; }
+    Index first(Index tile) const {
+        return count_ == within_.count ? within_.first(tile) : tile / within_.count * run_ + within_.first(tile % within_.count);
+    }
+    Index alike(Index tile) const { return within_.alike(count_ == within_.count ? tile : tile % within_.count); }
+
+private:
+    const Index run_;
+    const Tiling within_;
+    const Index count_;
+};
 
 // The order of work. Each thread has a rectangle of tiles and panels. It takes a chunk of tiles, whose input stays in
 // the cache, past one block of weights after another, and fetches each block during the one before. A block is some
 // panels, or a slice of the depth of one. An item is one tile times the panels of a block.
 struct Schedule {
     explicit Schedule(const Conv& conv)
-        : tiles(conv.shape.batch * conv.shape.out_height * conv.shape.out_width), panels(Panel::count(conv.shape)) {
+        : height(conv.pairing ? kPairedRows : kTileRows), tiles(conv.shape, height), panels(Panel::count(conv.shape)) {
         const ConvShape& s = conv.shape;
         // In cycles per step of depth: the arithmetic, reading the input from a cache, and the weights from memory.
-        const double input = double(s.stride_height * s.stride_width) / (s.kernel_height * s.kernel_width);
+        const double input = double(s.stride_frames * s.stride_height * s.stride_width) / s.taps();
         const double reading = std::min(1.0, input) / 2;
         const Index width = Panel(s, 0).width, outputs = round_up(s.out_channels / s.groups, kLanes);
-        grid = Partition(tiles.count, panels, conv.threads, [&](Index down, Index across) {
+        grid = Partition(tiles.count(), panels, conv.meter ? 1 : conv.threads, [&](Index down, Index across) {
             const double columns = std::min(across * width, s.groups * outputs);
-            return down * kTileRows * (columns / kLanes / 2 + reading * ceil_div(across * s.groups, panels)) + columns;
+            return down * height * (columns / kLanes / 2 + reading * ceil_div(across * s.groups, panels)) + columns;
         });
-        const Index own_tiles = ceil_div(tiles.count, grid.down), own_panels = ceil_div(panels, grid.across);
+        const Index own_tiles = ceil_div(tiles.count(), grid.down), own_panels = ceil_div(panels, grid.across);
         const Index panel_floats = Panel::depth(s) * width;
         resident = own_panels * panel_floats <= cache_floats() / 4;
         // The first block is waited for, so it is small where there is little work on it.
-        const Index budget = std::min(cache_floats() / 4, std::max(kLeastBlock, own_tiles * kBlockPerTile));
+        const Index budget = std::min(cache_floats() / 4, std::max(kLeastBlock, own_tiles * height * kBlockPerRow));
         blocks = ceil_div(own_panels, std::max<Index>(1, budget / panel_floats));
         block = ceil_div(own_panels, blocks);
-        const Index wanted = Windows::is_thin(s) ? 1 : std::max<Index>(1, panel_floats / std::max(budget, kLeastSlice));
-        slices = s.kernel_height * s.kernel_width == 1 ? wanted : wanted >= s.kernel_height ? s.kernel_height : 1;
-        chunks = blocks * slices == 1 ? 1 : ceil_div(own_tiles, kChunkTiles);
+        const Index wanted = std::max<Index>(1, panel_floats / std::max(budget, kLeastSlice));
+        const Index rows = s.kernel_frames * s.kernel_height;
+        slices = s.taps() == 1 || conv.pairing ? wanted : wanted >= rows ? rows : wanted >= s.kernel_frames ? s.kernel_frames : 1;
+        const Index most = std::clamp(conv.pairing ? kMostCopied / Panel::depth(s) : kChunkRows, kChunkRows / 4, kChunkRows) / height;
+        chunks = blocks * slices == 1 ? 1 : ceil_div(own_tiles, most);
         chunk = ceil_div(own_tiles, chunks);
     }
 
     Index items() const { return grid.down * grid.across * chunks * blocks * chunk; }
 
-    const Tiling tiles;
+    const Index height;
+    const Tiles tiles;
     const Index panels;
     Partition grid;
     Index chunks, blocks, chunk, block;  // how many in a rectangle, and their sizes in tiles and panels
-    Index slices;                        // of a panel: runs of its channels, or else the rows of its kernel
+    Index slices;                        // of a panel: runs of its channels, or else the frames or rows of its kernel
     bool resident;                       // whether a rectangle's weights stay in the cache
 };
 
 class Worker {
 public:
     Worker(const Conv& conv, const Schedule& schedule) : conv_(conv), plan_(schedule), windows_(conv) {
-        if (plan_.slices > 1) partial_.emplace(plan_.chunk * kTileRows * kPanelColumns);
+        if (plan_.slices > 1) partial_.emplace(plan_.chunk * plan_.height * kPanelColumns);
+        if (conv.pairing) paired_.emplace(conv, plan_.blocks * plan_.slices > 1 ? plan_.chunk : 1);
     }
 
-    void operator()(Index begin, Index end) {
+    void operator()(Index begin, Index end, Totals totals) {
+        totals_ = totals;
         for (Index pass = begin / plan_.chunk; pass * plan_.chunk < end; ++pass) {
             const Index passes = plan_.chunks * plan_.blocks, chunk = pass % passes / plan_.blocks;
-            const Share own = plan_.grid.share(plan_.tiles.count, plan_.panels, pass / passes);
+            const Share own = plan_.grid.share(plan_.tiles.count(), plan_.panels, pass / passes);
             const Index first_tile = own.first_row + chunk * plan_.chunk, first_item = pass * plan_.chunk;
             Share part;
             part.first_row = first_tile + std::max<Index>(0, begin - first_item);
@@ -82,7 +104,10 @@ public:
     }
 
 private:
-    Index first_step(Index slice) const { return Panel::depth(conv_.shape) * slice / plan_.slices; }
+    Index first_step(Index slice) const {
+        const Index depth = Panel::depth(conv_.shape), step = depth * slice / plan_.slices;
+        return paired_ && step < depth ? step / kPairedBlock * kPairedBlock : step;
+    }
 
     // Meanwhile fetches the next block of weights, or else the input. `tiles_done` tiles of the chunk have had their
     // share of that, or if it is negative, this part fetches all.
@@ -90,9 +115,9 @@ private:
         const ConvShape& s = conv_.shape;
         const Panel first(s, part.first_panel), last(s, part.end_panel - 1);
         const Index skipped = first_step(slice), depth = first_step(slice + 1) - skipped;
-        const Index steps = (part.end_panel - part.first_panel) * depth, span = kTileRows * windows_.step();
-        const Index inputs = s.channels / s.groups, outputs = s.out_channels / s.groups;
-        const bool fetches_input = !next_weights && !conv_.planar && plan_.blocks * plan_.slices == 1;
+        const Index steps = (part.end_panel - part.first_panel) * (paired_ ? depth / 3 * Prefetcher::kInterval * kPanelVectors / 2 : depth);
+        const Index inputs = s.channels / s.groups, outputs = s.out_channels / s.groups, span = plan_.height * windows_.step();
+        const bool one_pass = plan_.blocks * plan_.slices == 1, fetches_input = !next_weights && one_pass;
         Product product{};
         if (next_weights) {
             const Index tiles = tiles_done < 0 ? part.end_row - part.first_row : plan_.chunk;
@@ -107,25 +132,30 @@ private:
         // Whole groups of one panel each repeat the first. Otherwise tiles do, while their input stays in the first
         // cache for a last panel that is narrower.
         const bool by_groups = first.group < last.group && outputs <= kPanelColumns;
-        const Index longest = by_groups ? 1 : std::max<Index>(1, kRunFloats / (kTileRows * depth));
-        for (Index tile = part.first_row, run; tile < part.end_row; tile += run) {
-            const Index pixel = plan_.tiles.first(tile), rows = plan_.tiles.first(tile + 1) - pixel;
-            run = windows_.aim(product, pixel, rows, std::min({longest, plan_.tiles.alike(tile), part.end_row - tile}));
-            if (fetches_input) {
-                product.ahead.address =
-                    std::uintptr_t(product.rows[(product.taps - 1) * kTileRows]) + 2 * span * sizeof(float);
+        const Index longest = by_groups || conv_.meter ? 1 : std::max<Index>(1, kRunFloats / (kTileRows * depth));
+        const Index first_pixel = plan_.tiles.first(part.first_row);
+        for (Index tile = part.first_row, pixel = first_pixel, run = 1, rows; tile < part.end_row; tile += run, pixel += run * rows) {
+            rows = plan_.tiles.first(tile + 1) - pixel;
+            const float* input;
+            if (paired_) {
+                input = paired_->aim(product, windows_, pixel, rows, one_pass ? 0 : tile % plan_.chunk);
+            } else {
+                run = windows_.aim(product, pixel, rows, std::min({longest, plan_.tiles.alike(tile), part.end_row - tile}));
+                input = product.rows[(product.taps - 1) * kTileRows];
             }
+            if (fetches_input) product.ahead.address = std::uintptr_t(input ? input : conv_.x) + 2 * span * sizeof(float);
             product.weights = conv_.weights + first.offset + skipped * first.width;
-            product.repeat = {run, rows * windows_.step(),           0,
-                              0,   rows * conv_.out.residual_stride, rows * conv_.out.stride};
-            if (by_groups)
-                product.repeat = {last.group + 1 - first.group, inputs, depth * first.width, outputs, outputs, outputs};
             for (Index group = first.group, column = first.column; group <= (by_groups ? first : last).group; ++group) {
                 product.offset = group * inputs;
                 product.columns = std::min((group + 1) * outputs, last.column + last.columns) - column;
-                product.aim(conv_.out.at(pixel, column));
-                if (plan_.slices > 1) keep_to_slice(product, slice, pixel - plan_.tiles.first(part.first_row), rows);
-                multiply(product, rows);
+                product.out = conv_.at(pixel, column);
+                product.repeat = by_groups ? Repeat{last.group + 1 - first.group, inputs, depth * first.width, outputs, outputs, outputs}
+                                           : Repeat{run, rows * windows_.step(), 0, 0, rows * product.out.residual_stride, rows * product.out.stride};
+                if (plan_.slices > 1) keep_to_slice(product, slice, pixel - first_pixel, rows);
+                paired_ ? paired_->multiply(product, column) : multiply(product, rows);
+                if (slice + 1 == plan_.slices) {
+                    totals_.add(product.out, column, rows, by_groups ? product.repeat.count * outputs : product.columns);
+                }
                 column += product.columns;
                 product.weights += round_up(product.columns, kLanes) * depth;
             }
@@ -142,7 +172,7 @@ private:
         float* const sums = partial_->data() + row * kPanelColumns;
         product.start = slice ? sums : nullptr;
         if (slice + 1 == plan_.slices) return;
-        product.aim({nullptr, nullptr, sums, 0, kPanelColumns, Activation::none, Join::add_before});
+        product.out = {nullptr, nullptr, sums, 0, kPanelColumns};
         product.columns = round_up(product.columns, kLanes), product.repeat.y = rows * kPanelColumns;
     }
 
@@ -150,15 +180,24 @@ private:
     const Schedule plan_;
     Windows windows_;
     std::optional<Buffer> partial_;
+    std::optional<PairedRows> paired_;
+    Totals totals_;
 };
 
 }  // namespace
 
+double direct_cost(const ConvShape& s) {
+    // A tile of one vector's width waits for its own additions, and each tap has a loop to set up.
+    const double columns = s.groups * std::max<double>(round_up(s.out_channels / s.groups, kLanes), 1.4 * kLanes);
+    const double frames = std::min(s.kernel_frames, s.border == Border::zeros ? s.frames : s.kernel_frames);
+    return s.out_pixels() * frames * s.kernel_height * (s.kernel_width * (s.channels / s.groups) * columns + 4 * kLanes);
+}
+
 void convolve_directly(const Conv& conv) {
     const ConvShape& s = conv.shape;
     const Schedule schedule(conv);
-    const Index work = (s.batch * s.out_height * s.out_width + kLanes) * s.out_channels * Panel::depth(s) / kLanes;
-    balanced_for(schedule.items(), work, conv.threads, [&] { return Worker(conv, schedule); });
+    const Index work = (s.out_pixels() + kLanes) * s.out_channels * Panel::depth(s) / kLanes;
+    share_items(conv, schedule.items(), work, [&] { return Worker(conv, schedule); });
 }
 
 }  // namespace normopt

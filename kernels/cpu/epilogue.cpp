@@ -28,10 +28,11 @@ Finisher finisher_for(Activation act, Index rows) {
 }
 
 void finish(const Epilogue& epilogue, const float* sums, Index sums_stride, Index rows, Index columns) {
-    for (Index r = 0, count; r < rows; r += count) {
-        const Index left = rows - r;
-        count = left <= kFinishedRows ? left : std::min(kFinishedRows, (left + 1) / 2);
-        finisher_for(epilogue.act, count)(epilogue.at(r, 0), sums + r * sums_stride, sums_stride, columns);
+    Finisher finisher = nullptr;
+    for (Index r = 0, count = 0; r < rows; r += count) {
+        const Index left = rows - r, next = left <= kFinishedRows ? left : std::min(kFinishedRows, (left + 1) / 2);
+        if (next != count) finisher = finisher_for(epilogue.act, count = next);
+        finisher(epilogue.at(r, 0), sums + r * sums_stride, sums_stride, columns);
     }
 }
 

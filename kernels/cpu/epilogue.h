@@ -15,17 +15,21 @@ struct Epilogue {
     const float *bias, *residual;
     float* y;
     Index residual_stride, stride;
-    Activation act;
-    Join join;
+    Activation act = Activation::none;
+    Join join = Join::add_before;
+    const float* slope = nullptr;  // of a PReLU or a leaky ReLU, for each column; in place of `act`
 
     Epilogue at(Index row, Index column) const {
         Epilogue moved = *this;
         if (bias) moved.bias += column;
+        if (slope) moved.slope += column;
         if (residual) moved.residual += row * residual_stride + column;
         moved.y += row * stride + column;
         return moved;
     }
 };
+
+NORMOPT_INLINE Floats leaky(Floats x, Floats slope) { return at_most(x, Floats{}) * slope + Relu::forward(x); }
 
 // Writes one vector's columns of `rows` rows, from their sums.
 template <class Function, int rows, class Lanes>
@@ -43,6 +47,10 @@ NORMOPT_INLINE void finish_column(const Epilogue& e, Floats (&sums)[rows], Index
     }
     if (e.residual && e.join == Join::add_before) with_residual(std::plus{});
     activate_all<Function>(sums);
+    if (std::is_same_v<Function, Identity> && e.slope) {
+        const Floats slope = load(e.slope + column, lanes);
+        NORMOPT_UNROLL for (Floats& sum : sums) sum = leaky(sum, slope);
+    }
     if (e.residual && e.join != Join::add_before) {
         e.join == Join::add_after ? with_residual(std::plus{}) : with_residual(std::multiplies{});
     }

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <vector>
 
-namespace normopt {
+#include "shape.h"
 
-using Index = std::int64_t;
+namespace normopt {
 
 enum class DType { float32, float16, bfloat16 };
 
@@ -61,27 +61,6 @@ void adaptive_avg_pool_backward(DType dtype, const void* grad_y, void* grad_x, I
 // Sees x as [outer, slices, inner]. Writes each slice's norm to `norms` unless that is null.
 void renorm(DType dtype, const void* x, void* y, Index outer, Index slices, Index inner, double p, double maxnorm,
             double* norms, int threads);
-
-// Python passes this as a tuple, which may leave out the last four. The padding below and to the right is whatever the
-// output's size needs.
-struct ConvShape {
-    Index batch, height, width, channels, out_height, out_width, out_channels, groups;
-    Index kernel_height, kernel_width, stride_height, stride_width, dilation_height, dilation_width, pad_top, pad_left;
-    // Floats from one pixel to the next in x (if it is channels-last), the residual and y, which can thus be slices of
-    // the channels of wider tensors. 0 means dense.
-    Index x_pitch = 0, other_pitch = 0, y_pitch = 0;
-    // 0: act(conv + bias + residual). 1: act(conv + bias) + residual. 2: act(conv + bias) * residual.
-    Index join = 0;
-};
-
-// The weight is [out_channels, kernel_height, kernel_width, channels / groups]. One packing serves every input size.
-Index packed_conv_size(ConvShape shape);
-void pack_conv_weight(ConvShape shape, const float* weight, float* packed, int threads);
-
-// y = act(conv(x) + bias + residual), where y and the residual are channels-last. The bias and residual may be null,
-// and y may be the residual. `winograd` allows that algorithm where it is faster.
-void conv2d(ConvShape shape, const float* x, bool channels_last, const float* packed, const float* bias,
-            const float* residual, float* y, Activation act, bool winograd, int threads);
 
 // On channels-last tensors, with the window and its padding given as for a convolution. There is no dilation.
 void max_pool(ConvShape shape, const float* x, float* y, int threads);
@@ -178,9 +157,10 @@ void attention(Matrices q, Matrices k, Matrices v, Matrices bias, Matrices y, In
                int threads);
 
 // One direction of one layer. x is [steps, batch, 4 * width]: the input's share of torch's four gates, with the biases.
-// `packed` is the 1x1 filter for the state's share. y is [steps, batch, width], and each state is [batch, width].
-void lstm(ConvShape shape, const float* packed, const float* x, const float* hidden, const float* cell, float* y,
-          float* last_cell, Index steps, Index batch, bool reverse, int threads);
+// `recurrence` has the 1x1 filter for the state's share. y is [steps, batch, width], and each state is [batch, width].
+struct Conv;
+void lstm(Conv recurrence, const float* x, const float* hidden, const float* cell, float* y, float* last_cell,
+          Index steps, Index batch, bool reverse);
 
 // Likewise with torch's three gates. The state's share has a `bias` of its own, which may be null.
 void gru(ConvShape shape, const float* packed, const float* bias, const float* x, const float* hidden, float* y,

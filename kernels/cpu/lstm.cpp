@@ -1,21 +1,25 @@
 // The part of an LSTM that has to go step by step.
 #include "buffer.h"
+#include "conv.h"
 #include "functions.h"
 #include "parallel.h"
 
 namespace normopt {
 
-void lstm(ConvShape s, const float* packed, const float* x, const float* hidden, const float* cell, float* y,
-          float* last_cell, Index steps, Index batch, bool reverse, int threads) {
-    const Index width = s.channels;
+void lstm(Conv recurrence, const float* x, const float* hidden, const float* cell, float* y, float* last_cell,
+          Index steps, Index batch, bool reverse) {
+    ConvShape& s = recurrence.shape;
+    const Index width = s.x_pitch = s.channels;
+    const int threads = recurrence.threads;
     s.batch = batch, s.height = s.width = s.out_height = s.out_width = 1;
     const Buffer gates(batch * 4 * width);
     const auto sigmoid = [](Floats z) NORMOPT_INLINE_LAMBDA { return 1.0f / (1.0f + exp2(z * -kLog2E)); };
     for (Index done = 0; done < steps; ++done) {
         const Index step = reverse ? steps - 1 - done : done;
         float* const out = y + step * batch * width;
-        conv2d(s, hidden, true, packed, nullptr, x + step * batch * 4 * width, gates.data(), Activation::none, false,
-               threads);
+        recurrence.x = hidden;
+        recurrence.out = {nullptr, x + step * batch * 4 * width, gates.data(), 4 * width, 4 * width};
+        convolve(recurrence, false);
         parallel_for(batch, batch * 4 * width, threads, [&](Index begin, Index end) {
             for (Index row = begin; row < end; ++row) {
                 for_vectors(width, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {

@@ -43,7 +43,7 @@ struct Division {
     Division(const NarrowConv& conv, const NarrowWindows& windows) {
         const ConvShape& s = conv.shape;
         const Dot dot = conv.pack.dot;
-        pixels = s.batch * s.out_height * s.out_width, strips = ceil_div(s.out_channels, kStripColumns);
+        pixels = s.out_pixels(), strips = ceil_div(s.out_channels, kStripColumns);
         // Threads that share out the pixels each read all the weights, and those that share out the columns all the
         // input.
         const Index strip_bytes = ceil_div(conv.pack.bytes, strips), input = s.channels * s.height * s.width;

@@ -1,9 +1,9 @@
 // A narrow convolution through the float32 kernels, which hold its integers exactly up to 2^24. That is the fastest
 // way for a depthwise one, and the only way without a dot product instruction.
 #include <algorithm>
-#include <numeric>
 
 #include "buffer.h"
+#include "conv.h"
 #include "narrow_epilogue.h"
 #include "parallel.h"
 
@@ -34,7 +34,7 @@ void load_pixels(const NarrowConv& conv, Index first, Index pixels, float* to) {
     staged.data = staging.data(), staged.pitch = s.channels;
     for (Index done = 0; done < pixels; done += most) {
         const Index count = std::min(most, pixels - done);
-        round_pixels(conv.x, first + done, count, s.channels, s.height * s.width, staged);
+        round_pixels(conv.x, first + done, count, s.channels, s.in_pixels() / s.batch, staged);
         widen(staged, static_cast<Byte*>(staged.data), count * s.channels, to + done * s.channels);
     }
 }
@@ -44,7 +44,7 @@ void finish_pixels(const NarrowConv& conv, const float* sums, Index first, Index
     const Index columns = conv.shape.out_channels;
     const NarrowEpilogue epilogue(conv);
     for (Index done = 0, pixels[kRows]; done < count; done += kRows) {
-        std::iota(pixels, pixels + kRows, first + done);
+        for (Index i = 0; i < kRows; ++i) pixels[i] = conv.shape.place(first + done + i);
         Strip strip{sums + done * columns, pixels, columns, std::min(kRows, count - done), 0, columns, kRows, 0};
         epilogue.finish(strip, kRows);
     }
@@ -52,7 +52,7 @@ void finish_pixels(const NarrowConv& conv, const float* sums, Index first, Index
 
 // `part` is the shape of a piece whose input and result start at those pixels.
 void convolve_part(const NarrowConv& conv, const ConvShape& part, Index first_read, Index first_written, int threads) {
-    const Index read = part.batch * part.height * part.width, written = part.batch * part.out_height * part.out_width;
+    const Index read = part.in_pixels(), written = part.out_pixels();
     const Index channels = part.channels, outputs = part.out_channels;
     const Buffer x(read * channels), sums(written * outputs);
     parallel_for(read, read * channels, threads, [&](Index begin, Index end) {
@@ -60,7 +60,7 @@ void convolve_part(const NarrowConv& conv, const ConvShape& part, Index first_re
     });
     const float* weights = reinterpret_cast<const float*>(conv.pack.weights.get());
     const bool winograd = conv.rounded.element != Element::uint8;
-    conv2d(part, x.data(), true, weights, nullptr, nullptr, sums.data(), Activation::none, winograd, threads);
+    convolve({part, x.data(), weights, {nullptr, nullptr, sums.data(), 0, outputs}, threads}, winograd);
     parallel_for(written, written * outputs, threads, [&](Index begin, Index end) {
         finish_pixels(conv, sums.data() + begin * outputs, first_written + begin, end - begin);
     });
@@ -70,10 +70,11 @@ void convolve_part(const NarrowConv& conv, const ConvShape& part, Index first_re
 
 void convolve_by_floats(const NarrowConv& conv) {
     ConvShape s = conv.shape;
-    s.x_pitch = s.other_pitch = s.y_pitch = s.join = 0;
+    s.x_pitch = s.channels, s.y_column = 0;
     const Index reach = (s.kernel_height - 1) * s.dilation_height + 1;
     const bool every_row_reads = s.pad_top < reach && (s.out_height - 1) * s.stride_height - s.pad_top < s.height;
-    if (s.groups != s.channels || !every_row_reads) return convolve_part(conv, s, 0, 0, conv.threads);
+    const bool is_flat = s.frames * s.out_frames * s.kernel_frames == 1 && !s.pad_front && s.taps();
+    if (s.groups != s.channels || !is_flat || !every_row_reads) return convolve_part(conv, s, 0, 0, conv.threads);
 
     // Tall enough that the rows which two bands share are the smaller part.
     const Index band = std::max(kBandFloats / (s.width * s.channels), 2 * reach) / s.stride_height + 1;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "conv.h"
 #include "narrow.h"
 #include "pages.h"
 #include "parallel.h"
@@ -36,12 +37,12 @@ struct Steps {
 // A window holds every channel of every tap, of which each column reads its own group's.
 Steps steps_of(const ConvShape& s, Element element, Index step, const Byte* weight, Index first, Index columns) {
     const WindowOrder order(s, element);
-    const Index taps = s.kernel_height * s.kernel_width, run = order.pixel / s.groups, each = s.out_channels / s.groups;
+    const Index taps = s.taps(), run = order.pixel / s.groups, each = s.out_channels / s.groups;
     const auto start_of = [&](Index tap, Index group) {
         return tap / s.kernel_width * order.line + tap % s.kernel_width * order.tap + group * run;
     };
     Steps steps{ceil_div(columns, kLanes) * kLanes * step};
-    std::vector<Index> offsets(s.kernel_height * order.line / 4);  // of each four bytes of the first column
+    std::vector<Index> offsets(s.kernel_frames * s.kernel_height * order.line / 4);  // of each four bytes of the first column
     for (Index tap = 0; tap < taps; ++tap) {
         const Index end = start_of(tap, (first + columns - 1) / each + 1);
         for (Index place = start_of(tap, first / each) / step * step; place < end; place += step) {
@@ -127,7 +128,7 @@ void pack_panels(NarrowPack& pack, const ConvShape& s, Element element, const By
     pack.width = panel_vectors(pack.dot) * kLanes;
     while (s.groups > 1 && pack.width > kLanes && each % pack.width && !uses_tiles(pack.dot)) pack.width /= 2;
     const Index count = ceil_div(s.out_channels, pack.width);
-    const Index depth = s.kernel_height * s.kernel_width * s.channels / s.groups;
+    const Index depth = s.taps() * s.channels / s.groups;
     const auto columns_of = [&](Index panel) { return std::min(pack.width, s.out_channels - panel * pack.width); };
     std::vector<Steps> all(count);
     pack.column_sums.resize(count * pack.width);
@@ -159,7 +160,7 @@ void pack_panels(NarrowPack& pack, const ConvShape& s, Element element, const By
 }
 
 void pack_floats(NarrowPack& pack, const ConvShape& s, Element element, const void* weight, int threads) {
-    std::vector<float> wide(s.out_channels * s.kernel_height * s.kernel_width * s.channels / s.groups);
+    std::vector<float> wide(s.out_channels * s.taps() * s.channels / s.groups);
     if (element == Element::uint8) {
         std::copy_n(static_cast<const std::int8_t*>(weight), wide.size(), wide.begin());
     } else if (element == Element::bfloat16) {
@@ -175,10 +176,9 @@ void pack_floats(NarrowPack& pack, const ConvShape& s, Element element, const vo
 }  // namespace
 
 Index pack_narrow_weight(ConvShape s, Element element, Dot dot, const void* weight, int threads) {
-    const bool depthwise = s.groups > 1 && s.groups == s.channels && s.groups == s.out_channels;
-    const bool overflows = sums_integers(dot) && s.kernel_height * s.kernel_width * s.channels / s.groups > kDeepest;
+    const bool overflows = sums_integers(dot) && s.taps() * s.channels / s.groups > kDeepest;
     auto pack = std::make_unique<NarrowPack>();
-    pack->dot = depthwise || overflows ? Dot::floats : dot;
+    pack->dot = s.is_depthwise() || overflows || !s.taps() ? Dot::floats : dot;
     if (pack->dot == Dot::floats) {
         pack_floats(*pack, s, element, weight, threads);
     } else {

@@ -38,10 +38,9 @@ void scatter_part(const Byte* from, Index pitch, Index count, Index size, Byte* 
 
 NarrowWindows::NarrowWindows(const NarrowConv& conv) : conv_(conv), s_(conv.shape), order_(s_, conv.rounded.element) {
     ConvShape& s = s_;
-    if (s.kernel_height * s.kernel_width * s.stride_height * s.stride_width == 1 && s.out_height == s.height &&
-        s.out_width == s.width && !s.pad_top && !s.pad_left) {  // one long row
-        s.out_width = s.width *= s.batch * s.height;
-        s.batch = s.height = s.out_height = 1;
+    if (s.is_pointwise() && !s.y_column) {  // one long row
+        s.out_width = s.width = s.in_pixels();
+        s.batch = s.frames = s.out_frames = s.height = s.out_height = 1;
     }
     const Index across = (s.kernel_width - 1) * s.dilation_width;
     const Index down = (s.kernel_height - 1) * s.dilation_height / s.stride_height;
@@ -71,10 +70,11 @@ Index NarrowWindows::position_of(Index pixel) const {
 
 void NarrowWindows::list_pixels(Index first, Index count, Index* pixels) const {
     for (Index line = first / width_, column = first % width_; count > 0; ++line, column = 0) {
-        const Index row = line % height_, start = (line / height_ * s_.out_height + row) * s_.out_width;
+        const Index row = line % height_, start = s_.place((line / height_ * s_.out_height + row) * s_.out_width);
         const Index results = row < s_.out_height ? s_.out_width : 0, end = std::min(width_, column + count);
+        const Index step = std::max<Index>(1, s_.y_column);
         count -= end - column;
-        for (; column < end; ++column) *pixels++ = column < results ? start + column : -1;
+        for (; column < end; ++column) *pixels++ = column < results ? start + column * step : -1;
     }
 }
 
@@ -92,9 +92,10 @@ void NarrowWindows::settle(Byte* memory, Index length) {
 
 void NarrowWindows::locate(const std::int32_t* places, Index count, Index* offsets) const {
     std::vector<Index> starts;
-    starts.reserve(s_.kernel_height * order_.line / kLine);
-    for (Index row = 0; row < s_.kernel_height; ++row) {
-        const Index phase = row % phases_.size(), below = row * s_.dilation_height / s_.stride_height * width_;
+    starts.reserve(s_.kernel_frames * s_.kernel_height * order_.line / kLine);
+    for (Index line = 0; line < s_.kernel_frames * s_.kernel_height; ++line) {
+        const Index row = line % s_.kernel_height, below = row * s_.dilation_height / s_.stride_height * width_;
+        const Index phase = line / s_.kernel_height * phases_.size() + row % phases_.size();
         for (Index tap = 0; tap < s_.kernel_width / taps_; ++tap) {
             for (Index plane = phase * blocks_; plane < (phase + 1) * blocks_; ++plane) {
                 starts.push_back(plane * plane_bytes_ + (below + tap * s_.dilation_width) * kLine);
@@ -109,9 +110,12 @@ void NarrowWindows::copy(Index first, Index count) const {
     for (Index done = 0, run; done < count + reach_; done += run) {
         run = std::min({longest_run_, width_ - column, count + reach_ - done});
         Byte* to = memory_ + done * kLine;
-        for (const Index phase : phases_) {
-            copy_run(to, image, line * s_.stride_height + phase - s_.pad_top, column, run);
-            to += blocks_ * plane_bytes_;
+        for (Index frame = 0; frame < s_.kernel_frames; ++frame) {
+            const Index source = image < s_.out_images() ? s_.source_image(image, frame) : -1;
+            for (const Index phase : phases_) {
+                copy_run(to, source, line * s_.stride_height + phase - s_.pad_top, column, run);
+                to += blocks_ * plane_bytes_;
+            }
         }
         if ((column += run) < width_) continue;
         column = 0;
@@ -128,7 +132,7 @@ void NarrowWindows::pad(Byte* to, Index count, Index blocks) const {
 
 void NarrowWindows::copy_run(Byte* to, Index image, Index row, Index column, Index count) const {
     const ConvShape& s = s_;
-    if (image >= s.batch || row < 0 || row >= s.height) return pad(to, count, blocks_);
+    if (image < 0 || row < 0 || row >= s.height) return pad(to, count, blocks_);
     const Index left = column * s.stride_width - s.pad_left, start = (image * s.height + row) * s.width;
     const Index size = element_bytes(conv_.rounded.element), each = order_.tap / kLine;
     if (!staged_) {
@@ -155,7 +159,7 @@ void NarrowWindows::copy_run(Byte* to, Index image, Index row, Index column, Ind
     staged.data = staging_ + begin * order_.tap;
     staged.pitch = order_.tap / size;
     if (begin < end) {
-        round_pixels(conv_.x, start + left + begin, end - begin, s.channels, conv_.shape.height * conv_.shape.width,
+        round_pixels(conv_.x, start + left + begin, end - begin, s.channels, conv_.shape.in_pixels() / conv_.shape.batch,
                      staged);
     }
     const Index pitch = s.stride_width * order_.tap;

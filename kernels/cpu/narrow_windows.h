@@ -4,6 +4,7 @@
 // Each cache line of a window's line has a plane of its own, with an entry for each position. The kernel's rows share
 // those planes, by reading them one row of positions further on; with a stride, those rows do that are a multiple of
 // it apart. For AMX the kernel's columns share too, at the price of some positions in each row that are no result.
+// Each frame of the kernel has its own planes.
 #pragma once
 
 #include "narrow.h"
@@ -19,7 +20,7 @@ public:
     void list_pixels(Index first, Index count, Index* pixels) const;
 
     Index reach() const { return reach_; }  // how many positions a window reads beyond its own
-    Index planes() const { return Index(phases_.size()) * blocks_; }
+    Index planes() const { return s_.kernel_frames * Index(phases_.size()) * blocks_; }
     Index staging_bytes() const;
 
     // Takes memory for the planes, each of `length` positions, and for staging.

@@ -28,9 +28,7 @@ struct Panel {
     static Index count(const ConvShape& shape) {
         return shape.groups * ceil_div(shape.out_channels / shape.groups, kPanelColumns);
     }
-    static Index depth(const ConvShape& shape) {
-        return shape.kernel_height * shape.kernel_width * shape.channels / shape.groups;
-    }
+    static Index depth(const ConvShape& shape) { return shape.taps() * shape.channels / shape.groups; }
 
     Index group, column, columns, width, offset;
 };
@@ -51,6 +49,14 @@ struct Prefetcher {
         address += stride;
     }
 
+    NORMOPT_INLINE void fetch(Index times) {
+        const std::uintptr_t end = address + times * stride;
+        for (std::uintptr_t line = (address + kLine - 1) & -kLine; line < end; line += kLine) {
+            __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+        }
+        address = end;
+    }
+
     std::uintptr_t address = 0, stride = 0;
 };
 
@@ -59,40 +65,25 @@ struct Repeat {
     Index count = 1, rows = 0, weights = 0, bias = 0, residual = 0, y = 0;
 };
 
-// y = act(rows * weights + bias + residual), or as `join` says. The bias and the residual may be null. The columns may
-// span several panels that follow on each other.
+// The rows times the weights, through the epilogue. The columns may span several panels that follow on each other.
 struct Product {
-    const float* const* rows;  // [taps, kTileRows] pointers, each to `depth` values from `offset` on
+    // [taps, kTileRows] pointers, each to `depth` values from `offset` on. A tap whose first is null is all zeros.
+    const float* const* rows;
     Index taps, offset, depth;
-    const float *weights, *bias, *residual;
-    float* y;
-    Index stride, columns;  // of y and the residual
-    bool relu;
-    Prefetcher ahead;
-    Index residual_stride = 0;          // if it is not y's
-    Activation act = Activation::none;  // in place of `relu`
-    Join join = Join::add_before;
-    const Index* places = nullptr;  // if given there is one tap, and value k of a row is at row[places[k]]
-    const float* start = nullptr;   // if given, the [rows, kPanelColumns] sums of one panel's earlier depth
-    Repeat repeat{};                // `start` moves on by as many rows as there are
-
-    Index other_stride() const { return residual_stride ? residual_stride : stride; }
-
-    void aim(const Epilogue& e) {
-        bias = e.bias, residual = e.residual, y = e.y;
-        stride = e.stride, residual_stride = e.residual_stride;
-        act = e.act, join = e.join;
-    }
-    Epilogue epilogue() const {
-        return {bias, residual, y, other_stride(), stride, relu ? Activation::relu : act, join};
-    }
+    const float* weights;
+    Epilogue out;
+    Index columns;
+    Prefetcher ahead{};
+    const float* start = nullptr;  // if given, the [rows, kPanelColumns] sums of one panel's earlier depth
+    Repeat repeat{};               // `start` moves on by as many rows as there are
 };
 
 void multiply(Product& product, Index rows);
 
 // Rows cut into as few tiles as can be, of even height: one of a row or two would wait on its own additions.
 struct Tiling {
-    explicit Tiling(Index rows) : count(ceil_div(rows, kTileRows)), height(rows / count), taller(rows % count) {}
+    explicit Tiling(Index rows, Index most = kTileRows)
+        : count(ceil_div(rows, most)), height(rows / count), taller(rows % count) {}
 
     Index first(Index tile) const { return tile * height + std::min(tile, taller); }
     // How many tiles from this one on have its height.

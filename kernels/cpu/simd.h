@@ -105,14 +105,27 @@ NORMOPT_INLINE Floats settled(Floats x) {
     return x;
 }
 
-// sum + a * b, settled. With 16 registers that is not enough: GCC moves the sums between registers until it has to
-// load a factor again for each use, which costs a matrix product an eighth of its speed.
+// sum + a * b, settled. With no register to spare that is not enough: GCC moves the sums between registers until it
+// has to spill some, which costs a matrix product an eighth of its speed.
+template <bool crowded = kRegisters < 32>
 NORMOPT_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#if defined(__AVX2__)
+    if constexpr (crowded) {
+        asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+    }
+#endif
+    return settled(sum + a * b);
+}
+
+// a + b, in its place in the order of instructions.
+NORMOPT_INLINE Floats added(Floats a, Floats b) {
+#if defined(__AVX2__)
+    Floats sum;
+    asm volatile("vaddps %2, %1, %0" : "=v"(sum) : "v"(a), "v"(b));
     return sum;
 #else
-    return settled(sum + a * b);
+    return settled(a + b);
 #endif
 }
 

@@ -1,31 +1,46 @@
 #include "windows.h"
 
 namespace normopt {
+namespace {
+
+// How many of the windows along a line start before this column of the input.
+Index windows_before(const ConvShape& s, Index column) {
+    return std::min(s.out_width, ceil_div(std::max<Index>(0, column + s.pad_left), s.stride_width));
+}
+
+}  // namespace
 
 Windows::Windows(const Conv& conv)
     : s_(conv.shape),
       x_(conv.x),
-      pointwise_(s_.kernel_height * s_.kernel_width * s_.stride_height * s_.stride_width == 1 && !conv.planar &&
-                 s_.out_height == s_.height && s_.out_width == s_.width && !s_.pad_top && !s_.pad_left),
+      pointwise_(s_.is_pointwise()),
       depth_(s_.channels / s_.groups),
-      plane_(conv.planar ? s_.height * s_.width : 1),
-      pitch_(conv.planar ? 1 : s_.x_pitch),
-      last_top_(s_.height - 1 - (s_.kernel_height - 1) * s_.dilation_height),
-      last_left_(s_.width - 1 - (s_.kernel_width - 1) * s_.dilation_width) {
+      first_inside_(windows_before(s_, 0)),
+      end_inside_(windows_before(s_, s_.width - (s_.kernel_width - 1) * s_.dilation_width)) {
     if (pointwise_) return;
-    if (!is_thin(s_)) {
-        table_.resize(s_.kernel_height * s_.kernel_width * kTileRows);
-        spare_.resize(s_.channels);
-        return;
-    }
-    spare_.resize(kTileRows * Panel::depth(s_));
-    places_.reserve(Panel::depth(s_));
-    for (Index down = 0; down < s_.kernel_height; ++down) {
-        for (Index right = 0; right < s_.kernel_width; ++right) {
-            const Index pixel = down * s_.dilation_height * s_.width + right * s_.dilation_width;
-            for (Index c = 0; c < s_.channels; ++c) places_.push_back(pixel * pitch_ + c * plane_);
+    lines_.resize(s_.kernel_frames * s_.kernel_height);
+    table_.resize(s_.taps() * kTileRows);
+    zeros_.resize(s_.kernel_width * s_.channels);
+}
+
+void Windows::enter_line() {
+    const ConvShape& s = s_;
+    const float** line = lines_.data();
+    for (Index frame = 0; frame < s.kernel_frames; ++frame) {
+        const Index image = image_ < s.out_images() ? s.source_image(image_, frame) : -1;
+        for (Index down = 0; down < s.kernel_height; ++down) {
+            const Index row = s.source(row_ * s.stride_height - s.pad_top + down * s.dilation_height, s.height);
+            *line++ = (image | row) < 0 ? nullptr : x_ + (image * s.height + row) * s.width * s.x_pitch;
         }
     }
+}
+
+// At most to the end of the line.
+void Windows::advance(Index pixels) {
+    if ((column_ += pixels) < s_.out_width) return;
+    column_ = 0;
+    if (++row_ == s_.out_height) row_ = 0, ++image_;
+    enter_line();
 }
 
 Index Windows::aim_at_windows(Product& product, Index first, Index count, Index most) {
@@ -33,76 +48,46 @@ Index Windows::aim_at_windows(Product& product, Index first, Index count, Index 
     if (first != next_) {
         column_ = first % s.out_width, row_ = first / s.out_width % s.out_height;
         image_ = first / s.out_width / s.out_height;
+        enter_line();
     }
-    const Index first_column = column_;
-    bool inside = true;
-    for (Index r = 0; r < count; ++r) {
-        const Index top = row_ * s.stride_height - s.pad_top, left = column_ * s.stride_width - s.pad_left;
-        images_[r] = image_ * s.height * s.width * s.x_pitch, tops_[r] = top, lefts_[r] = left;
-        inside &= (top | left | (last_top_ - top) | (last_left_ - left)) >= 0;
-        if (inside) corners_[r] = x_ + images_[r] + (top * s.width + left) * pitch_;
-        if (++column_ < s.out_width) continue;
-        column_ = 0;
-        if (++row_ == s.out_height) row_ = 0, ++image_;
-    }
-    Index tiles = 1;
-    if (inside && most > 1 && first_column + 2 * count <= s.out_width) {
-        const Index end_column = std::min(s.out_width, (last_left_ + s.pad_left) / s.stride_width + 1);
-        tiles = std::min(most, (end_column - first_column) / count);
-        column_ += (tiles - 1) * count;
-        if (column_ == s.out_width && (column_ = 0, ++row_ == s.out_height)) row_ = 0, ++image_;
-    }
-    next_ = first + tiles * count;
-
-    if (!places_.empty()) {
-        product.rows = corners_, product.taps = 1, product.depth = places_.size();
-        product.places = inside ? places_.data() : nullptr;
-        if (!inside) gather(count);
-        return tiles;
-    }
+    const bool one_run = column_ >= first_inside_ && column_ + count <= end_inside_;
+    const bool inside = one_run || (!first_inside_ && end_inside_ == s.out_width);
     // Where a row of the kernel lies in one piece, it is one tap.
     const bool whole_rows = inside && s.x_pitch == depth_ && s.dilation_width == 1;
-    const Index across = whole_rows ? 1 : s.kernel_width;
-    product.rows = table_.data(), product.taps = s.kernel_height * across;
-    product.depth = whole_rows ? depth_ * s.kernel_width : depth_;
-    const float** entry = table_.data();
-    for (Index down = 0; down < s.kernel_height * s.dilation_height; down += s.dilation_height) {
-        for (Index right = 0; right < across * s.dilation_width; right += s.dilation_width, entry += kTileRows) {
-            if (inside) {
-                const Index shift = (down * s.width + right) * pitch_;
-                NORMOPT_UNROLL for (int r = 0; r < kTileRows; ++r) entry[r] = corners_[r < count ? r : 0] + shift;
-                continue;
+    const Index across = whole_rows ? 1 : s.kernel_width, taps = Index(lines_.size()) * across;
+    product.rows = table_.data(), product.taps = taps, product.depth = whole_rows ? depth_ * s.kernel_width : depth_;
+
+    if (one_run) {
+        const Index left = column_ * s.stride_width - s.pad_left, step = this->step();
+        const float** entry = table_.data();
+        for (const float* line : lines_) {
+            for (Index right = 0; right < across; ++right, entry += kTileRows) {
+                if (!(entry[0] = line)) continue;
+                const float* start = line + (left + right * s.dilation_width) * s.x_pitch;
+                for (Index r = 0; r < count; ++r) entry[r] = start + r * step;
             }
-            for (Index r = 0; r < count; ++r) {
-                const std::uint64_t y = tops_[r] + down, x = lefts_[r] + right;
-                const bool there = y < std::uint64_t(s.height) && x < std::uint64_t(s.width);
-                entry[r] = there ? x_ + images_[r] + (y * s.width + x) * pitch_ : spare_.data();
+        }
+        const Index tiles = most > 1 ? std::min(most, (end_inside_ - column_) / count) : 1;
+        advance(tiles * count), next_ = first + tiles * count;
+        return tiles;
+    }
+
+    const float* const zeros = zeros_.data();
+    for (Index r = 0; r < count; ++r, advance(1)) {
+        for (Index right = 0; right < across; ++right) {
+            const Index column = s.source(column_ * s.stride_width - s.pad_left + right * s.dilation_width, s.width);
+            const float** entry = &table_[right * kTileRows + r];
+            for (const float* line : lines_) {
+                *entry = line && column >= 0 ? line + column * s.x_pitch : zeros;
+                entry += across * kTileRows;
             }
         }
     }
-    return tiles;
-}
-
-void Windows::gather(Index count) {
-    const ConvShape s = s_;
-    float* to = spare_.data();
-    with_count<3>(s.channels, [&, plane = plane_](auto channels) {
-        for (Index r = 0; r < count; ++r) {
-            corners_[r] = to;
-            if ((tops_[r] | lefts_[r] | (last_top_ - tops_[r]) | (last_left_ - lefts_[r])) >= 0) {
-                const float* from = x_ + images_[r] + (tops_[r] * s.width + lefts_[r]) * pitch_;
-                for (const Index place : places_) *to++ = from[place];
-                continue;
-            }
-            for (Index down = 0, y = tops_[r]; down < s.kernel_height; ++down, y += s.dilation_height) {
-                const std::uint64_t width = y >= 0 && y < s.height ? s.width : 0;
-                for (Index right = 0, x = lefts_[r]; right < s.kernel_width; ++right, x += s.dilation_width) {
-                    const Index at = images_[r] + (y * s.width + x) * pitch_;
-                    for (Index c = 0; c < channels; ++c) *to++ = std::uint64_t(x) < width ? x_[at + c * plane] : 0.0f;
-                }
-            }
-        }
-    });
+    for (const float** entry = table_.data(); entry < table_.data() + taps * kTileRows; entry += kTileRows) {
+        if (std::all_of(entry, entry + count, [=](const float* row) { return row == zeros; })) entry[0] = nullptr;
+    }
+    next_ = first + count;
+    return 1;
 }
 
 }  // namespace normopt

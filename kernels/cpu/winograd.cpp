@@ -1,15 +1,17 @@
 // 3x3 convolution by Winograd's F(4x4, 3x3): 36 products for a patch of 16 outputs, instead of 144.
 //
+// In three dimensions, each frame is transformed by itself, and the kernel's frames add to the depth of the products.
+//
 // The weights are transformed as they are used. Stored transformed they would take four times the memory, and reading
 // that costs more than the arithmetic does.
 //
 // The transforms mix a patch's 36 inputs, so a NaN, an inf or a huge value, with which images mark missing data, would
 // spoil outputs that do not read it. Such a patch is convolved again, directly.
+#include <cmath>
+
 #include "buffer.h"
 #include "caches.h"
-#include "conv.h"
-#include "doubles.h"
-#include "parallel.h"
+#include "meter.h"
 #include "product.h"
 
 namespace normopt {
@@ -70,16 +72,18 @@ NORMOPT_INLINE bool is_sound(const Floats (&corners)[4]) {
     return sum <= kMostContrast * least;  // false for a NaN
 }
 
+// Where the kernel has several frames, those of a sample follow on each other, since they share transformed inputs.
 struct Patch {
     Patch(const ConvShape& s, Index index) {
         const Index across = ceil_div(s.out_width, kPatch), down = ceil_div(s.out_height, kPatch);
-        image = index / across / down;
-        row = index / across % down * kPatch;
-        column = index % across * kPatch;
+        const Index frames = s.kernel_frames > 1 ? s.out_frames : 1, place = index / frames;
+        image = place / across / down * frames + index % frames;
+        row = place / across % down * kPatch;
+        column = place % across * kPatch;
     }
 
     static Index count(const ConvShape& s) {
-        return s.batch * ceil_div(s.out_height, kPatch) * ceil_div(s.out_width, kPatch);
+        return s.out_images() * ceil_div(s.out_height, kPatch) * ceil_div(s.out_width, kPatch);
     }
 
     Index image, row, column;
@@ -88,7 +92,7 @@ struct Patch {
 // Multiply-adds per pair of channels, in each of the two ways.
 double stored_cost(Index patches) { return 36.0 * patches + ceil_div(patches, kChunkPatches) * kWeightCost; }
 double bundled_cost(Index patches) { return ceil_div(patches, kBundle) * kBundleCost; }
-bool is_bundled(const ConvShape& s) { return bundled_cost(Patch::count(s)) < stored_cost(Patch::count(s)); }
+bool is_bundled(const ConvShape& s) { return s.kernel_frames == 1 && bundled_cost(Patch::count(s)) < stored_cost(Patch::count(s)); }
 
 // One row of points, for one vector of columns and a bundle of patches. The inputs are [depth / kLanes, 36, kBundle,
 // kLanes], from this row on.
@@ -134,43 +138,101 @@ public:
           keeps_(kept),
           depth_(s_.channels / s_.groups),
           input_row_(round_up(depth_, kLanes)),
-          input_plane_(capacity * input_row_ + kSkew),
-          weight_plane_(depth_ * Panel(s_, 0).width + kSkew),
-          sum_plane_(capacity * kPanelColumns + kSkew),
+          input_plane_(capacity * s_.kernel_frames * input_row_ + kSkew),
+          weight_plane_(s_.kernel_frames * depth_ * Panel(s_, 0).width + kSkew),
+          sum_row_(bundled_ ? kPanelColumns : Panel(s_, 0).width),
+          sum_plane_(capacity * sum_row_ + kSkew),
           inputs_(kPoints * kPoints * input_plane_),
           weights_(bundled_ ? 0 : (kept ? kept * kPoints : 1) * kPoints * weight_plane_),
           sums_(kPoints * kPoints * sum_plane_),
           zeros_(depth_) {}
 
-    void convolve(Index first_patch, Index patches, Index first_panel, Index end_panel) {
+    void convolve(Index first_patch, Index patches, Index first_panel, Index end_panel, Totals totals) {
+        arrange(first_patch, patches);
         for (Index i = first_panel; i < end_panel; ++i) {
             const Panel panel(s_, i), next(s_, i + 1 < end_panel ? i + 1 : first_panel);
             if (i == first_panel || panel.column % (s_.out_channels / s_.groups) == 0) {
-                for (Index j = 0; j < (bundled_ ? round_up(patches, kBundle) : patches); ++j) {
-                    spread_input(Patch(s_, first_patch + std::min(j, patches - 1)), j, panel.group);
+                const Index slots = sources_.size();
+                for (Index j = 0; j < (bundled_ ? round_up(slots, kBundle) : slots); ++j) {
+                    spread_input(sources_[std::min(j, slots - 1)], j, panel.group);
                 }
             }
-            bundled_ ? multiply_bundles(panel, next, patches) : multiply_panel(panel, next, patches, i - first_panel);
+            bundled_ ? multiply_bundles(panel, next, patches) : multiply_panel(panel, next, i - first_panel);
             for (Index j = 0; j < patches; ++j) {
-                const Patch patch(s_, first_patch + j);
+                const Patch patch = patches_[j];
                 if (!gather_output(patch, j, panel)) convolve_patch_directly(patch, panel);
+                for (Index row = 0; totals.sums && row < std::min(kPatch, s_.out_height - patch.row); ++row) {
+                    totals.add(output_at(patch, row, panel), panel.column, std::min(kPatch, s_.out_width - patch.column), panel.columns);
+                }
             }
         }
         spread_ = keeps_;
     }
 
 private:
-    NORMOPT_INLINE const float* input_at(Patch patch, Index down, Index right, Index group) const {
-        const Index y = patch.row - s_.pad_top + down, x = patch.column - s_.pad_left + right;
-        const Index offset = ((patch.image * s_.height + y) * s_.width + x) * s_.x_pitch + group * depth_;
-        return y >= 0 && y < s_.height && x >= 0 && x < s_.width ? conv_.x + offset : zeros_.data();
+    // Tiles of patches that are alike, and whose slots are evenly spaced.
+    struct Run {
+        Index first, height, count, step;
+    };
+
+    // Gives a slot to each input that the patches read, and lists the rows of their products.
+    void arrange(Index first_patch, Index patches) {
+        const Index taps = s_.kernel_frames;
+        patches_.clear(), sources_.clear(), slots_.clear(), runs_.clear(), rows_.clear();
+        for (Index j = 0; j < patches; ++j) {
+            for (Index tap = 0; tap < taps; ++tap) {
+                Patch source = tap ? patches_.back() : patches_.emplace_back(s_, first_patch + j);
+                source.image = s_.source_image(source.image, tap);
+                const auto is_same = [&](const Patch& other) {
+                    return other.image == source.image && other.row == source.row && other.column == source.column;
+                };
+                const auto recent = sources_.end() - std::min<Index>(sources_.size(), taps - 1);
+                slots_.push_back(std::find_if(recent, sources_.end(), is_same) - sources_.begin());
+                if (slots_.back() == Index(sources_.size())) sources_.push_back(source);
+            }
+        }
+        const Tiling tiles(patches);
+        for (Index tile = 0; tile < tiles.count && !bundled_; ++tile) {
+            const Index first = tiles.first(tile), height = tiles.first(tile + 1) - first, count = height * taps;
+            const Index* const slots = &slots_[first * taps];
+            if (tile && runs_.back().height == height) {
+                Run& run = runs_.back();
+                const Index step = run.count > 1 ? run.step : slots[0] - slots[-count];
+                if (std::equal(slots, slots + count, slots - count, [=](Index a, Index b) { return a == b + step; })) {
+                    run.step = step, ++run.count;
+                    continue;
+                }
+            }
+            runs_.push_back({first, height, 1, 0});
+            for (Index tap = 0; tap < taps; ++tap) {
+                for (Index r = 0; r < kTileRows; ++r) {
+                    rows_.push_back(inputs_.data() + slots[std::min(r, height - 1) * taps + tap] * input_row_);
+                }
+            }
+        }
     }
 
-    void spread_input(Patch patch, Index slot, Index group) {
-        const float* pixels[kPoints][kPoints];
+    // The source's image is one of x, or -1.
+    NORMOPT_INLINE void locate(Patch source, Index group, const float* (&pixels)[kPoints][kPoints]) const {
+        Index columns[kPoints];
+        for (Index j = 0; j < kPoints; ++j) columns[j] = s_.source(source.column - s_.pad_left + j, s_.width);
         for (Index i = 0; i < kPoints; ++i) {
-            for (Index j = 0; j < kPoints; ++j) pixels[i][j] = input_at(patch, i, j, group);
+            const Index row = s_.source(source.row - s_.pad_top + i, s_.height);
+            const Index start = (source.image * s_.height + row) * s_.width;
+            for (Index j = 0; j < kPoints; ++j) {
+                const bool there = (source.image | row | columns[j]) >= 0;
+                pixels[i][j] = there ? conv_.x + (start + columns[j]) * s_.x_pitch + group * depth_ : zeros_.data();
+            }
         }
+    }
+
+    Epilogue output_at(Patch patch, Index row, const Panel& panel) const {
+        return conv_.at((patch.image * s_.out_height + patch.row + row) * s_.out_width + patch.column, panel.column);
+    }
+
+    void spread_input(Patch source, Index slot, Index group) {
+        const float* pixels[kPoints][kPoints];
+        locate(source, group, pixels);
         const Index spacing = bundled_ ? kPoints * kPoints * kBundle : 1, place = bundled_ ? slot % kBundle : 0;
         float* const to =
             inputs_.data() + (slot - place) * input_row_ * (bundled_ ? kPoints * kPoints : 1) + place * kLanes;
@@ -195,44 +257,42 @@ private:
     template <int point>
     void spread_weights(const Panel& panel, float* to) {
         const Index tap = depth_ * panel.width, plane = weight_plane_;
-        const float* const from = conv_.weights + panel.offset;
-        for (Index i = 0; i < tap; i += kLanes) {
-            Floats g[3];
-            NORMOPT_UNROLL for (int j = 0; j < 3; ++j) {
-                const float* column = from + j * tap + i;
-                g[j] = transform_weight(point, load(column), load(column + 3 * tap), load(column + 6 * tap));
-            }
-            NORMOPT_UNROLL for (int j = 0; j < kPoints; ++j) {
-                store(to + j * plane + i, transform_weight(j, g[0], g[1], g[2]));
+        const float* from = conv_.weights + panel.offset;
+        for (Index frame = 0; frame < s_.kernel_frames; ++frame, from += 9 * tap, to += tap) {
+            for (Index i = 0; i < tap; i += kLanes) {
+                Floats g[3];
+                NORMOPT_UNROLL for (int j = 0; j < 3; ++j) {
+                    const float* column = from + j * tap + i;
+                    g[j] = transform_weight(point, load(column), load(column + 3 * tap), load(column + 6 * tap));
+                }
+                NORMOPT_UNROLL for (int j = 0; j < kPoints; ++j) {
+                    store(to + j * plane + i, transform_weight(j, g[0], g[1], g[2]));
+                }
             }
         }
     }
 
-    void multiply_panel(const Panel& panel, const Panel& next, Index patches, Index place) {
+    void multiply_panel(const Panel& panel, const Panel& next, Index place) {
         constexpr void (Worker::*kRows[])(const Panel&, float*) = {
             &Worker::spread_weights<0>, &Worker::spread_weights<1>, &Worker::spread_weights<2>,
             &Worker::spread_weights<3>, &Worker::spread_weights<4>, &Worker::spread_weights<5>};
-        const Tiling tiles(patches);
+        const Index taps = s_.kernel_frames;
         const Prefetcher ahead(conv_.weights + next.offset,
-                               spread_ || next.offset == panel.offset ? 0 : 9 * depth_ * next.width,
-                               kPoints * kPoints * depth_ * tiles.count);
-        const float* rows[kTileRows];
-        Product product{rows,          1,           0,     depth_, nullptr, nullptr, nullptr, nullptr,
-                        kPanelColumns, panel.width, false, ahead};
+                               spread_ || next.offset == panel.offset ? 0 : 9 * taps * depth_ * next.width,
+                               kPoints * kPoints * taps * depth_ * Tiling(patches_.size()).count);
+        Product product{nullptr, taps, 0, depth_, nullptr, {nullptr, nullptr, nullptr, 0, sum_row_}, panel.width, ahead};
         for (Index down = 0; down < kPoints; ++down) {
             float* const weights = weights_.data() + (keeps_ ? place * kPoints + down : 0) * kPoints * weight_plane_;
             const auto spread = kRows[down];  // GCC's bounds sanitizer misreads the index within a member call
             if (!spread_) (this->*spread)(panel, weights);
             for (Index right = 0, point = down * kPoints; right < kPoints; ++right, ++point) {
                 product.weights = weights + right * weight_plane_;
-                for (Index tile = 0; tile < tiles.count; tile += product.repeat.count) {
-                    const Index first = tiles.first(tile), height = tiles.first(tile + 1) - first;
-                    for (Index r = 0; r < height; ++r) {
-                        rows[r] = inputs_.data() + point * input_plane_ + (first + r) * input_row_;
-                    }
-                    product.y = sums_.data() + point * sum_plane_ + first * kPanelColumns;
-                    product.repeat = {tiles.alike(tile), height * input_row_, 0, 0, 0, height * kPanelColumns};
-                    multiply(product, height);
+                product.rows = rows_.data(), product.offset = point * input_plane_;
+                for (const Run& run : runs_) {
+                    product.out.y = sums_.data() + point * sum_plane_ + run.first * sum_row_;
+                    product.repeat = {run.count, run.step * input_row_, 0, 0, 0, run.height * sum_row_};
+                    multiply(product, run.height);
+                    product.rows += taps * kTileRows;
                 }
             }
         }
@@ -272,9 +332,8 @@ private:
     bool gather_output(Patch patch, Index slot, const Panel& panel) const {
         const Index height = std::min(kPatch, s_.out_height - patch.row);
         const Index width = std::min(kPatch, s_.out_width - patch.column);
-        const Index pixel = (patch.image * s_.out_height + patch.row) * s_.out_width + patch.column;
         const Index plane = sum_plane_;
-        const float* const from = sums_.data() + slot * kPanelColumns;
+        const float* const from = sums_.data() + slot * sum_row_;
         alignas(64) float outputs[kPatch][kPatch][kPanelColumns];
         Floats corners[4] = {};
         for_vectors(panel.columns, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
@@ -295,26 +354,25 @@ private:
             }
         });
         if (!is_sound(corners)) return false;
-        for (Index i = 0; i < height; ++i) {
-            const Epilogue out = conv_.out.at(pixel + i * s_.out_width, panel.column);
-            finish(out, outputs[i][0], kPanelColumns, width, panel.columns);
-        }
+        for (Index i = 0; i < height; ++i) finish(output_at(patch, i, panel), outputs[i][0], kPanelColumns, width, panel.columns);
         return true;
     }
 
     __attribute__((noinline)) void convolve_patch_directly(Patch patch, const Panel& panel) const {
         const Index width = std::min(kPatch, s_.out_width - patch.column);
-        const float* rows[9 * kTileRows];
-        const float* const weights = conv_.weights + panel.offset;
-        Product product{rows, 9, 0, depth_, weights, nullptr, nullptr, nullptr, 0, panel.columns, false, {}};
+        std::vector<const float*> rows(s_.taps() * kTileRows);
+        Product product{rows.data(), s_.taps(), 0, depth_, conv_.weights + panel.offset, {}, panel.columns};
         for (Index i = 0; i < std::min(kPatch, s_.out_height - patch.row); ++i) {
-            for (Index tap = 0; tap < 9; ++tap) {
-                for (Index j = 0; j < width; ++j) {
-                    rows[tap * kTileRows + j] = input_at(patch, i + tap / 3, j + tap % 3, panel.group);
+            for (Index frame = 0; frame < s_.kernel_frames; ++frame) {
+                const float* pixels[kPoints][kPoints];
+                Patch source = patch;
+                source.image = s_.source_image(patch.image, frame);
+                locate(source, panel.group, pixels);
+                for (Index tap = 0; tap < 9; ++tap) {
+                    std::copy_n(&pixels[i + tap / 3][tap % 3], width, &rows[(frame * 9 + tap) * kTileRows]);
                 }
             }
-            const Index pixel = (patch.image * s_.out_height + patch.row + i) * s_.out_width + patch.column;
-            product.aim(conv_.out.at(pixel, panel.column));
+            product.out = output_at(patch, i, panel);
             multiply(product, width);
         }
     }
@@ -323,49 +381,71 @@ private:
     const ConvShape s_;
     const bool bundled_, keeps_;
     bool spread_ = false;  // whether the kept weights are there
-    const Index depth_, input_row_, input_plane_, weight_plane_, sum_plane_;
+    const Index depth_, input_row_, input_plane_, weight_plane_, sum_row_, sum_plane_;
     const Buffer inputs_, weights_, sums_;
     const std::vector<float> zeros_;
+    std::vector<Patch> patches_, sources_;  // of the chunk; and for each slot
+    std::vector<Index> slots_;              // for each patch and each frame of the kernel
+    std::vector<Run> runs_;
+    std::vector<const float*> rows_;  // of each run's first tile, at the first point
 };
 
 // In multiply-adds.
 double cost(const ConvShape& s, Index patches, Index panels) {
     const double depth = s.channels / s.groups, groups = ceil_div(panels * s.groups, Panel::count(s));
     const double columns = panels * std::min<Index>(kPanelColumns, round_up(s.out_channels / s.groups, kLanes));
-    return patches * (groups * round_up(depth, kLanes) * kInputCost + columns * kOutputCost) +
-           columns * depth * (is_bundled(s) ? bundled_cost(patches) : stored_cost(patches));
+    const double inputs = s.kernel_frames > 1 ? std::min<double>(s.kernel_frames, s.stride_frames + (s.kernel_frames - 1.0) / s.out_frames) : 1;
+    return patches * (inputs * groups * round_up(depth, kLanes) * kInputCost + columns * kOutputCost) +
+           columns * s.kernel_frames * depth * (is_bundled(s) ? bundled_cost(patches) : stored_cost(patches));
 }
 
+// How one thread goes through so many patches and panels.
+struct Chunks {
+    Chunks(const ConvShape& s, Index patches, Index panels) {
+        // Where all the transformed weights fit in the cache, they are made once, and chunks can be small.
+        const Index transformed = panels * 4 * Panel::depth(s) * Panel(s, 0).width;
+        kept = transformed <= cache_floats() * 3 / 8 && patches > kChunkPatches / 2 ? panels : 0;
+        const Index most = is_bundled(s) ? patches : kept ? 3 * kTileRows : kChunkPatches;
+        size = std::min(patches, round_up(ceil_div(patches, ceil_div(patches, most)), kTileRows));
+    }
+
+    Worker worker(const Conv& conv) const { return {conv, round_up(size, kBundle), kept}; }
+
+    Index kept, size;
+};
+
 void convolve_share(const Conv& conv, Share share) {
-    const Index patches = share.end_row - share.first_row;
-    if (!patches || share.first_panel == share.end_panel) return;
-    const ConvShape& s = conv.shape;
-    const Index panels = share.end_panel - share.first_panel;
-    // Where all the transformed weights fit in the cache, they are made once, and chunks can be small.
-    const Index transformed = panels * kPoints * kPoints * (s.channels / s.groups) * Panel(s, 0).width;
-    const bool keeps = transformed <= cache_floats() * 3 / 8 && patches > kChunkPatches / 2;
-    const Index most = is_bundled(s) ? patches : keeps ? 3 * kTileRows : kChunkPatches;
-    const Index chunk = std::min(patches, round_up(ceil_div(patches, ceil_div(patches, most)), kTileRows));
-    Worker worker(conv, round_up(chunk, kBundle), keeps ? panels : 0);
-    for (Index first = share.first_row; first < share.end_row; first += chunk) {
-        worker.convolve(first, std::min(chunk, share.end_row - first), share.first_panel, share.end_panel);
+    if (share.first_row == share.end_row || share.first_panel == share.end_panel) return;
+    const Chunks chunks(conv.shape, share.end_row - share.first_row, share.end_panel - share.first_panel);
+    Worker worker = chunks.worker(conv);
+    for (Index first = share.first_row; first < share.end_row; first += chunks.size) {
+        worker.convolve(first, std::min(chunks.size, share.end_row - first), share.first_panel, share.end_panel, {});
     }
 }
 
 }  // namespace
 
-bool winograd_pays(const ConvShape& s) {
-    const bool fits = s.kernel_height == 3 && s.kernel_width == 3 && s.stride_height == 1 && s.stride_width == 1 &&
-                      s.dilation_height == 1 && s.dilation_width == 1 && s.channels / s.groups >= 8;
-    const double direct = double(s.batch * s.out_height * s.out_width) * packed_conv_size(s);
-    return fits && cost(s, Patch::count(s), Panel::count(s)) < 0.8 * direct;
+bool fits_winograd(const ConvShape& s) {
+    return s.kernel_height == 3 && s.kernel_width == 3 && s.stride_height == 1 && s.stride_width == 1 &&
+           s.dilation_height == 1 && s.dilation_width == 1 && s.channels / s.groups >= 8;
 }
+
+double winograd_cost(const ConvShape& s) { return fits_winograd(s) ? cost(s, Patch::count(s), Panel::count(s)) : INFINITY; }
 
 void convolve_by_winograd(const Conv& conv) {
     const ConvShape& s = conv.shape;
-    const Index patches = Patch::count(s), panels = Panel::count(s);
+    const Index patches = Patch::count(s), panels = Panel::count(s), work = cost(s, patches, panels) / kLanes;
+    if (const Chunks chunks(s, patches, panels); conv.meter || patches >= 8 * conv.threads * chunks.size) {
+        return share_items(conv, ceil_div(patches, chunks.size), work, [&] {
+            return [&, worker = chunks.worker(conv)](Index begin, Index end, Totals totals) mutable {
+                for (Index first = begin * chunks.size; begin++ < end; first += chunks.size) {
+                    worker.convolve(first, std::min(chunks.size, patches - first), 0, panels, totals);
+                }
+            };
+        });
+    }
     const auto cost_of = [&](Index rows, Index columns) { return cost(s, rows, columns); };
-    parallel_for(conv.threads, cost_of(patches, panels) / kLanes, conv.threads, [&](Index begin, Index end) {
+    parallel_for(conv.threads, work, conv.threads, [&](Index begin, Index end) {
         if (end - begin == conv.threads) return convolve_share(conv, {0, patches, 0, panels});
         for (Index i = begin; i < end; ++i)
             convolve_share(conv, Partition(patches, panels, conv.threads, cost_of).share(patches, panels, i));

@@ -38,14 +38,14 @@ T from_python(PyObject* object) {
         for (Py_ssize_t i = 0; i < size; ++i) values.push_back(from_python<Index>(PyTuple_GetItem(object, i)));
         return values;
     } else if constexpr (std::is_same_v<T, ConvShape>) {
-        Index sizes[sizeof(T) / sizeof(Index)] = {};
+        T shape{};
+        Index sizes[sizeof(T) / sizeof(Index)];
         constexpr Py_ssize_t kLeast = offsetof(ConvShape, x_pitch) / sizeof(Index), kMost = std::size(sizes);
         const Py_ssize_t given = PyErr_Occurred() ? 0 : std::clamp(PyTuple_Size(object), kLeast, kMost);
         for (Py_ssize_t i = 0; i < given && !PyErr_Occurred(); ++i) {
             if (PyObject* size = PyTuple_GetItem(object, i)) sizes[i] = from_python<Index>(size);
         }
-        T shape;
-        std::memcpy(static_cast<void*>(&shape), sizes, sizeof shape);
+        if (!PyErr_Occurred()) std::memcpy(static_cast<void*>(&shape), sizes, given * sizeof(Index));
         return shape;
     } else {
         return static_cast<T>(PyLong_AsLongLong(object));
@@ -116,9 +116,6 @@ PyMethodDef methods[] = {
     bind<adaptive_avg_pool>("adaptive_avg_pool"),
     bind<adaptive_avg_pool_backward>("adaptive_avg_pool_backward"),
     bind<renorm>("renorm"),
-    bind<packed_conv_size>("packed_conv_size"),
-    bind<pack_conv_weight>("pack_conv_weight"),
-    bind<conv2d>("conv2d"),
     bind<pack_narrow_weight>("pack_narrow_weight"),
     bind<free_narrow_pack>("free_narrow_pack"),
     bind<narrow_conv2d>("narrow_conv2d"),

@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "cpu/pages.h"
-#include "cpu/product.h"
+#include "cpu/pairing.h"
 
 namespace normopt::runtime {
 namespace {
@@ -17,6 +17,13 @@ Index slice_channels(const ConvShape& shape) {
 }
 
 }  // namespace
+
+Element element_of(Scalar dtype) {
+    return dtype == Scalar::uint8      ? Element::uint8
+           : dtype == Scalar::bfloat16 ? Element::bfloat16
+           : dtype == Scalar::float16  ? Element::float16
+                                       : Element::float32;
+}
 
 Dot choose_dot(Scalar dtype) {
     const char* const setting = std::getenv("NORMOPT_WITHOUT");
@@ -44,37 +51,32 @@ Filter::Filter(const Value& description) : dtype(Scalar(description["dtype"].cho
     if (dtype != Scalar::float32 && dtype != Scalar::int8 && dtype != Scalar::bfloat16 && dtype != Scalar::float16) {
         throw Malformed(std::string("a filter cannot be ") + kScalars[int(dtype)]);
     }
-    constexpr Index kWidest = 1 << 28;
-    const auto &sizes = description["shape"].list(4), &stride = description["stride"].list(2),
-               &dilation = description["dilation"].list(2);
-    const auto extent = [](const Value& value) { return value.integer(1, kLongestReach); };
+    constexpr Index kWidest = 1 << 28, kMostPhases = 1 << 12;
+    const auto is_set = [&](const char* name) { return !description[name].is_null() && description[name].flag(); };
+    axes = description["shape"].list().size() == 5 ? 3 : 2, transposed = is_set("transposed"), may_pair_ = is_set("winograd");
+    const auto &sizes = description["shape"].list(axes + 2), &stride = description["stride"].list(axes),
+               &dilation = description["dilation"].list(axes);
     ConvShape& s = shape;
     s.out_channels = sizes[0].integer(1, kWidest);
     s.groups = description["groups"].integer(1, s.out_channels);
-    s.channels = sizes[3].integer(1, kWidest / s.groups) * s.groups;
-    s.kernel_height = extent(sizes[1]), s.kernel_width = extent(sizes[2]);
-    s.stride_height = extent(stride[0]), s.stride_width = extent(stride[1]);
-    s.dilation_height = extent(dilation[0]), s.dilation_width = extent(dilation[1]);
+    s.channels = sizes.back().integer(1, kWidest / s.groups) * s.groups;
+    const auto read_axis = [&](int axis, Index& taps, Index& step, Index& gap) {
+        const auto extent = [](const Value& value) { return value.integer(1, kLongestReach); };
+        taps = extent(sizes[1 + axis]), step = extent(stride[axis]), gap = extent(dilation[axis]);
+        if ((taps - 1) * gap > kLongestReach) throw Malformed("a filter's window is too large");
+    };
+    if (axes == 3) read_axis(0, s.kernel_frames, s.stride_frames, s.dilation_frames);
+    read_axis(axes - 2, s.kernel_height, s.stride_height, s.dilation_height);
+    read_axis(axes - 1, s.kernel_width, s.stride_width, s.dilation_width);
     if (s.out_channels % s.groups) throw Malformed("a filter's groups do not divide its output channels");
     // A narrow pack counts a window's bytes in 32 bits, and may pad each tap to a cache line.
-    if (s.kernel_height * s.kernel_width * (s.channels + 64) > 2 * kWidest ||
-        std::max((s.kernel_height - 1) * s.dilation_height, (s.kernel_width - 1) * s.dilation_width) > kLongestReach) {
-        throw Malformed("a filter's window is too large");
-    }
+    if (s.taps() > 2 * kWidest / (s.channels + 64)) throw Malformed("a filter's window is too large");
+    if (transposed && Phase::count(s) > kMostPhases) throw Malformed("a transposed filter's strides are too long");
+    for (Index i = 0; i < (transposed ? Phase::count(s) : 1); ++i) packs.push_back({transposed ? Phase(s, i).kernel(s) : s});
     dot_ = dtype == Scalar::float32 ? Dot::floats : choose_dot(dtype);
 }
 
-Index Filter::weight_bytes() const {
-    const ConvShape& s = shape;
-    return s.kernel_height * s.kernel_width * (s.channels / s.groups) * s.out_channels * bytes_of(dtype);
-}
-
-Element Filter::element() const {
-    return dtype == Scalar::int8       ? Element::uint8
-           : dtype == Scalar::bfloat16 ? Element::bfloat16
-           : dtype == Scalar::float16  ? Element::float16
-                                       : Element::float32;
-}
+Index Filter::weight_bytes() const { return Panel::depth(shape) * shape.out_channels * bytes_of(dtype); }
 
 void Filter::pack(const void* weight, Index bytes, int threads) {
     if (bytes != weight_bytes()) {
@@ -82,28 +84,41 @@ void Filter::pack(const void* weight, Index bytes, int threads) {
                         std::to_string(bytes));
     }
     if (std::uintptr_t(weight) % bytes_of(dtype)) throw Malformed("a filter's weight is not aligned to its dtype");
-    if (dtype == Scalar::float32) {
-        allocate();
-        pack_conv_weight(shape, static_cast<const float*>(weight), static_cast<float*>(packed.get()), threads);
-    } else {
-        const Index address = pack_narrow_weight(shape, element(), dot_, weight, threads);
-        packed = std::shared_ptr<NarrowPack>(reinterpret_cast<NarrowPack*>(address), free_narrow_pack);
+    if (dtype == Scalar::float32) allocate();
+    for (Pack& pack : packs) {
+        const Index tap_bytes = shape.channels / shape.groups * bytes_of(dtype);
+        const auto phase = transposed ? Phase(shape, &pack - packs.data()).weight(shape, weight, tap_bytes) : std::vector<std::uint8_t>();
+        const void* const own = transposed ? phase.data() : weight;
+        if (dtype == Scalar::float32) {
+            pack_conv_weight(pack.shape, static_cast<const float*>(own), static_cast<float*>(pack.weights.get()), threads);
+        } else {
+            const Index address = pack_narrow_weight(pack.shape, element(), dot_, own, threads);
+            pack.weights = std::shared_ptr<NarrowPack>(reinterpret_cast<NarrowPack*>(address), free_narrow_pack);
+        }
     }
+    complete();
 }
 
 // Without groups, a pack is those of its panels one after another.
 Index Filter::slice_bytes() const {
-    const bool in_panels = dtype == Scalar::float32 && shape.groups == 1;
+    const bool in_panels = dtype == Scalar::float32 && shape.groups == 1 && !transposed;
     return in_panels ? weight_bytes() / shape.out_channels * slice_channels(shape) : weight_bytes();
 }
 
-void Filter::allocate() { packed = allocate_weights(packed_conv_size(shape) * sizeof(float)); }
+void Filter::allocate() {
+    for (Pack& pack : packs) pack.weights = allocate_weights(packed_conv_size(pack.shape) * sizeof(float));
+}
 
 void Filter::pack_slice(Index slice, const float* weight) {
     const Index first = slice * slice_channels(shape);
     ConvShape part = shape;
     part.out_channels = std::min(slice_channels(shape), shape.out_channels - first);
-    pack_conv_weight(part, weight, static_cast<float*>(packed.get()) + first * Panel::depth(shape), 1);
+    pack_conv_weight(part, weight, static_cast<float*>(packs[0].weights.get()) + first * Panel::depth(shape), 1);
+}
+
+void Filter::complete() {
+    if (dtype != Scalar::float32 || !may_pair_) return;
+    for (Pack& pack : packs) pack.pairing = pair_up(pack.shape, static_cast<float*>(pack.weights.get()));
 }
 
 }  // namespace normopt::runtime

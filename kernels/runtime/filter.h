@@ -3,7 +3,9 @@
 
 #include <memory>
 
+#include "cpu/conv.h"
 #include "cpu/narrow_kernels.h"
+#include "cpu/phases.h"
 #include "view.h"
 
 namespace normopt::runtime {
@@ -16,8 +18,22 @@ constexpr const char* kDots[] = {"floats", "byte_pairs", "vnni", "amx_int8", "bf
 // The fastest instruction for a weight of this dtype, but for those that NORMOPT_WITHOUT lists.
 Dot choose_dot(Scalar dtype);
 
+Element element_of(Scalar dtype);
+
 class Filter {
 public:
+    // The whole weight, or one phase of a transposed convolution's.
+    struct Pack {
+        // For float32. It lacks the sizes of an image, and all that is not the weight's.
+        Conv convolution(int threads) const {
+            return {shape, nullptr, static_cast<const float*>(weights.get()), {}, threads, false, pairing.get()};
+        }
+
+        ConvShape shape;
+        std::shared_ptr<void> weights;  // floats, or for another dtype a NarrowPack
+        std::shared_ptr<Pairing> pairing;
+    };
+
     // From an entry of a table's "filters". It has no weight yet.
     explicit Filter(const Value& description);
 
@@ -25,20 +41,24 @@ public:
     // Does not keep the weight.
     void pack(const void* weight, Index bytes, int threads);
 
-    // Or, after `allocate`, a slice of the weight at a time, where `slice_bytes` is less than the whole.
+    // Or a slice of the weight at a time, between `allocate` and `complete`, where `slice_bytes` is less than the whole.
     Index slice_bytes() const;
     void allocate();
     void pack_slice(Index slice, const float* weight);
+    void complete();
 
     // What the input is multiplied as.
-    Element element() const;
+    Element element() const { return dtype == Scalar::int8 ? Element::uint8 : element_of(dtype); }
 
     Scalar dtype;
-    ConvShape shape{};             // without the sizes of an image
-    std::shared_ptr<void> packed;  // floats, or for another dtype a NarrowPack
+    ConvShape shape{};  // without the sizes of an image
+    int axes;           // of an image: 2, or with frames 3
+    bool transposed;
+    std::vector<Pack> packs;
 
 private:
     Dot dot_;
+    bool may_pair_;
 };
 
 }  // namespace normopt::runtime

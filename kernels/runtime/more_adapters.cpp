@@ -135,7 +135,7 @@ Binder adapt_lstm(Fields& f) {
     const Operand output = f.output("y", 3), final_cell = f.output("last_cell", 2);
     const bool reverse = f.flag("reverse");
     const ConvShape s = filter.shape;
-    const bool is_linear = s.kernel_height == 1 && s.kernel_width == 1 && s.stride_height == 1 && s.stride_width == 1;
+    const bool is_linear = s.taps() == 1 && Phase::count(s) == 1;
     if (filter.dtype != Scalar::float32 || !is_linear || s.groups != 1 || s.out_channels != 4 * s.channels) {
         throw Malformed("the filter is not a float32 matrix with four outputs for each input");
     }
@@ -146,9 +146,9 @@ Binder adapt_lstm(Fields& f) {
         x.require_dense({steps, batch, s.out_channels}), y.require_dense({steps, batch, s.channels});
         for (const Tensor& state : {hidden, cell, last_cell}) state.require_dense({batch, s.channels});
         times(batch + 64, filter.weight_bytes(), Index(1) << 56);
-        return [=, weights = static_cast<const float*>(filter.packed.get())](const Frame& run) {
-            lstm(s, weights, run.at(x), run.at(hidden), run.at(cell), run.at(y), run.at(last_cell), steps, batch,
-                 reverse, run.threads);
+        return [=, &filter](const Frame& run) {
+            lstm(filter.packs[0].convolution(run.threads), run.at(x), run.at(hidden), run.at(cell), run.at(y),
+                 run.at(last_cell), steps, batch, reverse);
         };
     };
 }

@@ -104,6 +104,8 @@ inline void require(bool holds, const char* otherwise) {
 
 // That of box_adapters.cpp.
 Binder adapt_roi_align(Fields&);
+// Those of layer_adapters.cpp.
+Binder adapt_conv(Fields&), adapt_group_norm(Fields&), adapt_narrow_conv(Fields&);
 
 // Those of more_adapters.cpp.
 Binder adapt_arange(Fields&), adapt_cumsum(Fields&), adapt_lstm(Fields&), adapt_take(Fields&), adapt_top_k(Fields&),

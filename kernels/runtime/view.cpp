@@ -56,9 +56,15 @@ void Tensor::require_dense_rows() const {
 
 Index Tensor::pitch(bool may_be_zero) const {
     if (!role) return 0;
-    const Index pitch = strides[2], line = times(shape[2], pitch);
-    if (pitch < shape[3] && (pitch || !may_be_zero)) refuse(*this, "has pixels that overlap");
-    require_strides({times(shape[1], line), line, pitch, 1});
+    // A single pixel's stride says nothing.
+    int inner = rank - 2;
+    while (inner > 0 && shape[inner] == 1) --inner;
+    const Index pitch = shape[inner] > 1 ? strides[inner] : shape[rank - 1];
+    if (pitch < shape[rank - 1] && (pitch || !may_be_zero)) refuse(*this, "has pixels that overlap");
+    require_dense_rows();
+    for (Index axis = inner, step = pitch; axis >= 0; step = times(step, shape[axis--])) {
+        if (shape[axis] > 1 && strides[axis] != step) refuse(*this, "has pixels that are not evenly spaced");
+    }
     return pitch;
 }
 

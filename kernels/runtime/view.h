@@ -63,7 +63,7 @@ struct Tensor {
     void require_dense() const;
     void require_dense(std::initializer_list<Index> sizes) const { require_shape(sizes), require_dense(); }
     void require_dense_rows() const;
-    // Requires channels-last [N, H, W, C] whose pixels are evenly spaced, and returns their distance.
+    // Requires channels-last [N, ..., C] whose pixels are evenly spaced, and returns their distance.
     Index pitch(bool may_be_zero = false) const;
 
     bool has_layout_of(const Tensor& other) const;

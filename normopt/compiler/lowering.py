@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.recording import Kernel, Op, Recording, arguments_of, feeding_layers, map_arguments
-from normopt.compiler.sizes import Int, usual
-from normopt.compiler.steps.base import LOWERINGS, Step, require
+from normopt.compiler.sizes import usual
+from normopt.compiler.steps.base import LOWERINGS, Padding, Step, require
 from normopt.compiler.steps.callback import Boundary, Callback
 from normopt.compiler.steps.float64 import Float64, other_dtypes
 from normopt.compiler.steps.functions import FUNCTIONS
@@ -33,8 +33,8 @@ class Lowering:
 
     def __init__(self, recording: Recording, winograd: bool = False, exact_masks: bool = True) -> None:
         self.winograd, self.exact_masks = winograd, exact_masks
-        self.paddings: dict[View, tuple[View, Sequence[Int]]] = {}
         self._other_dtypes = other_dtypes(recording.inputs, exact_masks)
+        self.paddings: dict[View, Padding] = {}
         self.steps: list[Step] = [Boundary(writes=recording.inputs)]
         read = [recording.outputs, *((op.args, op.keywords) for op in recording.ops)]
         self._read = {view.buffer for view in arguments_of(View, read)}
@@ -77,7 +77,7 @@ class Lowering:
             return None
         if key in _CHANNELS_LAST:
             is_linear = key is NarrowConvolver and op.args[1][0].dim() == 2
-            is_image = len(y.shape) == 4 or (key == "convolution" and len(y.shape) == 3)
+            is_image = len(y.shape) in (4, 5) or (key == "convolution" and len(y.shape) == 3)
             return (0, *range(2, len(y.shape)), 1) if is_image and not is_linear else None
         pairs = zip(arguments_of(View, recorded.args), arguments_of(View, op.args), strict=True)
         alike = [(old, new) for old, new in pairs if len(new.shape) == len(y.shape) and key in _ANY_LAYOUT]
@@ -104,12 +104,9 @@ class Lowering:
         except Unsupported:
             del self.steps[count:]
             # torch's last bits depend on the layout, and it gets some narrow images wrong in channels_last.
-            if key == "convolution" and op.args[6]:
-                op = op._replace(outputs=outputs)
-            else:
-                op, order, renames = Op(op.function, *map_arguments(self._as_recorded, View, recorded[1:])), None, False
-                for view in recorded.written:
-                    self._moved.pop(view.buffer, None)
+            op, order, renames = Op(op.function, *map_arguments(self._as_recorded, View, recorded[1:])), None, False
+            for view in recorded.written:
+                self._moved.pop(view.buffer, None)
             self.steps.append(Callback(op))
         if order:
             self._laid_out.add(y.buffer)

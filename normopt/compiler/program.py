@@ -55,7 +55,7 @@ class Program:
             case Tensor():
                 return self._data(Operand(View.constant(x), x.shape, dense_strides(x.shape)))
             case Filter():
-                key = seals.contents(x.weight), seals.address(x.weight), x.stride, x.dilation, x.groups
+                key = x.key(), seals.address(x.weight)
                 self.filters.setdefault(name := self._names.setdefault(key, f"f{len(self.filters)}"), x)
                 return name
             case Callback():
@@ -101,6 +101,7 @@ class Program:
 def _described(name: str, filter: Filter) -> dict[str, Any]:
     weight = filter.weight
     geometry = {"groups": filter.groups, "stride": list(filter.stride), "dilation": list(filter.dilation)}
+    geometry |= {flag: True for flag in ("transposed", "winograd") if getattr(filter, flag)}
     return {"weight": name, "dtype": dtype_name(weight.dtype), "shape": list(weight.movedim(1, -1).shape), **geometry}
 
 

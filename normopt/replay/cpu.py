@@ -80,7 +80,7 @@ _packs: "weakref.WeakValueDictionary[Hashable, _Packed]" = weakref.WeakValueDict
 def _packed(kernels: ModuleType, description: dict[str, Any], filter: Filter) -> _Packed:
     """One for all the programs that have this weight."""
     dot = filter.weight.dtype is torch.float32 or choose_dot(kernels, filter.weight.dtype)
-    key = kernels, dot, seals.contents(filter.weight), filter.stride, filter.dilation, filter.groups
+    key = kernels, dot, filter.key()
     if (found := _packs.get(key)) is None:
         weight = plain_weight(filter)
         found = _packs[key] = _Packed(runtime.pack(kernels, description, _bytes(weight), torch.get_num_threads()))

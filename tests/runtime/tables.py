@@ -21,6 +21,10 @@ def dense_strides(shape):
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
+def per_axis(sizes, shape):
+    return [sizes] * (len(shape) - 2) if isinstance(sizes, int) else list(sizes)
+
+
 def as_bytes(tensor):
     return tensor.contiguous().flatten().view(torch.uint8).numpy()
 
@@ -80,11 +84,11 @@ class Table:
         self.constants[name] = tensor.contiguous()
         return [name, name_of(tensor.dtype), 0, list(tensor.shape), dense_strides(tensor.shape)]
 
-    def filter(self, weight, groups=1, stride=1, dilation=1):
-        """Takes the weight in torch's order."""
+    def filter(self, weight, groups=1, stride=1, dilation=1, **flags):
+        """Takes the weight in the order of torch's ordinary convolutions."""
         name, (constant, dtype, _, shape, _) = f"f{len(self.table['filters'])}", self.constant(weight.movedim(1, -1))
-        geometry = {"groups": groups, "stride": [stride] * 2, "dilation": [dilation] * 2}
-        self.table["filters"][name] = {"weight": constant, "dtype": dtype, "shape": shape, **geometry}
+        geometry = {"stride": per_axis(stride, shape), "dilation": per_axis(dilation, shape), "groups": groups}
+        self.table["filters"][name] = {"weight": constant, "dtype": dtype, "shape": shape, **geometry, **flags}
         return name
 
     def step(self, kernel, **fields):
@@ -93,7 +97,7 @@ class Table:
 
     def conv(self, x, y, filter, padding=0, kernel="conv", **fields):
         usual = {"join": "add_before", "planar": False} | ({"winograd": False} if kernel == "conv" else {})
-        return self.step(kernel, x=x, y=y, filter=filter, padding=[padding] * 2, **usual | fields)
+        return self.step(kernel, x=x, y=y, filter=filter, padding=per_axis(padding, x[3]), **usual | fields)
 
     def map(self, operation, y, *inputs):
         return self.step("pointwise", y=y, inputs=list(inputs), code=[[operation, *range(len(inputs))]])

@@ -9,12 +9,16 @@ from normopt.compiler.rewrites.copies import drop_unused, remove_copies, remove_
 from normopt.compiler.rewrites.epilogues import fuse_epilogues
 from normopt.compiler.rewrites.formulas import fuse_formulas
 from normopt.compiler.rewrites.gates import split_gates
+from normopt.compiler.rewrites.linear import merge_layers, mix_before_resizing
+from normopt.compiler.rewrites.moments import hand_on_moments
 from normopt.compiler.rewrites.narrow import keep_narrow
 from normopt.compiler.rewrites.samples import sum_samples
 
 REWRITES: tuple[Callable[[Graph], None], ...] = (
     drop_unused,
     remove_idle_copies,
+    mix_before_resizing,
+    merge_layers,
     fuse_attention,
     split_gates,
     fuse_epilogues,
@@ -25,4 +29,5 @@ REWRITES: tuple[Callable[[Graph], None], ...] = (
     remove_copies,
     fuse_epilogues,
     keep_narrow,
+    hand_on_moments,
 )

@@ -8,6 +8,7 @@ from normopt.compiler.steps import (  # noqa: F401
     convolution,
     float64,
     functions,
+    group_norm,
     gru,
     images,
     indexing,

@@ -19,6 +19,14 @@ F = TypeVar("F", bound=Callable[..., None])
 Call = dict[str, Any]  # a step of a program, whose sizes, views, tensors and filters `Program` has yet to name
 
 
+class Padding(NamedTuple):
+    """What a convolution can read in place of a padded copy."""
+
+    x: View
+    amounts: Sequence[Int]  # as `F.pad` takes them
+    border: str = "zeros"  # or "reflect" or "replicate"
+
+
 class Builder(Protocol):
     """What a lowering adds its steps to."""
 
@@ -27,7 +35,7 @@ class Builder(Protocol):
     # Whether an operator is left to torch where its last bits could decide a mask's pixels, or where torch is faster.
     exact_masks: bool
     feeds_layers: bool  # whether only layers read this operator's result, at most after some plain arithmetic
-    paddings: dict[View, tuple[View, Sequence[Int]]]  # by the result: what was padded with zeros, and by how much
+    paddings: dict[View, Padding]  # by the result
 
     def view(self, x: View | Tensor) -> View:
         """Raises Unsupported for one that the pointwise kernel does not take."""
@@ -86,7 +94,10 @@ class Step:
         return None if None in views.values() else self.changed(**views)
 
     def followed_by(self, operation: str, other: View | None) -> Self | None:
-        """One step that also applies an activation to its result, or does "add" or "mul" with `other`."""
+        """One step that also applies an activation to its result, or does "add" or "mul" with `other`.
+
+        For "leaky", `other` has the slope of each element.
+        """
         return None
 
     def call(self) -> Call:

@@ -9,8 +9,10 @@ from normopt.compiler.sizes import value
 from normopt.compiler.steps.base import (
     Builder,
     Call,
+    Padding,
     Step,
     as_pixels,
+    as_view,
     is_rows,
     lowers,
     may_round,
@@ -18,6 +20,7 @@ from normopt.compiler.steps.base import (
     pixels,
     require,
 )
+from normopt.compiler.steps.pointwise import Pointwise
 from normopt.compiler.views import View
 
 Mapping = dict[str, Any]  # how one axis is resampled, from which the runtime makes its taps for each size
@@ -115,10 +118,14 @@ ON_PIXELS = "max_pool2d_with_indices", *_SEPARABLE
 
 
 def _resample(mapping: Callable[..., Mapping], builder: Builder, outputs: list[View], x: View, *args: Any) -> None:
-    x, down, across = as_pixels(x), mapping(0, *args), mapping(1, *args)
+    down, across = mapping(0, *args), mapping(1, *args)
+    if x.shape == outputs[0].shape and all(axis.get("scale", 0) in (None, 1) for axis in (down, across)):
+        return builder.add(Pointwise(as_view(x), outputs[0]))
+    if "before" in down:
+        builder.paddings[outputs[0]] = Padding(x, args[0], down["mode"])
     # torch's order of operations depends on the sizes and the layout, and decides a mask's pixels at a threshold.
     require(not down["mode"].startswith(("linear", "cubic")) or may_round(builder, x))
-    builder.add(Resample(x, as_pixels(outputs[0]), down, across))
+    builder.add(Resample(as_pixels(x), as_pixels(outputs[0]), down, across))
 
 
 for _name, _mapping in _SEPARABLE.items():

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from normopt.compiler import sizes
-from normopt.compiler.steps.base import Builder, lowers, require, split
+from normopt.compiler.steps.base import Builder, Padding, lowers, require, split
 from normopt.compiler.steps.pointwise import Pointwise, number
 from normopt.compiler.views import View
 
@@ -59,8 +59,8 @@ def pad(builder: Builder, outputs: list[View], x: View, pad: Sequence[Any], valu
             x = x.narrowed(dim := -1 - n // 2, 0 if n % 2 else -amount, x.shape[dim] + amount)
     require(all(sizes.value(size) > 0 for size in x.shape))
     pad = [amount if sizes.value(amount) >= 0 else 0 for amount in pad]
-    if not value and len(pad) == 4:
-        builder.paddings[outputs[0]] = x, pad
+    if not value:
+        builder.paddings[outputs[0]] = Padding(x, pad)
     inside = builder.view(outputs[0])
     for dim, (before, after) in zip(itertools.count(-1, -1), zip(pad[::2], pad[1::2], strict=True)):
         for start, size in ((0, before), (before + x.shape[dim], after)):

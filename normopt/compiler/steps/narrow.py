@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from normopt.compiler.steps.base import Builder, Call, as_vector, is_rows, lowers, require
-from normopt.compiler.steps.convolution import Layer, is_planar, placed
+from normopt.compiler.steps.convolution import Layer, is_planar, placed, unpadded
 from normopt.compiler.views import View
 from normopt.ops.native.narrow import FLOATS, Coding, NarrowConvolver, codings_of
 
@@ -32,7 +32,7 @@ class NarrowConvolution(Layer):
         return 0.1 if self.rounded.dtype is torch.uint8 else 0.02
 
     def followed_by(self, operation: str, other: View | None) -> Self | None:
-        return super().followed_by(operation, other) if self.y_coding == FLOATS else None
+        return super().followed_by(operation, other) if self.y_coding == FLOATS and operation != "leaky" else None
 
     def call(self) -> Call:
         codings = {"input": self.rounded, "other": self.other_coding, "output": self.y_coding}
@@ -55,6 +55,6 @@ class PlanarNarrowConvolution(NarrowConvolution):
 def _narrow(builder: Builder, outputs: list[View], _: NarrowConvolver, x: Any, *arguments: Any) -> None:
     state, geometry, residual, act = arguments
     require(not any(isinstance(tensor, View) for tensor in state))
-    codings, found = codings_of(state), placed(builder, x, residual, outputs[0], state[0], geometry)
+    found, _border = unpadded(builder, placed(x, residual, outputs[0], state[0], geometry), True)
     kind = PlanarNarrowConvolution if found.reads_planes() else NarrowConvolution
-    builder.add(kind(*found, as_vector(state[1]), act, as_vector(state[2]), *codings))
+    builder.add(kind(*found, as_vector(state[2]), *codings_of(state), bias=as_vector(state[1]), act=act))

@@ -1,12 +1,11 @@
-"""Norms, softmax, sums and means."""
+"""LayerNorm, softmax, sums and means."""
 
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -27,8 +26,6 @@ from normopt.compiler.steps.base import (
 )
 from normopt.compiler.steps.pointwise import assign, computed
 from normopt.compiler.views import View, merged
-from normopt.ops.activations import ACTIVATIONS
-from normopt.ops.native.guards import check_eps
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,29 +53,6 @@ class LayerNorm(_OnRows):
     def call(self) -> Call:
         numbers = {"weight": self.weight, "bias": self.bias, "eps": self.eps, "centre": self.centre}
         return {"kernel": "layer_norm", "x": rows(self.x), "y": rows(self.y), **numbers}
-
-
-@dataclass(frozen=True, eq=False)
-class GroupNorm(Step):
-    needs: ClassVar = {"x": View.is_contiguous, "y": View.is_contiguous}
-
-    x: View
-    y: View
-    channels_last: bool  # whether the channels are the views' last axis, or their second
-    groups: int
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
-    act: str | None
-
-    def followed_by(self, operation: str, other: View | None) -> Self | None:
-        return dataclasses.replace(self, act=operation) if operation in ACTIVATIONS and not self.act else None
-
-    def call(self) -> Call:
-        batch, *rest = self.x.shape
-        shape = (math.prod(rest[:-1]), rest[-1]) if self.channels_last else (rest[0], math.prod(rest[1:]))
-        numbers = {name: getattr(self, name) for name in ("channels_last", "groups", "weight", "bias", "eps", "act")}
-        return {"kernel": "group_norm", "x": dense(self.x, batch, *shape), "y": dense(self.y, batch, *shape), **numbers}
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,17 +106,6 @@ def _rms_norm(
 ) -> None:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     _layer_norm(builder, outputs, input, normalized_shape, weight, None, eps, False)
-
-
-@lowers("native_group_norm")
-def _group_norm(builder: Builder, outputs: list[View], x: View, weight: Any, bias: Any, *sizes: Any) -> None:
-    builder.require_unused(*outputs[1:])
-    groups, eps = sizes[-2:]
-    check_eps(eps)
-    x, y = as_view(x), as_view(outputs[0])
-    if channels_last := x.strides[1] == 1:
-        x, y = x.moved_last(1), y.moved_last(1)
-    builder.add(GroupNorm(x, y, channels_last, groups, as_vector(weight), as_vector(bias), eps, None))
 
 
 def comparable(builder: Builder, x: View | Tensor) -> View:

@@ -1,12 +1,10 @@
 """The convolutions and pools that have no kernel of their own, in terms of those that have."""
 
 import functools
-import itertools
 import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from normopt.compiler.sizes import Int
 from normopt.compiler.steps.attention import Matmul
@@ -18,7 +16,6 @@ from normopt.compiler.steps.pointwise import Pointwise, assign, computed
 from normopt.compiler.steps.rows import reduce
 from normopt.compiler.views import View
 
-_LAST = 0, 2, 3, 1
 _plain_max_pool = LOWERINGS["max_pool2d_with_indices"]
 
 
@@ -51,61 +48,7 @@ def _convolution(builder: Builder, outputs: list[View], x: Any, weight: Any, bia
     if isinstance(weight, View) or isinstance(bias, View):
         require(not transposed and not builder.exact_masks)  # torch is faster
         return _as_product(builder, x, y, as_view(weight), bias, geometry, groups)
-    if rank == 3:
-        x, y = (placed(view, (0, 1, 3), (*view.shape[:2], 1, view.shape[2])) for view in (x, y))
-        weight, geometry = weight[:, :, None], [[n, *sizes] for n, sizes in zip((1, 0, 1), geometry, strict=True)]
-    if rank == 5:
-        require(not transposed and not builder.exact_masks)
-        _volume(builder, x, y, weight, bias, geometry, groups)
-    elif transposed:
-        _transposed(builder, x, y, weight, bias, geometry, groups)
-    else:
-        convolve(builder, x, y, weight, bias, (*geometry, groups))
-
-
-def _volume(builder: Builder, x: View, y: View, weight: Tensor, bias: Any, geometry: Any, groups: int) -> None:
-    """The axis with the fewest taps joins the batch, and its taps join the channels."""
-    axis = min(range(2, 5), key=weight.size)
-    others = [n for n in range(2, 5) if n != axis]
-    stride, padding, dilation = (sizes[axis - 2] for sizes in geometry)
-    padded = _padded(builder, x, axis, padding, padding, 0.0)
-    taps = _windows(padded, axis, y.shape[axis], weight.shape[axis], stride, dilation).permuted(0, axis, *others, 1, 5)
-    y = y.permuted(0, axis, *others, 1)
-    images, result, batch = computed(builder, taps, taps.shape), View.new(y.shape), y.shape[0] * y.shape[1]
-    planes = (
-        _as_dense(images, batch, *taps.shape[2:4], math.prod(taps.shape[4:])),
-        _as_dense(result, batch, *y.shape[2:]),
-    )
-    first, second = (view.permuted(0, 3, 1, 2) for view in planes)
-    flat = [[sizes[n - 2] for n in others] for sizes in geometry]
-    convolve(builder, first, second, weight.movedim(axis, 2).flatten(1, 2), bias, (*flat, groups))
-    builder.add(Pointwise(result, y))
-
-
-def _transposed(builder: Builder, x: View, y: View, weight: Tensor, bias: Any, geometry: Any, groups: int) -> None:
-    """The pixels that are a stride apart meet the same taps, so each such phase is an ordinary convolution."""
-    weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-    strides, paddings, dilations = geometry
-    gaps = [gap // math.gcd(gap, stride) for gap, stride in zip(dilations, strides, strict=True)]
-    for phase in itertools.product(*map(range, strides)):
-        part, own, shifts = y, weight, []
-        for axis, first, stride, padding, gap in zip((2, 3), phase, strides, paddings, dilations, strict=True):
-            taps = [k for k in reversed(range(weight.shape[axis])) if (first + padding - k * gap) % stride == 0]
-            own = own.index_select(axis, torch.tensor(taps, dtype=torch.int64, device="cpu"))
-            shifts.append((first + padding - taps[0] * gap) // stride if taps else 0)  # to the first input that is read
-            count = (y.shape[axis] - first + stride - 1) // stride
-            part = _windows(part.narrowed(axis, first, y.shape[axis]), axis, count, 1, stride, 1).permuted(0, 1, 2, 3)
-        if 0 in part.shape:
-            continue
-        if not own.numel():
-            assign(builder, 0.0 if bias is None else as_view(bias[:, None, None]), part)
-            continue
-        # A padding cannot be negative, so the first rows may be surplus; and a phase may be empty, but not a result.
-        skips = [max(shift, 0) for shift in shifts]
-        sides = [(size + n - 1) // n + skip for size, n, skip in zip(y.shape[2:], strides, skips, strict=True)]
-        result = View.new([*y.shape[:2], *sides], order=_LAST)
-        convolve(builder, x, result, own, bias, (1, [max(-shift, 0) for shift in shifts], gaps, groups))
-        builder.add(Pointwise(result.narrowed(2, skips[0], part.shape[2]).narrowed(3, skips[1], part.shape[3]), part))
+    convolve(builder, x, y, weight, bias, (*geometry, groups), transposed)
 
 
 def _as_product(builder: Builder, x: View, y: View, weight: View, bias: Any, geometry: Any, groups: int) -> None:

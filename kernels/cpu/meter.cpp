@@ -1,0 +1,36 @@
+#include "meter.h"
+
+#include <cmath>
+
+namespace normopt {
+
+void Totals::add_rows(const float* y, Index stride, double* to, Index rows, Index columns) const {
+    for_vectors(columns, [=, pitch = pitch](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+        Doubles sum{}, squares{};
+        for (Index r = 0; r < rows; ++r) {
+            const Doubles value = load_wide(y + r * stride + c, lanes);
+            sum += value, squares += value * value;
+        }
+        store(to + c, load(to + c) + sum), store(to + pitch + c, load(to + pitch + c) + squares);
+    });
+}
+
+Meter::Meter(Index pixels, Index channels)
+    : pixels_(pixels),
+      channels_(channels),
+      pitch_(round_up(channels, kLanes) + kLanes),
+      parts_(std::clamp<Index>(pixels * channels >> 15, 1, std::min<Index>(256, ceil_div(pixels, 128)))),
+      totals_(2 * parts_ * pitch_) {}
+
+bool Meter::pays(Index pixels, Index channels) { return channels >= 8 && pixels >= 2048 && pixels * channels >= 1 << 19; }
+
+void Meter::read(double* moments) const {
+    for (Index c = 0; c < channels_; ++c) {
+        double sum = 0, squares = 0;
+        for (Index i = 0; i < parts_; ++i) sum += totals_[2 * i * pitch_ + c], squares += totals_[(2 * i + 1) * pitch_ + c];
+        const double deviations = squares - sum * sum / pixels_;
+        moments[c] = sum / pixels_, moments[channels_ + c] = squares <= 1e6 * deviations ? deviations : NAN;
+    }
+}
+
+}  // namespace normopt

@@ -1,13 +1,16 @@
 // The part of a GRU that has to go step by step.
 #include "buffer.h"
+#include "conv.h"
 #include "functions.h"
 #include "parallel.h"
 
 namespace normopt {
 
-void gru(ConvShape s, const float* packed, const float* bias, const float* x, const float* hidden, float* y,
-         Index steps, Index batch, bool reverse, int threads) {
-    const Index width = s.channels;
+void gru(Conv recurrence, const float* bias, const float* x, const float* hidden, float* y, Index steps, Index batch,
+         bool reverse) {
+    ConvShape& s = recurrence.shape;
+    const Index width = s.x_pitch = s.channels;
+    const int threads = recurrence.threads;
     s.batch = batch, s.height = s.width = s.out_height = s.out_width = 1;
     const Buffer gates(batch * 3 * width);
     const auto sigmoid = [](Floats z) NORMOPT_INLINE_LAMBDA { return 1.0f / (1.0f + exp2(z * -kLog2E)); };
@@ -15,7 +18,9 @@ void gru(ConvShape s, const float* packed, const float* bias, const float* x, co
         const Index step = reverse ? steps - 1 - done : done;
         const float* const in = x + step * batch * 3 * width;
         float* const out = y + step * batch * width;
-        conv2d(s, hidden, true, packed, bias, nullptr, gates.data(), Activation::none, false, threads);
+        recurrence.x = hidden;
+        recurrence.out = {bias, nullptr, gates.data(), 0, 3 * width};
+        convolve(recurrence, false);
         parallel_for(batch, batch * 3 * width, threads, [&](Index begin, Index end) {
             for (Index row = begin; row < end; ++row) {
                 for_vectors(width, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {

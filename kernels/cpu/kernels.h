@@ -163,8 +163,8 @@ void lstm(Conv recurrence, const float* x, const float* hidden, const float* cel
           Index steps, Index batch, bool reverse);
 
 // Likewise with torch's three gates. The state's share has a `bias` of its own, which may be null.
-void gru(ConvShape shape, const float* packed, const float* bias, const float* x, const float* hidden, float* y,
-         Index steps, Index batch, bool reverse, int threads);
+void gru(Conv recurrence, const float* bias, const float* x, const float* hidden, float* y, Index steps, Index batch,
+         bool reverse);
 
 // How one axis is resampled. For each position of the result:
 struct Taps {

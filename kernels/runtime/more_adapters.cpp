@@ -113,7 +113,7 @@ Binder adapt_gru(Fields& f) {
     const Operand output = f.output("y", 3);
     const bool reverse = f.flag("reverse");
     const ConvShape s = filter.shape;
-    const bool is_linear = s.kernel_height == 1 && s.kernel_width == 1 && s.stride_height == 1 && s.stride_width == 1;
+    const bool is_linear = s.taps() == 1 && Phase::count(s) == 1;
     if (filter.dtype != Scalar::float32 || !is_linear || s.groups != 1 || s.out_channels != 3 * s.channels) {
         throw Malformed("the filter is not a float32 matrix with three outputs for each input");
     }
@@ -123,8 +123,9 @@ Binder adapt_gru(Fields& f) {
         x.require_dense({steps, batch, s.out_channels}), y.require_dense({steps, batch, s.channels});
         hidden.require_dense({batch, s.channels}), bias.require_dense({s.out_channels});
         times(batch + 64, filter.weight_bytes(), Index(1) << 56);
-        return [=, weights = static_cast<const float*>(filter.packed.get())](const Frame& run) {
-            gru(s, weights, run.at(bias), run.at(x), run.at(hidden), run.at(y), steps, batch, reverse, run.threads);
+        return [=, &filter](const Frame& run) {
+            gru(filter.packs[0].convolution(run.threads), run.at(bias), run.at(x), run.at(hidden), run.at(y), steps,
+                batch, reverse);
         };
     };
 }

@@ -17,12 +17,13 @@ from normopt.compiler.steps.functions import FUNCTIONS
 from normopt.compiler.steps.images import ON_PIXELS
 from normopt.compiler.steps.layout import MOVES, SHUFFLES
 from normopt.compiler.steps.pointwise import FORMULAS, INTEGERS, Pointwise
+from normopt.compiler.steps.volumes import ON_VOXELS
 from normopt.compiler.views import Buffer, View, relocate
 from normopt.kernels import Unsupported
 from normopt.ops.native.narrow import NarrowConvolver
 
 _CLONE = torch.ops.aten.clone.default
-_CHANNELS_LAST = {"convolution", NarrowConvolver, *ON_PIXELS}
+_CHANNELS_LAST = {"convolution", NarrowConvolver, *ON_PIXELS, *ON_VOXELS}
 _ANY_LAYOUT = {*FORMULAS, *FUNCTIONS, *MOVES, *SHUFFLES, "flip", "native_batch_norm", "native_group_norm"}
 
 

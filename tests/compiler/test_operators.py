@@ -23,6 +23,7 @@ AXES = {0: "batch", 2: "height", 3: "width"}
 SHAPES = (2, 8, 12, 10), (1, 8, 6, 22), (3, 8, 34, 8)
 SMALL = [(1, 8, height, width) for height, width in ((1, 1), (1, 3), (2, 2), (3, 5), (5, 4))]
 INF, NAN = math.inf, math.nan
+BOTH = False, True
 
 
 def program_of(function, x, axes=AXES, exact_masks=False):
@@ -231,6 +232,10 @@ CASES = {
     "dilated max_pool": lambda x: F.max_pool2d(after_layer(x), 3, 2, 1, 2),
     "max_pool1d": lambda x: F.max_pool1d(x.flatten(2), 3, 2, 1),
     "max_pool3d": lambda x: F.max_pool3d(x[:, None], (2, 3, 3), 2, (0, 1, 1), ceil_mode=True),
+    "max_pool3d of planes, or of depth": lambda x: [F.max_pool3d(x[:, None], k) for k in ((1, 2, 2), (2, 1, 1))],
+    "max_pool without a batch": lambda x: (F.max_pool2d(x[0], 2), F.max_pool3d(x[:1], 2)),
+    "dilated max_pool3d": lambda x: F.max_pool3d(x[:, None], 2, 1, 1, 2),
+    "avg_pool3d": lambda x: [F.avg_pool3d(x[:, None], 3, 2, 1, up, counts) for up in BOTH for counts in BOTH],
     "avg_pool1d": lambda x: (F.avg_pool1d(x.flatten(2), 3, 2), F.adaptive_avg_pool1d(x.flatten(2), 1)),
     "adaptive_max_pool": lambda x: [F.adaptive_max_pool2d(after_layer(x), size) for size in (1, (5, 3), (7, 1))],
     "adaptive volume": lambda x: [

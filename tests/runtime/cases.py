@@ -65,6 +65,29 @@ def conv(t, inputs, outputs, size, stride, dilation, groups, act, join, planar):
     return [JOINS[join](ACTIVATIONS[act], sums, other[..., 3:]).float()]
 
 
+@case((3, "reflect", False), (20, "replicate", False), (24, "zeros", True))
+def volume(t, inputs, border, transposed):
+    """A convolution, and a norm that it measures for."""
+    x, (bias, gain, slope) = torch.randn(2, inputs, 3, 4, 5), torch.randn(3, 24)
+    weight = torch.randn(24, inputs, 3, 3, 2) / (18 * inputs) ** 0.5
+    if transposed:
+        sums = F.conv_transpose3d(x, weight.transpose(0, 1), bias, (2, 1, 2), 1)
+    else:
+        sums = F.conv3d(F.pad(x, [1] * 6, border), weight, bias, (2, 1, 2))
+    sums = F.prelu(sums, slope)
+    other = torch.randn(2, sums[0, 0].numel(), 24)
+    between, moments, y = t.buffer(last(sums).shape), t.buffer([2, 2, 24], torch.float64), t.output(other.shape)
+    t.conv(
+        t.input(last(x)), between, t.filter(weight, 1, [2, 1, 2], [1, 1, 1], transposed=transposed, winograd=True),
+        [1, 1, 1], bias=t.constant(bias), slope=t.constant(slope), border=border, transposed=transposed, moments=moments,
+    )  # fmt: skip
+    t.step(
+        "group_norm", x=[between[0], *y[1:]], y=y, moments=moments, channels_last=True, groups=6, eps=1e-5,
+        weight=t.constant(gain), slope=t.constant(slope), other=t.input(other), join="add_after",
+    )  # fmt: skip
+    return [last(F.prelu(F.group_norm(sums, 6, gain), slope)).flatten(1, 3) + other]
+
+
 @case((3, 1, 3, True, False), (64, 1, 3, False, True), (24, 24, 3, False, True), (48, 2, 1, False, False))
 def int8_conv(t, inputs, groups, size, planar, bytes_):
     """All numbers are small multiples of powers of two, so that the result is exact."""

@@ -1,6 +1,7 @@
 """Do less arithmetic in the layers that mix each pixel's channels, by reordering linear maps."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from normopt.compiler.graph import Graph
@@ -23,9 +24,13 @@ def _is_plain(step: object) -> bool:
     return is_one and (step.padding is None or (not any(step.padding) and step.x.shape[:-1] == step.y.shape[:-1]))
 
 
+def _plain_layers(graph: Graph) -> Iterator[Convolution]:
+    return (layer for layer in graph.each(Convolution) if _is_plain(layer))
+
+
 def mix_before_resizing(graph: Graph) -> None:
     """Each part of a layer's input that is an enlarged image, as in a decoder, is multiplied while it is small."""
-    for layer in filter(_is_plain, graph.each(Convolution)):
+    for layer in _plain_layers(graph):
         pieces = _pieces(graph, layer)
         resizes = [_enlarging(graph, piece, reader, layer.y) for piece, _, reader in pieces]
         if not any(resizes):
@@ -72,7 +77,7 @@ def _enlarging(graph: Graph, x: View, reader: Step, y: View) -> Resample | None:
 
 def merge_layers(graph: Graph) -> None:
     """Two with nothing between them become one, unless that is more work, as it is for a low-rank pair."""
-    for second in filter(_is_plain, graph.each(Convolution)):
+    for second in _plain_layers(graph):
         first = graph.source(second.x, second)
         if not isinstance(first, Convolution) or not _is_plain(first) or first.y.shape[-1] != second.x.shape[-1]:
             continue

@@ -1,17 +1,16 @@
-"""Max pooling that is adaptive, or whose indices are used."""
+"""Max pooling. The kernel here takes what the quicker one does not: dilation, adaptive windows, and the indices."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 
-from normopt.compiler.steps import images, windows  # noqa: F401  # whose lowerings are tried first
-from normopt.compiler.steps.base import LOWERINGS, Builder, Call, Step, as_view, dense, lowers
-from normopt.compiler.steps.indexing import placed
+from normopt.compiler.steps.base import Builder, Call, Step, as_view, dense, lowers
 from normopt.compiler.steps.pointwise import Pointwise
 from normopt.compiler.steps.rows import reduce
+from normopt.compiler.steps.volumes import as_voxels, max_pool
 from normopt.compiler.views import View
 from normopt.kernels import Unsupported
 
@@ -38,12 +37,6 @@ class ArgmaxPool(Step):
         return {"kernel": "argmax_pool", **views, **dict(zip(("deep", "down", "across"), self.windows, strict=True))}
 
 
-def as_voxels(x: View, rank: int) -> View:
-    """[batch, depth, height, width, channels], of images or volumes with or without a batch."""
-    x = x.expanded((1, *x.shape)[-2 - rank :]).moved_last(1)
-    return placed(x, (0, *range(4 - rank, 5)), (x.shape[0], *[1] * (3 - rank), *x.shape[1:]))
-
-
 def _is_unused(builder: Builder, x: View) -> bool:
     try:
         builder.require_unused(x)
@@ -62,14 +55,15 @@ def _pool(builder: Builder, outputs: list[View], x: View, axes: list[dict[str, i
 
 
 def _max_pool(
-    rank: int, plain: Callable[..., None], builder: Builder, outputs: list[View], x: View, kernel: Any,
-    stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False,
+    rank: int, builder: Builder, outputs: list[View], x: View, kernel: Any, stride: Any = (), padding: Any = (0,),
+    dilation: Any = (1,), ceil_mode: bool = False,
 ) -> None:  # fmt: skip
-    if _is_unused(builder, outputs[1]):
-        return plain(builder, outputs, x, kernel, stride, padding, dilation, ceil_mode)
     along = ([*sizes] * (rank // len(sizes)) for sizes in (kernel, stride or kernel, padding, dilation))
     names = "window", "stride", "padding", "dilation"
-    _pool(builder, outputs, x, [dict(zip(names, numbers, strict=True)) for numbers in zip(*along, strict=True)])
+    axes = [dict(zip(names, numbers, strict=True)) for numbers in zip(*along, strict=True)]
+    if _is_unused(builder, outputs[1]) and set(dilation) == {1}:
+        return max_pool(builder, as_view(x), as_view(outputs[0]), axes)
+    _pool(builder, outputs, x, axes)
 
 
 def _adaptive_max_pool(rank: int, builder: Builder, outputs: list[View], x: View, _: Any) -> None:
@@ -79,5 +73,5 @@ def _adaptive_max_pool(rank: int, builder: Builder, outputs: list[View], x: View
 
 
 for _rank in 2, 3:
-    lowers(_name := f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank, LOWERINGS[_name]))
+    lowers(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
     lowers(f"adaptive_max_pool{_rank}d")(functools.partial(_adaptive_max_pool, _rank))

@@ -16,7 +16,6 @@ from normopt.compiler.steps.base import (
     is_rows,
     lowers,
     may_round,
-    pair,
     pixels,
     require,
 )
@@ -57,23 +56,6 @@ class Resample(Step):
         }
 
 
-@lowers("max_pool2d_with_indices")
-def _max_pool(
-    builder: Builder,
-    outputs: list[View],
-    x: View,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-) -> None:
-    require(pair(dilation) == (1, 1))
-    builder.require_unused(outputs[1])
-    geometry = {"window": pair(kernel), "stride": pair(stride or kernel), "padding": pair(padding)}
-    builder.add(MaxPool(as_pixels(x), as_pixels(outputs[0]), geometry))
-
-
 def _interpolated(mode: str, axis: int, _: Any, align_corners: bool, *scales: float | None) -> Mapping:
     return {"mode": mode, "scale": (*scales, None, None)[axis], "align_corners": align_corners}
 
@@ -82,17 +64,12 @@ def _nearest(mode: str, axis: int, size: Any, *scales: float | None) -> Mapping:
     return _interpolated(mode, axis, size, False, *scales)
 
 
-def _averaged(
-    axis: int,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    _: bool = False,
-    counts: bool = True,
+def averaged(
+    axis: int, kernel: Any, stride: Any = (), padding: Any = (0,), _: bool = False, counts: bool = True,
     divisor: Any = None,
-) -> Mapping:
+) -> Mapping:  # fmt: skip
     require(divisor is None)  # it is not one for each axis
-    window, stride, padding = (pair(sizes)[axis] for sizes in (kernel, stride or kernel, padding))
+    window, stride, padding = (sizes[axis % len(sizes)] for sizes in (kernel, stride or kernel, padding))
     return {"mode": "average", "window": window, "stride": stride, "padding": padding, "counts_padding": counts}
 
 
@@ -111,7 +88,7 @@ _SEPARABLE: dict[str, Callable[..., Mapping]] = {
     "_upsample_nearest_exact2d": functools.partial(_nearest, "nearest_exact"),
     "reflection_pad2d": functools.partial(_padded, "reflect"),
     "replication_pad2d": functools.partial(_padded, "replicate"),
-    "avg_pool2d": _averaged,
+    "avg_pool2d": averaged,
     "_adaptive_avg_pool2d": lambda *_: {"mode": "adaptive_average"},
 }
 ON_PIXELS = "max_pool2d_with_indices", *_SEPARABLE

@@ -1,15 +1,9 @@
-"""The weight of a convolution or linear layer, packed once for the kernels."""
+"""The sizes that the kernels need for a convolution or linear layer that is called on its own."""
 
-from collections.abc import Hashable
-from types import ModuleType
 from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor, get_num_threads
 
 from normopt import moved
 from normopt.kernels import Unsupported
-from normopt.ops import seals
 from normopt.ops.native import memory
 
 _MOST_SHAPES = 64
@@ -25,30 +19,22 @@ class Geometry(NamedTuple):
 
 
 class _Call(NamedTuple):
-    sizes: tuple[int, ...]  # a ConvShape of kernels/cpu/kernels.h
+    sizes: tuple[int, ...]  # a ConvShape of kernels/cpu/shape.h
     layout: memory.Layout
     shape: tuple[int, ...]  # of the result
 
 
-class Pack:
-    """A weight in the kernels' order, and what has been worked out for the input shapes seen."""
+class Sizes:
+    """What has been worked out for a weight of this shape, and for the input shapes seen."""
 
-    def __init__(self, kernels: ModuleType, weight: Tensor, geometry: Geometry, key: tuple[Any, ...]) -> None:
-        self.key = key
+    def __init__(self, shape: tuple[int, ...], geometry: Geometry) -> None:
         self.geometry = geometry
         self.calls: dict[tuple[int, ...], _Call] = {}
-        self.linear = weight.dim() == 2
-        if weight.dim() not in (2, 4) or len(weight) % geometry.groups:
+        self.linear = len(shape) == 2
+        if len(shape) not in (2, 4) or shape[0] % geometry.groups:
             raise Unsupported("the weight has the wrong shape")
-        self.outputs, depth, *self.kernel = (*weight.shape, 1, 1)[:4]
+        self.outputs, depth, *self.kernel = (*shape, 1, 1)[:4]
         self.inputs = depth * geometry.groups
-        self.per_output = weight[0].numel()
-        self._store(kernels, weight.detach().movedim(1, -1).contiguous(), self._sizes(1, (1, 1), (1, 1), (0, 0)))
-
-    def _store(self, kernels: ModuleType, source: Tensor, sizes: tuple[int, ...]) -> None:
-        self.data = source.new_empty(kernels.packed_conv_size(sizes))
-        self.address = self.data.data_ptr()
-        kernels.pack_conv_weight(sizes, seals.address(source), self.address, get_num_threads())
 
     def _sizes(self, batch: int, size: Any, out_size: Any, padding: Any) -> tuple[int, ...]:
         stride, _, dilation, groups = self.geometry
@@ -79,10 +65,3 @@ class Pack:
         if padding[axis] < 0 or size + 2 * padding[axis] <= reach:
             raise Unsupported("the input is smaller than the kernel")
         return (size + 2 * padding[axis] - reach - 1) // stride[axis] + 1, padding[axis]
-
-
-def contents_of(weight: Tensor) -> Hashable:
-    """What a pack of it is kept under."""
-    if not (seals.is_plain(weight) and weight.is_cpu and weight.dtype is torch.float32 and weight.numel()):
-        raise Unsupported("a weight is not a plain float32 tensor on the CPU")
-    return seals.contents(weight)

@@ -14,7 +14,7 @@ from normopt.kernels import Unsupported
 from normopt.ops import seals
 from normopt.ops.backend import chosen_kernels
 from normopt.ops.native import memory
-from normopt.ops.native.convolution import Geometry, Pack
+from normopt.ops.native.convolution import Geometry, Sizes
 from normopt.ops.native.guards import FLOAT32, activation_code, check_inference
 
 # Both as in kernels/cpu/narrow_kernels.h.
@@ -62,14 +62,15 @@ def lack_of_instructions(dtype: torch.dtype) -> str | None:
     return f"The CPU kernels have no {name} instructions on this processor" if lacking else None
 
 
-class NarrowPack(Pack):
-    def __init__(self, kernels: ModuleType, weight: Tensor, geometry: Geometry, key: tuple[Any, ...], dot: str) -> None:
-        self.dot = dot
-        self.input_dtype = torch.uint8 if weight.dtype is torch.int8 else weight.dtype
-        super().__init__(kernels, weight, geometry, key)
+class NarrowPack(Sizes):
+    """A weight in the kernels' order."""
 
-    def _store(self, kernels: ModuleType, source: Tensor, sizes: tuple[int, ...]) -> None:
-        codes = ELEMENTS.index(self.input_dtype), DOTS.index(self.dot)
+    def __init__(self, kernels: ModuleType, weight: Tensor, geometry: Geometry, key: tuple[Any, ...], dot: str) -> None:
+        super().__init__(weight.shape, geometry)
+        self.key, self.dot = key, dot
+        self.input_dtype = torch.uint8 if weight.dtype is torch.int8 else weight.dtype
+        source, sizes = weight.detach().movedim(1, -1).contiguous(), self._sizes(1, (1, 1), (1, 1), (0, 0))
+        codes = ELEMENTS.index(self.input_dtype), DOTS.index(dot)
         self.address = kernels.pack_narrow_weight(sizes, *codes, seals.address(source), get_num_threads())
         weakref.finalize(self, kernels.free_narrow_pack, self.address).atexit = False  # a daemon thread may be running
 

@@ -64,7 +64,6 @@ auto choose(const Conv& conv, bool winograd) {
     const ConvShape& s = conv.shape;
     if (!s.taps()) return convolve_nothing;
     if (s.is_depthwise()) return convolve_depthwise;
-    if (conv.pairing) return convolve_directly;
     const double turning = conv.planar ? 2.0 * kLanes * s.in_pixels() * s.channels : 0;
     const double direct = direct_cost(s), by_winograd = winograd ? winograd_cost(s) / 0.8 : INFINITY;
     if (planes_cost(s, conv.planar) < std::min(direct, by_winograd) + turning) return convolve_by_planes;

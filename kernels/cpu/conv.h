@@ -6,7 +6,6 @@
 namespace normopt {
 
 class Meter;
-struct Pairing;
 
 // y = act(conv(x) + bias + residual), or as `out.join` says. y and the residual are channels-last.
 struct Conv {
@@ -15,7 +14,6 @@ struct Conv {
     Epilogue out;
     int threads;
     bool planar = false;               // whether x is [batch, channels, frames, height, width]
-    const Pairing* pairing = nullptr;  // if `pair_up` has changed the weights
     Meter* meter = nullptr;            // if it is to see the results, which are then those of one sample
 
     // For the results from this one to the end of its line; or on to the last, unless they are a phase.

@@ -1,16 +1,17 @@
 // Convolution as a matrix product whose rows are read in place.
 #include <optional>
 
+#include "buffer.h"
 #include "caches.h"
 #include "meter.h"
-#include "pairing.h"
+#include "windows.h"
 
 namespace normopt {
 namespace {
 
 // In floats: of weights, and then of input that stays in the first-level cache.
 constexpr Index kLeastBlock = 8 << 10, kBlockPerRow = 1365 / kLanes, kLeastSlice = 16 << 10, kRunFloats = 4096;
-constexpr Index kChunkRows = 240, kMostCopied = 512 << 10;
+constexpr Index kChunkRows = 240;
 
 // The results, cut into tiles. Those of a phase end with their line.
 class Tiles {
@@ -35,7 +36,7 @@ private:
 // panels, or a slice of the depth of one. An item is one tile times the panels of a block.
 struct Schedule {
     explicit Schedule(const Conv& conv)
-        : height(conv.pairing ? kPairedRows : kTileRows), tiles(conv.shape, height), panels(Panel::count(conv.shape)) {
+        : height(kTileRows), tiles(conv.shape, height), panels(Panel::count(conv.shape)) {
         const ConvShape& s = conv.shape;
         // In cycles per step of depth: the arithmetic, reading the input from a cache, and the weights from memory.
         const double input = double(s.stride_frames * s.stride_height * s.stride_width) / s.taps();
@@ -54,9 +55,8 @@ struct Schedule {
         block = ceil_div(own_panels, blocks);
         const Index wanted = std::max<Index>(1, panel_floats / std::max(budget, kLeastSlice));
         const Index rows = s.kernel_frames * s.kernel_height;
-        slices = s.taps() == 1 || conv.pairing ? wanted : wanted >= rows ? rows : wanted >= s.kernel_frames ? s.kernel_frames : 1;
-        const Index most = std::clamp(conv.pairing ? kMostCopied / Panel::depth(s) : kChunkRows, kChunkRows / 4, kChunkRows) / height;
-        chunks = blocks * slices == 1 ? 1 : ceil_div(own_tiles, most);
+        slices = s.taps() == 1 ? wanted : wanted >= rows ? rows : wanted >= s.kernel_frames ? s.kernel_frames : 1;
+        chunks = blocks * slices == 1 ? 1 : ceil_div(own_tiles, kChunkRows / height);
         chunk = ceil_div(own_tiles, chunks);
     }
 
@@ -75,7 +75,6 @@ class Worker {
 public:
     Worker(const Conv& conv, const Schedule& schedule) : conv_(conv), plan_(schedule), windows_(conv) {
         if (plan_.slices > 1) partial_.emplace(plan_.chunk * plan_.height * kPanelColumns);
-        if (conv.pairing) paired_.emplace(conv, plan_.blocks * plan_.slices > 1 ? plan_.chunk : 1);
     }
 
     void operator()(Index begin, Index end, Totals totals) {
@@ -104,10 +103,7 @@ public:
     }
 
 private:
-    Index first_step(Index slice) const {
-        const Index depth = Panel::depth(conv_.shape), step = depth * slice / plan_.slices;
-        return paired_ && step < depth ? step / kPairedBlock * kPairedBlock : step;
-    }
+    Index first_step(Index slice) const { return Panel::depth(conv_.shape) * slice / plan_.slices; }
 
     // Meanwhile fetches the next block of weights, or else the input. `tiles_done` tiles of the chunk have had their
     // share of that, or if it is negative, this part fetches all.
@@ -115,7 +111,7 @@ private:
         const ConvShape& s = conv_.shape;
         const Panel first(s, part.first_panel), last(s, part.end_panel - 1);
         const Index skipped = first_step(slice), depth = first_step(slice + 1) - skipped;
-        const Index steps = (part.end_panel - part.first_panel) * (paired_ ? depth / 3 * Prefetcher::kInterval * kPanelVectors / 2 : depth);
+        const Index steps = (part.end_panel - part.first_panel) * depth;
         const Index inputs = s.channels / s.groups, outputs = s.out_channels / s.groups, span = plan_.height * windows_.step();
         const bool one_pass = plan_.blocks * plan_.slices == 1, fetches_input = !next_weights && one_pass;
         Product product{};
@@ -136,13 +132,8 @@ private:
         const Index first_pixel = plan_.tiles.first(part.first_row);
         for (Index tile = part.first_row, pixel = first_pixel, run = 1, rows; tile < part.end_row; tile += run, pixel += run * rows) {
             rows = plan_.tiles.first(tile + 1) - pixel;
-            const float* input;
-            if (paired_) {
-                input = paired_->aim(product, windows_, pixel, rows, one_pass ? 0 : tile % plan_.chunk);
-            } else {
-                run = windows_.aim(product, pixel, rows, std::min({longest, plan_.tiles.alike(tile), part.end_row - tile}));
-                input = product.rows[(product.taps - 1) * kTileRows];
-            }
+            run = windows_.aim(product, pixel, rows, std::min({longest, plan_.tiles.alike(tile), part.end_row - tile}));
+            const float* const input = product.rows[(product.taps - 1) * kTileRows];
             if (fetches_input) product.ahead.address = std::uintptr_t(input ? input : conv_.x) + 2 * span * sizeof(float);
             product.weights = conv_.weights + first.offset + skipped * first.width;
             for (Index group = first.group, column = first.column; group <= (by_groups ? first : last).group; ++group) {
@@ -152,7 +143,7 @@ private:
                 product.repeat = by_groups ? Repeat{last.group + 1 - first.group, inputs, depth * first.width, outputs, outputs, outputs}
                                            : Repeat{run, rows * windows_.step(), 0, 0, rows * product.out.residual_stride, rows * product.out.stride};
                 if (plan_.slices > 1) keep_to_slice(product, slice, pixel - first_pixel, rows);
-                paired_ ? paired_->multiply(product, column) : multiply(product, rows);
+                multiply(product, rows);
                 if (slice + 1 == plan_.slices) {
                     totals_.add(product.out, column, rows, by_groups ? product.repeat.count * outputs : product.columns);
                 }
@@ -180,7 +171,6 @@ private:
     const Schedule plan_;
     Windows windows_;
     std::optional<Buffer> partial_;
-    std::optional<PairedRows> paired_;
     Totals totals_;
 };
 

@@ -49,14 +49,6 @@ struct Prefetcher {
         address += stride;
     }
 
-    NORMOPT_INLINE void fetch(Index times) {
-        const std::uintptr_t end = address + times * stride;
-        for (std::uintptr_t line = (address + kLine - 1) & -kLine; line < end; line += kLine) {
-            __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
-        }
-        address = end;
-    }
-
     std::uintptr_t address = 0, stride = 0;
 };
 

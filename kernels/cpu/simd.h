@@ -107,26 +107,14 @@ NORMOPT_INLINE Floats settled(Floats x) {
 
 // sum + a * b, settled. With no register to spare that is not enough: GCC moves the sums between registers until it
 // has to spill some, which costs a matrix product an eighth of its speed.
-template <bool crowded = kRegisters < 32>
 NORMOPT_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
 #if defined(__AVX2__)
-    if constexpr (crowded) {
+    if constexpr (kRegisters < 32) {
         asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
         return sum;
     }
 #endif
     return settled(sum + a * b);
-}
-
-// a + b, in its place in the order of instructions.
-NORMOPT_INLINE Floats added(Floats a, Floats b) {
-#if defined(__AVX2__)
-    Floats sum;
-    asm volatile("vaddps %2, %1, %0" : "=v"(sum) : "v"(a), "v"(b));
-    return sum;
-#else
-    return settled(a + b);
-#endif
 }
 
 // Hides where a pointer came from. GCC otherwise works out a loop's every address beforehand, and spills them.

@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "cpu/pages.h"
-#include "cpu/pairing.h"
+#include "cpu/product.h"
 
 namespace normopt::runtime {
 namespace {
@@ -52,8 +52,8 @@ Filter::Filter(const Value& description) : dtype(Scalar(description["dtype"].cho
         throw Malformed(std::string("a filter cannot be ") + kScalars[int(dtype)]);
     }
     constexpr Index kWidest = 1 << 28, kMostPhases = 1 << 12;
-    const auto is_set = [&](const char* name) { return !description[name].is_null() && description[name].flag(); };
-    axes = description["shape"].list().size() == 5 ? 3 : 2, transposed = is_set("transposed"), may_pair_ = is_set("winograd");
+    axes = description["shape"].list().size() == 5 ? 3 : 2;
+    transposed = !description["transposed"].is_null() && description["transposed"].flag();
     const auto &sizes = description["shape"].list(axes + 2), &stride = description["stride"].list(axes),
                &dilation = description["dilation"].list(axes);
     ConvShape& s = shape;
@@ -96,7 +96,6 @@ void Filter::pack(const void* weight, Index bytes, int threads) {
             pack.weights = std::shared_ptr<NarrowPack>(reinterpret_cast<NarrowPack*>(address), free_narrow_pack);
         }
     }
-    complete();
 }
 
 // Without groups, a pack is those of its panels one after another.
@@ -114,11 +113,6 @@ void Filter::pack_slice(Index slice, const float* weight) {
     ConvShape part = shape;
     part.out_channels = std::min(slice_channels(shape), shape.out_channels - first);
     pack_conv_weight(part, weight, static_cast<float*>(packs[0].weights.get()) + first * Panel::depth(shape), 1);
-}
-
-void Filter::complete() {
-    if (dtype != Scalar::float32 || !may_pair_) return;
-    for (Pack& pack : packs) pack.pairing = pair_up(pack.shape, static_cast<float*>(pack.weights.get()));
 }
 
 }  // namespace normopt::runtime

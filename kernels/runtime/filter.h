@@ -26,12 +26,11 @@ public:
     struct Pack {
         // For float32. It lacks the sizes of an image, and all that is not the weight's.
         Conv convolution(int threads) const {
-            return {shape, nullptr, static_cast<const float*>(weights.get()), {}, threads, false, pairing.get()};
+            return {shape, nullptr, static_cast<const float*>(weights.get()), {}, threads};
         }
 
         ConvShape shape;
         std::shared_ptr<void> weights;  // floats, or for another dtype a NarrowPack
-        std::shared_ptr<Pairing> pairing;
     };
 
     // From an entry of a table's "filters". It has no weight yet.
@@ -41,11 +40,10 @@ public:
     // Does not keep the weight.
     void pack(const void* weight, Index bytes, int threads);
 
-    // Or a slice of the weight at a time, between `allocate` and `complete`, where `slice_bytes` is less than the whole.
+    // Or a slice of the weight at a time, after `allocate`, where `slice_bytes` is less than the whole.
     Index slice_bytes() const;
     void allocate();
     void pack_slice(Index slice, const float* weight);
-    void complete();
 
     // What the input is multiplied as.
     Element element() const { return dtype == Scalar::int8 ? Element::uint8 : element_of(dtype); }
@@ -58,7 +56,6 @@ public:
 
 private:
     Dot dot_;
-    bool may_pair_;
 };
 
 }  // namespace normopt::runtime

@@ -88,7 +88,6 @@ void perform(const Job& job, int descriptor, Scratch& scratch, int threads) {
                 job.filter->pack_slice(i, static_cast<const float*>(room));
             }
         });
-        job.filter->complete();
     } else {
         void* const room = scratch.take(bytes);
         reader.read(0, bytes, room);

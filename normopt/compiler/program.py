@@ -101,7 +101,7 @@ class Program:
 def _described(name: str, filter: Filter) -> dict[str, Any]:
     weight = filter.weight
     geometry = {"groups": filter.groups, "stride": list(filter.stride), "dilation": list(filter.dilation)}
-    geometry |= {flag: True for flag in ("transposed", "winograd") if getattr(filter, flag)}
+    geometry |= {"transposed": True} if filter.transposed else {}
     return {"weight": name, "dtype": dtype_name(weight.dtype), "shape": list(weight.movedim(1, -1).shape), **geometry}
 
 

@@ -78,7 +78,7 @@ def volume(t, inputs, border, transposed):
     other = torch.randn(2, sums[0, 0].numel(), 24)
     between, moments, y = t.buffer(last(sums).shape), t.buffer([2, 2, 24], torch.float64), t.output(other.shape)
     t.conv(
-        t.input(last(x)), between, t.filter(weight, 1, [2, 1, 2], [1, 1, 1], transposed=transposed, winograd=True),
+        t.input(last(x)), between, t.filter(weight, 1, [2, 1, 2], [1, 1, 1], transposed=transposed),
         [1, 1, 1], bias=t.constant(bias), slope=t.constant(slope), border=border, transposed=transposed, moments=moments,
     )  # fmt: skip
     t.step(

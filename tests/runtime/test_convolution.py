@@ -10,18 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from runtime.cases import ACTIVATIONS, JOINS, last
-from runtime.tables import Table, channels, permuted, run
+from runtime.tables import Table, channels, permuted
 from toys import needs_kernels
-
-from normopt_runtime import kernels
 
 pytestmark = needs_kernels
 ROUNDS = int(os.environ.get("NORMOPT_FUZZ_ROUNDS", 0)) // 100 or 40
-
-
-@pytest.fixture(autouse=True)
-def pairing_on_any_processor(monkeypatch):
-    monkeypatch.setenv("NORMOPT_PAIRING", "1")
 
 
 @dataclass
@@ -54,7 +47,7 @@ class Geometry:
 
     def add(self, t, x, y, weight, winograd=False, **fields):
         flags = {"transposed": True} if self.extra else {}
-        filter = t.filter(weight, self.groups, self.stride, self.dilation, winograd=winograd, **flags)
+        filter = t.filter(weight, self.groups, self.stride, self.dilation, **flags)
         flags |= {} if "kernel" in fields else {"winograd": winograd, "border": self.border}
         return t.conv(x, y, filter, self.padding, **flags, **fields)
 
@@ -67,17 +60,17 @@ KINDS = {
     "grouped": lambda n: (n(1, 20), n(1, 70), n(2, 3)),
     "depthwise": lambda n: (1, 1, n(2, 150)),
     "winograd": lambda n: (n(16, 40), n(16, 80), n(1, 2)),
-    "paired": lambda n: (n(48, 200), n(64, 200), 1),
+    "wide": lambda n: (n(48, 200), n(64, 200), 1),
 }
 
 
 def random_geometry(kind, rank, transposed):
     n = random.randint
     inputs, outputs, groups = KINDS[kind](n)
-    longest = {"paired": 2, "winograd": 3}.get(kind, 7 if rank == 2 else 3)
+    longest = {"wide": 2, "winograd": 3}.get(kind, 7 if rank == 2 else 3)
     kernel = [random.choice([1, min(3, longest), n(1, longest)]) for _ in range(rank)]
     stride = [random.choice([1, 2, n(1, 4)]) for _ in range(rank)]
-    dilation = [1 if kind == "paired" else random.choice([1, 1, n(1, 3)]) for _ in range(rank)]
+    dilation = [1 if kind == "wide" else random.choice([1, 1, n(1, 3)]) for _ in range(rank)]
     if kind == "winograd":
         kernel[-2:], stride[-2:], dilation[-2:] = [3, 3], [1, 1], [1, 1]
     reach = [(k - 1) * gap for k, gap in zip(kernel, dilation, strict=True)]
@@ -164,7 +157,7 @@ def test_low_precision_is_exact_on_whole_numbers(rank, transposed, dtype):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("rank", [2, 3])
-@pytest.mark.parametrize("kind", ["dense", "few inputs", "few outputs", "winograd", "paired"])
+@pytest.mark.parametrize("kind", ["dense", "few inputs", "few outputs", "winograd", "wide"])
 def test_a_nan_spoils_only_the_results_that_read_it(kind, rank, transposed):
     random.seed(1), torch.manual_seed(0)
     for _ in range(ROUNDS // 8):
@@ -175,47 +168,6 @@ def test_a_nan_spoils_only_the_results_that_read_it(kind, rank, transposed):
         expected = layer.sums(x, weight).masked_fill(layer.sums(marked, torch.ones_like(weight)) > 0, math.nan)
         layer.add(t, t.input(last(x.masked_fill(marked > 0, math.nan))), t.output(expected.shape), weight, True)
         assert_results(t, expected, 1e-4, layer)
-
-
-def products(x, weight, winograd=True):
-    """In each build."""
-    t = Table()
-    filter = t.filter(weight[:, :, None, None], winograd=winograd)
-    t.conv(t.input(x[:, None, None]), t.output([len(x), 1, 1, len(weight)]), filter)
-    return [run(t.program(build).bind(()), t.examples)[0][:, 0, 0] for build in kernels.runnable()]
-
-
-@pytest.mark.parametrize("depth", [64, 769, 4096])
-def test_pairing_is_as_accurate_at_any_scale_of_a_row_an_input_or_an_output(depth):
-    torch.manual_seed(0)
-    rows, inputs, outputs = (10 ** (torch.rand(n) * 12 - 6) for n in (40, depth, 130))
-    x = torch.randn(40, depth).relu() * rows[:, None] * inputs
-    weight = (torch.randn(130, depth) + 0.3) * outputs[:, None] / inputs
-    exact, usual = x.double() @ weight.double().T, (x.double() ** 2 @ weight.double().T ** 2).sqrt()
-    for paired, plain in zip(products(x, weight), products(x, weight, False), strict=True):
-        errors = [((y - exact) / usual).square().mean().sqrt() for y in (paired, plain)]
-        assert not torch.equal(paired, plain) and errors[0] < 3 * errors[1]
-
-
-def test_pairing_takes_rows_and_weights_of_no_ordinary_size():
-    torch.manual_seed(0)
-    x, weight = torch.randn(40, 96), torch.randn(128, 96) / 100
-    x[0], x[6], x[12], x[18, 3], x[24, 4], x[30, 5] = 0, x[6] * 1e-30, x[12] * 1e30, 3e38, math.inf, -math.inf
-    weight[7], weight[:, 9] = 0, 0
-    exact = x.double() @ weight.double().T
-    for y in products(x, weight):
-        assert (y[0] == 0).all() and (y[:24, 7] == 0).all()
-        size = exact.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True).clamp(min=1e-37)
-        torch.testing.assert_close(y / size, exact / size, atol=2e-6, rtol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize("spoil", ["blocks", "one output", "one input", "nan"])
-def test_weights_that_shield_outputs_from_inputs_are_not_paired(spoil):
-    torch.manual_seed(0)
-    x, weight = torch.randn(20, 96), torch.randn(128, 96)
-    places = {"blocks": (slice(64), slice(48)), "one output": (5, slice(60)), "one input": (slice(100), 5), "nan": (1, 1)}
-    weight[places[spoil]] *= math.nan if spoil == "nan" else 1e-6
-    torch.testing.assert_close(products(x, weight), products(x, weight, False), atol=0, rtol=0, equal_nan=True)
 
 
 def normalized(x, groups, gain):
@@ -246,7 +198,7 @@ def test_group_norm():
         Geometry(40, 40, 40, [3, 3], [1, 1], [1, 1], [1, 1], [131, 110], 1),
         Geometry(8, 40, 1, [1, 3], [2, 2], [1, 1], [0, 1], [70, 60], 2, [1, 1]),
     ],
-    ids=["winograd", "volume", "planes", "paired", "grouped", "depthwise", "transposed"],
+    ids=["winograd", "volume", "planes", "wide", "grouped", "depthwise", "transposed"],
 )
 def test_a_convolution_measures_a_large_result(layer):
     torch.manual_seed(0)

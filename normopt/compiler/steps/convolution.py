@@ -30,11 +30,10 @@ class Filter:
     dilation: tuple[int, ...] = (1, 1)
     groups: int = 1
     transposed: bool = False
-    winograd: bool = False  # whether his algorithms may multiply it
 
     def key(self) -> Hashable:
         """Equal for those that pack alike."""
-        return seals.contents(self.weight), self.stride, self.dilation, self.groups, self.transposed, self.winograd
+        return seals.contents(self.weight), self.stride, self.dilation, self.groups, self.transposed
 
 
 def _channels_second(rank: int) -> tuple[int, ...]:
@@ -130,6 +129,7 @@ def unpadded(builder: Builder, layer: Placed, zeros_alone: bool) -> tuple[Placed
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Layer):
+    winograd: bool = False
     border: str = "zeros"
     moments: View | None = None  # of each sample's channels, for a norm
 
@@ -148,7 +148,7 @@ class Convolution(Layer):
     def call(self) -> Call:
         moments = self.moments and dense(self.moments, *self.moments.shape)
         extras = {"border": None if self.border == "zeros" else self.border, "moments": moments}
-        return {"kernel": "conv", **super().call(), "winograd": self.filter.winograd, **extras}
+        return {"kernel": "conv", **super().call(), "winograd": self.winograd, **extras}
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,9 +163,8 @@ def convolve(
 ) -> None:
     found, border = unpadded(builder, placed(x, None, y, weight, geometry, transposed), False)
     require(as_view(weight) and (bias is None or tuple(bias.shape) == (len(found.filter.weight),)))
-    filter = dataclasses.replace(found.filter, winograd=builder.winograd and not is_round(weight))
     kind = PlanarConvolution if found.reads_planes() else Convolution
-    builder.add(kind(*found._replace(filter=filter), border, bias=as_vector(bias)))
+    builder.add(kind(*found, builder.winograd and not is_round(weight), border, bias=as_vector(bias)))
 
 
 @lowers("addmm")

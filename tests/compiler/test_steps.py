@@ -95,7 +95,7 @@ def test_group_norm_takes_its_activation(groups, size, height, last):
     weight, bias = torch.randn(2, groups * size)
     x = random(2, groups * size, height, 3, last=last)
     steps = steps_of(lambda x: F.silu(F.group_norm(x, groups, weight.to(x.dtype), bias.to(x.dtype), 0.1)), x)
-    assert steps.count("GroupNorm") == 1 and "Callback" not in steps
+    assert sum(step.endswith("GroupNorm") for step in steps) == 1 and "Callback" not in steps
 
 
 @few
@@ -141,7 +141,8 @@ def test_resampling(name, channels, height, width, n, last):
 
     gains = torch.rand(channels, 1, 1, 1)  # a plan leaves it to torch to interpolate what no layer has computed
     steps = steps_of(resample, random(2, channels, height, width, last=last))
-    assert {"Resample", "MaxPool"} & set(steps) and "Callback" not in steps
+    is_copy = n == 1 and name in ("nearest", "bilinear")
+    assert bool({"Resample", "MaxPool"} & set(steps)) != is_copy and "Callback" not in steps
 
 
 @few

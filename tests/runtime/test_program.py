@@ -138,8 +138,8 @@ X, Y = ("steps", 0, "x"), ("steps", 0, "y")
         ("resample-reflect", ("steps", 0, "down", "before"), 10, "wider than the image"),
         ("resample-average", ("steps", 0, "down", "stride"), 9, "outside the image"),
         (CONV, ("steps", 0, "padding"), [-1, 0], "padding"),
-        (CONV, (*X, 3), [2, 15, 18, 31], r"should have the shape \[2, 15, 18, 32\]"),
-        (CONV, (*X, 4), [9450, 629, 35, 1], "should have the strides"),
+        (CONV, (*X, 3), [2, 15, 18, 31], "x does not have the filter's channels"),
+        (CONV, (*X, 4), [9450, 629, 35, 1], "pixels that are not evenly spaced"),
         (CONV, ("steps", 0, "other", 4), [0, 0, 0, 1], "overlap"),
     ],
 )

@@ -95,9 +95,9 @@ ON_PIXELS = "max_pool2d_with_indices", *_SEPARABLE
 
 
 def _resample(mapping: Callable[..., Mapping], builder: Builder, outputs: list[View], x: View, *args: Any) -> None:
-    down, across = mapping(0, *args), mapping(1, *args)
+    x, down, across = as_view(x), mapping(0, *args), mapping(1, *args)
     if x.shape == outputs[0].shape and all(axis.get("scale", 0) in (None, 1) for axis in (down, across)):
-        return builder.add(Pointwise(as_view(x), outputs[0]))
+        return builder.add(Pointwise(x, outputs[0]))
     if "before" in down:
         builder.paddings[outputs[0]] = Padding(x, args[0], down["mode"])
     # torch's order of operations depends on the sizes and the layout, and decides a mask's pixels at a threshold.

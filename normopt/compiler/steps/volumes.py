@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from normopt.compiler.sizes import usual, value
-from normopt.compiler.steps.base import Builder, Step, as_pixels, as_view, lowers, may_round, require
+from normopt.compiler.steps.base import Builder, Padding, Step, as_pixels, as_view, lowers, may_round, require
 from normopt.compiler.steps.images import Mapping, MaxPool, Resample, averaged
 from normopt.compiler.steps.indexing import placed
 from normopt.compiler.steps.pointwise import Pointwise, computed
@@ -64,6 +64,8 @@ def max_pool(builder: Builder, x: View, y: View, axes: Sequence[Mapping]) -> Non
 
 def _resample(mapping: Callable[..., Mapping], builder: Builder, outputs: list[View], x: View, *args: Any) -> None:
     x, maps = as_view(x), [mapping(n, *args) for n in range(3)]
+    if "before" in maps[0]:
+        builder.paddings[outputs[0]] = Padding(x, args[0], maps[0]["mode"])
     # Where torch averages or interpolates whole numbers exactly, two passes may not.
     require(maps[0]["mode"] not in ("linear", "average", "adaptive_average") or may_round(builder, x))
     _in_two_passes(builder, x, as_view(outputs[0]), Resample, maps, _NO_RESIZE)

@@ -6,7 +6,7 @@ EXTRAS ?= xla tpu-compiler triton dask
 # Passive waiting keeps the idle threads of one worker from slowing the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-models libraries test-libraries lint bench bench-serving bench-detectors bench-avx2 lock
+.PHONY: install demo test test-models libraries test-libraries lint bench bench-serving bench-detectors lock
 
 install: $(VENV)/.installed
 
@@ -46,25 +46,25 @@ lint: install
 	$(BIN)/ruff format --check .
 	MYPY=$(abspath $(BIN)/mypy) .ci/typecheck
 
-# Rewrites the tables of README.md and docs/benchmarks.md. It needs an idle machine, for about an hour.
-# It goes on from what is in build/bench: delete that to measure again.
+# These rewrite the tables of README.md and docs/benchmarks.md. They need an idle machine, this one for about an hour.
+# They go on from what is in build/bench: delete that to measure again.
+BENCH := build/libraries/bin/python benchmarks
 bench: libraries
-	for step in export prepare time; do build/libraries/bin/python benchmarks/models.py $$step build/bench || exit; done
-	build/libraries/bin/python benchmarks/tables.py time build/bench
+	$(BENCH)/models.py export build/bench
+	for step in time time-int8 time-compile; do \
+		$(BENCH)/models.py $$step build/bench && $(BENCH)/tables.py $$step build/bench || exit; done
+	$(BENCH)/memory.py build/bench
+	$(BENCH)/tables.py memory build/bench
 
 # The cold start and the streams of changing sizes, in about ten minutes.
 bench-serving: libraries
-	build/libraries/bin/python benchmarks/serving.py build/bench
-	build/libraries/bin/python benchmarks/tables.py serving build/bench
+	$(BENCH)/serving.py build/bench
+	$(BENCH)/tables.py serving build/bench
 
 # Two whole detectors beside ONNX Runtime. PHOTOS names a folder; without it, the images are seeded.
 bench-detectors: libraries
-	build/libraries/bin/python benchmarks/detectors.py time build/bench/detectors $(PHOTOS)
-
-# The AVX2 table, on a processor without AVX-512.
-bench-avx2: libraries
-	for step in export time-avx2; do build/libraries/bin/python benchmarks/models.py $$step build/bench || exit; done
-	build/libraries/bin/python benchmarks/tables.py time-avx2 build/bench
+	$(BENCH)/detectors.py time build/bench/detectors $(PHOTOS)
+	$(BENCH)/tables.py detectors build/bench
 
 # Pins every development dependency at the version that resolves today.
 lock:

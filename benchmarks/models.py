@@ -1,10 +1,9 @@
 """Time converted models beside their peers, for docs/benchmarks.md. `make bench` runs the steps in order.
 
     models.py export FOLDER [MODEL ...]        the ONNX files, which the peers run
-    models.py time FOLDER [MODEL ...]          float32; this and the next three need an idle machine
+    models.py time FOLDER [MODEL ...]          float32; this and the next two need an idle machine
     models.py time-int8 FOLDER [MODEL ...]
     models.py time-compile FOLDER [MODEL ...]  beside torch.compile
-    models.py time-avx2 FOLDER [MODEL ...]     one image in float32, on a processor without AVX-512
 
 Each model has a process of its own, and one that a step has done is passed over. tables.py publishes the results.
 """
@@ -29,7 +28,6 @@ from torch import Tensor, nn
 
 import normopt
 import normopt.conversion.pipeline
-import normopt.ops
 import normopt_runtime
 from normopt.bench.memory import peak_bytes
 from normopt.bench.peers import prepare as prepare_peer
@@ -44,6 +42,7 @@ MODELS = {
     "vit_small_patch16_224": 224, "swin_tiny_patch4_window7_224": 224, "eva02_tiny_patch14_224": 224,
     "mobilevit_s": 224, "efficientvit_b1": 224,
 }  # fmt: skip
+COMPILED = ["resnet50", "mobilenetv3_large_100", "vit_small_patch16_224"]  # Inductor takes a minute for each
 THREADS, LARGE_BATCH = 2, 8
 
 Results = dict[str, Any]
@@ -119,20 +118,11 @@ def measure_compile(name: str, folder: Path) -> Results:
     return {"compile": seconds, **peers.in_turns(runners, x)}
 
 
-def measure_avx2(name: str, folder: Path) -> Results:
-    if normopt.ops.native_status().instruction_set != "avx2" or torch.backends.cpu.get_cpu_capability() != "AVX2":
-        sys.exit("time-avx2 needs a processor with AVX2 and no AVX-512, as ONNX Runtime cannot be held to AVX2.")
-    x = images(name)
-    module = normopt.convert(build(name), (x,)).model
-    return peers.in_turns({"module": module, **float32_peers(folder / "1.onnx")}, x)
-
-
 STEPS = {"export": export, "time": measure, "time-int8": measure_int8, "time-compile": measure_compile}
-STEPS["time-avx2"] = measure_avx2
 
 
 def models_of(step: str) -> list[str]:
-    return [*MODELS] if step in ("time-int8", "time-compile") else [*MODELS, *KINDS]
+    return {"time-int8": [*MODELS], "time-compile": COMPILED}.get(step, [*MODELS, *KINDS])
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
-"""Write what models.py or serving.py has measured into README.md and docs/benchmarks.md, with the chart.
+"""Write what the other benchmarks have measured into README.md and docs/benchmarks.md, with the chart.
 
-Usage: python benchmarks/tables.py time|time-avx2|serving FOLDER
+Usage: python benchmarks/tables.py time|time-int8|time-compile|memory|detectors|serving FOLDER
 """
 
 import json
@@ -8,14 +8,15 @@ import platform
 import re
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from models import LARGE_BATCH, MODELS, OTHER_LIBRARIES, THREADS
+from memory import SIDES
+from models import KINDS, LARGE_BATCH, MODELS, THREADS, models_of
 
 ROOT = Path(__file__).parents[1]
 PEERS = "ONNX Runtime", "OpenVINO"
@@ -25,17 +26,24 @@ Seconds = Mapping[str, float]
 Table = list[list[str]]
 
 
+def results_of(step: str, folder: Path, names: Iterable[str] = ()) -> dict[str, Any]:
+    return {name: json.loads((folder / name / f"{step}.json").read_text()) for name in names or models_of(step)}
+
+
 def fastest(seconds: Seconds, *names: str) -> float:
     return min(taken for name, taken in seconds.items() if name.partition(",")[0] in names)
 
 
-def ratio(seconds: Seconds, suffix: str = "") -> float:
-    """normopt's speed over the faster peer's."""
-    return fastest(seconds, *(peer + suffix for peer in PEERS)) / seconds["normopt" + suffix]
-
-
 def shown(value: float) -> str:
     return f"{value:.2f}" if round(value, 2) >= LEVEL else f"**{value:.2f}**"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f}"
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:.0f}"
 
 
 def with_means(titles: list[str], rows: Mapping[str, list[float]], formats: list[Callable[[float], str]]) -> Table:
@@ -44,45 +52,71 @@ def with_means(titles: list[str], rows: Mapping[str, list[float]], formats: list
     return [["model", *titles], *([name or "*geometric mean*", *row] for name, row in cells.items())]
 
 
-def headline(results: Mapping[str, Any]) -> Table:
-    rows = {}
-    for name in MODELS:
-        seconds = results[name]["1"]
-        floats = [seconds[tool] * 1e3 for tool in ("eager", "torch.compile", *PEERS, "normopt")]
-        integers = [fastest(seconds, f"{tool} int8") * 1e3 for tool in (*PEERS, "normopt")]
-        rows[name] = [*floats, ratio(seconds), *integers, ratio(seconds, " int8")]
-    titles = ["eager", "compile", "ORT", "OpenVINO", "normopt", "ratio", "ORT int8", "OpenVINO int8", "normopt int8"]
-    time = "{:.1f}".format
-    return with_means([*titles, "ratio"], rows, [*[time] * 5, shown, *[time] * 3, shown])
-
-
 def beside_peers(runs: Mapping[str, Seconds]) -> Table:
-    tools = *PEERS, "normopt"
-    rows = {name: [*(seconds[tool] * 1e3 for tool in tools), ratio(seconds)] for name, seconds in runs.items()}
-    return with_means(["ORT", "OpenVINO", "normopt", "ratio"], rows, [*["{:.1f}".format] * 3, shown])
+    """Each tool's time, and then the speed of ours over the faster peer's."""
+    first = next(iter(runs.values()))
+    ours = [name for name in ("module", "file") if name in first]
+    tools = [*["eager"] * ("eager" in first), *PEERS, *ours]
+    rows = {
+        name: [*(fastest(run, tool) for tool in tools), *(fastest(run, *PEERS) / run[tool] for tool in ours)]
+        for name, run in runs.items()
+    }
+    titles = [tool.replace("ONNX Runtime", "ORT") for tool in tools] + [f"{tool}'s ratio" for tool in ours]
+    return with_means(titles, rows, [*[milliseconds] * len(tools), *[shown] * len(ours)])
 
 
-def costs(results: Mapping[str, Any]) -> Table:
-    rows = [["model", "convert, s", "compile, s", "eager, MB", "normopt, MB"]]
-    for name in MODELS:
-        found = results[name]
-        memory = [f"{size / 1e6:.0f}" for size in found["memory"]]
-        rows.append([name, f"{found['convert']:.0f}", f"{found['compile']:.0f}", *memory])
-    return rows
+def float32(folder: Path) -> dict[str, Table]:
+    results = results_of("time", folder)
+    draw({name: found["1"] for name, found in results.items()}, ROOT / "docs/benchmarks.svg")
+    costs = [[name, f"{found['convert']:.0f}", *map(megabytes, found["memory"])] for name, found in results.items()]
+    return {
+        "speed": beside_peers({name: results[name]["1"] for name in MODELS}),
+        "kinds": beside_peers({name: results[name]["1"] for name in KINDS}),
+        "batch": beside_peers({name: results[name][str(LARGE_BATCH)] for name in MODELS}),
+        "costs": [["model", "convert, s", "eager, MB", "module, MB"], *costs[: len(MODELS)]],
+    }
 
 
-def cold_start(results: Mapping[str, list[float]]) -> Table:
-    rows = [[name, f"{seconds:.2f}", f"{peak / 1e6:.0f}"] for name, (seconds, peak) in results.items()]
-    return [["runtime", "seconds", "peak memory, MB"], *rows]
+def int8(folder: Path) -> dict[str, Table]:
+    return {"int8": beside_peers(results_of("time-int8", folder))}
 
 
-def streams(results: Mapping[str, Seconds]) -> Table:
-    rows = {}
+def compiled(folder: Path) -> dict[str, Table]:
+    rows = [
+        [name, *(milliseconds(found[tool]) for tool in ("Inductor", "backend", "module")), f"{found['compile']:.0f}"]
+        for name, found in results_of("time-compile", folder).items()
+    ]
+    return {"compile": [["model", "Inductor", "normopt's backend", "module", "Inductor's first call, s"], *rows]}
+
+
+def large_inputs(folder: Path) -> dict[str, Table]:
+    rows = [["model", "side", "ORT, MB", "module, MB", "file, MB", "ORT", "module", "file"]]
+    for name, sides in results_of("memory", folder, SIDES).items():
+        for side, found in sides.items():
+            seconds, peaks = zip(*(found[tool] for tool in ("ONNX Runtime", "module", "file")), strict=True)
+            rows.append([name, side, *map(megabytes, peaks), *(f"{taken * 1e3:.0f}" for taken in seconds)])
+    return {"memory": rows}
+
+
+def detectors(folder: Path) -> dict[str, Table]:
+    rows = [["model", "ORT", "module", "module's ratio"]]
+    for name, found in json.loads((folder / "detectors" / "detectors.json").read_text()).items():
+        means = [f"{statistics.mean(found['seconds'][tool]) * 1e3:.0f}" for tool in ("ONNX Runtime", "module")]
+        rows.append([name, *means, shown(found["ratio"])])
+    return {"detectors": rows}
+
+
+def serving(folder: Path) -> dict[str, Table]:
+    results, rows = json.loads((folder / "serving.json").read_text()), {}
+    cold = [[name, f"{seconds:.2f}", megabytes(peak)] for name, (seconds, peak) in results.pop("cold").items()]
     for name, found in results.items():
         peer = found["ONNX Runtime"]
         rows[name] = [peer, peer / found["module"], peer / found["file"], found["bind"] * 1e3]
-    two = "{:.2f}".format
-    return with_means(["ORT, s", "module's ratio", "file's ratio", "new shape, ms"], rows, [two, shown, shown, two])
+    titles, two = ["ORT, s", "module's ratio", "file's ratio", "new shape, ms"], "{:.2f}".format
+    return {
+        "cold start": [["runtime", "seconds", "peak memory, MB"], *cold],
+        "streams": with_means(titles, rows, [two, shown, shown, two]),
+    }
 
 
 def markdown(rows: Table) -> str:
@@ -97,46 +131,31 @@ def machine() -> str:
     return f"{names[0] if names else platform.machine()}, {THREADS} threads; {libraries}.\n"
 
 
-def draw(results: Mapping[str, Any], path: Path) -> None:
-    colours = {"normopt": "#0b6bcb", "OpenVINO": "#e08a1e", "ONNX Runtime": "#8a8f98"}
-    figure = Figure(figsize=(9, 7), layout="constrained")
-    for axes, suffix in zip(figure.subplots(1, 2, sharey=True), ("", " int8"), strict=True):
+def draw(runs: Mapping[str, Seconds], path: Path) -> None:
+    colours = {"module": "#0b6bcb", "OpenVINO": "#e08a1e", "ONNX Runtime": "#8a8f98"}
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    groups = {"classifiers": list(MODELS), "other kinds": list(KINDS)}
+    for axes, (title, names) in zip(figure.subplots(1, 2), groups.items(), strict=True):
         for place, (tool, colour) in enumerate(colours.items()):
-            speedups = [results[name]["1"]["eager"] / fastest(results[name]["1"], tool + suffix) for name in MODELS]
-            places = [n + (place - 1) * 0.28 for n in range(len(MODELS))]
-            axes.bar_label(axes.barh(places, speedups, 0.26, color=colour, label=tool), fmt="%.1f", fontsize=8)
+            speedups = [runs[name]["eager"] / runs[name][tool] for name in names]
+            places = [n + (place - 1) * 0.28 for n in range(len(names))]
+            bars = axes.barh(places, speedups, 0.26, color=colour, label=tool.replace("module", "normopt"))
+            axes.bar_label(bars, fmt="%.1f", fontsize=8)
         axes.axvline(1, color="black", linewidth=0.6)
-        axes.set(title=suffix or "float32", xlabel="speed-up over eager float32", ylim=(len(MODELS) - 0.5, -0.5))
-        axes.set_yticks(range(len(MODELS)), list(MODELS))
+        axes.set(title=title, xlabel="speed-up over eager PyTorch", ylim=(len(names) - 0.5, -0.5))
+        axes.set_yticks(range(len(names)), names)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "normopt", "savefig.facecolor": "white"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def parts_for(step: str, folder: Path) -> dict[str, str]:
-    if step == "serving":
-        found = json.loads((folder / "serving.json").read_text())
-        tables = {"cold start": cold_start(found.pop("cold")), "streams": streams(found)}
-        return {name: markdown(table) for name, table in tables.items()} | {"serving machine": machine()}
-    results = {name: json.loads((folder / name / f"{step}.json").read_text()) for name in MODELS | OTHER_LIBRARIES}
-    if step == "time-avx2":
-        timm, others = (beside_peers({name: results[name] for name in names}) for names in (MODELS, OTHER_LIBRARIES))
-        parts = {"AVX2": markdown(timm + others[1:-1]), "AVX2 machine": machine()}
-    else:
-        parts = {
-            "speed": markdown(headline(results)),
-            "batch": markdown(beside_peers({name: results[name][str(LARGE_BATCH)] for name in MODELS})),
-            "libraries": markdown(beside_peers({name: results[name]["1"] for name in OTHER_LIBRARIES})[:-1]),
-            "costs": markdown(costs(results)),
-            "machine": machine(),
-        }
-        draw(results, ROOT / "docs/benchmarks.svg")
-    return parts
+STEPS = {"time": float32, "time-int8": int8, "time-compile": compiled}
+STEPS |= {"memory": large_inputs, "detectors": detectors, "serving": serving}
 
 
 def main(step: str, folder: Path) -> None:
-    parts = parts_for(step, folder)
+    parts = {name: markdown(table) for name, table in STEPS[step](folder).items()} | {f"{step} machine": machine()}
     for page in ROOT / "README.md", ROOT / "docs/benchmarks.md":
         text = page.read_text()
         for marker, part in parts.items():
@@ -146,4 +165,6 @@ def main(step: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3 or sys.argv[1] not in STEPS:
+        sys.exit(__doc__)
     main(sys.argv[1], Path(sys.argv[2]))

@@ -8,9 +8,9 @@ import importlib
 from types import ModuleType
 
 import torch
+from normopt.kernels import openmp
 from torch.utils.dlpack import to_dlpack
 
-from normopt.kernels import openmp
 from normopt_runtime import kernels as builds
 from normopt_runtime.kernels import INSTRUCTION_SETS, runnable
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from torch import nn
-
 from normopt.sample_models.classifiers import tiny_bit, tiny_densenet, tiny_nfnet, tiny_resnet
 from normopt.sample_models.custom import tiny_fallbacks, tiny_std_mean
+from torch import nn
 
 INPUT_SIZE = (3, 32, 32)
 

@@ -32,16 +32,19 @@ void transpose(const float* from, float* to, Index columns, Index width, Index d
 
 void copy_to_channels_last(const Conv& conv, float* to) {
     const Index pixels = conv.shape.in_pixels() / conv.shape.batch, channels = conv.shape.channels;
-    constexpr Index kRun = 16;  // pixels, which are one line of the cache
+    constexpr Index kRun = 256;  // pixels
     const Index runs = ceil_div(pixels, kRun), count = conv.shape.batch * runs;
     parallel_for(count, count * kRun * channels, conv.threads, [&](Index begin, Index end) {
         for (Index i = begin; i < end; ++i) {
             const Index image = i / runs * pixels * channels, first = i % runs * kRun;
-            for (Index c = 0; c < channels; ++c) {
-                for (Index p = first; p < std::min(pixels, first + kRun); ++p) {
-                    to[image + p * channels + c] = conv.x[image + c * pixels + p];
+            const Index length = std::min(kRun, pixels - first), plane = pixels;
+            const float* __restrict in = conv.x + image + first;
+            float* __restrict out = to + image + first * channels;
+            with_count<3, 4>(channels, [=](auto width) NORMOPT_INLINE_LAMBDA {
+                for (Index p = 0; p < length; ++p) {
+                    for (Index c = 0; c < width; ++c) out[p * width + c] = in[c * plane + p];
                 }
-            }
+            });
         }
     });
 }
@@ -64,6 +67,7 @@ auto choose(const Conv& conv, bool winograd) {
     const ConvShape& s = conv.shape;
     if (!s.taps()) return convolve_nothing;
     if (s.is_depthwise()) return convolve_depthwise;
+    if (conv.in) return convolve_directly;
     const double turning = conv.planar ? 2.0 * kLanes * s.in_pixels() * s.channels : 0;
     const double direct = direct_cost(s), by_winograd = winograd ? winograd_cost(s) / 0.8 : INFINITY;
     if (planes_cost(s, conv.planar) < std::min(direct, by_winograd) + turning) return convolve_by_planes;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "epilogue.h"
+#include "prologue.h"
 
 namespace normopt {
 
@@ -13,8 +14,9 @@ struct Conv {
     const float *x, *weights;
     Epilogue out;
     int threads;
-    bool planar = false;               // whether x is [batch, channels, frames, height, width]
-    Meter* meter = nullptr;            // if it is to see the results, which are then those of one sample
+    bool planar = false;     // whether x is [batch, channels, frames, height, width]
+    Meter* meter = nullptr;  // if it is to see the results, which are then those of one sample
+    Prologue in{};           // only if it is pointwise, has one group, and x is not planar
 
     // For the results from this one to the end of its line; or on to the last, unless they are a phase.
     Epilogue at(Index result, Index channel) const {
@@ -39,6 +41,10 @@ void convolve_by_planes(const Conv& conv);
 double direct_cost(const ConvShape& shape);
 double winograd_cost(const ConvShape& shape);
 double planes_cost(const ConvShape& shape, bool planar);
+
+// What it costs threads to share a layer by its channels. Other layers are shared by their pixels, so its input and its
+// results then move from one core's cache to another's, and on many processors those are far apart.
+inline double moving_cycles(const ConvShape& s) { return 2.0 * s.out_pixels() * (s.channels + s.out_channels); }
 
 bool fits_winograd(const ConvShape& shape);
 void pack_depthwise(const ConvShape& shape, const float* weight, float* packed);

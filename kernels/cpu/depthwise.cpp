@@ -14,9 +14,9 @@ constexpr Index kBlock = 128, kSumsPitch = kBlock + 2 * kLanes;
 
 // Up to kLines lines of output pixels. y = act(sums + bias), where the activation is not a costly one.
 struct Tile {
-    const float* image;             // that the first frame of the kernel reads, of those that read one
+    const float* image;            // that the first frame of the kernel reads, of those that read one
     Index first_frame, end_frame;  // of the kernel
-    Index top, left, lines;  // the first two in the input
+    Index top, left, lines;        // the first two in the input
     const float* bias;
     Activation act;
     float* y;  // at channel `origin`
@@ -168,7 +168,8 @@ void convolve_lines(const Conv& conv, Index line, Index end_line, Index first_ve
         tile.first_frame = 0, tile.end_frame = s.kernel_frames;
         while (tile.first_frame < tile.end_frame && s.source_image(image, tile.first_frame) < 0) ++tile.first_frame;
         while (tile.first_frame < tile.end_frame && s.source_image(image, tile.end_frame - 1) < 0) --tile.end_frame;
-        tile.image = conv.x + std::max<Index>(0, s.source_image(image, tile.first_frame)) * s.height * s.width * s.x_pitch;
+        tile.image =
+            conv.x + std::max<Index>(0, s.source_image(image, tile.first_frame)) * s.height * s.width * s.x_pitch;
         tile.top = row * s.stride_height - s.pad_top;
         tile.lines = std::min<Index>({kLines, end_line - line, s.out_height - row});
         for (Index done = 0; done < s.out_width; done += tiler.pixels) {
@@ -188,9 +189,8 @@ void convolve_lines(const Conv& conv, Index line, Index end_line, Index first_ve
                 tile.origin = vector * kLanes;
                 tiler.convolve(conv, tile, vector, end);
                 for (Index i = 0; i < tile.lines; ++i) {
-                    finish(conv.at((line + i) * s.out_width + done, tile.origin),
-                           sums[i] + (done - pixel) * kSumsPitch, kSumsPitch, pixel + tiler.pixels - done,
-                           std::min(s.channels, end * kLanes) - tile.origin);
+                    finish(conv.at((line + i) * s.out_width + done, tile.origin), sums[i] + (done - pixel) * kSumsPitch,
+                           kSumsPitch, pixel + tiler.pixels - done, std::min(s.channels, end * kLanes) - tile.origin);
                 }
             }
         }
@@ -230,7 +230,8 @@ void convolve_depthwise(const Conv& conv) {
             convolve_lines(conv, 0, lines, begin, end == vectors - 1 ? vectors : end, {});
         });
     }
-    parallel_for(lines, work, conv.threads, [&](Index begin, Index end) { convolve_lines(conv, begin, end, 0, vectors, {}); });
+    parallel_for(lines, work, conv.threads,
+                 [&](Index begin, Index end) { convolve_lines(conv, begin, end, 0, vectors, {}); });
 }
 
 }  // namespace normopt

@@ -27,6 +27,13 @@ struct Epilogue {
         moved.y += row * stride + column;
         return moved;
     }
+
+    // Starts to fetch the memory that so many results will go to.
+    NORMOPT_INLINE void claim(Index rows, Index columns) const {
+        for (Index r = 0; r < rows; ++r) {
+            for (Index c = 0; c < columns; c += 16) prefetch_to_write(y, r * stride + c);
+        }
+    }
 };
 
 NORMOPT_INLINE Floats leaky(Floats x, Floats slope) { return at_most(x, Floats{}) * slope + Relu::forward(x); }

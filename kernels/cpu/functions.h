@@ -1,4 +1,5 @@
-// The functions of `pointwise` that no other kernel needs. Each takes all of float32, and treats inf and NaN as torch does.
+// The functions of `pointwise` that no other kernel needs. Each takes all of float32, and treats inf and NaN as torch
+// does.
 #pragma once
 
 #include <cmath>
@@ -61,9 +62,9 @@ NORMOPT_INLINE Floats exponential_less_one(Floats x) {
 }
 
 NORMOPT_INLINE Floats error_function(Floats x) {
-    const Floats series = x * 1.12837917f *
-                          polynomial(x * x, 1.0f, -1.0f / 3, 1.0f / 10, -1.0f / 42, 1.0f / 216, -1.0f / 1320,
-                                     1.0f / 9360, -1.0f / 75600);
+    const Floats series =
+        x * 1.12837917f *
+        polynomial(x * x, 1.0f, -1.0f / 3, 1.0f / 10, -1.0f / 42, 1.0f / 216, -1.0f / 1320, 1.0f / 9360, -1.0f / 75600);
     const Floats left = at_most(abs(x), broadcast(6.0f)) * -1.41421356f;
     return abs(x) < 0.75f ? series : with_sign_of(x, 1.0f - 2.0f * Gelu::normal_cdf(left, Gelu::bell(left)));
 }
@@ -93,8 +94,8 @@ NORMOPT_INLINE Floats power(Floats x, Floats exponent) {
     const Wide m = __builtin_convertvector(mantissa, Wide), s = (m - 1) / (m + 1), square = s * s;
     Wide atanh{};
     NORMOPT_UNROLL for (int n = 13; n > 0; n -= 2) atanh = atanh * square + 1.0 / n;
-    const Wide bits = (atanh * s * (2 * M_LOG2E) + __builtin_convertvector(scale, Wide)) *
-                      __builtin_convertvector(exponent, Wide);
+    const Wide bits =
+        (atanh * s * (2 * M_LOG2E) + __builtin_convertvector(scale, Wide)) * __builtin_convertvector(exponent, Wide);
     // Adding this rounds to an integer and leaves it, with the exponent's bias, in the low bits.
     constexpr double kRounder = 0x1.8p52 + 1023;
     const Wide rounded = bits + kRounder, r = (bits - (rounded - kRounder)) * M_LN2;

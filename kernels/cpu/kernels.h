@@ -1,4 +1,5 @@
-// The functions that Python and the runtime call. They take raw addresses of dense, non-empty tensors, and trust every argument.
+// The functions that Python and the runtime call. They take raw addresses of dense, non-empty tensors, and trust every
+// argument.
 #pragma once
 
 #include <cstdint>
@@ -112,8 +113,8 @@ enum class ValueType { float32, uint8, int32, int64, int8, int16, float16, bfloa
 // a stride per axis for each input, and then for the result. An instruction of `code` is an Operation and three
 // arguments, which number the inputs and then the instructions; an activation's second is which one. The last gives
 // the result, which may be the very memory of an input.
-void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors,
-               const std::vector<ValueType>& types, const std::vector<Index>& code, int threads);
+void pointwise(const std::vector<Index>& sizes, const std::vector<Index>& tensors, const std::vector<ValueType>& types,
+               const std::vector<Index>& code, int threads);
 
 // Likewise in float64, and on every type. An integer wraps round into its type, and is declined from 2^53 on.
 void pointwise_float64(const std::vector<Index>& sizes, const std::vector<Index>& tensors,

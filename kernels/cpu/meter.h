@@ -21,7 +21,8 @@ private:
     void add_rows(const float* y, Index stride, double* to, Index rows, Index columns) const;
 };
 
-// The work is cut into parts by the shape alone, each with totals of its own, so that the threads decide no sum's order.
+// The work is cut into parts by the shape alone, each with totals of its own, so that the threads decide no sum's
+// order.
 class Meter {
 public:
     Meter(Index pixels, Index channels);

@@ -25,8 +25,8 @@ constexpr int tile_rows(Dot dot) { return uses_tiles(dot) ? 32 : dot == Dot::byt
 constexpr int panel_vectors(Dot dot) { return kLanes == 16 && !uses_tiles(dot) ? 4 : 2; }
 constexpr Index step_bytes(Dot dot) { return uses_tiles(dot) ? kLine : 4; }
 
-// The order of a window's bytes: a line for each row of each frame of the kernel, which holds that row's taps and is whole cache
-// lines.
+// The order of a window's bytes: a line for each row of each frame of the kernel, which holds that row's taps and is
+// whole cache lines.
 struct WindowOrder {
     WindowOrder(const ConvShape& s, Element element)
         : dense(s.dilation_width == 1 || s.kernel_width == 1),

@@ -33,11 +33,10 @@ struct NarrowPack;
 Index pack_narrow_weight(ConvShape shape, Element element, Dot dot, const void* weight, int threads);
 void free_narrow_pack(NarrowPack* pack);
 
-
-// As `convolve` of conv.h, on x in the element and on the grid of `rounded`. x is that already, or is float32; and then a pitch of
-// 0 says that it is planar, with fewer than 16 channels. `other` is the residual, and its data may be null. A float32 y
-// is rounded to its grid, or for bfloat16 to that, unless its scale is 0. Only int8 has a `weight_scale`, and only x
-// can be float16. The shape's pitches are not used.
+// As `convolve` of conv.h, on x in the element and on the grid of `rounded`. x is that already, or is float32; and then
+// a pitch of 0 says that it is planar, with fewer than 16 channels. `other` is the residual, and its data may be null.
+// A float32 y is rounded to its grid, or for bfloat16 to that, unless its scale is 0. Only int8 has a `weight_scale`,
+// and only x can be float16. The shape's pitches are not used.
 void narrow_conv2d(ConvShape shape, const NarrowPack* pack, Pixels x, Pixels rounded, const float* weight_scale,
                    const float* bias, Pixels other, Pixels y, Activation act, int threads);
 

@@ -42,7 +42,8 @@ Steps steps_of(const ConvShape& s, Element element, Index step, const Byte* weig
         return tap / s.kernel_width * order.line + tap % s.kernel_width * order.tap + group * run;
     };
     Steps steps{ceil_div(columns, kLanes) * kLanes * step};
-    std::vector<Index> offsets(s.kernel_frames * s.kernel_height * order.line / 4);  // of each four bytes of the first column
+    std::vector<Index> offsets(s.kernel_frames * s.kernel_height * order.line /
+                               4);  // of each four bytes of the first column
     for (Index tap = 0; tap < taps; ++tap) {
         const Index end = start_of(tap, (first + columns - 1) / each + 1);
         for (Index place = start_of(tap, first / each) / step * step; place < end; place += step) {

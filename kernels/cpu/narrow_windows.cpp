@@ -159,8 +159,8 @@ void NarrowWindows::copy_run(Byte* to, Index image, Index row, Index column, Ind
     staged.data = staging_ + begin * order_.tap;
     staged.pitch = order_.tap / size;
     if (begin < end) {
-        round_pixels(conv_.x, start + left + begin, end - begin, s.channels, conv_.shape.in_pixels() / conv_.shape.batch,
-                     staged);
+        round_pixels(conv_.x, start + left + begin, end - begin, s.channels,
+                     conv_.shape.in_pixels() / conv_.shape.batch, staged);
     }
     const Index pitch = s.stride_width * order_.tap;
     if (order_.dense) {

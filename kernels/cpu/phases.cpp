@@ -27,7 +27,8 @@ constexpr Fields kAxes[] = {
 // Input i reaches result `i * stride + tap * dilation - pad`.
 Phase::Phase(const ConvShape& s, Index number) {
     for (int i = 2; i >= 0; --i) {
-        const Index stride = s.*kAxes[i].stride, dilation = s.*kAxes[i].dilation, step = stride / std::gcd(stride, dilation);
+        const Index stride = s.*kAxes[i].stride, dilation = s.*kAxes[i].dilation,
+                    step = stride / std::gcd(stride, dilation);
         const Index residue = number % stride, taps = s.*kAxes[i].taps;
         Index last = taps - 1;
         while (last >= 0 && last * dilation % stride != residue) last = taps - last < step ? last - 1 : -1;
@@ -54,7 +55,8 @@ std::vector<std::uint8_t> Phase::weight(const ConvShape& s, const void* whole, I
         for (Index frame = frames.last; frame >= 0; frame -= frames.step) {
             for (Index row = rows.last; row >= 0; row -= rows.step) {
                 for (Index column = columns.last; column >= 0; column -= columns.step) {
-                    const Index tap = ((output * s.kernel_frames + frame) * s.kernel_height + row) * s.kernel_width + column;
+                    const Index tap =
+                        ((output * s.kernel_frames + frame) * s.kernel_height + row) * s.kernel_width + column;
                     const auto* from = static_cast<const std::uint8_t*>(whole) + tap * tap_bytes;
                     own.insert(own.end(), from, from + tap_bytes);
                 }
@@ -70,7 +72,8 @@ ConvShape Phase::bound(const ConvShape& whole, Index& origin) const {
     origin = 0;
     for (int i = 2; i >= 0; --i) {
         const Fields& f = kAxes[i];
-        const Index stride = whole.*f.stride, pad = whole.*f.pad, first = (axes_[i].residue + stride - pad % stride) % stride;
+        const Index stride = whole.*f.stride, pad = whole.*f.pad,
+                    first = (axes_[i].residue + stride - pad % stride) % stride;
         s.*f.outputs = ceil_div(whole.*f.outputs - first, stride);
         s.*f.pad = axes_[i].taps ? (axes_[i].last * whole.*f.dilation - first - pad) / stride : 0;
         s.*f.spacing = spacing * stride;

@@ -19,7 +19,8 @@ public:
     ConvShape kernel(ConvShape transposed) const;
     // Copies its taps from a weight of [out_channels, taps, `tap_bytes`].
     std::vector<std::uint8_t> weight(const ConvShape& transposed, const void* whole, Index tap_bytes) const;
-    // With the sizes of a call, whose padding is what it crops. There may be no results. `origin` gets the first's pixel.
+    // With the sizes of a call, whose padding is what it crops. There may be no results. `origin` gets the first's
+    // pixel.
     ConvShape bound(const ConvShape& transposed, Index& origin) const;
 
 private:

@@ -64,16 +64,19 @@ void pixel_norm(const float* x, Epilogue out, Index batch, Index pixels, Index c
         Coefficients coefficients(columns);
         for (Index sample = begin; sample < end; ++sample) {
             const double* const given = moments ? moments + 2 * sample * channels : nullptr;
-            const bool known = given && std::all_of(given, given + 2 * channels, [](double v) { return std::isfinite(v); });
+            const bool known =
+                given && std::all_of(given, given + 2 * channels, [](double v) { return std::isfinite(v); });
             for (Index c = 0; known && c < channels; ++c) parts[c] = {given[c] * pixels, given[channels + c]};
             if (!known) reduction.run(DType::float32, x + sample * elements, inside, parts.data());
             for (Index g = 0; g < groups; ++g) {
                 const Moments whole = known ? merged(&parts[g * each], each, 1, pixels)
                                             : merged(&parts[g], read, groups, pixels / read * each);
-                const double mean = whole.sum / (pixels * each), rstd = 1 / std::sqrt(whole.squares / (pixels * each) + eps);
+                const double mean = whole.sum / (pixels * each),
+                             rstd = 1 / std::sqrt(whole.squares / (pixels * each) + eps);
                 for (Index first = 0; first < columns; first += channels) {
                     for (Index c = g * each; c < (g + 1) * each; ++c) {
-                        coefficients.set_forward(first + c, mean, rstd, weight ? weight[c] : 1, out.bias ? out.bias[c] : 0);
+                        coefficients.set_forward(first + c, mean, rstd, weight ? weight[c] : 1,
+                                                 out.bias ? out.bias[c] : 0);
                     }
                 }
             }

@@ -87,7 +87,8 @@ auto multiplier(Index outputs, Index vectors, std::integer_sequence<int, i...>) 
 
 // The first `channels` of so many pixels, each to its plane. It writes whole vectors.
 template <Index most>
-NORMOPT_INLINE void spread_channels(const float* from, Index step, Index pixels, Index channels, float* to, Index plane) {
+NORMOPT_INLINE void spread_channels(const float* from, Index step, Index pixels, Index channels, float* to,
+                                    Index plane) {
     for (Index i = 0; i < pixels; i += kLanes) {
         Floats square[kLanes];
         const float* pixel = from + i * step;
@@ -115,7 +116,7 @@ public:
           planes_(axes_.planes * plane_) {
         std::fill_n(planes_.data(), axes_.planes * plane_, 0.0f);
         places_.reserve(Panel::depth(s_));
-        const auto &[frames, rows, columns] = static_cast<const std::array<Axis, 3>&>(axes_);
+        const auto& [frames, rows, columns] = static_cast<const std::array<Axis, 3>&>(axes_);
         for (Index f = 0; f < frames.taps; ++f) {
             for (Index down = 0; down < rows.taps; ++down) {
                 for (Index right = 0; right < columns.taps; ++right) {
@@ -154,7 +155,7 @@ private:
     }
 
     void copy_block(Index sample) {
-        const auto &[frames, rows, columns] = static_cast<const std::array<Axis, 3>&>(axes_);
+        const auto& [frames, rows, columns] = static_cast<const std::array<Axis, 3>&>(axes_);
         for (Index f = 0; f < count_[0] + frames.reach; ++f) {
             for (Index front = 0; front < frames.phases; ++front) {
                 const Index frame = s_.source(frames.input(first_[0] + f, front), s_.frames);
@@ -174,7 +175,8 @@ private:
 
     // From the line of the sample that starts at this pixel, or zeros for -1. It may write past the line's end.
     void copy_line(Index sample, Index pixel, Index left, float* to) const {
-        const Index count = count_[2] + axes_[2].reach, stride = s_.stride_width, channels = s_.channels, plane = plane_;
+        const Index count = count_[2] + axes_[2].reach, stride = s_.stride_width, channels = s_.channels,
+                    plane = plane_;
         if (pixel < 0) {
             for (Index c = 0; c < channels; ++c) {
                 for (Index i = 0; i < count; i += kLanes) store(to + c * plane + i, Floats{});
@@ -184,7 +186,9 @@ private:
         const Index pixels = s_.frames * s_.height * s_.width;
         const Index pitch = conv_.planar ? 1 : s_.x_pitch, channel = conv_.planar ? pixels : 1;
         const float* const line = conv_.x + sample * pixels * (conv_.planar ? channels : pitch) + pixel * pitch;
-        const auto before = [&](Index column) { return std::min(count, ceil_div(std::max<Index>(0, column - left), stride)); };
+        const auto before = [&](Index column) {
+            return std::min(count, ceil_div(std::max<Index>(0, column - left), stride));
+        };
         const Index begin = before(0), end = before(s_.width);
         if (begin < end) {
             const float* const from = line + (left + begin * stride) * pitch;
@@ -206,7 +210,8 @@ private:
         }
         for (Index i = begin ? 0 : end; i < count; i = i + 1 == begin ? end : i + 1) {
             const Index column = s_.source(left + i * stride, s_.width);
-            for (Index c = 0; c < channels; ++c) to[c * plane + i] = column < 0 ? 0 : line[column * pitch + c * channel];
+            for (Index c = 0; c < channels; ++c)
+                to[c * plane + i] = column < 0 ? 0 : line[column * pitch + c * channel];
         }
     }
 
@@ -220,12 +225,14 @@ private:
     void convolve(const Panel& panel, Index origin, Index at, Index count, Index line, Totals totals) {
         constexpr std::make_integer_sequence<int, kTileRows * kPanelVectors> kAll;
         const Index vectors = ceil_div(count, kLanes);
+        const Index first = (line + at / line_) * s_.out_width + first_[2] + std::min(at % line_, count_[2] - 1);
+        conv_.at(first, panel.column).claim(count, panel.columns);
         const Tiling tiles(panel.columns);
         for (Index tile = 0; tile < tiles.count; ++tile) {
             const Index n = tiles.first(tile);
-            multiplier(tiles.first(tile + 1) - n, vectors, kAll)(
-                planes_.data() + origin + at, places_.data(), places_.size(), conv_.weights + panel.offset + n,
-                panel.width, by_channel_[n]);
+            multiplier(tiles.first(tile + 1) - n, vectors, kAll)(planes_.data() + origin + at, places_.data(),
+                                                                 places_.size(), conv_.weights + panel.offset + n,
+                                                                 panel.width, by_channel_[n]);
         }
         for (Index n = 0; n < panel.width; n += kLanes) {
             for (Index i = 0; i < count; i += kLanes) {

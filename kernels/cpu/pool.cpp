@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "aligned_floats.h"
+#include "buffer.h"
 #include "doubles.h"
 #include "parallel.h"
 
@@ -64,12 +65,10 @@ struct Pooling {
         });
     }
 
-    // The same, a few pixels at a time, so that memory is read nearly in order.
-    void large_window(const T* x, Index tall, Index wide, Index count, T* y) const {
+    // Writes whole vectors of a window's sums. It takes a few pixels at a time, so that memory is read nearly in order.
+    void add_window(const T* x, Index tall, Index wide, Index count, double* sums) const {
         constexpr Index kPixels = 8;
-        alignas(64) double sums[kMaxChannels];
         const Index pitch = channels;
-        const double terms = divisor(tall * wide);
         if (wide == width) wide *= tall, tall = 1;
         std::fill_n(sums, round_up(count, kLanes), 0.0);
         for (Index h = 0; h < tall; ++h) {
@@ -85,6 +84,12 @@ struct Pooling {
                 });
             }
         }
+    }
+
+    void large_window(const T* x, Index tall, Index wide, Index count, T* y) const {
+        alignas(64) double sums[kMaxChannels];
+        add_window(x, tall, wide, count, sums);
+        const double terms = divisor(tall * wide);
         alignas(64) float means[kMaxChannels];
         for (Index c = 0; c < count; ++c) means[c] = sums[c] / terms;
         convert(means, y, count);
@@ -242,7 +247,24 @@ void adaptive_avg_pool(DType dtype, const void* x, void* y, Index images, Index 
 void reduce(const float* x, float* y, Index outer, Index terms, Index inner, bool mean, int threads) {
     Pooling<float> pooling(outer, 1, terms, inner, 1, 1);
     pooling.averages = mean;
-    pooling.forward(x, y, threads);
+    // Threads share few long sums by their terms, as they did in the layer that wrote those.
+    const Index parts = std::min(terms / 48, 16 / outer) & ~Index(1), pitch = round_up(inner, 2 * kLanes);
+    if (!parts || inner == 1 || inner > kMaxChannels) return pooling.forward(x, y, threads);
+    const Buffer memory(2 * outer * parts * pitch);
+    double* const sums = reinterpret_cast<double*>(memory.data());
+    parallel_for(outer * parts, pooling.elements(), threads, [&](Index begin, Index end) {
+        for (Index i = begin; i < end; ++i) {
+            const Index first = terms * i / parts;
+            pooling.add_window(x + first * inner, 1, terms * (i + 1) / parts - first, inner, sums + i * pitch);
+        }
+    });
+    for (Index n = 0; n < outer; ++n) {
+        double* const total = sums + n * parts * pitch;
+        for (Index i = 1; i < parts; ++i) {
+            for (Index c = 0; c < inner; ++c) total[c] += total[i * pitch + c];
+        }
+        for (Index c = 0; c < inner; ++c) y[n * inner + c] = total[c] / pooling.divisor(terms);
+    }
 }
 
 void adaptive_avg_pool_backward(DType dtype, const void* grad_y, void* grad_x, Index images, Index height, Index width,

@@ -48,14 +48,14 @@ void multiply_tiles(Product& p, Index begin, Index end, Finisher finisher) {
             const auto y = [&]() NORMOPT_INLINE_LAMBDA { return out.y + n * p.repeat.y + column; };
             const auto own = [&](const float* all) NORMOPT_INLINE_LAMBDA { return all + n * p.repeat.bias + column; };
             const auto residual = [&]() NORMOPT_INLINE_LAMBDA { return out.residual + n * p.repeat.residual + column; };
-            const auto each_line = [&](const float* start, Index stride) NORMOPT_INLINE_LAMBDA {
+            const auto each_line = [&](const float* start, Index stride, auto fetch) NORMOPT_INLINE_LAMBDA {
                 NORMOPT_UNROLL for (int r = 0; r < rows; ++r) {
-                    NORMOPT_UNROLL for (int line = 0; line < vectors * kLanes; line += 16) prefetch(start, line);
+                    NORMOPT_UNROLL for (int line = 0; line < vectors * kLanes; line += 16) fetch(start, line);
                     start = opaque(start + stride);
                 }
             };
-            if (out.residual != out.y) each_line(y(), out.stride);
-            if (out.residual) each_line(residual(), out.residual_stride);
+            each_line(y(), out.stride, prefetch_to_write<float>);
+            if (out.residual && out.residual != out.y) each_line(residual(), out.residual_stride, prefetch<float>);
 
             Floats sums[rows][vectors];
             const auto each = [&](auto body) NORMOPT_INLINE_LAMBDA {

@@ -188,6 +188,17 @@ NORMOPT_INLINE void prefetch(const T* base, Index elements_ahead) {
     __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + elements_ahead * sizeof(T)));
 }
 
+// For memory that is about to be written. Another core may hold it, and takes long to give it up.
+template <class T>
+NORMOPT_INLINE void prefetch_to_write(const T* base, Index elements_ahead) {
+    const std::uintptr_t address = std::uintptr_t(base) + elements_ahead * sizeof(T);
+#if defined(__AVX2__)
+    asm volatile("prefetchw %a0" : : "p"(address));
+#else
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 1);
+#endif
+}
+
 // Prefetches a column of several rows, once per cache line of columns. Only as far as the second-level cache: rows a
 // power of two apart share a set of the first, and would evict each other.
 template <class T>

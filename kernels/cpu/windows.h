@@ -31,7 +31,7 @@ private:
     const ConvShape s_;
     const float* const x_;
     const bool pointwise_;
-    const Index depth_;                    // of a tap
+    const Index depth_;                      // of a tap
     const Index first_inside_, end_inside_;  // the columns whose windows cross neither side
     Index next_ = -1, image_ = 0, row_ = 0, column_ = 0;
     const float* pixels_[kTileRows];

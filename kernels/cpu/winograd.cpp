@@ -92,7 +92,9 @@ struct Patch {
 // Multiply-adds per pair of channels, in each of the two ways.
 double stored_cost(Index patches) { return 36.0 * patches + ceil_div(patches, kChunkPatches) * kWeightCost; }
 double bundled_cost(Index patches) { return ceil_div(patches, kBundle) * kBundleCost; }
-bool is_bundled(const ConvShape& s) { return s.kernel_frames == 1 && bundled_cost(Patch::count(s)) < stored_cost(Patch::count(s)); }
+bool is_bundled(const ConvShape& s) {
+    return s.kernel_frames == 1 && bundled_cost(Patch::count(s)) < stored_cost(Patch::count(s));
+}
 
 // One row of points, for one vector of columns and a bundle of patches. The inputs are [depth / kLanes, 36, kBundle,
 // kLanes], from this row on.
@@ -157,12 +159,19 @@ public:
                     spread_input(sources_[std::min(j, slots - 1)], j, panel.group);
                 }
             }
+            for (Index j = 0; j < patches; ++j) {
+                const Patch patch = patches_[j];
+                for (Index row = 0; row < std::min(kPatch, s_.out_height - patch.row); ++row) {
+                    output_at(patch, row, panel).claim(std::min(kPatch, s_.out_width - patch.column), panel.columns);
+                }
+            }
             bundled_ ? multiply_bundles(panel, next, patches) : multiply_panel(panel, next, i - first_panel);
             for (Index j = 0; j < patches; ++j) {
                 const Patch patch = patches_[j];
                 if (!gather_output(patch, j, panel)) convolve_patch_directly(patch, panel);
                 for (Index row = 0; totals.sums && row < std::min(kPatch, s_.out_height - patch.row); ++row) {
-                    totals.add(output_at(patch, row, panel), panel.column, std::min(kPatch, s_.out_width - patch.column), panel.columns);
+                    totals.add(output_at(patch, row, panel), panel.column,
+                               std::min(kPatch, s_.out_width - patch.column), panel.columns);
                 }
             }
         }
@@ -273,14 +282,15 @@ private:
     }
 
     void multiply_panel(const Panel& panel, const Panel& next, Index place) {
-        constexpr void (Worker::*kRows[])(const Panel&, float*) = {
+        constexpr void (Worker::* kRows[])(const Panel&, float*) = {
             &Worker::spread_weights<0>, &Worker::spread_weights<1>, &Worker::spread_weights<2>,
             &Worker::spread_weights<3>, &Worker::spread_weights<4>, &Worker::spread_weights<5>};
         const Index taps = s_.kernel_frames;
         const Prefetcher ahead(conv_.weights + next.offset,
                                spread_ || next.offset == panel.offset ? 0 : 9 * taps * depth_ * next.width,
                                kPoints * kPoints * taps * depth_ * Tiling(patches_.size()).count);
-        Product product{nullptr, taps, 0, depth_, nullptr, {nullptr, nullptr, nullptr, 0, sum_row_}, panel.width, ahead};
+        Product product{nullptr,     taps, 0, depth_, nullptr, {nullptr, nullptr, nullptr, 0, sum_row_},
+                        panel.width, ahead};
         for (Index down = 0; down < kPoints; ++down) {
             float* const weights = weights_.data() + (keeps_ ? place * kPoints + down : 0) * kPoints * weight_plane_;
             const auto spread = kRows[down];  // GCC's bounds sanitizer misreads the index within a member call
@@ -354,7 +364,8 @@ private:
             }
         });
         if (!is_sound(corners)) return false;
-        for (Index i = 0; i < height; ++i) finish(output_at(patch, i, panel), outputs[i][0], kPanelColumns, width, panel.columns);
+        for (Index i = 0; i < height; ++i)
+            finish(output_at(patch, i, panel), outputs[i][0], kPanelColumns, width, panel.columns);
         return true;
     }
 
@@ -394,7 +405,10 @@ private:
 double cost(const ConvShape& s, Index patches, Index panels) {
     const double depth = s.channels / s.groups, groups = ceil_div(panels * s.groups, Panel::count(s));
     const double columns = panels * std::min<Index>(kPanelColumns, round_up(s.out_channels / s.groups, kLanes));
-    const double inputs = s.kernel_frames > 1 ? std::min<double>(s.kernel_frames, s.stride_frames + (s.kernel_frames - 1.0) / s.out_frames) : 1;
+    const double inputs =
+        s.kernel_frames > 1
+            ? std::min<double>(s.kernel_frames, s.stride_frames + (s.kernel_frames - 1.0) / s.out_frames)
+            : 1;
     return patches * (inputs * groups * round_up(depth, kLanes) * kInputCost + columns * kOutputCost) +
            columns * s.kernel_frames * depth * (is_bundled(s) ? bundled_cost(patches) : stored_cost(patches));
 }
@@ -430,7 +444,9 @@ bool fits_winograd(const ConvShape& s) {
            s.dilation_height == 1 && s.dilation_width == 1 && s.channels / s.groups >= 8;
 }
 
-double winograd_cost(const ConvShape& s) { return fits_winograd(s) ? cost(s, Patch::count(s), Panel::count(s)) : INFINITY; }
+double winograd_cost(const ConvShape& s) {
+    return fits_winograd(s) ? cost(s, Patch::count(s), Panel::count(s)) : INFINITY;
+}
 
 void convolve_by_winograd(const Conv& conv) {
     const ConvShape& s = conv.shape;
@@ -444,7 +460,9 @@ void convolve_by_winograd(const Conv& conv) {
             };
         });
     }
-    const auto cost_of = [&](Index rows, Index columns) { return cost(s, rows, columns); };
+    const auto cost_of = [&](Index rows, Index columns) {
+        return cost(s, rows, columns) + (columns < panels ? kLanes * moving_cycles(s) : 0);
+    };
     parallel_for(conv.threads, work, conv.threads, [&](Index begin, Index end) {
         if (end - begin == conv.threads) return convolve_share(conv, {0, patches, 0, panels});
         for (Index i = begin; i < end; ++i)

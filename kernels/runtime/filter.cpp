@@ -72,7 +72,8 @@ Filter::Filter(const Value& description) : dtype(Scalar(description["dtype"].cho
     // A narrow pack counts a window's bytes in 32 bits, and may pad each tap to a cache line.
     if (s.taps() > 2 * kWidest / (s.channels + 64)) throw Malformed("a filter's window is too large");
     if (transposed && Phase::count(s) > kMostPhases) throw Malformed("a transposed filter's strides are too long");
-    for (Index i = 0; i < (transposed ? Phase::count(s) : 1); ++i) packs.push_back({transposed ? Phase(s, i).kernel(s) : s});
+    for (Index i = 0; i < (transposed ? Phase::count(s) : 1); ++i)
+        packs.push_back({transposed ? Phase(s, i).kernel(s) : s});
     dot_ = dtype == Scalar::float32 ? Dot::floats : choose_dot(dtype);
 }
 
@@ -87,10 +88,12 @@ void Filter::pack(const void* weight, Index bytes, int threads) {
     if (dtype == Scalar::float32) allocate();
     for (Pack& pack : packs) {
         const Index tap_bytes = shape.channels / shape.groups * bytes_of(dtype);
-        const auto phase = transposed ? Phase(shape, &pack - packs.data()).weight(shape, weight, tap_bytes) : std::vector<std::uint8_t>();
+        const auto phase = transposed ? Phase(shape, &pack - packs.data()).weight(shape, weight, tap_bytes)
+                                      : std::vector<std::uint8_t>();
         const void* const own = transposed ? phase.data() : weight;
         if (dtype == Scalar::float32) {
-            pack_conv_weight(pack.shape, static_cast<const float*>(own), static_cast<float*>(pack.weights.get()), threads);
+            pack_conv_weight(pack.shape, static_cast<const float*>(own), static_cast<float*>(pack.weights.get()),
+                             threads);
         } else {
             const Index address = pack_narrow_weight(pack.shape, element(), dot_, own, threads);
             pack.weights = std::shared_ptr<NarrowPack>(reinterpret_cast<NarrowPack*>(address), free_narrow_pack);

@@ -71,14 +71,17 @@ struct Layer {
         ConvShape s = filter.shape;
         s.batch = in.shape[0], s.height = in.shape[rows], s.width = in.shape[rows + 1];
         s.out_height = out.shape[rows], s.out_width = out.shape[rows + 1];
-        s.pad_top = at[padding[rows - 1]], s.pad_left = at[padding[rows]], s.join = Index(ending.join), s.border = border;
+        s.pad_top = at[padding[rows - 1]], s.pad_left = at[padding[rows]], s.join = Index(ending.join),
+        s.border = border;
         if (filter.axes == 3) s.frames = in.shape[1], s.out_frames = out.shape[1], s.pad_front = at[padding[0]];
         require(in.shape[rows + 2] == s.channels, "x does not have the filter's channels");
-        require(out.shape[0] == s.batch && out.shape[rows + 2] == s.out_channels, "y does not have x's batch and the filter's outputs");
+        require(out.shape[0] == s.batch && out.shape[rows + 2] == s.out_channels,
+                "y does not have x's batch and the filter's outputs");
         const Index image = s.height * s.width, plane = s.frames * image;
         if (planar && filter.axes == 2) in.require_strides({s.channels * plane, s.width, 1, plane});
         if (planar && filter.axes == 3) in.require_strides({s.channels * plane, image, s.width, 1, plane});
-        s.x_pitch = planar ? 0 : in.pitch(), s.other_pitch = at[ending.other].pitch(other_may_repeat), s.y_pitch = out.pitch();
+        s.x_pitch = planar ? 0 : in.pitch(), s.other_pitch = at[ending.other].pitch(other_may_repeat),
+        s.y_pitch = out.pitch();
         for (const Index pad : {s.pad_front, s.pad_top, s.pad_left}) {
             require(0 <= pad && pad <= kLongestReach, "the padding is out of range");
         }
@@ -90,7 +93,8 @@ struct Layer {
             Part part{s, 0, &pack};
             if (filter.transposed) part.shape = Phase(s, &pack - filter.packs.data()).bound(s, part.origin);
             const ConvShape& p = part.shape;
-            require_end(p.pad_front, p.frames, p.out_frames, p.stride_frames, (p.kernel_frames - 1) * p.dilation_frames);
+            require_end(p.pad_front, p.frames, p.out_frames, p.stride_frames,
+                        (p.kernel_frames - 1) * p.dilation_frames);
             require_end(p.pad_top, p.height, p.out_height, p.stride_height, (p.kernel_height - 1) * p.dilation_height);
             require_end(p.pad_left, p.width, p.out_width, p.stride_width, (p.kernel_width - 1) * p.dilation_width);
             if (p.out_pixels()) found.push_back(part);
@@ -130,7 +134,13 @@ Binder adapt_conv(Fields& f) {
     const bool winograd = f.flag("winograd");
     const Border border = Border(choice(f, "border", {"zeros", "reflect", "replicate"}));
     const Operand measured = f["moments"].is_null() ? Operand{} : f.output("moments", 3, {Scalar::float64});
+    const Operand scales = f.optional("scale", 2), shifts = f.optional("shift", 1);
+    const Activation input_act = f.activation("input_act");
     if (layer.filter.dtype != Scalar::float32) throw Malformed("the filter is not float32");
+    if (!scales && (shifts || input_act != Activation::none)) throw Malformed("shift and input_act need a scale");
+    if (scales && (layer.planar || layer.filter.transposed || layer.filter.shape.groups > 1)) {
+        throw Malformed("a planar, transposed or grouped convolution has no scale");
+    }
     if (border != Border::zeros && (layer.filter.shape.is_depthwise() || layer.filter.transposed)) {
         throw Malformed("a depthwise or transposed convolution is padded with zeros alone");
     }
@@ -140,8 +150,18 @@ Binder adapt_conv(Fields& f) {
         Index pixels = 1;
         for (int axis = 1; axis < y.rank - 1; ++axis) pixels *= y.shape[axis];
         moments.require_dense({batch, 2, channels});
-        return [=, parts = layer.parts(at, border, false), epilogue = layer.ending.bound(at, channels),
-                measures = moments && Meter::pays(pixels, channels), planar = layer.planar](const Frame& run) {
+        const std::vector<Part> parts = layer.parts(at, border, false);
+        const Tensor scale = at[scales], shift = at[shifts];
+        Index alike = 0;  // the pixels that share a row of the scale
+        if (scale) {
+            const ConvShape& s = parts[0].shape;
+            require(s.is_pointwise(), "only a pointwise convolution has a scale");
+            scale.require_dense({scale.shape[0], s.channels}), shift.require_dense({s.channels});
+            require(s.in_pixels() % scale.shape[0] == 0, "the scale's rows do not divide the pixels");
+            alike = s.in_pixels() / scale.shape[0];
+        }
+        return [=, epilogue = layer.ending.bound(at, channels), measures = moments && Meter::pays(pixels, channels),
+                planar = layer.planar](const Frame& run) {
             for (Index sample = 0; sample < (measures ? batch : 1); ++sample) {
                 std::optional<Meter> meter;
                 if (measures) meter.emplace(pixels, channels);
@@ -149,6 +169,7 @@ Binder adapt_conv(Fields& f) {
                     Conv conv = part.pack->convolution(run.threads);
                     conv.shape = part.shape, conv.x = run.at(x) + sample * x.strides[0], conv.planar = planar;
                     conv.out = epilogue(run).at(sample * pixels + part.origin, 0);
+                    conv.in = {run.at(scale), run.at(shift), alike, sample * pixels, input_act};
                     if (measures) conv.shape.batch = 1, conv.meter = &*meter;
                     convolve(conv, winograd);
                 }
@@ -182,23 +203,25 @@ Binder adapt_narrow_conv(Fields& f) {
         at[weight_scale].require_dense({layer.filter.shape.out_channels});
         ending.bound(at, layer.filter.shape.out_channels, true);
         return [=, parts = layer.parts(at, Border::zeros, true), x = at[layer.x], scales = at[weight_scale],
-                bias = at[ending.bias], other = at[ending.other], y = at[ending.y], act = ending.act](const Frame& run) {
+                bias = at[ending.bias], other = at[ending.other], y = at[ending.y],
+                act = ending.act](const Frame& run) {
             for (const auto& [s, origin, pack] : parts) {
                 const auto placed = [&, origin = origin](Pixels pixels, const Tensor& tensor, Index pitch) {
                     if (tensor) pixels.data = run.at<char>(tensor) + origin * pitch * bytes_of(tensor.dtype);
                     pixels.pitch = pitch;
                     return pixels;
                 };
-                narrow_conv2d(s, static_cast<const NarrowPack*>(pack->weights.get()), {run.at<void>(x), s.x_pitch, stored, 0, 0},
-                              rounded, run.at(scales), run.at(bias), placed(other_grid, other, s.other_pitch),
-                              placed(y_grid, y, s.y_pitch), act, run.threads);
+                narrow_conv2d(s, static_cast<const NarrowPack*>(pack->weights.get()),
+                              {run.at<void>(x), s.x_pitch, stored, 0, 0}, rounded, run.at(scales), run.at(bias),
+                              placed(other_grid, other, s.other_pitch), placed(y_grid, y, s.y_pitch), act, run.threads);
             }
         };
     };
 }
 
 Binder adapt_group_norm(Fields& f) {
-    const Operand input = f.input("x", 3), gain = f.optional("weight", 1), measured = f.optional("moments", 3, {Scalar::float64});
+    const Operand input = f.input("x", 3), gain = f.optional("weight", 1),
+                  measured = f.optional("moments", 3, {Scalar::float64});
     const Ending ending(f, 3, {}, true);
     const bool channels_last = f.flag("channels_last");
     const Index groups = within("groups", [&] { return f["groups"].integer(1, kLargest); });
@@ -208,7 +231,8 @@ Binder adapt_group_norm(Fields& f) {
     }
     return [=](const Bound& at) -> Call {
         const Tensor x = at[input], y = at[ending.y], weight = at[gain], bias = at[ending.bias], moments = at[measured];
-        const Index batch = x.shape[0], channels = x.shape[channels_last ? 2 : 1], pixels = x.shape[channels_last ? 1 : 2];
+        const Index batch = x.shape[0], channels = x.shape[channels_last ? 2 : 1],
+                    pixels = x.shape[channels_last ? 1 : 2];
         y.require_shape_of(x), x.require_dense(), weight.require_dense({channels});
         moments.require_dense({batch, 2, channels});
         require(channels % groups == 0, "the groups do not divide the channels");

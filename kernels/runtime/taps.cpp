@@ -31,8 +31,9 @@ TapTable copied(Index inputs, Index outputs, Source source) {
 }  // namespace
 
 AxisMap::AxisMap(Fields& fields, const char* name) {
-    constexpr const char* kModes[] = {"nearest",         "nearest_exact", "linear",           "cubic",   "linear_antialias",
-                                      "cubic_antialias", "average",       "adaptive_average", "reflect", "replicate"};
+    constexpr const char* kModes[] = {"nearest",          "nearest_exact",   "linear",  "cubic",
+                                      "linear_antialias", "cubic_antialias", "average", "adaptive_average",
+                                      "reflect",          "replicate"};
     within(name, [&] {
         Fields own = fields.nested(name);
         mode_ = Mode(own["mode"].choice(kModes));

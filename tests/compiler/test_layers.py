@@ -100,6 +100,48 @@ def test_two_norms_share_the_moments_of_a_large_result():
     assert kernels(block, image(4, 130, 128)) == ["Convolution", "GroupNorm", "GroupNorm"]
 
 
+@RANKS
+def test_a_gate_joins_the_pointwise_convolution_after_it(rank):
+    expand, squeeze, project = (layer(*sizes, *[1] * rank) for sizes in ((20, 24), (24, 24), (24, 20)))
+
+    def block(x):
+        y = F.silu(expand(x))
+        return x + project(squeeze(y.mean([*range(2, 2 + rank)], keepdim=True)).sigmoid() * y)
+
+    steps = kernels(block, image(20, *[7, 6, 5][:rank]))
+    assert steps == ["Convolution", "Reduce", "Convolution", "Pointwise", "Convolution"]
+
+
+@pytest.mark.parametrize(
+    ("window", "options", "is_joined"),
+    [(1, {}, True), (3, {}, False), (1, {"stride": 2}, False), (1, {"padding": 1}, False), (1, {"groups": 2}, False)],
+)
+def test_a_norm_and_an_activation_join_only_a_pointwise_convolution_after_them(window, options, is_joined):
+    convolve = layer(20 // options.get("groups", 1), 24, window, window, **options)
+    mean, gain = constant(20), constant(20)
+
+    def block(x):
+        return convolve(F.batch_norm(x, mean(x), gain(x) ** 2 + 0.5, gain(x), mean(x)).relu())
+
+    assert kernels(block, image(20, 7, 6)) == ["Pointwise"] * (not is_joined) + ["Convolution"]
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 7, 6), (2, 20, 1, 6), (2, 20, 7, 1), (2, 1, 1, 1), (2, 20, 7, 6)])
+def test_a_factor_that_is_not_one_for_each_channel_is_no_scale(shape):
+    convolve = layer(20, 24, 1, 1)
+    assert kernels(lambda x, by: convolve(x * by), image(20, 7, 6), torch.randn(shape)) == ["Pointwise", "Convolution"]
+
+
+def test_a_scaled_input_that_is_also_the_residual():
+    convolve = layer(20, 20, 1, 1)
+
+    def block(x, gate):
+        y = x.tanh() * gate
+        return convolve(y) + y, convolve(x * gate) + x
+
+    assert steps_of(block, image(20, 7, 6), torch.randn(2, 20, 1, 1)).count("Convolution") == 2
+
+
 def test_two_matrices_in_a_row_are_one():
     first, second, third = layer(20, 64, 1, 1), layer(64, 48, 1, 1), layer(48, 24, 1, 1)
     assert kernels(lambda x: third(second(first(x))).relu(), image(20, 5, 6)) == ["Convolution"]

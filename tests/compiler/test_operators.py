@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from normopt.kernels import Unsupported
 from ops.oracle import each_build
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -14,7 +15,6 @@ from torch.utils._pytree import tree_leaves
 from normopt.compiler.opening import compiled
 from normopt.compiler.recording import Unplannable
 from normopt.compiler.tracing.tracer import trace
-from normopt.kernels import Unsupported
 from normopt.ops import backend
 from normopt.replay.cpu import CpuPlan, CpuProgram
 from normopt_runtime.program import Refused
@@ -235,7 +235,7 @@ CASES = {
     "max_pool3d of planes, or of depth": lambda x: [F.max_pool3d(x[:, None], k) for k in ((1, 2, 2), (2, 1, 1))],
     "max_pool without a batch": lambda x: (F.max_pool2d(x[0], 2), F.max_pool3d(x[:1], 2)),
     "dilated max_pool3d": lambda x: F.max_pool3d(x[:, None], 2, 1, 1, 2),
-    "avg_pool3d": lambda x: [F.avg_pool3d(x[:, None], 3, 2, 1, up, counts) for up in BOTH for counts in BOTH],
+    "ceil_pool3d": lambda x: [F.avg_pool3d(x[:, None], 3, 2, 1, up, counts) for up in BOTH for counts in BOTH],
     "avg_pool1d": lambda x: (F.avg_pool1d(x.flatten(2), 3, 2), F.adaptive_avg_pool1d(x.flatten(2), 1)),
     "adaptive_max_pool": lambda x: [F.adaptive_max_pool2d(after_layer(x), size) for size in (1, (5, 3), (7, 1))],
     "adaptive volume": lambda x: [

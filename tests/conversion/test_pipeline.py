@@ -6,13 +6,13 @@ import pytest
 import timm
 import torch
 import torchvision
+from normopt.sample_models import SAMPLES as SAMPLES_BY_NAME
 from torch import nn
 from toys import BN, assert_same, bn_left, chain, conv, converted, images, matched, net, randomise, reasons, sample
 
 import normopt
 from normopt.models.loading import load_model
 from normopt.passes import PASSES, StdConvSplit
-from normopt.sample_models import SAMPLES as SAMPLES_BY_NAME
 
 SAMPLES = ["resnet", "nfnet", "bit", "densenet"]
 

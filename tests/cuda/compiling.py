@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 import torch
 import triton
+from normopt.kernels import cuda
+from normopt.kernels.cuda import launching
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
 from normopt import ops
-from normopt.kernels import cuda
-from normopt.kernels.cuda import launching
 from normopt.ops.triton import bias_act_, guards
 
 ARCHITECTURES = (80, 90)

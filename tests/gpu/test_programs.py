@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from compiler.test_steps import FORMULAS
 from gpu.devices import DEVICE, ON_GPU, large, needs_gpu
 from gpu.stand_ins import Gpu, graphs_on_the_cpu
+from normopt.kernels import require_cuda
 from replay.planning import plans_of
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -17,7 +18,6 @@ from torch.utils._pytree import tree_leaves
 from normopt import ops
 from normopt.compiler.steps import pointwise
 from normopt.host import launches
-from normopt.kernels import require_cuda
 from normopt.replay.cuda import CudaPlanner, lowering
 from normopt.replay.replayer import Replayer
 from normopt.verification.tf32 import without_tf32

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from gpu.devices import DEVICE, ON_GPU, needs_gpu
 from gpu.stand_ins import Gpu, example, fused_convolutions, model
+from normopt.kernels import Unsupported
 from timm.layers import Conv2dSame
 from torch import nn
 from toys import assert_same, chain, conv, images
@@ -15,7 +16,6 @@ from toys import assert_same, chain, conv, images
 import normopt
 from normopt.guards.entries import bare
 from normopt.host import launches, timing
-from normopt.kernels import Unsupported
 from normopt.layers.triton import arm
 from normopt.ops import cudnn, reference, trials
 from normopt.targets.cuda import device

@@ -11,11 +11,11 @@ import pytest
 import safetensors.torch
 import torch
 import torchvision
+from normopt.sample_models import SAMPLES
 
 import normopt
 from normopt import InputError
 from normopt.models.loading import load_model
-from normopt.sample_models import SAMPLES
 
 NAME = "sample:tiny_resnet"
 

@@ -7,10 +7,10 @@ import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
+from normopt.kernels import Unsupported
 from ops.oracle import assert_same, each_build, random, seeded, seeds, widths
 from toys import needs_kernels
 
-from normopt.kernels import Unsupported
 from normopt.ops import backend
 from normopt.ops.native import boxes as native
 

@@ -65,6 +65,16 @@ def conv(t, inputs, outputs, size, stride, dilation, groups, act, join, planar):
     return [JOINS[join](ACTIVATIONS[act], sums, other[..., 3:]).float()]
 
 
+@case()
+def scaled_conv(t):
+    x, scale, shift, weight = torch.randn(2, 5, 3, 21), torch.randn(2, 21), torch.randn(21), torch.randn(19, 21) / 5
+    t.conv(
+        t.input(x), t.output([2, 5, 3, 19]), t.filter(weight[:, :, None, None]),
+        scale=t.input(scale), shift=t.constant(shift), input_act="relu",
+    )  # fmt: skip
+    return [(x * scale[:, None, None] + shift).relu() @ weight.T]
+
+
 @case((3, "reflect", False), (20, "replicate", False), (24, "zeros", True))
 def volume(t, inputs, border, transposed):
     """A convolution, and a norm that it measures for."""
@@ -78,8 +88,8 @@ def volume(t, inputs, border, transposed):
     other = torch.randn(2, sums[0, 0].numel(), 24)
     between, moments, y = t.buffer(last(sums).shape), t.buffer([2, 2, 24], torch.float64), t.output(other.shape)
     t.conv(
-        t.input(last(x)), between, t.filter(weight, 1, [2, 1, 2], [1, 1, 1], transposed=transposed),
-        [1, 1, 1], bias=t.constant(bias), slope=t.constant(slope), border=border, transposed=transposed, moments=moments,
+        t.input(last(x)), between, t.filter(weight, 1, [2, 1, 2], [1, 1, 1], transposed=transposed), [1, 1, 1],
+        bias=t.constant(bias), slope=t.constant(slope), border=border, transposed=transposed, moments=moments,
     )  # fmt: skip
     t.step(
         "group_norm", x=[between[0], *y[1:]], y=y, moments=moments, channels_last=True, groups=6, eps=1e-5,

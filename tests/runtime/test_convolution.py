@@ -76,7 +76,9 @@ def random_geometry(kind, rank, transposed):
     reach = [(k - 1) * gap for k, gap in zip(kernel, dilation, strict=True)]
     padding = [random.choice([r // 2, n(0, r + 1)]) for r in reach]
     most = (26 if rank == 2 else 9) // (1 + transposed)
-    size = [max(n(1, most), 2 * p + 1 - r if transposed else r + 1 - 2 * p) for r, p in zip(reach, padding, strict=True)]
+    size = [
+        max(n(1, most), 2 * p + 1 - r if transposed else r + 1 - 2 * p) for r, p in zip(reach, padding, strict=True)
+    ]
     found = Geometry(inputs * groups, outputs * groups, groups, kernel, stride, dilation, padding, size, n(1, 2))
     if transposed:
         found.extra = [n(0, step - 1) for step in stride]
@@ -131,6 +133,41 @@ def test_float32(kind, rank, transposed):
         fields, expected = random_epilogue(t, layer.sums(x, weight))
         layer.add(t, source, wider_output(t, expected.shape), weight, True, planar=planar, **fields)
         assert_results(t, expected, 1e-4 if layer.kernel[-2:] == [3, 3] else 1e-5, layer)
+
+
+@pytest.mark.parametrize(("most_pixels", "most_channels"), [(9, 40), (700, 200), (150, 3000)])
+def test_a_pointwise_convolution_scales_its_input(most_pixels, most_channels):
+    """With one pass over the input, with several blocks of weights, and with those in slices."""
+    random.seed(0), torch.manual_seed(0)
+    for _ in range(ROUNDS // 2):
+        t, n, act = Table(), random.randint, random.choice(list(ACTIVATIONS))
+        shape = n(1, 3), 1, n(1, most_pixels), n(1, most_channels)
+        x, weight = torch.randn(shape), torch.randn(n(1, 300), shape[3]) / shape[3] ** 0.5
+        scale, shift = torch.randn(random.choice([1, shape[0]]), shape[3]), torch.randn(shape[3]) * n(0, 1)
+        source, scales = sliced(t, x), {"scale": t.input(scale), "shift": t.constant(shift) if shift.any() else None}
+        sums = ACTIVATIONS[act](x.double() * scale[:, None, None] + shift) @ weight.double().T
+        fields, expected = random_epilogue(t, sums)
+        filter = t.filter(weight[:, :, None, None])
+        t.conv(source, wider_output(t, expected.shape), filter, input_act=act, **scales, **fields)
+        assert_results(t, expected, 3e-5, (shape, len(weight)))
+
+
+def test_each_sample_that_is_measured_has_its_own_scale():
+    torch.manual_seed(0)
+    t, x, scale, weight = Table(), torch.randn(2, 70, 61, 8), torch.randn(2, 8), torch.randn(136, 8)
+    y, moments = t.output([2, 70, 61, 136]), t.output([2, 2, 136], torch.float64)
+    t.conv(t.input(x), y, t.filter(weight[:, :, None, None]), scale=t.input(scale), moments=moments)
+    assert_results(t, expected := (x * scale[:, None, None]).double() @ weight.double().T, 1e-5, "")
+    torch.testing.assert_close(next(t.results())[1][:, 0], expected.mean((1, 2)))
+
+
+@pytest.mark.parametrize("operation", ["sum", "mean"])
+def test_long_sums_are_the_same_on_any_number_of_threads(operation):
+    random.seed(0), torch.manual_seed(0)
+    for _ in range(ROUNDS):
+        t, x = Table(), torch.randn(random.randint(1, 9), random.randint(90, 2000), random.randint(2, 150)) / 30
+        t.step("reduce", x=t.input(x), y=t.output([len(x), x.shape[2]]), operation=operation)
+        assert_results(t, getattr(x.double(), operation)(1), 1e-6, x.shape)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
@@ -209,7 +246,16 @@ def test_a_convolution_measures_a_large_result(layer):
     y, between = t.output(flat.shape), t.buffer(sums.shape)
     moments = t.output([layer.batch, 2, layer.outputs], torch.float64)
     layer.add(t, t.input(last(x)), between, weight, True, bias=t.constant(bias), moments=moments)
-    t.step("group_norm", x=[between[0], *y[1:]], y=y, moments=moments, channels_last=True, groups=4, eps=1e-5, weight=t.constant(gain))
+    t.step(
+        "group_norm",
+        x=[between[0], *y[1:]],
+        y=y,
+        moments=moments,
+        channels_last=True,
+        groups=4,
+        eps=1e-5,
+        weight=t.constant(gain),
+    )
     assert_results(t, normalized(flat, 4, gain), 1e-4, layer)
     expected = torch.stack([flat.mean(1), flat.var(1, correction=0) * flat.shape[1]], 1)
     torch.testing.assert_close(next(t.results())[1], expected, atol=1e-5, rtol=1e-5)

@@ -140,6 +140,8 @@ X, Y = ("steps", 0, "x"), ("steps", 0, "y")
         (CONV, ("steps", 0, "padding"), [-1, 0], "padding"),
         (CONV, (*X, 3), [2, 15, 18, 31], "x does not have the filter's channels"),
         (CONV, (*X, 4), [9450, 629, 35, 1], "pixels that are not evenly spaced"),
+        ("scaled_conv", ("steps", 0, "padding"), [1, 0], "only a pointwise convolution"),
+        ("scaled_conv", ("steps", 0, "scale", 3), [2, 20], r"should have the shape \[2, 21\]"),
         (CONV, ("steps", 0, "other", 4), [0, 0, 0, 1], "overlap"),
     ],
 )
@@ -170,6 +172,7 @@ def test_what_a_kernel_assumes_is_checked_at_each_shape(name, path, value, words
         (CONV, ("steps", 0, "act"), "mish", "'mish' is none of"),
         (CONV, ("filters", "f0", "groups"), 3, "groups do not divide"),
         (CONV, ("filters", "f0", "shape"), [80, 3, 3, 33], "has a weight of"),
+        ("scaled_conv", ("steps", 0, "scale"), None, "need a scale"),
         (INT8, ("steps", 0, "weight_scale"), None, "weight_scale"),
         (INT8, ("steps", 0, "output_grid"), [0.0, 0], "uint8 needs a grid"),
         (INT8, ("steps", 0, "planar"), True, "fewer than 16 channels"),

@@ -2,12 +2,12 @@ import copy
 
 import pytest
 import torch
+from normopt.sample_models import SAMPLES
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from toys import BN, chain, conv, images, net
 
 import normopt
-from normopt.sample_models import SAMPLES
 
 
 def slightly_off():

@@ -12,6 +12,7 @@ from normopt.compiler.rewrites.gates import split_gates
 from normopt.compiler.rewrites.linear import merge_layers, mix_before_resizing
 from normopt.compiler.rewrites.moments import hand_on_moments
 from normopt.compiler.rewrites.narrow import keep_narrow
+from normopt.compiler.rewrites.prologues import fuse_prologues
 from normopt.compiler.rewrites.samples import sum_samples
 
 REWRITES: tuple[Callable[[Graph], None], ...] = (
@@ -28,6 +29,7 @@ REWRITES: tuple[Callable[[Graph], None], ...] = (
     absorb_scales,
     remove_copies,
     fuse_epilogues,
+    fuse_prologues,
     keep_narrow,
     hand_on_moments,
 )

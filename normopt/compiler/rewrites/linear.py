@@ -17,11 +17,7 @@ _ELEMENT_COST = 40  # of resizing or adding one, in multiply-adds
 
 def _is_plain(step: object) -> bool:
     """Whether it is a matrix and a bias, on each pixel."""
-    if type(step) is not Convolution or step.other or step.act or step.slope is not None:
-        return False
-    filter = step.filter
-    is_one = {*filter.weight.shape[2:], *filter.stride, filter.groups} == {1}
-    return is_one and (step.padding is None or (not any(step.padding) and step.x.shape[:-1] == step.y.shape[:-1]))
+    return isinstance(step, Convolution) and step.is_pointwise() and not (step.other or step.act) and step.slope is None
 
 
 def _plain_layers(graph: Graph) -> Iterator[Convolution]:

@@ -11,7 +11,18 @@ from torch import Tensor
 
 from normopt.compiler.sizes import Int, larger
 from normopt.compiler.steps.attention import added_product, batched_product
-from normopt.compiler.steps.base import Builder, Call, Operand, as_vector, as_view, dense, is_rows, lowers, require, rows
+from normopt.compiler.steps.base import (
+    Builder,
+    Call,
+    Operand,
+    as_vector,
+    as_view,
+    dense,
+    is_rows,
+    lowers,
+    require,
+    rows,
+)
 from normopt.compiler.steps.epilogue import WithEpilogue
 from normopt.compiler.views import View, dense_strides
 from normopt.ops import seals
@@ -129,9 +140,22 @@ def unpadded(builder: Builder, layer: Placed, zeros_alone: bool) -> tuple[Placed
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Layer):
+    needs: ClassVar = Layer.needs | {"scale": View.is_contiguous}
+
     winograd: bool = False
     border: str = "zeros"
     moments: View | None = None  # of each sample's channels, for a norm
+    # A pointwise one may read input_act(x * scale + shift). The scale has one row, or one for each sample.
+    scale: View | None = None
+    shift: Tensor | None = None
+    input_act: str | None = None
+
+    def is_pointwise(self) -> bool:
+        """Whether it is one matrix, on each pixel as that lies."""
+        filter = self.filter
+        is_one = {*filter.weight.shape[2:], *filter.stride, filter.groups} == {1} and not filter.transposed
+        is_whole = self.padding is None or (not any(self.padding) and self.x.shape[:-1] == self.y.shape[:-1])
+        return type(self) is Convolution and is_one and is_whole
 
     @functools.cached_property
     def writes(self) -> list[View]:
@@ -147,7 +171,9 @@ class Convolution(Layer):
 
     def call(self) -> Call:
         moments = self.moments and dense(self.moments, *self.moments.shape)
-        extras = {"border": None if self.border == "zeros" else self.border, "moments": moments}
+        extras: Call = {"border": None if self.border == "zeros" else self.border, "moments": moments}
+        extras |= {"scale": self.scale and dense(self.scale, *self.scale.shape)}
+        extras |= {"shift": self.shift, "input_act": self.input_act}
         return {"kernel": "conv", **super().call(), "winograd": self.winograd, **extras}
 
 

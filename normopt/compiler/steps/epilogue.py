@@ -34,14 +34,14 @@ class WithEpilogue(Step):
             return None
         if operation in ACTIVATIONS:
             return dataclasses.replace(self, act=operation)
-        slope = other and _per_channel(other)
+        slope = other and per_channel(other)
         return None if slope is None else dataclasses.replace(self, slope=slope)
 
     def epilogue(self) -> Call:
         return {"bias": self.bias, "act": self.act, "slope": self.slope, "join": self.join}
 
 
-def _per_channel(x: View) -> Tensor | None:
+def per_channel(x: View) -> Tensor | None:
     """The values along the last axis of a constant that is the same along the others."""
     row = x._replace(shape=x.shape[-1:], axes=x.axes[-1:])
     if x.buffer.data is None or any(stride for axis in x.axes[:-1] for _, stride in axis):

@@ -59,7 +59,8 @@ def max_pool(builder: Builder, x: View, y: View, axes: Sequence[Mapping]) -> Non
     """Of images or volumes. Each axis has a window, a stride and a padding."""
     if len(axes) == 3:
         return _in_two_passes(builder, x, y, _max_pool, axes, _NO_WINDOW)
-    builder.add(_max_pool(*(as_pixels(view.expanded((1, *view.shape)[-4:])) for view in (x, y)), *axes))
+    x, y = (as_pixels(view.expanded((1, *view.shape)[-4:])) for view in (x, y))
+    builder.add(_max_pool(x, y, *axes))
 
 
 def _resample(mapping: Callable[..., Mapping], builder: Builder, outputs: list[View], x: View, *args: Any) -> None:

@@ -71,6 +71,8 @@ def _in_tiles(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 def in_float64(model: nn.Module) -> nn.Module:
     """A copy for inference."""
     twin = _widened(model)
+    if any("forward" in vars(module) for module in twin.modules()):  # as by guards, which would notice a patch
+        return twin
     for module in twin.modules():
         if getattr(type(module), "_conv_forward", None) in _CONVOLUTIONS and "_conv_forward" not in vars(module):
             vars(module)["_conv_forward"] = functools.partial(_in_tiles, module)

@@ -1,6 +1,6 @@
 """Import torchvision and timm without Dynamo, which is more than half of their time, and which loading never needs.
 
-Each imports it for one small thing. Here each gets a form of that which imports Dynamo when it is first called. If a
+Each imports it for something small. Here each gets a form of that which waits until Dynamo is needed. If a
 library comes to need more, Dynamo is imported as usual.
 """
 
@@ -8,10 +8,11 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from types import FunctionType, ModuleType
 from typing import Any
 
-_UTILS = "torch._dynamo.utils"
+_DYNAMO, _UTILS = "torch._dynamo", "torch._dynamo.utils"
 
 
 def _is_compile_supported(device_type: str) -> Any:
@@ -25,7 +26,7 @@ class _Utils(ModuleType):
 
     def find_spec(self, name: str, *_: Any) -> None:
         self.withdraw()
-        if name == "torchvision.ops.roi_align" and "torch._dynamo" not in sys.modules:
+        if name == "torchvision.ops.roi_align" and _DYNAMO not in sys.modules:
             sys.modules[_UTILS] = self
 
     def withdraw(self) -> None:
@@ -40,12 +41,36 @@ class _Utils(ModuleType):
         return _is_compile_supported if is_known else getattr(importlib.import_module(_UTILS), name)
 
 
+class _Disallowance:
+    """A call of `disallow_in_graph`, which is made as soon as Dynamo has been imported."""
+
+    def __init__(self, operator: Any) -> None:
+        self.operator = operator
+
+    def find_spec(self, name: str, path: Any, *_: Any) -> Any:
+        if name != _DYNAMO:
+            return None
+        spec: Any = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda dynamo: (execute(dynamo), dynamo.disallow_in_graph(self.operator))
+        return spec
+
+
+class _Dynamo:
+    """Stands in for `torch._dynamo` in one line of torch's `varlen` attention, which timm imports."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "disallow_in_graph" or _DYNAMO in sys.modules or _Disallowance in map(type, sys.meta_path):
+            return getattr(importlib.import_module(_DYNAMO), name)
+        return lambda operator: sys.meta_path.insert(0, _Disallowance(operator)) or operator
+
+
 @contextlib.contextmanager
 def deferring_dynamo() -> Iterator[None]:
     import torch
 
     utils, disable = _Utils(_UTILS), torch.compiler.disable
-    if "torch._dynamo" in sys.modules or disable.__module__ == __name__:  # or another thread is here
+    if _DYNAMO in sys.modules or disable.__module__ == __name__:  # or another thread is here
         yield
         return
 
@@ -56,10 +81,12 @@ def deferring_dynamo() -> Iterator[None]:
         return torch._disable_dynamo(*args) if is_function else disable(*args, **options)
 
     sys.meta_path.insert(0, utils)
-    torch.compiler.disable = lazily
+    torch.compiler.disable, vars(torch)["_dynamo"] = lazily, _Dynamo()
     try:
         yield
     finally:
         torch.compiler.disable = disable
+        if isinstance(vars(torch)["_dynamo"], _Dynamo):
+            del vars(torch)["_dynamo"]
         sys.meta_path.remove(utils)
         utils.withdraw()

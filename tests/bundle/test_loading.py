@@ -129,7 +129,8 @@ def test_it_leaves_dynamo_for_later(tmp_path):
         import normopt
         finders = list(sys.meta_path)
         normopt.load
-        assert not [name for name in sys.modules if name.startswith(("torch._dynamo", "sympy"))]
+        assert not [name for name in sys.modules if name.startswith("torch._dynamo")] and "_dynamo" not in vars(torch)
+        assert "sympy" not in sys.modules or "torch.nn.attention.flex_attention" in sys.modules  # timm 1.1 imports it
         assert torch.compiler.disable is disable and set(finders) <= set(sys.meta_path)
         module, x = normopt.load(sys.argv[1]), torch.randn(2, 3, 32, 32)
         import timm
@@ -137,6 +138,9 @@ def test_it_leaves_dynamo_for_later(tmp_path):
         torch.testing.assert_close(torch.compile(module, backend="eager", fullgraph=True)(x), module(x))
         flexible = timm.create_model("naflexvit_base_patch16_gap", depth=1).eval()
         torch.testing.assert_close(torch.compile(flexible, backend="eager")(x), flexible(x))
+        if "torch.nn.attention.varlen" in sys.modules:
+            operator = torch.ops.aten._flash_attention_forward_no_dropout_inplace
+            assert torch._dynamo.trace_rules.is_callable_disallowed(operator)
     """
     subprocess.run([sys.executable, "-P", "-c", code, tmp_path], check=True)
 

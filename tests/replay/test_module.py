@@ -19,8 +19,6 @@ from toys import BN, assert_same, chain, conv, images, needs_kernels, net, opera
 
 import normopt
 from normopt import ops
-from normopt.conversion.options import Options
-from normopt.conversion.pipeline import convert_loaded, load_named
 from normopt.guards.entries import guards_in
 from normopt.replay.replayer import PLANNED_CALL
 
@@ -76,13 +74,22 @@ def test_the_report_says_whether_calls_are_replayed():
 
 
 def test_a_cache_that_only_the_original_has_filled_does_not_count_against_the_plan():
-    small = {"embed_dims": [8] * 4, "depths": [1] * 4, "num_heads": [1] * 4}
-    options = Options(random_weights=True, input_shapes=[(2, 3, 32, 32)], model_args=small, tune=False)
-    loaded = load_named("tiny_vit_5m_224", options)
-    loaded.module(*loaded.example)
-    assert loaded.module.stages[1].blocks[0].attn.attention_bias_cache
-    result = convert_loaded(loaded, options)
-    assert result.report.passes[-1].matches and plans(warmed(result.model, loaded.example[0]))
+    class Biased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.biases, self.cache = nn.Parameter(torch.randn(4)), {}
+            self.register_buffer("places", torch.randint(4, (8, 1, 1)))
+
+        def forward(self, x):
+            if str(x.device) not in self.cache:
+                self.cache[str(x.device)] = self.biases[self.places]
+            return x + self.cache[str(x.device)]
+
+    model, x = chain(conv(), BN(8), nn.ReLU(), Biased(), conv(8, 4)), images()
+    model(x)
+    assert model[3].cache
+    result = normopt.convert(model, x, tune=False)
+    assert result.report.passes[-1].matches and plans(warmed(result.model, x))
 
 
 def test_one_program_serves_each_size_from_the_first_call():

@@ -31,8 +31,9 @@ struct Windows {
             Index first = window ? i * stride - padding : i * size / count;
             const Index end =
                 std::min(size, window ? first + (window - 1) * gap + 1 : ((i + 1) * size - 1) / count + 1);
+            require(first < size, "a window lies outside the image");
+            // A dilated window may step over the whole image. Its maximum is then minus infinity, as in torch.
             if (first < 0) first += (gap - 1 - first) / gap * gap;
-            require(first < end, "a window lies outside the image");
             axis.spans.push_back({first, end});
         }
         return axis;

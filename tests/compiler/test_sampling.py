@@ -114,6 +114,10 @@ def test_the_place_of_a_maximum_is_torchs_among_ties_and_nans(rank):
         assert_compiled(lambda x: (*plain(x, *options), *adaptive(x, sizes, True)), x, 0)  # noqa: B023
 
 
+def test_a_dilated_window_that_steps_over_the_image_gives_minus_infinity():
+    assert_compiled(lambda x: F.max_pool2d(x, 2, 1, 1, 2, return_indices=True), torch.randn(2, 5, 1, 3), 0)
+
+
 def test_unpooling():
     def function(x):
         y, indices = F.max_pool2d(x, 2, return_indices=True)

@@ -74,7 +74,7 @@ for first, fragile in (
     (nn.Conv2d(3, 1, 1), nn.Conv2d(1, 16, 3, stride=(1, 2), padding=1)),
 ):
     model = nn.Sequential(first, fragile, nn.Conv2d(16, 4, 1)).eval()
-    result = normopt.convert(model, (torch.randn(2, 3, 16, 16),), recipe="channels-last")
+    result = normopt.convert(model, (torch.randn(2, 3, 16, 16),), recipe="channels-last", tune=False)
     assert [site.module for site in result.report.passes[0].matches][:1] == ["2"]
     for x in (torch.randn(2, 3, height, width) for height in (1, 16) for width in (1, 2, 3)):
         torch.testing.assert_close(result.model(x), model(x))

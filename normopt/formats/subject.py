@@ -17,7 +17,7 @@ from normopt.errors import ExportError, InputError, summary
 from normopt.formats.axes import Axes, Sizes, free_batches
 from normopt.formats.pixels import OnPixels, Pixels
 from normopt.graph.calls import Inputs, invoke, split
-from normopt.graph.modules import duplicate
+from normopt.graph.modules import duplicate, seeded
 from normopt.graph.places import is_model_code, place
 from normopt.graph.state import unchanged
 from normopt.layers.layout import enter_layout, restore_layout
@@ -26,6 +26,8 @@ from normopt.verification.compare import relative_error
 from normopt.verification.running import run
 
 Runner = Callable[..., Any]  # takes the tensors of the model's arguments, in order
+
+_MOST_JITTER = 1e-3  # more than this is a choice that has flipped, and excuses nothing
 
 
 @dataclass(frozen=True)
@@ -169,9 +171,21 @@ class Subject:
         if inputs is None or (expected := self.answer(inputs)) is None:
             return False
         try:
-            return self.distance(program, inputs, expected) <= self.slack(program)
+            distance = self.distance(program, inputs, expected)
+            return distance <= self.slack(program) or distance <= 10 * self._jitter(inputs, expected)
         except Exception:
             return False
+
+    def _jitter(self, inputs: tuple[Tensor, ...], expected: list[Tensor]) -> float:
+        """How far the inputs' last bit moves the model's own answer: a long way, where a norm has only two pixels."""
+
+        def nudged(x: Tensor) -> Tensor:
+            return x.nextafter(torch.randn_like(x)) if x.is_floating_point() else x
+
+        with seeded():
+            trials = [tuple(map(nudged, inputs)) for _ in range(4)]
+        moves = [self.distance(self._original, trial, expected) for trial in trials]
+        return max((move for move in moves if move <= _MOST_JITTER), default=0.0)
 
     def without_layout(self) -> nn.Module:
         """A copy without channels_last and its hooks, which TorchScript's compiler cannot read."""

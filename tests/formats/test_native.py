@@ -51,6 +51,12 @@ def test_a_file_takes_any_size(name, tmp_path):
     assert normopt.verify_bundle(tmp_path / "out", model).passed
 
 
+def test_sides_stay_open_although_a_norm_of_two_pixels_magnifies_rounding(tmp_path):
+    model = chain(*(chain(conv(inputs, 256), nn.InstanceNorm2d(256, eps=1e-4)) for inputs in (3, 256, 256, 256)))
+    _, native = saved(model, tmp_path, images(1), SIDES)
+    assert_right(model, native, 2, 3, 9, 14)
+
+
 def test_only_the_batch_is_open_unless_more_is_asked_for(tmp_path):
     _, native = saved(model := chain(conv(), BN(8)), tmp_path)
     assert_right(model, native, 1, 3, 12, 12)

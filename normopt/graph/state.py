@@ -83,6 +83,11 @@ def _undos(pending: list[Any], empty: list[Any]) -> Iterator[tuple[Any, Undo]]:
             pending += x
         elif isinstance(x, torch.jit.ScriptModule):
             pending += (*x.parameters(), *x.buffers())
+        elif isinstance(x, nn.RNNBase):  # torch would move a weight that has a lazy copy, and so lose its program
+            weights = [weight for weight in x.parameters() if id(weight) not in seen and _is_plain(weight)]
+            seen.update(map(id, weights))
+            yield from ((weight, _tensor_undo(weight, lazily=False)) for weight in weights)
+            pending.append(vars(x))
         elif isinstance(x, nn.Module | SimpleNamespace):
             pending.append(vars(x))
         elif access := _access(x):
@@ -116,8 +121,8 @@ def _is_plain(x: Tensor) -> bool:
     return dense and (x.is_cpu or x.is_cuda or x.is_mps)
 
 
-def _tensor_undo(x: Tensor) -> Undo:
-    values, data = seals.copy(x), x.data
+def _tensor_undo(x: Tensor, lazily: bool = True) -> Undo:
+    values, data = seals.copy(x) if lazily else x.detach().clone(), x.data
 
     def undo() -> bool:
         if moved := x.device != data.device or not x.is_set_to(data):

@@ -19,6 +19,7 @@ from toys import BN, assert_same, chain, conv, images, needs_kernels, net, opera
 
 import normopt
 from normopt import ops
+from normopt.graph.state import unchanged
 from normopt.guards.entries import guards_in
 from normopt.replay.replayer import PLANNED_CALL
 
@@ -90,6 +91,18 @@ def test_a_cache_that_only_the_original_has_filled_does_not_count_against_the_pl
     assert model[3].cache
     result = normopt.convert(model, x, tune=False)
     assert result.report.passes[-1].matches and plans(warmed(result.model, x))
+
+
+def test_a_recurrent_model_keeps_its_program_when_a_check_runs_torchs_lstm():
+    def forward(self, x):
+        return self.lstm(self.body(x).flatten(2).mT)[0]
+
+    model, x = net(forward, body=chain(conv(), BN(8)), lstm=nn.LSTM(8, 32, batch_first=True)), images()
+    module = normopt.convert(model, x, tune=False).model
+    with torch.no_grad(), unchanged(module):
+        nn.LSTM.forward(module.lstm, torch.randn(2, 5, 8))
+    assert plans(module)
+    assert_same(model, module, x)
 
 
 def test_one_program_serves_each_size_from_the_first_call():

@@ -2,8 +2,10 @@
 # processor can run. Needs Linux and GCC.
 ASAN_DIR := build/asan
 # libstdc++ is preloaded too, or the sanitizer cannot intercept the exceptions that torch throws.
+# The quarantine is smaller than the arena that one test expects to see freed.
 ASAN_PYTHON = LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(abspath $(ASAN_DIR)) $(VENV)/bin/python -P
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=64 \
+	PYTHONPATH=$(abspath $(ASAN_DIR)) $(VENV)/bin/python -P
 FUZZ_ROUNDS ?= 50000
 
 .PHONY: test-asan

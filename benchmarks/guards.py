@@ -3,6 +3,7 @@
 import statistics
 import sys
 import time
+from unittest import mock
 
 import timm
 import torch
@@ -23,12 +24,11 @@ def main(names: list[str]) -> None:
         inside.append(time.perf_counter() - start)
         return output
 
-    CpuPlan.__call__ = timed
     for name in names:
         model, x, outside = timm.create_model(name).eval(), torch.randn(1, 3, 224, 224), []
         seed_weights(model, (x,))
         module = normopt.convert(model, (x,), tune=False).model
-        with torch.no_grad():
+        with torch.no_grad(), mock.patch.object(CpuPlan, "__call__", timed):
             for _ in range(CALLS):
                 start = time.perf_counter()
                 module(x)

@@ -62,7 +62,12 @@ class _Dynamo:
     def __getattr__(self, name: str) -> Any:
         if name != "disallow_in_graph" or _DYNAMO in sys.modules or _Disallowance in map(type, sys.meta_path):
             return getattr(importlib.import_module(_DYNAMO), name)
-        return lambda operator: sys.meta_path.insert(0, _Disallowance(operator)) or operator
+
+        def disallow_later(operator: Any) -> Any:
+            sys.meta_path.insert(0, _Disallowance(operator))
+            return operator
+
+        return disallow_later
 
 
 @contextlib.contextmanager

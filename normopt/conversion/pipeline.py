@@ -15,6 +15,7 @@ from normopt.bundle.publish import require_available
 from normopt.conversion import choices, following, outcome, pickling, tuning
 from normopt.conversion.blame import blame
 from normopt.conversion.checks import Checks
+from normopt.conversion.control_flow import explaining_control_flow
 from normopt.conversion.exports import resolve_formats, user_inputs
 from normopt.conversion.narrowing import Narrowing
 from normopt.conversion.options import Options, PathLike
@@ -230,6 +231,7 @@ def rewrite_loaded(loaded: LoadedModel, options: Options, reduced: Recipe | None
     return rewritten, report
 
 
+@explaining_control_flow()
 def inspect_loaded(loaded: LoadedModel, options: Options) -> Report:
     """What a conversion would change, and what the target makes of that."""
     rewritten, report = rewrite_loaded(loaded, dataclasses.replace(options, tune=False))
@@ -240,6 +242,7 @@ def inspect_loaded(loaded: LoadedModel, options: Options) -> Report:
 
 
 @without_tf32()  # for a model that is on a GPU
+@explaining_control_flow()
 def convert_loaded(loaded: LoadedModel, options: Options, data: Data | None = None) -> Result:
     """`data` is what an earlier conversion with these options has read."""
     if options.precision and options.narrows() and data is None:

@@ -161,6 +161,29 @@ def test_bad_arguments(options, message):
         normopt.convert(**{"model": chain(conv(), BN(8)), "inputs": (images(),), **options})
 
 
+def cond(y):
+    return torch.cond(y.mean() > 0, lambda t: t.sin(), lambda t: t.cos(), (y,))
+
+
+def while_loop(y):
+    return torch.while_loop(lambda n, t: n < 3, lambda n, t: (n + 1, t.sin()), (torch.tensor(0), y))[1]
+
+
+class Steered(nn.Module):
+    def __init__(self, steer):
+        super().__init__()
+        self.body, self.steer = chain(conv(), BN(8)), steer
+
+    def forward(self, x):
+        return self.steer(self.body(x))
+
+
+@pytest.mark.parametrize("steer", [cond, while_loop])
+def test_a_control_flow_operator_is_named_in_the_refusal(steer):
+    with pytest.raises(normopt.InputError, match=f"torch's `{steer.__name__}` operator.*Python `if` or loop"):
+        normopt.convert(Steered(steer).eval(), (images(),), tune=True)
+
+
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()

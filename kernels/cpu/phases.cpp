@@ -47,20 +47,27 @@ ConvShape Phase::kernel(ConvShape s) const {
     return s;
 }
 
-std::vector<std::uint8_t> Phase::weight(const ConvShape& s, const void* whole, Index tap_bytes) const {
+std::vector<Index> Phase::taps(const ConvShape& s) const {
     const auto& [frames, rows, columns] = axes_;
-    std::vector<std::uint8_t> own;
-    own.reserve(s.out_channels * frames.taps * rows.taps * columns.taps * tap_bytes);
-    for (Index output = 0; output < s.out_channels; ++output) {
-        for (Index frame = frames.last; frame >= 0; frame -= frames.step) {
-            for (Index row = rows.last; row >= 0; row -= rows.step) {
-                for (Index column = columns.last; column >= 0; column -= columns.step) {
-                    const Index tap =
-                        ((output * s.kernel_frames + frame) * s.kernel_height + row) * s.kernel_width + column;
-                    const auto* from = static_cast<const std::uint8_t*>(whole) + tap * tap_bytes;
-                    own.insert(own.end(), from, from + tap_bytes);
-                }
+    std::vector<Index> own;
+    for (Index frame = frames.last; frame >= 0; frame -= frames.step) {
+        for (Index row = rows.last; row >= 0; row -= rows.step) {
+            for (Index column = columns.last; column >= 0; column -= columns.step) {
+                own.push_back((frame * s.kernel_height + row) * s.kernel_width + column);
             }
+        }
+    }
+    return own;
+}
+
+std::vector<std::uint8_t> Phase::weight(const ConvShape& s, const void* whole, Index tap_bytes) const {
+    const std::vector<Index> own_taps = taps(s);
+    std::vector<std::uint8_t> own;
+    own.reserve(s.out_channels * own_taps.size() * tap_bytes);
+    for (Index output = 0; output < s.out_channels; ++output) {
+        for (const Index tap : own_taps) {
+            const auto* from = static_cast<const std::uint8_t*>(whole) + (output * s.taps() + tap) * tap_bytes;
+            own.insert(own.end(), from, from + tap_bytes);
         }
     }
     return own;

@@ -17,6 +17,8 @@ public:
 
     // Its own kernel, which may have no taps, with a stride of 1.
     ConvShape kernel(ConvShape transposed) const;
+    // Which of the whole kernel's taps those are.
+    std::vector<Index> taps(const ConvShape& transposed) const;
     // Copies its taps from a weight of [out_channels, taps, `tap_bytes`].
     std::vector<std::uint8_t> weight(const ConvShape& transposed, const void* whole, Index tap_bytes) const;
     // With the sizes of a call, whose padding is what it crops. There may be no results. `origin` gets the first's

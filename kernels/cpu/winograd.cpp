@@ -7,6 +7,8 @@
 //
 // The transforms mix a patch's 36 inputs, so a NaN, an inf or a huge value, with which images mark missing data, would
 // spoil outputs that do not read it. Such a patch is convolved again, directly.
+#include "winograd.h"
+
 #include <cmath>
 
 #include "buffer.h"
@@ -17,46 +19,16 @@
 namespace normopt {
 namespace {
 
-// The polynomials are evaluated at 0, ±kA, ±kB and infinity. These round several times less than ±1 and ±2.
-constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
-constexpr Index kPoints = 6, kPatch = 4;
+using namespace winograd;
+
 constexpr Index kChunkPatches = 9 * kTileRows;
 // With few patches, the weights are transformed in registers, again for each bundle of this many patches.
 constexpr Index kBundle = kRegisters / 8;
-// Between the planes of a scratch array, so that they do not all fall into one set of the cache.
-constexpr Index kSkew = 16;
 
 // What the transforms cost, in multiply-adds: of a patch per channel, and of the weights per pair of channels.
 constexpr double kInputCost = 300, kOutputCost = 250, kWeightCost = 25 * kLanes;
 // With its products. In 16 registers, some of its sums are spilt.
 constexpr double kBundleCost = 36 * kBundle + (kRegisters >= 32 ? 80 : 190);
-
-NORMOPT_INLINE void transform_input(Floats (&d)[kPoints]) {
-    const Floats even_a = d[4] - kB2 * d[2], odd_a = d[3] - kB2 * d[1];
-    const Floats even_b = d[4] - kA2 * d[2], odd_b = d[3] - kA2 * d[1];
-    d[0] = kA2 * kB2 * d[0] - (kA2 + kB2) * d[2] + d[4];
-    d[5] = kA2 * kB2 * d[1] - (kA2 + kB2) * d[3] + d[5];
-    d[1] = even_a + kA * odd_a;
-    d[2] = even_a - kA * odd_a;
-    d[3] = even_b + kB * odd_b;
-    d[4] = even_b - kB * odd_b;
-}
-
-NORMOPT_INLINE Floats transform_weight(int point, Floats g0, Floats g1, Floats g2) {
-    constexpr float kAt[] = {0, kA, -kA, kB, -kB};
-    return point == 0 ? g0 : point == 5 ? g2 : g0 + kAt[point] * kAt[point] * g2 + kAt[point] * g1;
-}
-
-// Leaves the outputs in the first four. The interpolation's denominators are applied here, where they cost least.
-NORMOPT_INLINE void transform_output(Floats (&m)[kPoints]) {
-    constexpr float kOver0 = 1 / (kA2 * kB2), kOverA = 1 / (2 * kA2 * (kA2 - kB2)),
-                    kOverB = 1 / (2 * kB2 * (kB2 - kA2));
-    const Floats even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
-    m[0] = kOver0 * m[0] + kOverA * even_a + kOverB * even_b;
-    m[1] = kOverA * kA * odd_a + kOverB * kB * odd_b;
-    m[2] = kOverA * kA2 * even_a + kOverB * kB2 * even_b;
-    m[3] = m[5] + kOverA * kA2 * kA * odd_a + kOverB * kB2 * kB * odd_b;
-}
 
 // The windows of a patch's four corners cover its inputs, so whatever is amiss in those shows in a corner. Each of
 // `corners` holds the sizes of one's channels.
@@ -71,23 +43,6 @@ NORMOPT_INLINE bool is_sound(const Floats (&corners)[4]) {
     }
     return sum <= kMostContrast * least;  // false for a NaN
 }
-
-// Where the kernel has several frames, those of a sample follow on each other, since they share transformed inputs.
-struct Patch {
-    Patch(const ConvShape& s, Index index) {
-        const Index across = ceil_div(s.out_width, kPatch), down = ceil_div(s.out_height, kPatch);
-        const Index frames = s.kernel_frames > 1 ? s.out_frames : 1, place = index / frames;
-        image = place / across / down * frames + index % frames;
-        row = place / across % down * kPatch;
-        column = place % across * kPatch;
-    }
-
-    static Index count(const ConvShape& s) {
-        return s.out_images() * ceil_div(s.out_height, kPatch) * ceil_div(s.out_width, kPatch);
-    }
-
-    Index image, row, column;
-};
 
 // Multiply-adds per pair of channels, in each of the two ways.
 double stored_cost(Index patches) { return 36.0 * patches + ceil_div(patches, kChunkPatches) * kWeightCost; }
@@ -247,18 +202,10 @@ private:
             inputs_.data() + (slot - place) * input_row_ * (bundled_ ? kPoints * kPoints : 1) + place * kLanes;
         const Index plane = bundled_ ? kBundle * kLanes : input_plane_;
         for_vectors(depth_, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
-            Floats half[kPoints][kPoints], d[kPoints];
-            for (int j = 0; j < kPoints; ++j) {
-                NORMOPT_UNROLL for (int i = 0; i < kPoints; ++i) d[i] = load(pixels[i][j] + c, lanes);
-                transform_input(d);
-                NORMOPT_UNROLL for (int i = 0; i < kPoints; ++i) half[i][j] = d[i];
-            }
-            for (int i = 0; i < kPoints; ++i) {
-                NORMOPT_UNROLL for (int j = 0; j < kPoints; ++j) d[j] = half[i][j];
-                transform_input(d);
-                NORMOPT_UNROLL for (int j = 0; j < kPoints; ++j)
-                    store(to + (i * kPoints + j) * plane + c * spacing, d[j]);
-            }
+            in_both_directions<kPoints, kPoints, transform_input>(
+                [&](int i, int j) NORMOPT_INLINE_LAMBDA { return load(pixels[i][j] + c, lanes); },
+                [&](int i, int j, Floats d)
+                    NORMOPT_INLINE_LAMBDA { store(to + (i * kPoints + j) * plane + c * spacing, d); });
         });
     }
 

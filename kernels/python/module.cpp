@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "cpu/boxes.h"
+#include "cpu/conv_training.h"
 #include "cpu/elements.h"
 #include "cpu/narrow_kernels.h"
 #include "digest.h"
@@ -115,6 +116,10 @@ PyMethodDef methods[] = {
     bind<group_norm_backward>("group_norm_backward"),
     bind<adaptive_avg_pool>("adaptive_avg_pool"),
     bind<adaptive_avg_pool_backward>("adaptive_avg_pool_backward"),
+    bind<conv2d>("conv2d"),
+    bind<conv2d_input_gradient>("conv2d_input_gradient"),
+    bind<conv2d_weight_gradient>("conv2d_weight_gradient"),
+    bind<reduce>("reduce"),
     bind<renorm>("renorm"),
     bind<pack_narrow_weight>("pack_narrow_weight"),
     bind<free_narrow_pack>("free_narrow_pack"),

@@ -93,6 +93,19 @@ def standardize_weight(weight: Tensor, gain: Tensor | float | None = None, eps: 
     return run(native.standardize_weight, reference.standardize_weight, weight, gain, eps)
 
 
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`F.conv2d`. The kernel takes float32, where the input or the weight is channels_last."""
+    return run(native.conv2d, reference.conv2d, input, weight, bias, stride, padding, dilation, groups)
+
+
 def batch_norm_act(
     x: Tensor,
     running_mean: Tensor | None,

@@ -85,6 +85,12 @@ def renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return torch.renorm(x, p, dim, maxnorm)
 
 
+def conv2d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor:
+    return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+
+
 def conv_act(
     x: Tensor,
     weight: Tensor,

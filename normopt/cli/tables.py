@@ -49,8 +49,8 @@ def _changes(report: "Report", in_full: bool) -> Iterator[tuple[str, Text]]:
         yield "compiled", Text(report.coverage.text())
     if report.speed and not report.precision:
         yield "speed", Text(report.speed.text())
-    if report.audit:
-        yield from _audit(report.audit, in_full)
+    for audit in report.audit.parts() if report.audit else ():
+        yield from _audit(audit, in_full)
     if report.compilation:
         yield from _estimates(report.compilation)
 

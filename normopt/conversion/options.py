@@ -131,7 +131,9 @@ class Options:
         return bool(self.precision) and TARGETS[self.target].narrows
 
     def make_target(self) -> "Target":
-        return TARGETS[self.target](self.audit, self.strict, self.tpu, self.precision, self.min_agreement, self.min_snr)
+        formats = None if self.formats is None else tuple(self.formats)
+        budget = self.min_agreement, self.min_snr
+        return TARGETS[self.target](self.audit, self.strict, self.tpu, self.precision, *budget, formats)
 
 
 def _names_function(spec: Any) -> bool:

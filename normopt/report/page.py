@@ -150,7 +150,7 @@ def render(report: Report) -> str:
         _section("By your metric", _table(("what", "score", "result"), scores)),
         _section("The files", "".join(_file(file, report) for file in report.files if file.verdict)),
         _section("With bfloat16 products", _rounding(report.rounding) if report.rounding else ""),
-        _section("XLA audit", _audit(report.audit) if report.audit else ""),
+        _section("XLA audit", "".join(map(_audit, report.audit.parts())) if report.audit else ""),
         _section("Compiled for a TPU, not run on one", _estimates(report.compilation) if report.compilation else ""),
         _section("Calls in one forward pass", _table(("kind", "before", "after"), calls)),
         _section("Changes", "".join(map(_pass, report.passes))),

@@ -52,6 +52,10 @@ class Audit:
     after: XlaRun
     verdict: Verdict | None = None  # on the converted module's outputs there; None if they were not compared
     library: str = "torch-xla"  # or "jax", where nothing runs, and `fallbacks` are the operators that it lacks
+    jax: "Audit | None" = None  # the audit of that library, beside torch-xla's
+
+    def parts(self) -> list["Audit"]:
+        return [self.jax, self] if self.jax else [self]
 
     def scope(self) -> str:
         return f"in one {self.step} step, on the {self.device} device" if self.ran else "in the captured forward pass"
@@ -104,10 +108,7 @@ class Rounding:
         source = "your inputs" if self.your_inputs else "noise (--inputs takes real data)"
         if self.file:
             return f"{self.file} on {source}; the module and other files stay float32"
-        return (
-            f"emulated on {source}. A TPU rounds so under torch-xla and in stablehlo; "
-            "in jax, only with --precision bf16, which is faster"
-        )
+        return f"emulated on {source}: what --precision bf16 would cost, and torch-xla's default on a TPU"
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class Compilation:
     original: Estimate
     converted: Estimate
     label: str = "the compiler's estimates, not timings"
-    format: str = "stablehlo"  # of the program that was compiled
+    format: str = "jax"  # of the program that was compiled
 
     def rows(self) -> list[tuple[str, str, str]]:
         """Each figure in words, for the original and the converted model."""

@@ -70,6 +70,7 @@ class Target:
     precision: str | None = None
     min_agreement: float | None = None
     min_snr: float | None = None
+    asked: tuple[str, ...] | None = None  # the formats, in place of the default ones
 
     def prepare(self) -> None:
         """Refuse options that cannot be met, and start what is slow to load."""

@@ -1,6 +1,6 @@
 """Run the original and the converted model on torch-xla, and report what leaves the device.
 
-Without torch-xla, the audit is the list of operators that the lowering to jax lacks.
+With or without torch-xla, the audit also lists the operators that the lowering to jax lacks.
 """
 
 import contextlib
@@ -50,7 +50,9 @@ def device_name() -> str:
 
 
 def warm_up() -> None:
-    (jax.worker if missing() else stablehlo.worker).start()
+    jax.worker.start()
+    if not missing():
+        stablehlo.worker.start()
 
 
 @contextlib.contextmanager
@@ -69,6 +71,7 @@ def audit(
     inputs: tuple[Any, ...],
     report: Report,
     strict: bool,
+    writes_jax: bool,
     probe: Expected | None = None,
     tolerance: Tolerance | None = None,
 ) -> None:
@@ -78,12 +81,14 @@ def audit(
             raise BackendMissing(f"--strict with --train needs the audit on torch-xla: {cause}.")
         report.notices.append(f"Host fallbacks in a training step were not looked for: {cause}.")
         return
-    if cause:
+    lowering = None
+    if cause or (writes_jax and not report.train):
         with step("Looking for operators that jax lacks", report.seconds):
             after = _lacking(converted, inputs)
             before = _lacking(original, inputs) if report.changed else after
-        report.audit = Audit("CPU", "inference", before, after, library="jax")
-        _judge(report, report.audit, after.findings("jax has no lowering"), strict, crashed=False)
+        report.audit = lowering = Audit("CPU", "inference", before, after, library="jax")
+        _judge(report, lowering, after.findings("jax has no lowering"), strict, crashed=False)
+    if cause:
         return
     device = device_name()
     with _worker(device) as worker:
@@ -92,12 +97,12 @@ def audit(
         with step("Running the original on XLA", report.seconds):
             before = _run(worker, original, inputs, report.train, device)[0] if report.changed else after
     verdict = None
-    if probe is not None and not after.problem and device == "CPU":  # a TPU multiplies in bfloat16
+    if probe is not None and not after.problem:
         verdict = Verdict.of(compare(probe, InOrder(outputs), tolerance or Tolerance()))
         if probe.runs and not verdict:
             verdict = None
             report.notices.append("The module's numbers on XLA were not checked: the model draws random noise there.")
-    report.audit = Audit(device, "training" if report.train else "inference", before, after, verdict)
+    report.audit = Audit(device, "training" if report.train else "inference", before, after, verdict, jax=lowering)
     if operations := sorted({event.operation for event in after.cpu_only}):
         report.notices.append(f"Not counted: {', '.join(operations)} falls back on XLA's CPU device, not on a TPU.")
     _judge(report, report.audit, after.findings(), strict, crashed)

@@ -20,15 +20,15 @@ from normopt.targets.tpu import audit, estimates, rounding
 class Tpu(Target):
     recipe, training_recipe = "tpu", "train-tpu"
     needs_export = audited = True
+    formats = ("jax",)
     precisions, narrows = ("bf16",), False
 
-    @property
-    def formats(self) -> tuple[str, ...]:  # type: ignore[override]
-        return (self._program(),)
+    def _program(self, asked: Collection[str]) -> str:
+        """The format that a TPU runs."""
+        return "stablehlo" if "stablehlo" in asked and "jax" not in asked and not self.precision else "jax"
 
-    def _program(self, asked: Collection[str] = ()) -> str:
-        """The format that a TPU runs. Where torch-xla is installed, jax's has to be asked for."""
-        return "jax" if "jax" in asked or self.precision or FORMATS["stablehlo"].missing() else "stablehlo"
+    def _writes_jax(self) -> bool:
+        return self.asked is None or "jax" in (*self.asked, *self.added_formats(self.asked))
 
     def prepare(self) -> None:
         if self.strict and not self.audit:
@@ -46,16 +46,17 @@ class Tpu(Target):
 
     def inspect(self, original: nn.Module, model: nn.Module, example: Inputs, batch: Inputs, report: Report) -> None:
         if self.audit:
-            audit.audit(original, model, batch if report.train else example, report, self.strict)
+            audit.audit(original, model, batch if report.train else example, report, self.strict, self._writes_jax())
         if self.chip:
-            estimates.estimate(original, model, example, self.chip, self._program(), report, Request())
+            estimates.estimate(original, model, example, self.chip, self._program(self.asked or ()), report, Request())
 
     def check(self, candidate: Candidate, report: Report) -> list[str]:
         if self.audit:
             probe = None if report.train else candidate.probes["example"]
             inputs = probe.inputs if probe else candidate.training_inputs
             original = candidate.reference.rounded
-            audit.audit(original, candidate.model, inputs, report, self.strict, probe, candidate.tolerance)
+            model, tolerance = candidate.model, candidate.tolerance
+            audit.audit(original, model, inputs, report, self.strict, self._writes_jax(), probe, tolerance)
         return []
 
     def check_files(

@@ -14,7 +14,6 @@ from torch import nn
 from toys import BN, assert_same, chain, conv, images, net, sample
 
 import normopt
-from normopt.formats import stablehlo
 from normopt.formats.jax import format
 from normopt.formats.subject import Subject
 
@@ -29,9 +28,7 @@ def exported(model, folder, *inputs):
     return format.JAX.load(folder / "jax"), written
 
 
-def test_without_torch_xla_the_tpu_target_writes_a_program_that_jax_alone_serves(cli, monkeypatch):
-    monkeypatch.setattr("normopt.formats.stablehlo.torch.__version__", "1.0.0")
-    assert stablehlo.missing()
+def test_the_tpu_target_writes_a_program_that_jax_alone_serves(cli):
     report = json.loads(cli("convert sample:tiny_std_mean --target tpu --strict -o out --json").stdout)
     assert [(file["format"], file["dynamic_batch"]) for file in report["files"]] == [("jax", True)]
     assert sorted(os.listdir("out/jax")) == ["model.jax", "model.mlir", "weights.safetensors"]

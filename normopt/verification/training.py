@@ -16,6 +16,7 @@ from normopt.errors import InputError, summary
 from normopt.graph.calls import Inputs, invoke
 from normopt.graph.modules import cast, duplicate, float_dtype, seeded
 from normopt.graph.shapes import batch_size, with_batch
+from normopt.host.autograd import own_backward
 from normopt.layers.std_conv import KernelStdConv2d, StandardizedConv2d
 from normopt.layers.training_norm import KernelBatchNorm2d, KernelBatchNormAct2d
 from normopt.verification.compare import DEFAULT_RTOL, Tolerance, gaps, named_numbers, relative_error, scale_of
@@ -61,7 +62,7 @@ def _one_step(model: nn.Module, inputs: Inputs, paths: list[str], hook: Hook) ->
     """Outputs, gradients and buffers after one step. In float64, where no ReLU lands on the other side of zero."""
     model = cast(duplicate(model), torch.float64).train()
     model.zero_grad()
-    with torch.inference_mode(False), torch.enable_grad(), seeded(), _hooked(model, paths, hook):
+    with torch.inference_mode(False), torch.enable_grad(), seeded(), _hooked(model, paths, hook), own_backward():
         with _SameDraws():
             output = invoke(model, *trees.fresh(inputs, torch.float64))
         losses = [(y * torch.randn(y.shape).to(y)).sum() for y in trees.tensors(output) if y.requires_grad]
@@ -138,7 +139,7 @@ def _layer_step(layer: nn.Module, x: Tensor) -> dict[str, Tensor]:
     layer.zero_grad()
     for child in layer.children():  # timm's `drop` would draw other numbers in another dtype
         child.eval()
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), own_backward():
         y = layer(x := x.clone().requires_grad_())
         # The activations have their kinks at 0, 3 and 6, where this passes back nothing, whichever side y is on.
         y.backward((torch.randn(y.shape).to(y.device) * torch.sin(y.detach().double() * math.pi / 3)).to(y.dtype))

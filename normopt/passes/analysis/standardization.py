@@ -12,6 +12,7 @@ from normopt.graph.dataflow import Op, Refused, Value
 from normopt.graph.modules import cast, duplicate, seeded
 from normopt.graph.recording import Recording
 from normopt.graph.rerouting import Rerouting
+from normopt.host.autograd import own_backward
 from normopt.layers.std_conv import LayerNormConv2d, Standardization
 from normopt.passes.analysis import weighted
 from normopt.verification.compare import relative_error
@@ -152,6 +153,7 @@ def _paddings(op: Op, form: Standardization) -> list[tuple[dict[str, Any], Stand
     return ways
 
 
+@own_backward()
 def _tried(original: nn.Module, geometry: dict[str, Any], form: Standardization) -> Fit:
     """Compare outputs and gradients in both modes, at every remainder of the stride."""
     layer = LayerNormConv2d(original.requires_grad_(), geometry, form)

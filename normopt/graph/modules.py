@@ -13,7 +13,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from normopt.errors import InputError, summary
-from normopt.layers.layout import enter_layout, restore_layout
+from normopt.layers.layout import LAYOUT_HOOKS, restore_layout
 from normopt.ops import seals
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,7 +30,7 @@ def user_hooks(module: nn.Module) -> list[Any]:
     """Hooks that may do anything: all but torch's weight hooks and normopt's layout hooks."""
     tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
     hooks = [hook for table in tables for hook in table.values()]
-    return [hook for hook in hooks if not isinstance(hook, WEIGHT_HOOKS) and hook not in (enter_layout, restore_layout)]
+    return [hook for hook in hooks if not isinstance(hook, WEIGHT_HOOKS) and hook not in LAYOUT_HOOKS]
 
 
 def _held(module: nn.Module) -> Iterator[Any]:

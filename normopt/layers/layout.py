@@ -18,6 +18,24 @@ def restore_layout(module: nn.Module, inputs: Any, output: Any) -> Any:
     return trees.map_tensors(lambda x: x.contiguous(), output)
 
 
+def leave_layout(module: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    """A forward pre-hook for torch's GroupNorm and BatchNorm2d, whose CPU statistics lose digits in channels_last.
+
+    There GroupNorm takes E[x^2] - E[x]^2, and both add up all the pixels one after another in float32.
+    """
+    if not torch.jit.is_scripting():
+        if module.training or getattr(module, "running_mean", None) is None:
+            return trees.map_tensors(_ordinary_on_cpu, inputs)
+    return inputs
+
+
+def _ordinary_on_cpu(x: Tensor) -> Tensor:
+    return x.contiguous() if x.is_cpu else x
+
+
+LAYOUT_HOOKS = (enter_layout, restore_layout, leave_layout)
+
+
 def has_channels_last_strides(weight: Tensor) -> bool:
     """Unlike `is_contiguous`, this tells the two layouts apart for a 1x1 kernel, as a convolution does."""
     if weight.dim() != 4:

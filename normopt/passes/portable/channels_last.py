@@ -1,6 +1,6 @@
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,10 @@ from normopt.graph.calls import Inputs
 from normopt.graph.dataflow import Cause, Frame, Op, Refused, Trace, Value
 from normopt.graph.hazards import FEATURE_EXTRACTORS
 from normopt.graph.interceptor import Interceptor
-from normopt.graph.modules import duplicate, float_dtype, snapshot, user_hooks
+from normopt.graph.modules import duplicate, float_dtype, is_ours, snapshot, user_hooks
 from normopt.graph.recording import Recording
 from normopt.graph.sketch import Sketch
-from normopt.layers.layout import enter_layout, has_channels_last_strides, restore_layout
+from normopt.layers.layout import enter_layout, has_channels_last_strides, leave_layout, restore_layout
 from normopt.passes.analysis import fragile, weighted
 from normopt.passes.base import Pass, Plan, Site
 from normopt.verification.compare import Tolerance, compare
@@ -30,6 +30,7 @@ class _Step(enum.Enum):
     WEIGHT = "channels_last weight"
     INPUT = "channels_last input"
     RESTORE = "ordinary layout restored after it"
+    LEAVE = "ordinary layout for its statistics"
 
 
 Changes = list[tuple[str, _Step]]  # by module path, so that they can be made on a copy too
@@ -65,15 +66,16 @@ class ChannelsLast(Pass):
         if not sites:
             return
         changes = [(recording.paths[module], step) for module, step in sites.items()]
+        norms = [(recording.paths[norm], _Step.LEAVE) for norm in _norms_to_spare(recording, plan.trainable)]
         try:
-            changes += _confine(recording, changes)
+            changes += _confine(recording, changes, norms)
         except Refused as refusal:
             cause = Cause(str(refusal), "Find the block at fault, and leave its layers in their layout with --exclude.")
             plan.refusals += [Site(recording.path(module), cause.text, cause=cause) for module in sites]
         else:
             for path, step in changes:
                 plan.match(recording.model.get_submodule(path), step.value)
-            plan.edits.do(functools.partial(_change, recording.model, changes))
+            plan.edits.do(functools.partial(_change, recording.model, changes + norms))
 
 
 def _keeping_their_layout(recording: Recording) -> dict[nn.Module, Cause]:
@@ -93,6 +95,23 @@ def _keeping_their_layout(recording: Recording) -> dict[nn.Module, Cause]:
     failing = [op.outputs[0] for trace in recording.traces for op in trace.ops if fragile.is_fragile(op)]
     feeding = aliasing.with_sources(failing, stop=lambda _: False)  # `contiguous` leaves the strides of a single pixel
     return dict.fromkeys(shown, _SHOWN) | dict.fromkeys(makers(feeding), _FRAGILE)
+
+
+def _norms_to_spare(recording: Recording, trainable: bool) -> Iterator[nn.Module]:
+    """The layers that may take statistics with torch's kernels, and have had the ordinary layout so far."""
+    for module in recording.paths:
+        is_batch_norm = isinstance(module, nn.BatchNorm2d) and (trainable or module.running_mean is None)
+        if (is_batch_norm or isinstance(module, nn.GroupNorm)) and not is_ours(type(module)):
+            given = (value for frame in recording.calls.get(module, ()) for value in frame.inputs)
+            if all(value.contiguous for value in given) and leave_layout not in module._forward_pre_hooks.values():
+                yield module
+
+
+def _is_inexact(op: Op) -> bool:
+    """Whether it takes such statistics in channels_last, outside any layer that `leave_layout` could stand before."""
+    takes_statistics = op.name == "group_norm" or (op.name == "batch_norm" and op.arg(5, "training", False))
+    in_layer = isinstance(op.frame.module, nn.GroupNorm | nn.BatchNorm2d) or is_ours(type(op.frame.module))
+    return bool(takes_statistics) and not in_layer and op.inputs[0].channels_last
 
 
 def _way_in(recording: Recording, op: Op) -> _Step | None:
@@ -116,6 +135,8 @@ def _change(model: nn.Module, changes: Changes) -> None:
             module.weight.data = weight.contiguous(memory_format=torch.channels_last).as_strided(weight.shape, strides)
         elif step is _Step.INPUT:
             module.register_forward_pre_hook(enter_layout)
+        elif step is _Step.LEAVE:
+            module.register_forward_pre_hook(leave_layout)
         else:
             module.register_forward_hook(restore_layout)
 
@@ -152,8 +173,11 @@ class _Trial(Interceptor):
         return result
 
 
-def _confine(recording: Recording, changes: Changes) -> Changes:
-    """Try the layout on a copy. Returns the modules after which the ordinary layout must come back."""
+def _confine(recording: Recording, changes: Changes, norms: Changes) -> Changes:
+    """Try the layout on a copy. Returns the modules after which the ordinary layout must come back.
+
+    The `norms` get their hooks last: off the CPU, or on a bundled kernel, they hand channels_last on.
+    """
     state = (value for trace in recording.traces for values in trace.state.values() for value in values)
     scripted = any(isinstance(module, torch.jit.ScriptModule) for module in recording.paths)
     twin = (duplicate if scripted or any(value.memory.writes for value in state) else snapshot)(recording.model)
@@ -164,7 +188,7 @@ def _confine(recording: Recording, changes: Changes) -> Changes:
 
     def tried(call: Callable[..., Any], inputs: Inputs) -> Trace:
         trace = (trial := _Trial(twin, workload.sketch)).run(call, inputs)
-        for op in trial.sensitive:
+        for op in (*trial.sensitive, *filter(_is_inexact, trace.ops)):
             borders.update(_producers(trace, op.inputs[0], op.frame))
         return trace
 
@@ -193,7 +217,7 @@ def _confine(recording: Recording, changes: Changes) -> Changes:
         for entry in entries if views else ():
             workload.sketch.attempt(functools.partial(tried, *entry))
         restores = [(paths[module], _Step.RESTORE) for module in borders]
-        _change(twin, restores)
+        _change(twin, restores + norms)
         for forward, before in zip(forwards, recording.traces, strict=False):
             if aliasing.sharing(workload.trace(twin, *forward)) != aliasing.sharing(before):
                 raise Refused("a change of layout would copy a tensor whose memory is shared")

@@ -3,9 +3,10 @@ import sys
 
 import pytest
 import torch
-from timm.layers import StdConv2d
+import torch.nn.functional as F
+from timm.layers import GroupNormAct, StdConv2d
 from torch import nn
-from toys import chain, conv, converted, images, matched, net, reasons
+from toys import BN, assert_same, chain, conv, converted, images, matched, net, randomise, reasons
 
 import normopt
 
@@ -57,6 +58,42 @@ def test_a_model_that_rounds_badly_is_judged_by_its_own_rounding(loses_a_write):
 
     result = normopt.convert(net(forward, conv=conv()), images(), recipe="channels-last")
     assert ("conv" in matched(result, "channels-last")) != loses_a_write
+
+
+def far_from_zero(mean):
+    layer = conv()
+    nn.init.constant_(layer.bias, mean)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("norm", "options"),
+    [
+        (nn.GroupNorm(2, 8), {"recipe": "channels-last"}),
+        (GroupNormAct(8, 2), {"target": "cuda", "skip": ["native-norms"]}),
+        (net(lambda self, x: F.group_norm(x + 1, 2)), {"recipe": "channels-last", "train": True}),
+    ],
+)
+def test_group_norm_keeps_its_digits_where_the_mean_is_large(norm, options):
+    model, x = nn.Sequential(far_from_zero(20), randomise(norm), conv(8, 8)).eval(), images(size=40)
+    result = normopt.convert(model, (x,), **options)
+    assert {"0", "2"} <= set(matched(result, "channels-last"))
+    assert_same(model, result.model, x)
+
+
+def test_batch_norm_keeps_its_digits_in_training_and_its_layout_in_eval_mode():
+    model = nn.Sequential(far_from_zero(3), randomise(BN(8)), conv(8, 8))
+    result = normopt.convert(model, (images(),), recipe="channels-last", train=True).model
+    assert_same(model.train(), result.train(), images(16, 96), rtol=3e-6)
+    assert layouts_seen(result.eval(), result[1], images())[0] == [True]
+
+
+def test_a_model_with_such_norms_can_still_be_scripted():
+    model = chain(
+        conv(), BN(8), conv(8, 8), nn.GroupNorm(2, 8), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, 2)
+    )
+    result = normopt.convert(model, (images(),), recipe="channels-last").model
+    assert_same(model, torch.jit.script(result), images())
 
 
 def test_other_ranks_are_untouched():

@@ -5,93 +5,103 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdint>
 #include <cstdlib>
+#include <list>
 #include <new>
 #include <thread>
 #include <vector>
 
 #include "fork_safe.h"
 #include "host.h"
+#include "pages.h"
+#include "simd.h"
 
 namespace normopt {
 namespace {
 
-#ifdef __SANITIZE_ADDRESS__
-constexpr std::size_t kLeastKept = -1;  // a reused block would hide an overrun
-#else
-constexpr std::size_t kLeastKept = 32 << 10;
-#endif
-constexpr std::size_t kMostKept = 1 << 30, kLine = 64, kHugePage = 2 << 20;
+constexpr Index kLeastKept = kSanitized ? INT64_MAX : 32 << 10;  // a reused block would hide an overrun
+constexpr Index kLine = 64, kGrain = 4096, kLeastSegment = 32 << 20, kMostGrowth = 1 << 30;
 
-// From this many idle bytes on, a thread sweeps the pool: it frees the blocks that have been idle since its last sweep.
-constexpr std::size_t kWorthSweeping = 16 << 20;
+// From this many idle bytes on, a thread sweeps the pool: it frees what has been idle since its last sweep.
+constexpr Index kWorthSweeping = 16 << 20;
 constexpr std::chrono::seconds kBetweenSweeps{5};
 
-struct Block {
-    float* data;
-    std::size_t bytes;
-    bool stale = false;
+struct Range {
+    Index begin, end;
 };
 
-float* fresh(std::size_t bytes) {
-    void* data;
-    if (posix_memalign(&data, bytes < kHugePage ? kLine : kHugePage, std::max<std::size_t>(bytes, 1))) {
-        throw std::bad_alloc();
-    }
-#ifdef MADV_HUGEPAGE
-    if (bytes >= kHugePage) madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
-    return static_cast<float*>(data);
-}
+// Blocks are cut from the lowest gap that holds them, and gaps join again. So the pages that have been written are
+// little more than the most that was in use at once, whatever the sizes; and the idle ones are at the top.
+class Segment {
+public:
+    explicit Segment(Index bytes) : pages(bytes), gaps{{0, bytes}} {}
 
-// free() alone may leave the pages with the process, in the middle of its heap.
-void discard(Block block) {
-    const std::uintptr_t page = sysconf(_SC_PAGESIZE), start = std::uintptr_t(block.data);
-    const std::uintptr_t first = (start + page - 1) / page * page, end = (start + block.bytes) / page * page;
-    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
-    std::free(block.data);
-}
+    // The block is at either end of that gap.
+    void take(std::size_t index, Range block) {
+        if (gaps.capacity() < blocks + 3) gaps.reserve(2 * blocks + 3);  // so that giving it back cannot fail
+        ++blocks;
+        Range& gap = gaps[index];
+        gap = block.begin == gap.begin ? Range{block.end, gap.end} : Range{gap.begin, block.begin};
+        if (gap.begin == gap.end) gaps.erase(gaps.begin() + index);
+    }
+
+    void give_back(Range block) {
+        --blocks;
+        auto next = std::find_if(gaps.begin(), gaps.end(), [=](Range gap) { return gap.begin >= block.end; });
+        if (next != gaps.end() && next->begin == block.end) block.end = next->end, next = gaps.erase(next);
+        if (next != gaps.begin() && next[-1].end == block.begin) {
+            next[-1].end = block.end;
+        } else {
+            gaps.insert(next, block);
+        }
+    }
+
+    const Pages pages;
+    std::vector<Range> gaps;
+    std::size_t blocks = 0;
+    Index written = 0, recent = 0;  // the end of the pages that are held, and of the blocks since the last sweep
+};
 
 class Pool {
 public:
-    // The block that came back last, of those that waste at most half: it is the likeliest to be in a cache.
-    Block take(std::size_t bytes) {
+    void* take(Index bytes) {
         const std::lock_guard lock(fork_safe_mutex);
-        // Room for every block, so that giving one back cannot fail.
-        if (const std::size_t blocks = idle_.size() + used_blocks_ + 1; idle_.capacity() < blocks) {
-            idle_.reserve(2 * blocks);
+        Index reserved = 0;
+        for (auto segment = segments_.begin();; reserved += segment++->pages.bytes()) {
+            if (segment == segments_.end()) {
+                segment = segments_.emplace(segment, std::max(bytes, std::clamp(reserved, kLeastSegment, kMostGrowth)));
+            }
+            for (std::size_t i = 0; i < segment->gaps.size(); ++i) {
+                const Range block{segment->gaps[i].begin, segment->gaps[i].begin + bytes};
+                if (block.end > segment->gaps[i].end) continue;
+                segment->take(i, block);
+                segment->written = std::max(segment->written, block.end);
+                used_ += bytes;
+                return segment->pages.data() + block.begin;
+            }
         }
-        const auto found = std::find_if(idle_.rbegin(), idle_.rend(),
-                                        [=](Block block) { return block.bytes >= bytes && block.bytes / 2 <= bytes; });
-        const Block block = found == idle_.rend() ? Block{fresh(bytes), bytes} : *found;
-        if (found != idle_.rend()) {
-            idle_bytes_ -= block.bytes;
-            idle_.erase(std::next(found).base());
-        }
-        ++used_blocks_;
-        used_bytes_ += block.bytes;
-        peak_bytes_ = std::max(peak_bytes_, used_bytes_);
-        return block;
     }
 
-    void give_back(Block block) {
-        std::unique_lock lock(fork_safe_mutex);
-        --used_blocks_;
-        used_bytes_ -= block.bytes;
-        idle_bytes_ += block.bytes;
-        idle_.push_back(block);
-        if (!sweeping_ && idle_bytes_ >= kWorthSweeping) {
+    void give_back(void* data, Index bytes) {
+        const std::lock_guard lock(fork_safe_mutex);
+        Index written = 0;
+        for (Segment& segment : segments_) {
+            written += segment.written;
+            const std::uintptr_t begin = std::uintptr_t(data) - std::uintptr_t(segment.pages.data());
+            if (begin >= std::uintptr_t(segment.pages.bytes())) continue;
+            segment.give_back({Index(begin), Index(begin) + bytes});
+            segment.recent = std::max<Index>(segment.recent, begin + bytes);
+        }
+        used_ -= bytes;
+        if (!sweeping_ && written - used_ >= kWorthSweeping) {
             sweeping_ = start_thread("normopt-memory", [this] { sweep(); });
         }
-        discard_while(lock, [&] { return idle_bytes_ > std::min(kMostKept, 3 * peak_bytes_); });
     }
 
     void release() {
         std::unique_lock lock(fork_safe_mutex);
-        for (Block& block : idle_) block.stale = true;
-        discard_while(lock, [&] { return idle_.front().stale; });
-        peak_bytes_ = used_bytes_;
+        for (Segment& segment : segments_) segment.recent = 0;
+        discard_idle(lock);
     }
 
     // In a fork's child, which has no sweeper, and would have to copy each idle page before it wrote to it.
@@ -101,34 +111,42 @@ public:
     }
 
 private:
-    // Oldest first. Returning pages takes long, so other threads have the lock meanwhile.
-    template <class Condition>
-    void discard_while(std::unique_lock<std::mutex>& lock, Condition holds) {
-        while (!idle_.empty() && holds()) {
-            const Block oldest = idle_.front();
-            idle_.erase(idle_.begin());
-            idle_bytes_ -= oldest.bytes;
-            lock.unlock();
-            discard(oldest);
-            lock.lock();
+    // Gives the system the gaps above each segment's recent blocks. That takes long, so other threads have the lock
+    // meanwhile, and the gap counts as a block.
+    void discard_idle(std::unique_lock<std::mutex>& lock) {
+        static const Index page = sysconf(_SC_PAGESIZE);
+        for (Segment& segment : segments_) {
+            for (Index done = segment.recent; done < segment.written;) {
+                const auto gap = std::find_if(segment.gaps.begin(), segment.gaps.end(),
+                                              [=](Range gap) { return gap.end > done; });
+                if (gap == segment.gaps.end()) break;
+                const Range idle{std::max(gap->begin, done), done = gap->end};
+                if (idle.end == segment.pages.bytes()) segment.written = std::min(segment.written, idle.begin);
+                segment.take(gap - segment.gaps.begin(), idle);
+                lock.unlock();
+                const Index first = round_up(idle.begin, page), end = idle.end / page * page;
+                if (first < end) madvise(segment.pages.data() + first, end - first, MADV_DONTNEED);
+                lock.lock();
+                segment.give_back(idle);
+            }
         }
+        segments_.remove_if([](const Segment& segment) { return !segment.blocks && !segment.written; });
     }
 
     void sweep() {
         std::unique_lock lock(fork_safe_mutex);
-        while (!idle_.empty()) {
-            for (Block& block : idle_) block.stale = true;
+        do {
+            for (Segment& segment : segments_) segment.recent = 0;
             lock.unlock();
             std::this_thread::sleep_for(kBetweenSweeps);
             lock.lock();
-            discard_while(lock, [&] { return idle_.front().stale; });
-        }
-        peak_bytes_ = used_bytes_;
+            discard_idle(lock);
+        } while (std::any_of(segments_.begin(), segments_.end(), [](const Segment& s) { return s.recent; }));
         sweeping_ = false;
     }
 
-    std::vector<Block> idle_;
-    std::size_t idle_bytes_ = 0, used_bytes_ = 0, peak_bytes_ = 0, used_blocks_ = 0;
+    std::list<Segment> segments_;
+    Index used_ = 0;
     bool sweeping_ = false;
 };
 
@@ -138,12 +156,16 @@ Pool& pool = *new Pool;  // never destroyed: tensors may be freed while the proc
 }  // namespace
 
 Buffer::Buffer(Index count) : bytes_(count * sizeof(float)) {
-    const Block block = bytes_ < kLeastKept ? Block{fresh(bytes_), bytes_} : pool.take(bytes_);
-    data_ = block.data;
-    bytes_ = block.bytes;
+    void* data;
+    if (bytes_ >= kLeastKept) {
+        data = pool.take(bytes_ = round_up(bytes_, kGrain));
+    } else if (posix_memalign(&data, kLine, std::max<Index>(bytes_, 1))) {
+        throw std::bad_alloc();
+    }
+    data_ = static_cast<float*>(data);
 }
 
-Buffer::~Buffer() { bytes_ < kLeastKept ? std::free(data_) : pool.give_back({data_, bytes_}); }
+Buffer::~Buffer() { bytes_ < kLeastKept ? std::free(data_) : pool.give_back(data_, bytes_); }
 
 void release_memory() { pool.release(); }
 

@@ -3,8 +3,6 @@
 // when they have been unused for some seconds, and at `release_memory`.
 #pragma once
 
-#include <cstddef>
-
 #include "kernels.h"
 
 namespace normopt {
@@ -19,7 +17,7 @@ public:
     float* data() const { return data_; }
 
 private:
-    std::size_t bytes_;
+    Index bytes_;
     float* data_;
 };
 

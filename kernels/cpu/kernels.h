@@ -52,6 +52,10 @@ void group_norm_backward(DType dtype, const void* grad_y, const void* x, void* g
                          const void* bias, void* grad_weight, void* grad_bias, Activation act, const double* statistics,
                          int threads);
 
+// On `count` floats; y may be x. A ReLU's gradient may be given its result in place of x.
+void activate(const float* x, float* y, Index count, Activation act, int threads);
+void activate_backward(const float* grad_y, const float* x, float* grad_x, Index count, Activation act, int threads);
+
 // Both see x as [images, height, width, channels]. An NCHW tensor is N * C images of one channel.
 void adaptive_avg_pool(DType dtype, const void* x, void* y, Index images, Index height, Index width, Index channels,
                        Index out_height, Index out_width, int threads);

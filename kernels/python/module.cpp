@@ -116,6 +116,8 @@ PyMethodDef methods[] = {
     bind<group_norm_backward>("group_norm_backward"),
     bind<adaptive_avg_pool>("adaptive_avg_pool"),
     bind<adaptive_avg_pool_backward>("adaptive_avg_pool_backward"),
+    bind<activate>("activate"),
+    bind<activate_backward>("activate_backward"),
     bind<conv2d>("conv2d"),
     bind<conv2d_input_gradient>("conv2d_input_gradient"),
     bind<conv2d_weight_gradient>("conv2d_weight_gradient"),

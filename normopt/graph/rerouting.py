@@ -24,6 +24,8 @@ _NUMPY = {"axis": "dim", "keepdims": "keepdim"}  # torch takes these spellings t
 
 
 class Rerouting(TorchFunctionMode):
+    lets_kernels_run = True
+
     def __init__(self, substitutes: Substitutes) -> None:
         super().__init__()
         self.substitutes = substitutes
@@ -44,6 +46,8 @@ class Rerouting(TorchFunctionMode):
 class Survey(Rerouting):
     """Notes, for each module's path, which of its calls the substitutes take."""
 
+    lets_kernels_run = False
+
     def __init__(self, substitutes: Substitutes, model: nn.Module) -> None:
         super().__init__(substitutes)
         self.found: dict[str, set[str]] = {}
@@ -53,15 +57,18 @@ class Survey(Rerouting):
         self.found.setdefault(self._callers.called(), set()).add(name)
 
 
+def substitutes_of(module: nn.Module) -> Substitutes:
+    return lineage(type(module))[1].get(_members, [{}])[0]
+
+
 def rerouted(recording: Recording, module: nn.Module, substitutes: Substitutes) -> nn.Module:
     """The module with a subclass of its class. Its hooks, tensors and children stay, and are covered too."""
     if module in recording.excluded:
         raise Refused("excluded by --exclude")
     if parametrize.is_parametrized(module) or hasattr(module, "graph"):
         raise Refused("its class is made by torch, for a parametrization or a graph; move the call to a child module")
-    earlier: Substitutes = lineage(type(module))[1].get(_members, [{}])[0]
     twin = shell(module)
-    twin.__class__ = derive(type(module), _members, {**earlier, **substitutes}, code.entry_methods(module))
+    twin.__class__ = derive(type(module), _members, {**substitutes_of(module), **substitutes}, code.entry_methods(module))
     return twin
 
 

@@ -50,8 +50,13 @@ class StandardizedConv2d(nn.Conv2d):
             weight = self.standardize(None) if self.factor == 1 else self.standardize(None) * self.factor
         if self.same_pad:
             x, padding = pad_same(x, list(self.kernel_size), list(self.stride), list(self.dilation))
-            return F.conv2d(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
+            return self.convolve(x, weight, padding)
+        if self.padding_mode == "zeros" and not isinstance(self.padding, str):
+            return self.convolve(x, weight, list(self.padding))
         return self._conv_forward(x, weight, self.bias)
+
+    def convolve(self, x: Tensor, weight: Tensor, padding: list[int]) -> Tensor:
+        return F.conv2d(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 def _layer_norm(weight: Tensor, gain: Tensor | None, eps: float) -> Tensor:
@@ -78,7 +83,13 @@ class SplitStdConv2d(StandardizedConv2d):
 
 
 class KernelStdConv2d(StandardizedConv2d):
-    """Standardises with `normopt.ops.standardize_weight`."""
+    """Standardises and convolves with `normopt.ops`."""
+
+    def convolve(self, x: Tensor, weight: Tensor, padding: list[int]) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.conv2d(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        else:
+            return ops.conv2d(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
     def standardize(self, gain: Tensor | None) -> Tensor:
         if torch.jit.is_scripting():

@@ -1,4 +1,4 @@
-"""BatchNorm and its activation on one bundled kernel, in training mode too, under the same checkpoint keys."""
+"""A norm and its activation on one bundled kernel, in training mode too, under the same checkpoint keys."""
 
 from typing import Any
 
@@ -21,7 +21,9 @@ def kernel_activation(module: nn.Module) -> str | None:
 
 
 def _normalize(norm: Any, x: Tensor, act: str | None) -> Tensor:
-    """The bookkeeping of `nn.BatchNorm2d`, around the kernel."""
+    """A GroupNorm; or the bookkeeping of `nn.BatchNorm2d`, around the kernel."""
+    if isinstance(norm, nn.GroupNorm):
+        return ops.group_norm_act(x, norm.num_groups, norm.weight, norm.bias, norm.eps, act=act)
     norm._check_input_dim(x)
     momentum = norm.momentum or 0.0
     if norm.training and norm.track_running_stats and norm.num_batches_tracked is not None:
@@ -31,6 +33,14 @@ def _normalize(norm: Any, x: Tensor, act: str | None) -> Tensor:
     mean, var = (norm.running_mean, norm.running_var) if norm.track_running_stats or not norm.training else (None, None)
     from_batch = norm.training or mean is None
     return ops.batch_norm_act(x, mean, var, norm.weight, norm.bias, from_batch, momentum, norm.eps, act=act)
+
+
+def _normalize_with_children(norm: Any, x: Tensor) -> Tensor:
+    """timm's norms keep `drop` and `act`, which its own tools look for. They run unless the kernel can stand in."""
+    hooked = any(child._forward_hooks or child._forward_pre_hooks for child in (norm.drop, norm.act))
+    if type(norm.drop) is nn.Identity and not hooked and (act := kernel_activation(norm.act)):
+        return _normalize(norm, x, act)
+    return norm.act(norm.drop(_normalize(norm, x, None)))
 
 
 class KernelBatchNorm2d(nn.BatchNorm2d):
@@ -47,8 +57,18 @@ class KernelBatchNorm2d(nn.BatchNorm2d):
             return _normalize(self, x, self.fused)
 
 
+class KernelGroupNorm(nn.GroupNorm):
+    fused: str | None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return activate(F.group_norm(x.contiguous(), self.num_groups, self.weight, self.bias, self.eps), self.fused)
+        else:
+            return _normalize(self, x, self.fused)
+
+
 class FusedActivation(nn.Module):
-    """Does nothing while its BatchNorm is in place.
+    """Does nothing while its norm is in place.
 
     `SyncBatchNorm.convert_sync_batchnorm` and the like swap that for a plain one. The activation then runs here again.
     """
@@ -70,15 +90,18 @@ class FusedActivation(nn.Module):
 
 
 class KernelBatchNormAct2d(timm.layers.BatchNormAct2d):
-    """Keeps `drop` and `act`, which timm's own tools look for, and calls them unless the kernel can stand in."""
-
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             assert not self.training, "script a model that was converted for training in eval mode"
             y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
             return self.act(self.drop(y))
         else:
-            hooked = any(child._forward_hooks or child._forward_pre_hooks for child in (self.drop, self.act))
-            if type(self.drop) is nn.Identity and not hooked and (act := kernel_activation(self.act)):
-                return _normalize(self, x, act)
-            return self.act(self.drop(_normalize(self, x, None)))
+            return _normalize_with_children(self, x)
+
+
+class KernelGroupNormAct(timm.layers.GroupNormAct):
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return self.act(self.drop(F.group_norm(x.contiguous(), self.num_groups, self.weight, self.bias, self.eps)))
+        else:
+            return _normalize_with_children(self, x)

@@ -1,6 +1,6 @@
 """Each operation in standard torch calls: what the kernels must match, and what tracing and export record.
 
-Nothing here branches on a tensor, so torch.fx can trace it.
+Nothing here branches on a proxy, so torch.fx can trace it.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +22,28 @@ def _activation(act: str | None) -> Callable[[Tensor], Tensor]:
     if not isinstance(act, str) or act not in ACTIVATIONS:
         raise ValueError(f"unknown activation {act!r}; choose from {', '.join(ACTIVATIONS)}, or None")
     return ACTIVATIONS[act]
+
+
+def activation(x: Tensor, act: str, inplace: bool) -> Tensor:
+    function: Any = _activation(act)
+    return function(x, inplace=True) if inplace else function(x)
+
+
+def multiply(a: Tensor, b: Tensor | float, inplace: bool) -> Tensor:
+    return a.mul_(b) if inplace else torch.mul(a, b)
+
+
+def image_mean(x: Tensor, keepdim: bool) -> Tensor:
+    return x.mean((2, 3), keepdim)
+
+
+def _in_ordinary_layout(norm: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """In channels_last, torch's norms on the CPU take their statistics with errors of up to 1e-4."""
+    is_eager = not torch.compiler.is_compiling() and type(x) is Tensor and not torch.jit.is_tracing()
+    if not (is_eager and x.is_cpu and x.dtype != torch.float64 and x.dim() in (4, 5)) or x.is_contiguous():
+        return norm(x)
+    layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return norm(x.contiguous()).contiguous(memory_format=layout) if x.is_contiguous(memory_format=layout) else norm(x)
 
 
 def variance(x: Tensor, dim: Dims, correction: float | None, keepdim: bool, root: bool, with_mean: bool) -> Any:
@@ -53,7 +75,11 @@ def batch_norm_act(
     act: str | None,
 ) -> Tensor:
     activate = _activation(act)  # first, so that a bad name leaves the running statistics alone
-    y = F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+    def norm(x: Tensor) -> Tensor:
+        return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+    y = _in_ordinary_layout(norm, x) if training is True else norm(x)
     return activate(y if residual is None else y + residual)
 
 
@@ -74,7 +100,7 @@ def concat_batch_norm_act(
 def group_norm_act(
     x: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, act: str | None
 ) -> Tensor:
-    return _activation(act)(F.group_norm(x, num_groups, weight, bias, eps))
+    return _activation(act)(_in_ordinary_layout(lambda x: F.group_norm(x, num_groups, weight, bias, eps), x))
 
 
 def adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Tensor:

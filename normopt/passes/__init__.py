@@ -19,6 +19,7 @@ from normopt.passes.portable.static_padding import StaticPadding
 from normopt.passes.training.stdconv_kernel import StdConvKernel
 from normopt.passes.training.stdconv_layernorm import StdConvLayerNorm
 from normopt.passes.training.stdconv_split import StdConvSplit
+from normopt.passes.training.training_kernels import TrainingKernels
 from normopt.passes.training.training_norms import TrainingNorms
 
 PASSES: dict[str, type[Pass]] = {

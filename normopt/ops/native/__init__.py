@@ -6,6 +6,8 @@ for whatever it cannot serve. That includes bad arguments, so that the error a c
 """
 # ruff: noqa: F401
 
+from normopt.ops.native.activation import activation
+from normopt.ops.native.arithmetic import add, image_mean, multiply
 from normopt.ops.native.batch_norm import batch_norm_act, concat_batch_norm_act
 from normopt.ops.native.conv2d import conv2d
 from normopt.ops.native.group_norm import group_norm_act, standardize_weight

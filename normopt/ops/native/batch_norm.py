@@ -5,12 +5,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, empty_like, get_num_threads, is_grad_enabled
+from torch import Tensor, get_num_threads, is_grad_enabled
 
 from normopt.kernels import Unsupported
 from normopt.ops import reference
 from normopt.ops.native import gradients, memory
-from normopt.ops.native.gradients import Gradients, any_requires_grad, buffer_for, conform, pointer
+from normopt.ops.native.gradients import Gradients, any_requires_grad, buffers_for, conform, pointer
 from normopt.ops.native.guards import FLOAT32, activation_code, channel_geometry, check_eps, is_number
 
 
@@ -53,7 +53,7 @@ def batch_norm_act(
             settings = kernels, running_mean, running_var, training, momentum, eps, act
             return _BatchNormAct.apply(x, weight, bias, residual, settings)
 
-    y = empty_like(x) if statistics else memory.like(kernels, x, dtype, batch, channels, pixels)
+    y = memory.like(kernels, x)
     kernels.batch_norm(
         dtype, x_at, residual_at, y.data_ptr(), batch, channels, pixels, channels_last, *parameters,
         training, momentum, eps, activation, statistics, get_num_threads(),
@@ -137,7 +137,7 @@ def _backward(
     grad, x = conform(kernels, grad, form), conform(kernels, x, form)
     residual = None if residual is None else conform(kernels, residual, form)
     dtype, geometry = form[0], channel_geometry(*form[1:])
-    found = tuple(map(buffer_for, (x, weight, bias, residual), ctx.needs_input_grad))
+    found = buffers_for(kernels, (x, weight, bias, residual), ctx.needs_input_grad)
     x_out, weight_out, bias_out, residual_out = map(pointer, found)
     kernels.batch_norm_backward(
         dtype, grad.data_ptr(), x.data_ptr(), pointer(residual), x_out, residual_out,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from normopt.kernels import Unsupported
+from normopt.ops.native import memory
 from normopt.ops.native.guards import observer
 
 Gradients = tuple[Tensor | None, ...]
@@ -33,6 +34,11 @@ def conform(kernels: ModuleType, tensor: Tensor, form: Form) -> Tensor:
     if not channels_last:
         return tensor.contiguous()
     return tensor.contiguous(memory_format=torch.channels_last if len(shape) == 4 else torch.channels_last_3d)
+
+
+def buffers_for(kernels: ModuleType, inputs: Sequence[Tensor | None], needed: Sequence[bool]) -> Gradients:
+    pairs = zip(inputs, needed, strict=False)
+    return tuple(memory.like(kernels, x) if need and x is not None else None for x, need in pairs)
 
 
 def buffer_for(tensor: Tensor | None, needed: bool) -> Tensor | None:

@@ -5,12 +5,12 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, empty_like, get_num_threads, is_grad_enabled
+from torch import Tensor, get_num_threads, is_grad_enabled
 
 from normopt.kernels import Unsupported
 from normopt.ops import reference
 from normopt.ops.native import gradients, memory
-from normopt.ops.native.gradients import Gradients, any_requires_grad, buffer_for, conform, pointer
+from normopt.ops.native.gradients import Gradients, any_requires_grad, buffers_for, conform, pointer
 from normopt.ops.native.guards import activation_code, channel_geometry, check_eps, is_number
 
 Geometry = tuple[int, int, int, bool, int]  # batch, channels, pixels, whether channels are innermost, groups
@@ -83,8 +83,7 @@ def _forward(
     parameters = kernels.per_channel(dtype, geometry[1], weight, bias)
     activation = activation_code(act)
     check_eps(eps)
-    is_activation = geometry[3] and not statistics  # not a weight, and not for autograd
-    y = memory.like(kernels, x, dtype, *geometry[:3]) if is_activation else empty_like(x)
+    y = memory.like(kernels, x)
     kernels.group_norm(
         dtype, x.data_ptr(), y.data_ptr(), *geometry, *parameters, eps, activation, statistics, get_num_threads()
     )
@@ -115,7 +114,7 @@ def _backward(ctx: Any, grad: Tensor, x: Tensor, weight: Tensor | None, bias: Te
     gradients.check_backward()
     grad, x = conform(kernels, grad, ctx.form), conform(kernels, x, ctx.form)
     dtype = ctx.form[0]
-    found = tuple(map(buffer_for, (x, weight, bias), ctx.needs_input_grad))
+    found = buffers_for(kernels, (x, weight, bias), ctx.needs_input_grad)
     x_out, weight_out, bias_out = map(pointer, found)
     kernels.group_norm_backward(
         dtype, grad.data_ptr(), x.data_ptr(), x_out, *geometry,

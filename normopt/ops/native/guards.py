@@ -28,7 +28,7 @@ def observer() -> str | None:
     if _is_tracing():
         return "torch.jit.trace is recording"
     dispatch_mode = _len_torch_dispatch_stack() and not _only_draws()
-    if (_is_torch_function_mode_enabled() and not _only_default_device()) or dispatch_mode:
+    if (_is_torch_function_mode_enabled() and not _only_harmless_modes()) or dispatch_mode:
         return "a torch function or dispatch mode is active, as under torch.export"
     if _are_functorch_transforms_active():
         return "a torch.func transform is active"
@@ -37,9 +37,10 @@ def observer() -> str | None:
     return None
 
 
-def _only_default_device() -> bool:
-    """The default device is a mode too, but it only concerns new tensors whose device is not given."""
-    return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+def _only_harmless_modes() -> bool:
+    """The default device is a mode too, and so is the rerouting of a module's calls. Neither records anything."""
+    modes = _get_current_function_mode_stack()
+    return all(type(mode) is DeviceContext or getattr(mode, "lets_kernels_run", False) for mode in modes)
 
 
 def _only_draws() -> bool:

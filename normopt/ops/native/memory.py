@@ -10,7 +10,6 @@ from torch import Tensor, empty_like, float32
 from torch._C import _from_dlpack
 
 import normopt.kernels
-from normopt.ops.native.guards import FLOAT32
 
 _LARGE = 1 << 16  # elements
 
@@ -29,7 +28,7 @@ def contiguous(*sizes: int) -> Layout:
 
 
 def release_memory() -> None:
-    """Give the system the memory that the CPU kernels keep for later calls: plans' arenas, and at most 1 GiB more."""
+    """Give the system the memory that the CPU kernels keep for later calls: plans' arenas, and the pool of results."""
     for keeper in list(keepers):
         keeper.release()
     for name in normopt.kernels.runnable():
@@ -40,9 +39,9 @@ def allocate(kernels: ModuleType, layout: Layout) -> Tensor:
     return _from_dlpack(kernels.allocate(layout))
 
 
-def like(kernels: ModuleType, x: Tensor, dtype: int, batch: int, channels: int, pixels: int) -> Tensor:
+def like(kernels: ModuleType, x: Tensor) -> Tensor:
     """`empty_like` for a dense tensor, from torch's allocator unless it is large."""
-    if dtype != FLOAT32 or batch * channels * pixels < _LARGE:
+    if x.dtype is not float32 or x.numel() < _LARGE:
         return empty_like(x)
     return _from_dlpack(kernels.allocate((*x.shape, *x.stride())))
 

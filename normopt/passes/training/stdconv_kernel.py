@@ -12,3 +12,4 @@ class StdConvKernel(Respelling):
 
     name = "stdconv-kernel"
     layer = KernelStdConv2d
+    optional = True

@@ -1,41 +1,51 @@
 from dataclasses import dataclass
 from typing import Any
 
-from timm.layers import BatchNormAct2d
+from timm.layers import BatchNormAct2d, GroupNormAct
 from torch import nn
 
 from normopt.graph.dataflow import Frame, Refused
 from normopt.graph.modules import duplicate, shell
 from normopt.graph.recording import Recording, Workload
-from normopt.layers.training_norm import FusedActivation, KernelBatchNorm2d, KernelBatchNormAct2d, kernel_activation
+from normopt.layers.training_norm import (
+    FusedActivation,
+    KernelBatchNorm2d,
+    KernelBatchNormAct2d,
+    KernelGroupNorm,
+    KernelGroupNormAct,
+    kernel_activation,
+)
 from normopt.passes.base import Pass, Plan
 from normopt.verification.training import training_batch
 
-_LAYERS = {nn.BatchNorm2d: KernelBatchNorm2d, BatchNormAct2d: KernelBatchNormAct2d}
+_PLAIN = {nn.BatchNorm2d: KernelBatchNorm2d, nn.GroupNorm: KernelGroupNorm}
+_LAYERS = {**_PLAIN, BatchNormAct2d: KernelBatchNormAct2d, GroupNormAct: KernelGroupNormAct}
 
 
 @dataclass(frozen=True)
 class TrainingNorms(Pass):
-    """Run each BatchNorm2d with its activation on a bundled kernel, keeping it trainable."""
+    """Run each BatchNorm2d and GroupNorm with its activation on a bundled kernel, keeping it trainable."""
 
     name = "training-norms"
     trainable = True
+    optional = True
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         norms = [module for module in recording.calls if type(module) in _LAYERS]
-        in_training = _in_training(recording) if any(type(norm) is nn.BatchNorm2d for norm in norms) else None
+        in_training = _in_training(recording) if any(type(norm) in _PLAIN for norm in norms) else None
         for norm in norms:
             with plan.considering(norm):
                 for module in norm.modules():
                     recording.require_replaceable(module)
                 layer: Any = shell(norm)
                 layer.__class__ = _LAYERS[type(norm)]
-                if isinstance(norm, BatchNormAct2d):
+                if type(norm) not in _PLAIN:
                     act = kernel_activation(norm.act) if type(norm.drop) is nn.Identity else None
                 else:
                     act = layer.fused = _take_activation(plan, in_training, norm) if in_training else None
                 plan.edits.swap(norm, layer, equivalent=True)
-                plan.match(norm, f"batch_norm_act, with {act}" if act else "batch_norm_act")
+                kernel = "group_norm_act" if isinstance(norm, nn.GroupNorm) else "batch_norm_act"
+                plan.match(norm, f"{kernel}, with {act}" if act else kernel)
 
 
 def _in_training(recording: Recording) -> Recording | None:

@@ -37,10 +37,11 @@ def _age(tensor: Tensor, value: Value) -> tuple[int, int]:
 
 
 def _address(tensor: Tensor) -> int:
-    """The same for tensors that share memory. One on XLA has none yet, but shares its storage object."""
+    """The same for tensors that share memory. One on XLA or meta has none, but shares its storage object."""
     if tensor.layout != torch.strided:
         return id(tensor)
-    return tensor.untyped_storage()._cdata if tensor.is_xla else seals.storage_address(tensor)  # type: ignore[attr-defined]
+    is_lazy = tensor.is_xla or tensor.is_meta
+    return tensor.untyped_storage()._cdata if is_lazy else seals.storage_address(tensor)  # type: ignore[attr-defined]
 
 
 def _is_news(leaf: Any) -> bool:

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normopt.graph.modules import stored_tensors
 from normopt.ops import seals
 
 _ATOMS = {type(None), bool, int, float, str}
@@ -43,25 +42,6 @@ def unchanged(*models: Any, unless: Callable[[], bool] = bool) -> Iterator[list[
         if not unless():
             touched += [x for x in empty if x and _refill(x, ())]
             touched += [x for x, undo in undos if undo()]
-
-
-@contextlib.contextmanager
-def on_lazy_copies(model: nn.Module) -> Iterator[None]:
-    """Swap the tensors on XLA, which `unchanged` skips, for copies. Those are never computed, and so cost nothing."""
-    lazy = {home: x for home, x in stored_tensors(model).items() if x.device.type == "xla"}
-    with torch.inference_mode(False):
-        copies = {id(x): x.detach().clone() for x in lazy.values()}
-    tables: list[tuple[Any, str, Tensor]] = [
-        (next(table for table in (module._parameters, module._buffers, vars(module)) if name in table), name, x)
-        for (module, name), x in lazy.items()
-    ]
-    try:
-        for table, name, x in tables:
-            table[name] = copies[id(x)]
-        yield
-    finally:
-        for table, name, x in tables:
-            table[name] = x
 
 
 def _undos(pending: list[Any], empty: list[Any]) -> Iterator[tuple[Any, Undo]]:

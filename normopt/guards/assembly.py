@@ -14,7 +14,7 @@ from normopt.errors import CheckFailed
 from normopt.graph.modules import WEIGHT_HOOKS, cell_contents, is_ours
 from normopt.graph.reads import BOOKKEEPING, HOOKS, names_in
 from normopt.guards.slots import TENSORS, Absent, Attachment, Slot, first_float, is_attached, same, slots
-from normopt.layers.layout import enter_layout, restore_layout
+from normopt.layers.layout import LAYOUT_HOOKS
 
 if TYPE_CHECKING:
     from normopt.guards.original import Original
@@ -53,9 +53,7 @@ class Assembly:
                 (state[table] if table else state)[name] = self._bound(x)
         for table in (*HOOKS, "_state_dict_hooks", "_load_state_dict_pre_hooks"):
             for key, hook in list(state[table].items()):
-                is_added = (
-                    hook in (enter_layout, restore_layout) if table in HOOKS else is_ours(getattr(hook, "hook", hook))
-                )
+                is_added = hook in LAYOUT_HOOKS if table in HOOKS else is_ours(getattr(hook, "hook", hook))
                 if is_added or not (self._hooks or isinstance(hook, WEIGHT_HOOKS)):
                     del state[table][key]
                 elif (

@@ -1,18 +1,20 @@
 """Work out what has been done to a tensor that a rewrite took the values of, or gave others."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from normopt.ops import seals
 
 _HALVES = torch.float16, torch.bfloat16
 _CASTS: list[Any] = [(), _HALVES[:1], _HALVES[1:], _HALVES, _HALVES[::-1]]
+_fetched = WeakIdKeyDictionary()  # for a tensor on XLA, its stamp and its contents then
 
 
 def is_hollow(x: object) -> bool:
@@ -20,20 +22,27 @@ def is_hollow(x: object) -> bool:
     return isinstance(x, FakeTensor | FunctionalTensor) or (isinstance(x, Tensor) and x.is_meta)
 
 
+def contents(x: Tensor) -> Hashable:
+    """One on XLA is fetched only if it has been written to since the last time, since that waits for the device."""
+    if not x.is_xla:
+        return seals.contents(x)
+    stamp, found = _fetched.get(x, (None, None))
+    if stamp != seals.stamp(x):
+        _fetched[x] = _, found = seals.stamp(x), seals.contents(x.detach().cpu())
+    return found  # type: ignore[no-any-return]
+
+
 def is_same(x: object, old: Tensor | None) -> bool:
     """Whether it has those values, or what a cast has left of them."""
-    if (
-        old is None
-        or not isinstance(x, Tensor)
-        or x.shape != old.shape
-        or not (seals.is_plain(x) or x.device.type == "xla")
-    ):
+    if old is None or not isinstance(x, Tensor) or x.shape != old.shape or not (seals.is_plain(x) or x.is_xla):
         return False
     if x.is_cpu and seals.contents(x) == seals.contents(old):
         return True
-    new = x.detach().cpu()
     casts = _CASTS if old.is_floating_point() else [()]
-    return any(torch.equal(new, functools.reduce(Tensor.to, dtypes, old).to(new.dtype)) for dtypes in casts)
+    olds = (functools.reduce(Tensor.to, dtypes, old).to(x.dtype) for dtypes in casts)
+    if x.is_xla:
+        return contents(x) in (seals.contents(y.clone(memory_format=torch.contiguous_format)) for y in olds)
+    return any(map(functools.partial(torch.equal, x.detach().cpu()), olds))
 
 
 def factor(x: object, folded: Tensor, original: object) -> Tensor | None:

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from normopt import trees
 from normopt.errors import CheckFailed
 from normopt.graph import generated
-from normopt.graph.modules import duplicate
+from normopt.graph.modules import duplicate, stored_tensors
 from normopt.graph.reads import HOOKS
 from normopt.guards import tracers
 from normopt.guards.checkpoints import is_checkpoint_hook
@@ -156,6 +156,15 @@ class _Replicating(Entry):
         return replica
 
 
+class _Moving(Entry):
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """The weights that arrive on XLA are looked at now, so that no call has to wait for the device."""
+        module = self.__wrapped__(*args, **keywords)
+        if any(x.is_xla for x in stored_tensors(self.module).values()):
+            self.guard.look()
+        return module
+
+
 class _Copying(Entry):
     def __call__(self, memo: dict[int, Any]) -> nn.Module:
         """A deep copy is of the rewritten layers, unlike a pickle."""
@@ -201,6 +210,7 @@ def install(guard: Guard, methods: dict[nn.Module, list[str]], others: list[str]
         kinds |= dict.fromkeys(others if module is original.model else (), _OnTensors)
         kinds |= {name: _Saving for name in _SAVING if hasattr(module, name)}
         kinds |= {"__prepare_scriptable__": _Scriptable, "_replicate_for_data_parallel": _Replicating}
+        kinds |= {"_apply": _Moving} if module is original.model else {}
         kinds |= {"__reduce_ex__": _Pickling} if module in original.paths else {}
         if isinstance(module, fx.GraphModule) or not hasattr(module, "__deepcopy__"):
             kinds["__deepcopy__"] = _Copying

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import itertools
 import random
 import threading
 from collections.abc import Callable, Container, Hashable, Mapping
@@ -23,8 +24,7 @@ from normopt.graph.interceptor import Interceptor
 from normopt.graph.profiling import CHANGES
 from normopt.graph.reads import TooMuch, names_in
 from normopt.graph.recording import Workload
-from normopt.graph.state import on_lazy_copies
-from normopt.guards import signature, tracers
+from normopt.guards import signature, tracers, xla
 from normopt.guards.conditions import Fact, Facts
 from normopt.guards.obstacles import Obstacle, Obstacles
 from normopt.guards.premises import Premises, State
@@ -180,26 +180,17 @@ class Guard:
 
     def _check(self, module: nn.Module, inputs: Inputs, key: Hashable, shapes: Any) -> Route:
         """Record this call on the original, to one side, and test the rewrites' conditions on it."""
-        for hooks in (False, True):  # a hook should not see the call twice, unless the model needs it
-            with self.original.assembled(module, hooks, split(inputs)[2]) as twins, on_lazy_copies(twins[module]):
-                twin, generators = twins[module], [torch.default_generator, *torch.cuda.default_generators]
-                states, others = (
-                    [generator.get_state() for generator in generators],
-                    (random.getstate(), np.random.get_state()),
-                )
+        # A hook should not see the call twice, unless the model needs it.
+        for place, hooks in itertools.product(xla.places(module, inputs), (False, True)):
+            with self.original.assembled(module, hooks, split(inputs)[2]) as twins:
+                twin, evolving = twins[module], {(twins.get(m, m), name) for m, name in self._evolving}
                 try:
-                    trace = Interceptor(twin, {(twins.get(m, m), name) for m, name in self._evolving}).run(
-                        _as_called(twin, inputs, self._minds_modes), trees.map_leaves(_spare, inputs)
-                    )
+                    with xla.recorded_on(place, twin, inputs) as given:
+                        call = _as_called(twin, inputs, self._minds_modes)
+                        trace = _record(Interceptor(twin, evolving), call, trees.map_leaves(_spare, given))
                 except Exception as error:
                     cause = summary(error)
                     continue
-            if trace.draws:  # not otherwise, as other threads may have drawn meanwhile
-                for generator, state in zip(generators, states, strict=True):
-                    generator.set_state(state)
-            if any(map(_may_draw, trace.frames)):
-                random.setstate(others[0])
-                np.random.set_state(others[1])
             modules = {twin: module for module, twin in twins.items()}
             live: Callable[..., Any] = lambda twin: modules.get(twin, twin)  # noqa: E731, B023
             facts = Facts(trace, self._ledger, live, self.paths.get).found
@@ -264,7 +255,8 @@ class Guard:
         self._require_way_back(obstacle, f"The converted model cannot serve this call: {obstacle.text()}", module)
         outer, running.guard = running.guard, None
         try:
-            output = self.original.call(module, method, args, keywords)
+            with xla.without_fallbacks(module, (args, keywords)):
+                output = self.original.call(module, method, args, keywords)
         finally:
             running.guard = outer
         if obstacle.cause not in self._told and len(self._told) < _MOST_MET:
@@ -305,6 +297,23 @@ class Guard:
     def has_other_paths(self, module: nn.Module) -> bool:
         is_wrong = self.look().obstacle or self._ledger.is_altered(module)
         return bool(is_wrong) or not self._open.isdisjoint(module.modules())
+
+
+def _record(interceptor: Interceptor, call: Callable[..., Any], inputs: Inputs) -> Trace:
+    """A generator is set back only if the call may have drawn from it, as other threads may have meanwhile."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    states, others = [generator.get_state() for generator in generators], (random.getstate(), np.random.get_state())
+    trace = None
+    try:
+        trace = interceptor.run(call, inputs)
+        return trace
+    finally:
+        if trace is None or trace.draws:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+        if trace is None or any(map(_may_draw, trace.frames)):
+            random.setstate(others[0])
+            np.random.set_state(others[1])
 
 
 def _as_called(model: nn.Module, given: Inputs, minds_modes: bool) -> Callable[..., Any]:

@@ -87,8 +87,7 @@ class Premise:
 
 def by_value(x: Tensor, watch: Watch) -> Hashable:
     watch.add_tensor(x)
-    x = x.detach().cpu() if x.device.type == "xla" else x
-    return seals.contents(x) if seals.is_plain(x) else (type(x), x.dim())
+    return edits.contents(x) if seals.is_plain(x) or x.is_xla else (type(x), x.dim())
 
 
 class State(NamedTuple):

@@ -44,14 +44,20 @@ class Rerouting(TorchFunctionMode):
 
 
 class Survey(Rerouting):
-    """Notes, for each module's path, which of its calls the substitutes take."""
+    """Notes, for each module's path, which of its calls the substitutes take; or would take `later`, by the arguments."""
 
     lets_kernels_run = False
 
-    def __init__(self, substitutes: Substitutes, model: nn.Module) -> None:
+    def __init__(self, substitutes: Substitutes, model: nn.Module, later: Callable[..., bool] | None = None) -> None:
         super().__init__(substitutes)
         self.found: dict[str, set[str]] = {}
-        self._callers = Callers(model)
+        self._callers, self._later = Callers(model), later
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if self._later and name in self.substitutes and self._later(*args, **(kwargs or {})):
+            self.served(name)
+        return super().__torch_function__(func, types, args, kwargs)
 
     def served(self, name: str) -> None:
         self.found.setdefault(self._callers.called(), set()).add(name)
@@ -68,7 +74,9 @@ def rerouted(recording: Recording, module: nn.Module, substitutes: Substitutes) 
     if parametrize.is_parametrized(module) or hasattr(module, "graph"):
         raise Refused("its class is made by torch, for a parametrization or a graph; move the call to a child module")
     twin = shell(module)
-    twin.__class__ = derive(type(module), _members, {**substitutes_of(module), **substitutes}, code.entry_methods(module))
+    twin.__class__ = derive(
+        type(module), _members, {**substitutes_of(module), **substitutes}, code.entry_methods(module)
+    )
     return twin
 
 

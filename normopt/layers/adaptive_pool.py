@@ -24,9 +24,9 @@ def _axes(x: Tensor, output_size: Any, rank: int, lowered: bool) -> list[tuple[i
     """Each axis to pool with its new length, the last axis first; none if torch's own operator will do."""
     if torch.jit.is_tracing() or x.dim() - rank not in (1, 2):  # a trace would freeze the indices
         return []
-    if any(isinstance(size, torch.SymInt) for size in x.shape[-rank:]):  # and so would an export with open sizes
-        return []
     counts = output_size if isinstance(output_size, tuple | list) else [output_size] * rank
+    if any(isinstance(size, torch.SymInt) for size in (*x.shape[-rank:], *counts)):  # and so would an export
+        return []
     axes = [(axis, int(n)) for axis, n in enumerate(counts, x.dim() - rank) if n is not None and n != x.shape[axis]]
     if len(counts) != rank or not all(n and x.shape[axis] for axis, n in axes):
         return []
@@ -60,6 +60,12 @@ def max_pool(rank: int, indices: bool, input: Tensor, output_size: Any, return_i
             places = places.index_select(axis, index).view_as(gathered)
             places = places.gather(axis + 1, choice.unsqueeze(axis + 1)).squeeze(axis + 1)
     return x if places is None else (x, places)
+
+
+def may_be_uneven(input: Tensor, output_size: Any, *options: Any, **keywords: Any) -> bool:
+    """At some size of the input. Global pooling never is."""
+    counts = output_size if isinstance(output_size, tuple | list) else [output_size]
+    return any(count is not None and count != 1 for count in counts)
 
 
 POOLS = {

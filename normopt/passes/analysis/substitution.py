@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -35,11 +35,15 @@ class Substitution(Pass):
                 plan.edits.swap(module, rerouted(recording, module, self.substitutes), equivalent=True)
                 plan.match(module, ", ".join(sorted(names)))
 
+    def later(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether a call that needs no substitute at the example's size is to have one for other sizes."""
+        return False
+
     def _survey(self, plan: Plan) -> dict[str, set[str]]:
         """The calls that each module makes at the example's size: in eval mode, and if it is to train, in that too."""
         model, workload = plan.recording.model, plan.recording.workload
         model = duplicate(model) if plan.trainable else model
-        with unchanged(model), torch.no_grad(), Survey(self.substitutes, model) as survey:
+        with unchanged(model), torch.no_grad(), Survey(self.substitutes, model, self.later) as survey:
             invoke(model, *trees.fresh(workload.example))
             if plan.trainable:
                 with contextlib.suppress(Exception):  # a detector needs targets

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
+from typing import Any
 
-from normopt.layers.adaptive_pool import POOLS
+from normopt.layers.adaptive_pool import POOLS, may_be_uneven
 from normopt.passes.analysis.substitution import Substitution
 
 
@@ -10,3 +11,8 @@ class AdaptivePool(Substitution):
 
     name = "adaptive-pool"
     substitutes = POOLS
+
+    any_size: bool = False  # also where the windows are even at the example's size, and would not be at another
+
+    def later(self, *args: Any, **kwargs: Any) -> bool:
+        return self.any_size and may_be_uneven(*args, **kwargs)

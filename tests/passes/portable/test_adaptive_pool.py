@@ -5,6 +5,7 @@ from torch import nn
 from toys import assert_same, called, chain, conv, converted, images, matched, net
 from training import assert_trains_alike
 
+import normopt
 from normopt.graph.rerouting import Rerouting
 from normopt.layers.adaptive_pool import POOLS
 
@@ -56,6 +57,15 @@ def test_a_size_that_is_computed_and_a_call_that_only_training_makes():
     result = converted(model, train=True)
     assert matched(result, "adaptive-pool") == ["(model)"]
     assert_trains_alike(model, result.model, images(2, 17))
+
+
+def test_for_a_tpu_even_windows_get_the_substitute_at_the_sizes_that_need_it():
+    model = chain(conv(), nn.AdaptiveAvgPool2d(4), nn.AdaptiveMaxPool2d((None, 1)))
+    result = normopt.convert(model, (images(),), "tpu", audit=False)
+    assert matched(result, "adaptive-pool") == ["1"]
+    for size, expected in ((12, True), (13, False)):
+        assert ("adaptive_avg_pool2d" in called(result.model, images(1, size))) == expected
+    assert_same(model, result.model, images(1, 13))
 
 
 def test_even_windows_are_left_alone():

@@ -1,7 +1,8 @@
-"""Runs in jax's child: run a `stablehlo/` folder as its README says to. torch-xla's loader compiles on every call."""
+"""Runs in jax's child: finish a `stablehlo/` folder, and run one as its README says to, compiled once."""
 
 import functools
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,8 +10,30 @@ import jax
 import numpy as np
 from jax.extend import backend, mlir
 from jax.interpreters.mlir import make_ir_context
+from jaxlib.mlir import ir
 
 from normopt.formats.jax.in_child import foreign_call
+
+_PRODUCTS = ("stablehlo.convolution", "stablehlo.dot_general", "stablehlo.dot")
+
+
+def ask_for_float32(folder: str) -> None:
+    """Or a TPU would round each product's operands. torch-xla's own switch for that misses transposed convolutions."""
+
+    def mark(operation: ir.Operation) -> ir.WalkResult:
+        if operation.name in _PRODUCTS:
+            operation.attributes["precision_config"] = highest
+        return ir.WalkResult.ADVANCE
+
+    file = Path(folder, "functions/forward.bytecode")
+    code = file.read_bytes()
+    version = re.findall(rb"StableHLO_v(\d+\.\d+\.\d+)", code)[0].decode()  # so that torch-xla can still read it
+    with make_ir_context():
+        module = mlir.deserialize_portable_artifact(code)
+        highest = ir.ArrayAttr.get([ir.Attribute.parse("#stablehlo<precision HIGHEST>")] * 2)
+        module.operation.walk(mark)
+        file.with_suffix(".mlir").write_text(str(module), "utf-8")
+        file.write_bytes(mlir.serialize_portable_artifact(module, version))
 
 
 @functools.lru_cache(maxsize=1)

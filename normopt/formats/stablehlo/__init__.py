@@ -16,6 +16,7 @@ from normopt.formats.subject import Runner, Subject
 from normopt.host.child import Child
 from normopt.host.extras import install_command
 
+_CHILD = "normopt.formats.jax.bytecode_in_child"
 worker = Child("XLA", "torch_xla", jax.WITHOUT_TPU)
 
 
@@ -32,16 +33,17 @@ def missing() -> str | None:
 
 
 def lower(subject: Subject, path: Path, weights: bool) -> None:
+    jax.worker.start()
     program = path.with_name(f"{path.name}.pt2")
     try:
         pt2.save(pt2.capture(subject, dynamic_batch=False), program)
         worker.call("normopt.formats.stablehlo.in_child:export", str(program.resolve()), str(path.resolve()), weights)
     finally:
         program.unlink(missing_ok=True)
+    jax.worker.call(f"{_CHILD}:ask_for_float32", str(path.resolve()))
 
 
 def export(subject: Subject, path: Path) -> Written:
-    jax.worker.start()
     lower(subject, path, weights=True)
     write_readme(path, subject.output_names)
     return Written()
@@ -49,7 +51,7 @@ def export(subject: Subject, path: Path) -> Written:
 
 def load(path: Path) -> Runner:
     screen_stablehlo(path)
-    return jax.open_in_child("normopt.formats.jax.bytecode_in_child", path)
+    return jax.open_in_child(_CHILD, path)
 
 
 STABLEHLO = Format("stablehlo", "XLA on the CPU", export, load, missing, pt2.PT2.imports, jax.UNTIMED)

@@ -12,11 +12,6 @@ from torch_xla import stablehlo
 from normopt.formats import resizing
 
 
-def multiply_in_float32() -> None:
-    """A TPU would round the operands to bfloat16. torch-xla has one switch for the process, which is our own."""
-    torch_xla._XLAC._xla_set_mat_mul_precision("highest")
-
-
 def _to_numpy(tensor: Tensor) -> Any:
     """NumPy has no bfloat16, so such a weight is saved as its bits."""
     return torch._C.TensorBase.numpy(tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor)
@@ -39,7 +34,6 @@ class _Interpreter(stablehlo.XLAExportInterpreter):
 
 
 def export(file: str, folder: str, weights: bool) -> None:
-    multiply_in_float32()
     options = stablehlo.StableHLOExportOptions(export_weights=weights)
     try:
         with (

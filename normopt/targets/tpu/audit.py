@@ -97,7 +97,7 @@ def audit(
         with step("Running the original on XLA", report.seconds):
             before = _run(worker, original, inputs, report.train, device)[0] if report.changed else after
     verdict = None
-    if probe is not None and not after.problem:
+    if probe is not None and not after.problem and device == "CPU":  # a TPU multiplies in bfloat16
         verdict = Verdict.of(compare(probe, InOrder(outputs), tolerance or Tolerance()))
         if probe.runs and not verdict:
             verdict = None

@@ -16,7 +16,6 @@ from torch_xla.core import xla_model
 from torch_xla.debug import metrics
 
 from normopt import trees
-from normopt.formats.stablehlo.in_child import multiply_in_float32
 from normopt.graph.callers import Callers
 from normopt.graph.calls import invoke
 
@@ -113,7 +112,6 @@ def _step(model: nn.Module, inputs: tuple[Any, ...], train: bool, mark: int) -> 
 def watch(parcel: bytes, search_path: list[str], train: bool) -> tuple[Counter, Counter, int, list[Tensor]]:
     """The fallbacks and syncs of a step, the compilations in a step that repeats others, and the first outputs."""
     sys.path += [folder for folder in search_path if folder not in sys.path]
-    multiply_in_float32()
     model, inputs = pickle.loads(parcel)
     step = functools.partial(_step, inputs=inputs, train=train, mark=next(_marks))
     try:

@@ -11,7 +11,7 @@ from torch import nn
 from normopt import trees
 from normopt.bundle.opening import Architecture, Bundle
 from normopt.bundle.rounding import Rounding
-from normopt.conversion import pickling
+from normopt.conversion import pickling, training_program
 from normopt.conversion.checks import Checks, can_spot_check
 from normopt.conversion.exports import FileInputs, check_export, check_user_inputs, running_together
 from normopt.conversion.judging import stored_task, summary_of, truth_of
@@ -214,8 +214,10 @@ def verify_bundle(
                 dataclasses.replace(file, precision=opened.rounding.precision) if opened.rounding else file
             )
             report.notices += file.notices
+    original = None
     if opened.can_rebuild(model) or data is not None or scorer or not opened.exports:
         candidate, _ = opened.check_module(model)
+        original = candidate.reference.rounded
         if scorer and report.verdict:
             opened.check_scores(candidate, scorer)
         if data is not None and report.verdict and opened.rounding:
@@ -229,6 +231,9 @@ def verify_bundle(
         )
         probes = list(opened.probes.values())
         report.notices += [*widening(probes, opened.tolerance), *weakness(probes, inside=False)]
+    if training_program.is_in(opened.manifest.checksums.keys() - altered.keys()):
+        precision = None if opened.exports[training_program.FORMAT].bf16_error is None else "bf16"
+        training_program.check(original, opened.example, precision, opened.tolerance, opened.folder, report)
     if absent and report.passed:
         report.problems += absent
         raise BackendMissing(" ".join(absent), report)

@@ -16,7 +16,7 @@ from torch import nn
 from normopt import trees
 from normopt.bundle import manifest, tensors
 from normopt.bundle.publish import staged
-from normopt.conversion import moving
+from normopt.conversion import moving, training_program
 from normopt.conversion.destination import fingerprint
 from normopt.conversion.exports import (
     check_export,
@@ -112,6 +112,10 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
         exports = (
             _export(conversion, subject_for(model), probes | given, frozen, names, folder, report) if names else {}
         )
+        untrainable = None
+        if options.train and training_program.FORMAT in exports and report.passed:
+            original, example = candidate.reference.rounded, candidate.probes["example"].inputs
+            untrainable = training_program.add(original, example, request, candidate.tolerance, folder, report)
         precision = None
         if narrowing and report.passed:
             rounding = narrow_files(narrowing, folder, exports, subject_for, probes, options.inputs, report)
@@ -129,6 +133,7 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
         (report.problems if required else report.notices).extend(unwritten)
         if required and unwritten and len(unwritten) == len(names):
             raise ExportError(" ".join([*unwritten, "Nothing was published."]), report)
+        report.problems += filter(None, [untrainable])
         with step("Publishing"):
             _write_records(conversion, report, source, stored, exports, precision, folder)
     report.bundle = str(destination)

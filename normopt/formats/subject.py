@@ -20,7 +20,7 @@ from normopt.graph.calls import Inputs, invoke, split
 from normopt.graph.modules import duplicate, seeded
 from normopt.graph.places import is_model_code, place
 from normopt.graph.state import unchanged
-from normopt.layers.layout import enter_layout, restore_layout
+from normopt.layers.layout import LAYOUT_HOOKS
 from normopt.layers.narrow import NarrowLayer
 from normopt.verification.compare import relative_error
 from normopt.verification.running import run
@@ -192,7 +192,7 @@ class Subject:
         module = duplicate(self.module)
         for child in module.modules():
             for hooks in (child._forward_hooks, child._forward_pre_hooks):
-                for key in [key for key, hook in hooks.items() if hook in (enter_layout, restore_layout)]:
+                for key in [key for key, hook in hooks.items() if hook in LAYOUT_HOOKS]:
                     del hooks[key]
         for parameter in module.parameters():
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)

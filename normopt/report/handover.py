@@ -68,6 +68,19 @@ def usage(file: FileReport, path: str, photos: Photos | None = None) -> str | No
     return "\n".join([*imports, *(line for line in lines if line not in imports)])
 
 
+def training_usage(file: FileReport, path: str) -> list[str]:
+    """It goes on from the lines for the program beside it."""
+    inputs = ", ".join(
+        f'np.zeros({tuple(shape)}, "{port.dtype}")'
+        for port, shape in zip(file.inputs, file.example_shapes, strict=True)
+    )
+    return [
+        f"step = jax.export.deserialize(bytearray(pathlib.Path({_quoted(path)}).read_bytes())).call",
+        *(f'{name} = safetensors.numpy.load_file(folder / "{name}.safetensors")' for name in ("parameters", "buffers")),
+        f"output, new_buffers = step(parameters, buffers, jax.random.PRNGKey(0), {inputs})",
+    ]
+
+
 def _preparing(photos: Photos, shape: tuple[int, ...], raw: bool, avoids_torch: bool) -> list[str]:
     """The lines that make `image` and `mask` for an input of this shape. One that is `raw` takes 0 to 255."""
     record = transforms.from_table(photos.preprocessing)

@@ -1,8 +1,9 @@
 """From torch.export's program to plain data, in the operators of the lowering's table."""
 
+import functools
 import operator
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from normopt import trees
 from normopt.errors import ExportError
-from normopt.formats import resizing
 from normopt.formats.jax.graph import Graph, Kind, Node, Program, Value
+from normopt.formats.jax.ratios import ROUNDINGS, Scaling
 
 # They say where a tensor lies, or repeat its dtype, which each node carries.
 _IDLE_KEYWORDS = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype", "implicit")
@@ -30,16 +31,27 @@ def _name(target: Any) -> str:
 
 
 def describe(
-    exported: ExportedProgram, known: Collection[str], precision: str | None = None
+    exported: ExportedProgram,
+    known: Collection[str],
+    precision: str | None = None,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    keeps: Callable[[str, Any, Any], bool] = lambda *_: False,
 ) -> tuple[Program, dict[str, Tensor]]:
-    """The program and its weights. Operators that are not `known` are decomposed, as far as torch can."""
+    """The program and its weights. Operators that are not `known` are decomposed, as far as torch can.
+
+    `keeps` chooses, by name, arguments and keywords, the calls that stay although no output needs them.
+    """
     table = torch.export.default_decompositions()
-    for kept in [target for target in table if _name(target) in known or target in resizing.RESIZERS]:
+    for kept in [target for target in table if _name(target) in known]:
         del table[kept]
+    table.update(dict(decompositions or {}))
     exported = exported.run_decompositions(table)
     signature, nodes = exported.graph_signature, {node.name: node for node in exported.graph.nodes}
     results = zip(signature.output_specs, exported.graph.output_node().args[0], strict=True)
-    graph = plain_graph(exported.graph_module, [x for spec, x in results if spec.kind == OutputKind.USER_OUTPUT])
+    calls = [node for node in nodes.values() if node.op == "call_function"]
+    staying = [node for node in calls if keeps(_name(node.target), node.args, node.kwargs)]
+    wanted = [x for spec, x in results if spec.kind == OutputKind.USER_OUTPUT]
+    graph = plain_graph(exported.graph_module, wanted, staying)
     live = {node.name for node in graph.nodes}
     returned = {value.name for value in graph.outputs}
     stored = {**exported.state_dict, **exported.constants}
@@ -54,7 +66,7 @@ def describe(
                 raise ExportError(f"each call changes {spec.target} and reads it, and a jax program keeps no state")
             multiplied = all(_name(user.target) in _WEIGHTED and user.args[1] is node for user in users)
             narrow = precision is not None and multiplied and node.name not in returned
-            weights[str(spec.target)] = _storable(str(spec.target), stored[spec.target], narrow)
+            weights[str(spec.target)] = storable(str(spec.target), stored[spec.target], narrow)
             names.append(node.name)
     graph = Graph([*names, *(node.name for node in inputs)], graph.nodes, graph.outputs)
     outputs = exported.call_spec.out_spec.unflatten(list(range(len(graph.outputs))))
@@ -63,7 +75,7 @@ def describe(
     return Program(graph, kinds, [kind_of(node.meta["val"]) for node in inputs], outputs, precision), weights
 
 
-def _storable(name: str, weight: Any, narrow: bool) -> Tensor:
+def storable(name: str, weight: Any, narrow: bool = False) -> Tensor:
     """jax has no 64-bit types unless its user turns them on."""
     dtype = {torch.float64: torch.float32, torch.int64: torch.int32}.get(weight.dtype, weight.dtype)
     dtype = torch.bfloat16 if narrow else torch.complex64 if weight.is_complex() else dtype
@@ -82,10 +94,10 @@ def kind_of(value: Any) -> Any:
     return Kind(str(value.dtype).removeprefix("torch."), tuple(sizes))
 
 
-def plain_graph(module: fx.GraphModule, outputs: Any = None) -> Graph:
+def plain_graph(module: fx.GraphModule, outputs: Any = None, staying: Collection[fx.Node] = ()) -> Graph:
     """The nodes that the outputs need, and the tests of sizes that the exporter has left to run time."""
     outputs = module.graph.output_node().args[0] if outputs is None else outputs
-    needed = set(outputs) | {node for node in module.graph.nodes if _tests_a_size(node)}
+    needed = {*outputs, *staying} | {node for node in module.graph.nodes if _tests_a_size(node)}
     for node in reversed(module.graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
@@ -115,15 +127,37 @@ def _spelling(node: fx.Node) -> tuple[str, Any]:
     """Its name and arguments for the table. A case that an entry cannot take gets a name that the table lacks."""
     name, args = _name(node.target), node.args
     first = args[0].meta.get("val") if args and isinstance(args[0], fx.Node) else None
-    if node.target in resizing.RESIZERS:
-        old, new = kind_of(first).shape, kind_of(node.meta["val"]).shape
-        if not all(isinstance(size, int) for size in (*old[2:], *new[2:])):
-            return f"{name} at an open resolution", ()
-        steps = resizing.steps(node.target, old, args[1] and new[2:], *args[2:])
-        return "resize", (args[0], [(axis, step.numpy()) for axis, step in steps])
+    if name in ("clamp", "clamp.Tensor", "fmax", "fmin"):
+        return name, (args[0], _slope_at_bound(node.target), *args[1:])
+    if (rounding := name.removeprefix("python.")) in ROUNDINGS and rounding != name:
+        size, scaling = _unscaled(args[0])
+        return ("python.scaled_size", (size, scaling, rounding)) if size else (name, args)
     if name == "as_strided" and isinstance(first, Tensor) and (first.storage_offset() or not first.is_contiguous()):
         return "as_strided of a view", ()
     return name, args
+
+
+def _unscaled(node: fx.Node) -> tuple[fx.Node | None, Scaling]:
+    """The size that a float comes from, if it comes by multiplying and dividing by constants."""
+    if isinstance(node.meta["val"], torch.SymInt):
+        return node, ()
+    if node.target not in (operator.mul, operator.truediv, torch.sym_float):
+        return None, ()
+    x, *rest = node.args[::-1] if node.target is operator.mul and isinstance(node.args[0], int | float) else node.args
+    constants = [y for y in rest if isinstance(y, int | float)]
+    if isinstance(x, fx.Node) and constants == rest:
+        size, scaling = _unscaled(x)
+        return size, (*scaling, *((_name(node.target).removeprefix("python."), y) for y in constants))
+    return None, ()
+
+
+@functools.cache
+def _slope_at_bound(clamp: Any) -> float:
+    """It differs between releases of torch."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), requires_grad=True, device="cpu")
+        bound = 0 if clamp is torch.ops.aten.clamp.default else x.detach()
+        return float(torch.autograd.grad(clamp(x, bound), x)[0])
 
 
 def _origin(node: fx.Node) -> tuple[str, str | None]:

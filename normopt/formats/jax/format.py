@@ -20,7 +20,7 @@ from normopt.formats.base import Format, Written
 from normopt.formats.jax.capturing import describe, lacking
 from normopt.formats.jax.constraints import constraint
 from normopt.formats.jax.emulation import bfloat16_products
-from normopt.formats.jax.graph import Kind, Node, Program
+from normopt.formats.jax.graph import Graph, Kind, Node, Program
 from normopt.formats.screening import refuse
 from normopt.formats.subject import Runner, Subject
 from normopt.host.child import Child
@@ -52,11 +52,15 @@ def missing_operators(subject: Subject) -> list[Node]:
     return list(lacking(describe(pt2.capture(subject, dynamic_batch=False), known())[0].graph, known()))
 
 
-def write(program: Program, weights: dict[str, Tensor] | None, path: Path) -> None:
-    if absent := list(lacking(program.graph, known())):
+def require_lowered(graph: Graph, table: Collection[str]) -> None:
+    if absent := list(lacking(graph, table)):
         places = list({node.operator: node.place() for node in reversed(absent)}.values())[::-1]
         more = f", and {len(places) - 3} more" if len(places) > 3 else ""
         raise ExportError(f"jax has no lowering for {'; '.join(places[:3])}{more}; use other operations there")
+
+
+def write(program: Program, weights: dict[str, Tensor] | None, path: Path) -> None:
+    require_lowered(program.graph, known())
     path.mkdir(exist_ok=True)
     order = worker.call(f"{_CHILD}:write", program, str(path.resolve()))
     if isinstance(order, str):
@@ -70,12 +74,19 @@ def write(program: Program, weights: dict[str, Tensor] | None, path: Path) -> No
         (path / "weights.safetensors").write_bytes(content)
 
 
-def lower(subject: Subject, captured: capturing.Captured, path: Path, weights: bool = True) -> None:
-    program, tensors = describe(captured.program, known(), subject.request.precision)
+def with_open_sizes(program: Program, subject: Subject, captured: capturing.Captured) -> Program:
     shapes = subject.axes.shapes(subject.example, {axis: axis for axis in captured.sizes})
     inputs = [Kind(kind.dtype, tuple(shape)) for kind, shape in zip(program.inputs, shapes, strict=True)]
-    checks = tuple(map(constraint, captured.conditions))
-    write(dataclasses.replace(program, inputs=inputs, constraints=checks), tensors if weights else None, path)
+    return dataclasses.replace(program, inputs=inputs, constraints=tuple(map(constraint, captured.conditions)))
+
+
+def least_sides(subject: Subject) -> dict[str, int]:
+    return {axis: min(subject.axes.sizes.get(axis, 0) // 2, _LEAST_SIDE) for axis in SIDES}
+
+
+def lower(subject: Subject, captured: capturing.Captured, path: Path, weights: bool = True) -> None:
+    program, tensors = describe(captured.program, known(), subject.request.precision)
+    write(with_open_sizes(program, subject, captured), tensors if weights else None, path)
 
 
 def export(subject: Subject, path: Path) -> Written:
@@ -84,8 +95,7 @@ def export(subject: Subject, path: Path) -> Written:
         return JAX.load(path)
 
     worker.start()
-    least = {axis: min(subject.axes.sizes.get(axis, 0) // 2, _LEAST_SIDE) for axis in SIDES}
-    _, written = capturing.most_general(subject, build, least)
+    _, written = capturing.most_general(subject, build, least_sides(subject))
     return dataclasses.replace(written, bf16_error=_own_error(subject)) if subject.request.precision else written
 
 

@@ -1,6 +1,6 @@
 """A captured model as plain data, which passes from the process that has torch to the one that has jax."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -50,3 +50,13 @@ class Program:
     outputs: Any  # the model's containers, around positions in the graph's outputs
     precision: str | None = None  # of the products' operands; None for their own
     constraints: tuple[str, ...] = ()  # on the open sizes, which jax checks on each call
+
+
+@dataclass(frozen=True)
+class TrainingProgram:
+    program: Program  # its graph also takes a key, last, and also returns the new buffers, last
+    parameters: dict[str, Kind]  # by their names in the state_dict
+    buffers: dict[str, Kind]
+    names: dict[str, list[str]]  # for each weight of the program: all its names among those
+    frozen: frozenset[str]  # the parameters that get no gradient
+    constants: dict[str, Any] = field(default_factory=dict)  # the values of the program's other weights

@@ -18,18 +18,31 @@ from normopt.formats.jax.lowering import evaluate
 from normopt.formats.jax.operators import OPERATORS
 from normopt.formats.jax.operators.base import dtype_of
 
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 # A custom call names native code, or a Python callback. These are the ones that stand for plain arithmetic.
 _ARITHMETIC = r"shape_assertion|mhlo\.\w+|stablehlo\.dynamic_\w+|Eigh|Qr|ProductOfElementaryHouseholderReflectors"
 _LEAVES_XLA = re.compile(
     rf'hlo\.custom_call(?! @(?:{_ARITHMETIC})\()(?: @"?[\w.$]+)?|hlo\.(?:send|recv|infeed|outfeed)\b'
 )
+# A check runs a program once or twice, so its time is mostly that of compiling, which this halves.
+jit = functools.partial(jax.jit, compiler_options={"xla_cpu_use_fusion_emitters": False})
 
 jax.config.update("jax_traceback_in_locations_limit", 0)  # a location would hold this machine's paths
+jax.config.update("jax_default_matmul_precision", "highest")  # for any product that does not name its own
 
 
 def operators() -> set[str]:
     return set(OPERATORS)
+
+
+def specifier(constraints: tuple[str, ...]) -> Callable[[Kind], Any]:
+    scope = jax.export.SymbolicScope(constraints)
+
+    def specify(kind: Kind) -> Any:
+        shape = jax.export.symbolic_shape(", ".join(map(str, kind.shape)), scope=scope)
+        return jax.ShapeDtypeStruct(shape, dtype_of(kind.dtype))
+
+    return specify
 
 
 def write(program: Program, folder: str) -> list[int] | str:
@@ -39,15 +52,10 @@ def write(program: Program, folder: str) -> list[int] | str:
         outputs = evaluate(program.graph, program.precision, *map(weights.get, program.weights), *inputs)
         return jax.tree.map(outputs.__getitem__, program.outputs)
 
-    scope = jax.export.SymbolicScope(program.constraints)
-
-    def specify(kind: Kind) -> Any:
-        shape = jax.export.symbolic_shape(", ".join(map(str, kind.shape)), scope=scope)
-        return jax.ShapeDtypeStruct(shape, dtype_of(kind.dtype))
-
+    specify = specifier(program.constraints)
     weights = {name: specify(kind) for name, kind in program.weights.items()}
     try:
-        exported = jax.export.export(jax.jit(model), platforms=_PLATFORMS)(weights, *map(specify, program.inputs))
+        exported = jax.export.export(jax.jit(model), platforms=PLATFORMS)(weights, *map(specify, program.inputs))
     except ExportError as error:
         return str(error)
     Path(folder, "model.jax").write_bytes(exported.serialize())
@@ -68,7 +76,7 @@ def foreign_call(text: str) -> str | None:
 def _jitted(content: bytes) -> Callable[..., Any] | str:
     """By content, so that a file which is opened twice is compiled once."""
     program = jax.export.deserialize(bytearray(content))
-    return foreign_call(program.mlir_module()) or jax.jit(program.call)
+    return foreign_call(program.mlir_module()) or jit(program.call)
 
 
 @functools.lru_cache(maxsize=1)

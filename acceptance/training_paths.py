@@ -66,7 +66,7 @@ def run(device: str) -> dict[str, tuple[list[float], float]]:
     loaded = load_model(name, random_weights=True, input_shapes=[shape])
     models = {"original": loaded.module}
     for recipe in PATHS[device]:
-        result = normopt.convert(loaded.module, loaded.example, recipe=recipe, train=True)
+        result = normopt.convert(loaded.module, loaded.example, recipe=recipe, train=True, tune=False)
         if result.report.changed:
             models[recipe] = result.model
     if device == "cpu":

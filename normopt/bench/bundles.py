@@ -15,6 +15,7 @@ from normopt.bench.memory import peak_bytes
 from normopt.bench.peers import precision, prepare
 from normopt.bundle.opening import Architecture
 from normopt.conversion.reopening import Reopened
+from normopt.conversion.training_step import TrainingStep, step_inputs
 from normopt.errors import CheckFailed, InputError, summary
 from normopt.formats import FORMATS
 from normopt.graph import shapes
@@ -24,6 +25,7 @@ from normopt.host.progress import quiet, step
 from normopt.host.timing import time_interleaved
 from normopt.models.memory import require_affordable_like
 from normopt.replay.replayer import PLANNED_CALL
+from normopt.verification.running import all_seeded
 
 _AMONG_PEERS: dict[str, Any] = {"turn": 0.06, "pause": 0.02}
 
@@ -42,17 +44,41 @@ class Row:
 
 
 @dataclass(frozen=True)
+class StepTimings:
+    batch_size: int
+    rows: list[Row]  # a training step of the original, and one of the module
+
+
+@dataclass(frozen=True)
 class BundleTimings:
     batch_size: int
     threads: int
     rows: list[Row]  # the original, the module, the files, the peers
     fastest: str  # of the original, the module and the files
     notices: list[str]
+    training: StepTimings | None = None  # for a bundle that was converted with --train
 
 
-def module_speedup(original: nn.Module, module: nn.Module, inputs: Inputs, dtype: torch.dtype, seconds: float) -> float:
-    """As the row of the module in `time_bundle`, for one that is at hand."""
+def _time_steps(original: nn.Module, module: nn.Module, inputs: Inputs, seconds: float) -> StepTimings:
+    with step("Timing a training step"), all_seeded(0):
+        inputs, models = step_inputs(original, inputs), {"original": original, "module": module}
+        calls = {name: functools.partial(TrainingStep(model), inputs) for name, model in models.items()}
+        timings = time_interleaved(calls, seconds=seconds, min_rounds=3, warmup=1)
+        peaks = {name: peak_bytes(call) for name, call in calls.items()}
+    batch, base = shapes.batch_size(inputs) or 1, timings["original"].median
+    rows = [
+        Row(name, t.median, t.spread, batch / t.median, base / t.median, peaks[name]) for name, t in timings.items()
+    ]
+    return StepTimings(batch, rows)
+
+
+def module_speedup(
+    original: nn.Module, module: nn.Module, inputs: Inputs, dtype: torch.dtype, train: bool, seconds: float
+) -> float:
+    """As the row of the module in `time_bundle`, for one that is at hand. With `train`, as that of its step."""
     inputs, models = trees.fresh(inputs, dtype), {"original": cast(snapshot(original), dtype).eval(), "module": module}
+    if train:
+        return _time_steps(models["original"], module, inputs, seconds).rows[1].speedup
     with step("Timing"), torch.no_grad():
         calls = {name: functools.partial(invoke, model, *inputs) for name, model in models.items()}
         timings = time_interleaved(calls, seconds=seconds, warmup=PLANNED_CALL)
@@ -72,6 +98,7 @@ def time_bundle(
     if altered := bundle.manifest.altered_files(bundle.folder):
         raise CheckFailed(" ".join(altered.values()))
     own_batch = shapes.batch_size(bundle.example) or 1
+    step_batch = batch or own_batch  # nobody trains on one item
     batch = batch or (1 if "batch" in bundle.probes else own_batch)
     if batch != own_batch and "batch" not in bundle.probes:
         raise InputError(f"This model takes only a batch of {own_batch}. Leave out --batch-size.")
@@ -119,6 +146,12 @@ def time_bundle(
         with step("Timing"), torch.no_grad():
             peaks = {name: peak_bytes(call) for name, call in calls.items()}
             timings = time_interleaved(calls, seconds=seconds, warmup=2, **(_AMONG_PEERS if setup else {}))
+        training = None
+        if bundle.manifest.train:
+            try:
+                training = _time_steps(original, module, shapes.with_batch(bundle.example, step_batch), seconds)
+            except Exception as error:
+                notices.append(f"A training step is not timed: {summary(error)}")
     finally:
         torch.set_num_threads(before)
     base = timings["original"].median
@@ -130,4 +163,5 @@ def time_bundle(
         )
         for name, t in timings.items()
     ]  # fmt: skip
-    return BundleTimings(batch, threads or before, rows, min(own, key=lambda name: timings[name].median), notices)
+    fastest = min(own, key=lambda name: timings[name].median)
+    return BundleTimings(batch, threads or before, rows, fastest, notices, training)

@@ -1,6 +1,6 @@
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from rich.table import Table
 from typer import Argument, Option
@@ -10,6 +10,9 @@ from normopt.cli.tables import print_table
 from normopt.cli.terminal import Terminal, terminal
 from normopt.errors import BackendMissing, InputError
 from normopt.host.progress import log
+
+if TYPE_CHECKING:
+    from normopt.bench.bundles import Row
 
 
 def bench(
@@ -27,7 +30,8 @@ def bench(
         ),
     ] = False,
     batch_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="Default: 1, or the one the model needs.")
+        int | None,
+        Option(min=1, metavar="N", help="Default: 1, or the one the model needs; for a training step, the example's."),
     ] = None,
     threads: Annotated[
         int | None, Option(min=1, max=1024, metavar="N", help="Default: torch's; for kernels, 1 and 2.")
@@ -92,18 +96,25 @@ def _bench_bundle(
         result = time_bundle(bundle, model, batch_size, threads, seconds, installed_peers() if peers else (), True)
     screen.document(dataclasses.asdict(result))
     screen.out.print(f"{bundle}, batch {result.batch_size}, {result.threads} threads", style="bold", soft_wrap=True)
+    print_table(screen.out, _timings(result.rows))
+    for notice in result.notices:
+        screen.out.print(f"Note: {notice}", soft_wrap=True)
+    best = min(result.rows, key=lambda row: row.median).name
+    screen.out.print(f"Fastest here: {result.fastest}" + ("." if best == result.fastest else f", behind {best}."))
+    if result.training:
+        screen.out.print(f"A training step, batch {result.training.batch_size}", style="bold")
+        print_table(screen.out, _timings(result.training.rows))
+
+
+def _timings(rows: list["Row"]) -> Table:
     table = Table("", box=None)
     for title in ("median", "spread", "items/s", "speed-up", "peak memory"):
         table.add_column(title, justify="right")
-    for row in result.rows:
+    for row in rows:
         figures = f"{row.median * 1e3:.2f} ms", f"{row.spread:.0%}", f"{row.throughput:.1f}", f"{row.speedup:.2f}x"
         name = row.name
         if row.setup_seconds is not None:
             name = name.removesuffix(f" in {row.precision}")
             name += f" (peer, {row.precision}, {row.setup_seconds:.0f} s to prepare)"
         table.add_row(name, *figures, "-" if row.peak_bytes is None else f"{row.peak_bytes / 1e6:.0f} MB")
-    print_table(screen.out, table)
-    for notice in result.notices:
-        screen.out.print(f"Note: {notice}", soft_wrap=True)
-    best = min(result.rows, key=lambda row: row.median).name
-    screen.out.print(f"Fastest here: {result.fastest}" + ("." if best == result.fastest else f", behind {best}."))
+    return table

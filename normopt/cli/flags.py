@@ -65,7 +65,7 @@ Exclude = Annotated[
 ]
 Train = Annotated[bool, _option("--train", None, _REWRITE, "Only rewrites that keep training the same.")]
 NoTune = Annotated[
-    bool, _option("--no-tune", None, _REWRITE, "For the cpu target: time nothing, and keep every pass of the recipe.")
+    bool, _option("--no-tune", None, _REWRITE, "For cpu and cuda: time nothing, and keep every pass of the recipe.")
 ]
 Dtype = Annotated[
     str | None, _option("--dtype", "NAME", _REWRITE, "float32, float16 or bfloat16. Default: the model's.")

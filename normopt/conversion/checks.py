@@ -95,7 +95,8 @@ class Checks:
         with sparing_repeats(*[module] * (len(entries) > 2)):
             more = [x for name, probes in entries.items() for x in differences(module, probes, tolerance, name)]
         if self._report.train:
-            more += training_differences(reference.rounded, module, self.candidate.training_inputs, tolerance)
+            with torch.inference_mode(False):  # which the caller may be in
+                more += training_differences(reference.rounded, module, self.candidate.training_inputs, tolerance)
         return judge(reference, module, [*self.candidate.probes.values(), *self._given], tolerance, more)
 
     def _judge_replay(self) -> Verdict | None:

@@ -138,8 +138,8 @@ def convert(
     `inputs` and `kwargs` are example arguments for `forward`, or for `method` in its place.
     The model is converted as it behaves in eval mode, unless `train`
     asks for a result that also trains as the original does. With `tune`, a result for the CPU or a GPU is timed
-    beside the original, and passes that clearly lose are dropped. With `audit`, a result for the tpu
-    target is searched for what XLA cannot run; with `strict`, a finding raises CheckFailed.
+    beside the original, in a training step if it is to train, and passes that clearly lose are dropped. With `audit`,
+    a result for the tpu target is searched for what XLA cannot run; with `strict`, a finding raises CheckFailed.
 
     `precision` is "int8", "bf16" or "fp16", for as many convolutions and linear layers as keep the result within
     `min_agreement` and `min_snr`. int8 needs `calibration`: a path, or an iterable of tensors or argument tuples.
@@ -200,7 +200,7 @@ def load_named(model: str, options: Options) -> LoadedModel:
 
 def _is_timed_on_cpu(loaded: LoadedModel, options: Options) -> bool:
     is_on_cpu = all(x.is_cpu for x in trees.tensors(loaded.example))
-    return options.tune and not options.train and options.make_target().tuned and is_on_cpu
+    return options.tune and options.make_target().tuned and is_on_cpu
 
 
 def rewrite_loaded(loaded: LoadedModel, options: Options, reduced: Recipe | None = None) -> tuple[Rewritten, Report]:
@@ -218,11 +218,13 @@ def rewrite_loaded(loaded: LoadedModel, options: Options, reduced: Recipe | None
     shapes = [list(x.shape) for x in inputs]
     report = Report(loaded.name, loaded.weights, options.target, {}, dtype_name(dtype), options.train, shapes)
     rewritten = None
-    timer = target.timer(loaded.example) if options.tune and not options.train else None
+    timer = target.timer(loaded.example) if options.tune else None
     if timer or (options.narrows() and _is_timed_on_cpu(loaded, options)):
         try:
             with step("Rewriting and timing", report.seconds):
-                rewritten, report.speed = tuning.tune(loaded.module, loaded.example, recipe, dtype, timer)
+                rewritten, report.speed = tuning.tune(
+                    loaded.module, loaded.example, recipe, dtype, timer, options.train
+                )
         except Untimed as cause:
             report.notices.append(str(cause))
     if rewritten is None:

@@ -16,9 +16,10 @@ from torch import nn
 from normopt import trees
 from normopt.conversion.recipe import Recipe
 from normopt.conversion.rewrite import Rewritten, rewrite
+from normopt.conversion.training_step import step_inputs, time_steps
 from normopt.graph import shapes
 from normopt.graph.calls import invoke, split
-from normopt.graph.modules import cast, seeded, snapshot
+from normopt.graph.modules import cast, snapshot
 from normopt.graph.state import unchanged
 from normopt.host.progress import detail
 from normopt.host.timing import Timing, time_interleaved
@@ -26,19 +27,20 @@ from normopt.passes import Pass
 from normopt.replay.trial import replaying, warm
 from normopt.report.records import Speed
 from normopt.targets.base import Timer
+from normopt.verification.running import all_seeded
 
 # A pass loses only by more than both of these, and more than the spread of the timings.
 _LEAST_FRACTION, _LEAST_SECONDS = 0.05, 1e-4
 
 
 def tune(
-    original: nn.Module, example: tuple[Any, ...], recipe: Recipe, dtype: torch.dtype, timer: Timer | None = None
+    original: nn.Module, example: tuple[Any, ...], recipe: Recipe, dtype: torch.dtype, timer: Timer | None, train: bool
 ) -> tuple[Rewritten, Speed]:
     """Rewrite, timing the model as it is before each optional pass. Only a pass under suspicion costs a rewrite.
 
-    `timer` is a target's own, in place of `measure`.
+    `timer` is a target's own, in place of `measure`. With `train`, it times training steps.
     """
-    timer = timer or measure
+    timer = functools.partial(time_steps, timer or measure) if train else timer or measure
     stages: dict[str, nn.Module] = {}
 
     def keep(coming: Pass, model: nn.Module) -> None:
@@ -47,8 +49,8 @@ def tune(
 
     best = rewrite(original, example, recipe, dtype, before_pass=keep)
     stages = {done.name: stages[done.name] for done in best.passes if done.matches and done.name in stages}
-    inputs = trees.fresh(example, dtype)
-    baseline = cast(snapshot(original), dtype)
+    baseline, inputs = cast(snapshot(original), dtype), trees.fresh(example, dtype)
+    inputs = step_inputs(baseline, inputs) if train else inputs
 
     def time(others: Mapping[str, nn.Module], **rewrites: Rewritten) -> dict[str, Timing]:
         with contextlib.ExitStack() as stack:
@@ -70,10 +72,8 @@ def tune(
         if _clearly_faster(times["trial"], after):
             best, after = trial, times["trial"]
             changes.append(f"dropped {name}")
-    batch = shapes.batch_size(inputs)
-    return best, Speed(
-        before.median, after.median, before.median / after.median, batch, torch.get_num_threads(), changes
-    )
+    speedup, batch, threads = before.median / after.median, shapes.batch_size(inputs), torch.get_num_threads()
+    return best, Speed(before.median, after.median, speedup, batch, threads, changes, training=train)
 
 
 def _suspects(times: Mapping[str, Timing]) -> Iterator[str]:
@@ -91,7 +91,7 @@ def measure(models: Mapping[str, nn.Module], inputs: tuple[Any, ...]) -> dict[st
     def run(model: nn.Module) -> None:
         invoke(model, *trees.fresh(inputs))  # a model may write to its input
 
-    with torch.no_grad(), seeded(), unchanged(*models.values()):
+    with torch.no_grad(), all_seeded(0), unchanged(*models.values()):
         calls = {name: functools.partial(run, model) for name, model in models.items()}
         for name, model in models.items():
             warm(model, calls[name])

@@ -71,7 +71,9 @@ def _check(entry: Entry, bundle: Path, outcome: Outcome) -> None:
     # Naming the formats makes each one required, also where `convert` would settle for a notice.
     formats, _ = resolve_formats(entry)
     if entry.min_speedup and not target.served:
-        outcome.speedup = module_speedup(loaded.module, result.model, loaded.example, dtype, _TIMING_SECONDS)
+        outcome.speedup = module_speedup(
+            loaded.module, result.model, loaded.example, dtype, entry.train, _TIMING_SECONDS
+        )
     if formats or entry.inputs or entry.load_bundle:
         result.save(bundle, formats, inputs=entry.inputs)
         _record(entry, result.report, outcome)
@@ -87,7 +89,7 @@ def _check(entry: Entry, bundle: Path, outcome: Outcome) -> None:
         except NormoptError as error:
             outcome.failures.append(Failure("reload", str(error).replace(str(bundle), "the bundle")))
     if entry.min_speedup and not outcome.failures:
-        name, speedup = "module", outcome.speedup
+        name, speedup = "module's training step" if entry.train else "module", outcome.speedup
         if speedup is None:
             rows = time_bundle(bundle, architecture, outcome.input_shapes[0][0], None, _TIMING_SECONDS).rows
             name, speedup = next((row.name, row.speedup) for row in rows if row.format == target.served)

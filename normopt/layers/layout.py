@@ -23,7 +23,7 @@ def leave_layout(module: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
 
     There GroupNorm takes E[x^2] - E[x]^2, and both add up all the pixels one after another in float32.
     """
-    if not torch.jit.is_scripting():
+    if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips the block only if this is its whole test
         if module.training or getattr(module, "running_mean", None) is None:
             return trees.map_tensors(_ordinary_on_cpu, inputs)
     return inputs

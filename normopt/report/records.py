@@ -91,13 +91,15 @@ class Speed:
     threads: int
     changes: list[str]  # what tuning did to the recipe
     device: str | None = None  # the GPU's name, if it ran on one
+    training: bool = False  # whether the times are of a training step, forward and backward
 
     def text(self) -> str:
         batch = f"batch {self.batch_size}, " if self.batch_size else ""
         digits = 1 if self.original >= 1e-3 else 3
         times = f"{self.original * 1e3:.{digits}f} ms -> {self.converted * 1e3:.{digits}f} ms"
         where = self.device or f"{self.threads} thread{'s' * (self.threads > 1)}"
-        return "; ".join([f"{self.speedup:.2f}x the original ({times}, {batch}{where})", *self.changes])
+        peer = "the original's training step" if self.training else "the original"
+        return "; ".join([f"{self.speedup:.2f}x {peer} ({times}, {batch}{where})", *self.changes])
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,7 @@ class Report:
     photos: Photos | None = None  # None unless a bundle was written, of a model that takes photos
     coverage: Coverage | None = None  # None unless the module runs programs on the CPU
     scores: list[Score] = field(default_factory=list)  # of the module and each file, if there is a metric
+    training: FileReport | None = None  # the training program, which has a check of its own
 
     @property
     def changed(self) -> bool:
@@ -167,7 +170,10 @@ class Report:
         module = [Check("module", "PyTorch", self.verdict)] if self.verdict is not None else []
         if self.audit and self.audit.verdict is not None:
             module.append(Check("module on XLA", "XLA on the CPU", self.audit.verdict))
-        return module + [check for file in self.files for check in file.checks()]
+        return module + [check for file in self.all_files() for check in file.checks()]
+
+    def all_files(self) -> list[FileReport]:
+        return [*self.files, *filter(None, [self.training])]
 
     def accuracies(self) -> list[Accuracy]:
         return [row for row in self.inputs if isinstance(row, Accuracy)]
@@ -191,8 +197,8 @@ class Report:
     def failures(self) -> list[str]:
         on_xla = self.audit.verdict if self.audit else None
         verdicts = {"The converted module": self.verdict, "On XLA, the module": on_xla}
-        verdicts |= {file.path: file.verdict for file in self.files}
-        verdicts |= {f"On {f.second_runtime}, {f.path}": f.second_verdict for f in self.files if f.verdict}
+        verdicts |= {file.path: file.verdict for file in self.all_files()}
+        verdicts |= {f"On {f.second_runtime}, {f.path}": f.second_verdict for f in self.all_files() if f.verdict}
         fault = "misses the accuracy budget" if self.precision else "differs from the original"
         found = [_explain(name, verdict) for name, verdict in verdicts.items() if verdict is not None and not verdict]
         found += [f"{row.candidate} {fault}: {row.reason}." for row in self.inputs if not row.passed]

@@ -11,8 +11,10 @@ from torch import nn
 
 import normopt
 from normopt import ops
+from normopt.conversion.training_step import TrainingStep
 from normopt.host import timing
 from normopt.layers.epilogue_conv import EpilogueConv2d
+from normopt.layers.layout import has_channels_last_strides
 from normopt.layers.triton import switches
 from normopt.ops import trials
 from normopt.targets.base import Candidate
@@ -176,6 +178,18 @@ def test_16_bit_models(gpu, dtype):
     module, notices = convert(dtype=dtype, skip=["native-norms"])
     assert "on in 3 of 3 layers" in notices
     assert {parameter.dtype for parameter in module.parameters()} == {getattr(torch, dtype)}
+
+
+def test_a_conversion_for_training_is_tuned_on_its_steps(gpu, monkeypatch):
+    def time_interleaved(calls, **_):
+        steps = {name: call.args[0] for name, call in calls.items()}
+        assert all(type(step) is TrainingStep and calls[name]() is None for name, step in steps.items())
+        slow = {name: any(map(has_channels_last_strides, step.parameters())) for name, step in steps.items()}
+        return {name: timing.Timing(1.0 + slow[name], 0, 1) for name in calls}
+
+    monkeypatch.setattr(timing, "time_interleaved", time_interleaved)
+    speed = normopt.convert(model(), (example(),), "cuda", train=True).report.speed
+    assert speed.training and speed.device == device.name(DEVICE) and speed.changes == ["dropped channels-last"]
 
 
 FULL = "CUDA error: out of memory"

@@ -18,6 +18,7 @@ from normopt.graph.modules import duplicate, float_dtype, is_ours, snapshot, use
 from normopt.graph.recording import Recording
 from normopt.graph.sketch import Sketch
 from normopt.layers.layout import enter_layout, has_channels_last_strides, leave_layout, restore_layout
+from normopt.layers.std_conv import KernelStdConv2d
 from normopt.passes.analysis import fragile, weighted
 from normopt.passes.base import Pass, Plan, Site
 from normopt.verification.compare import Tolerance, compare
@@ -128,16 +129,17 @@ def _way_in(recording: Recording, op: Op) -> _Step | None:
 def _change(model: nn.Module, changes: Changes) -> None:
     for path, step in changes:
         module: Any = model.get_submodule(path)
-        if step is _Step.WEIGHT:
+        # The kernel that standardises a weight keeps its layout, which spares the convolution a copy each way.
+        if step is _Step.WEIGHT or (step is _Step.INPUT and type(module) is KernelStdConv2d):
             weight = module.weight.data
             _, channels, height, width = weight.shape
             strides = channels * height * width, 1, channels * width, channels  # a 1x1 kernel needs no copy for them
             module.weight.data = weight.contiguous(memory_format=torch.channels_last).as_strided(weight.shape, strides)
-        elif step is _Step.INPUT:
+        if step is _Step.INPUT:
             module.register_forward_pre_hook(enter_layout)
         elif step is _Step.LEAVE:
             module.register_forward_pre_hook(leave_layout)
-        else:
+        elif step is _Step.RESTORE:
             module.register_forward_hook(restore_layout)
 
 

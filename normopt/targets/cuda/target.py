@@ -50,8 +50,10 @@ class Cuda(Target):
             report.notices.append(examination.NO_GPU)
             return []
         with step("Checking on the GPU", report.seconds):
-            found = examination.examine(candidate, device, beside_original=report.speed is not None)
-        if report.speed and found.seconds:
+            found = examination.examine(candidate, device, beside_original=bool(report.speed) and not report.train)
+        if report.speed and report.train:  # tuning has timed its steps; the examination times only calls
+            report.speed = dataclasses.replace(report.speed, device=gpu.name(device))
+        elif report.speed and found.seconds:
             before, after = found.seconds
             report.speed = dataclasses.replace(
                 report.speed, original=before, converted=after, speedup=before / after, device=gpu.name(device)

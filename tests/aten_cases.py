@@ -119,6 +119,11 @@ def scattered(unique):
     return x, dim, index, torch.randn_like(x)
 
 
+def index_written(index):
+    x, dim = on_axis()
+    return x, dim, index, real(*resized(x, dim, len(index)))
+
+
 def joined():
     x, dim = on_axis()
     return [x, whole(*resized(x, dim, 3)), torch.empty(0)], dim
@@ -199,9 +204,8 @@ def patches():
 
 
 def resizing(rank, corners):
-    size, factors = choice(
-        [(ints(2, 25, rank), None), (None, [choice([2.0, 1.0, uniform(0.4, 3)]) for _ in range(rank)])]
-    )
+    factors = [choice([2.0, 4.0, 3.0, 1.0, 0.5, 0.6, 1.03125, 1.5]) for _ in range(rank)]
+    size, factors = choice([(ints(2, 25, rank), None), (None, factors)])
     return image(rank), size, *([flag()] if corners else []), factors
 
 
@@ -249,6 +253,8 @@ CASES = {
     "hardtanh": lambda: (real(), *choice([(), (0.0, 2.0)])),
     "leaky_relu": lambda: (real(), *choice([(), (0.2,)])),
     "elu": lambda: (real(), *ints(1, 3, randint(0, 3))),
+    "celu": lambda: (real(), *choice([(), (2.0,)])),
+    "softplus": lambda: (real(), *ints(1, 3, randint(0, 2))),
     "gelu": lambda: (real(), {"approximate": choice(["none", "tanh"])}),
     "polar": lambda: pair(positive),
     "view_as_complex": lambda: (real(*shape(), 2),),
@@ -289,7 +295,12 @@ CASES = {
     **each("index.Tensor _unsafe_index.Tensor", indexed),
     "index_put": put,
     "index_select": lambda: (*on_axis(), torch.randint(2, choice([(), (5,)]))),
-    "embedding": lambda: (real(5, 3), whole().abs(), choice([-1, 2])),
+    "index_add": lambda: (*index_written(torch.tensor([1, 0, 1])), {"alpha": choice([1, 2])}),
+    "index_copy": lambda: index_written(torch.tensor([1, 0])),
+    "index_fill.int_Scalar": lambda: (*on_axis(), torch.tensor([-1]), 1.5),
+    "index_fill.int_Tensor": lambda: (*on_axis(), torch.tensor([-1, 0]), torch.tensor(1.5)),
+    "embedding": lambda: (real(5, 3), whole().abs(), choice([-1, 2]), flag()),
+    "one_hot": lambda: (whole().abs(), 6),
     "gather": lambda: scattered(False)[:3],
     "scatter.src": lambda: scattered(True),
     "scatter.value": lambda: (*scattered(False)[:3], 1.5),
@@ -307,7 +318,9 @@ CASES = {
     **each("prod.dim_int any.dim max.dim min.dim argmax argmin", lambda: (*on_axis(tied), flag())),
     "any.dims": lambda: (x := real() > 2, axes(x), flag()),
     **overloads(
-        "var var_mean", "correction", lambda: (x := real(), axes(x), {"correction": maybe(0), "keepdim": flag()})
+        "var var_mean std std_mean",
+        "correction",
+        lambda: (x := real(), axes(x), {"correction": maybe(0), "keepdim": flag()}),
     ),
     "linalg_vector_norm": lambda: (x := real(), choice([0, 1, 2, 3, math.inf, -math.inf]), maybe(axes(x)), flag()),
     "_cdist_forward": lambda: (real(2, 4, 3), real(2, 5, 3), choice([1.0, 2.0]), None),

@@ -55,6 +55,9 @@ def interpolate(
         return None
     if (size is None) == (scale_factor is None) or (antialias and align_corners):
         return None
+    sizes = *input.shape[2:], *_pair(size), *_pair(scale_factor)
+    if any(isinstance(n, torch.SymInt | torch.SymFloat) for n in sizes):
+        return None  # an export would freeze these open sizes
     factors: list[Any] = [None, None] if size is not None else _pair(scale_factor)
     counts = [int(n) for n in _pair(size)] if size is not None else []
     counts = counts or [math.floor(n * factor) for n, factor in zip(input.shape[2:], factors, strict=True)]

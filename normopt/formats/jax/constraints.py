@@ -1,6 +1,10 @@
 """A condition on sizes as one of jax's constraints, which compare integers: a truth value becomes 0 or 1."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from normopt.errors import ExportError
+from normopt.formats.jax.ratios import ROUNDINGS, Scaling, ratio
 from normopt.formats.sizes.expressions import Apply, Condition, interpreter
 
 _LONGEST = 400  # characters: jax reasons with each constraint, in time that grows steeply with its depth
@@ -18,23 +22,54 @@ def _grouped(text: str) -> str:
     return f"floordiv({text}, 1)"  # jax's parser has no parentheses
 
 
+@dataclass(frozen=True)
+class _Scaled:
+    """An integer that is scaled in floats. It can be spelt once it is rounded."""
+
+    size: str
+    scaling: Scaling = ()
+
+
 def constraint(condition: Condition) -> str:
     def refuse() -> ExportError:
         return ExportError(f"jax computes sizes in integers alone, and cannot check {condition.text()}; use // there")
 
-    def leaf(x: str | int | float) -> str:
-        if isinstance(x, float):
+    def spelt(x: Any) -> str:
+        if isinstance(x, _Scaled | float):
             raise refuse()
         return x if isinstance(x, str) else _grouped(f"0 - {-x}") if x < 0 else str(int(x))
 
-    def step(name: str, *parts: str) -> str:
+    def rounded(x: _Scaled, rounding: str) -> str:
+        numerator, denominator = ratio(x.scaling, rounding)
+        product = step("mul", x.size, numerator)
+        if rounding == "trunc" and denominator > 1:
+            above, below = (
+                step("floordiv", step("max", y, 0), denominator) for y in (product, step("sub", 0, product))
+            )
+            return step("sub", above, below)
+        return step("floordiv", step("add", product, (denominator - 1) * (rounding == "ceil")), denominator)
+
+    def step(name: str, *operands: Any) -> Any:
+        x, *rest = operands[::-1] if name == "mul" and isinstance(operands[0], int | float) else operands
+        if name == "float":
+            return _Scaled(spelt(x))
+        if name in ROUNDINGS and isinstance(x, _Scaled):
+            return rounded(x, name)
+        if name in ("mul", "truediv") and isinstance(rest[0], int | float):
+            if name == "truediv" or isinstance(x, _Scaled) or isinstance(rest[0], float):
+                x = x if isinstance(x, _Scaled) else _Scaled(spelt(x))
+                return _Scaled(x.size, (*x.scaling, (name, rest[0])))
         if name not in _FORMS:
             raise refuse()
+        parts = list(map(spelt, operands))
         if sum(map(len, parts)) > _LONGEST:
             raise ExportError(f"jax cannot check {condition.text()}; simplify that test, or leave out --dynamic")
         return _grouped(_FORMS[name].format(*parts))
 
-    lower, test = interpreter(leaf, step), condition.test
+    def lower(expression: Any) -> str:
+        return spelt(interpreter(lambda x: x, step)(expression))
+
+    test = condition.test
     if isinstance(test, Apply) and test.operator in ("ge", "gt", "le", "lt"):  # jax can reason with these as they are
         large, small = map(lower, test.arguments[:: 1 if test.operator[0] == "g" else -1])
         return f"{large} >= {small}" + " + 1" * (test.operator[1] == "t")

@@ -10,6 +10,7 @@ from normopt.formats.jax.operators import (
     pooling,
     products,
     reductions,
+    resizing,
     sampling,
     shapes,
     sizes,
@@ -17,7 +18,7 @@ from normopt.formats.jax.operators import (
 
 OPERATORS = {
     name: entry
-    for family in (indexing, norms, pointwise, pooling, products, reductions, sampling, shapes, sizes)
+    for family in (indexing, norms, pointwise, pooling, products, reductions, resizing, sampling, shapes, sizes)
     for names, entry in family.ENTRIES.items()
     for name in names.split()
 }

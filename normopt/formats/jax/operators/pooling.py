@@ -10,8 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from normopt.formats.jax.operators.base import Array, Entries, Entry, along, per_axis, plain, widened
-from normopt.formats.jax.operators.sampling import resize
+from normopt.formats.jax.operators.base import (
+    Array,
+    Entries,
+    Entry,
+    along,
+    chosen,
+    per_axis,
+    plain,
+    widened,
+    with_slope,
+)
+from normopt.formats.jax.operators.windows import library, rows, spread
 
 
 @dataclass(frozen=True)
@@ -27,17 +37,19 @@ class _Axis:
     def span(self) -> int:
         return self.dilation * (self.kernel - 1) + 1
 
+    def widths(self) -> tuple[int, int]:
+        """With `ceil`, a last window may overhang, but may not start in the padding."""
+        return self.padding, min(self.padding + self.stride - 1, self.span - 1) if self.ceil else self.padding
+
     def count(self) -> Any:
-        count = (self.size + 2 * self.padding - self.span + self.ceil * (self.stride - 1)) // self.stride + 1
-        return count - 1 if self.ceil and (count - 1) * self.stride >= self.size + self.padding else count
+        return (self.size + sum(self.widths()) - self.span) // self.stride + 1
 
-    def widths(self) -> tuple[int, Any]:
-        overhang = (self.count() - 1) * self.stride + self.span - self.size - self.padding
-        return self.padding, max(overhang, self.padding) if self.ceil else self.padding
-
-    def windows(self) -> list[list[int]]:
-        starts = [n * self.stride - self.padding for n in range(self.count())]
-        return [[i for i in range(at, at + self.span, self.dilation) if 0 <= i < self.size] for at in starts]
+    def windows(self) -> Array:
+        """As (tap, window). A tap in the padding moves to the nearest one in the image."""
+        np, step = library(self.size), self.dilation
+        starts = np.arange(self.count()) * self.stride - self.padding
+        taps = np.clip(np.arange(self.kernel)[:, None], -(starts // step), (self.size - 1 - starts) // step)
+        return starts + taps * step
 
     def divisors(self, with_padding: bool) -> Array:
         starts, margin = jnp.arange(self.count()) * self.stride - self.padding, self.padding * with_padding
@@ -60,7 +72,11 @@ def _reduce(x: Array, start: Any, function: Entry, axes: list[_Axis]) -> Array:
 
 def _max_pool(rank: int, x: Array, *options: Any) -> Array:
     lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
-    return _reduce(x, lowest, lax.max, _axes(rank, x, *options))
+    axes = _axes(rank, x, *options)
+    pool = functools.partial(_reduce, start=lowest, function=lax.max, axes=axes)
+    if any(axis.dilation > 1 for axis in axes):  # jax has no gradient for these
+        return with_slope(lambda x: pool(x), lambda x: _first_maxima(x, [axis.windows() for axis in axes])[0])(x)
+    return pool(x)
 
 
 def _average_pool(
@@ -80,16 +96,14 @@ def _average_pool(
     return total / math.prod(along(axis.divisors(count_include_pad), n, rank) for n, axis in enumerate(axes))
 
 
-def _first_maxima(x: Array, windows: Sequence[Sequence[Sequence[int]]]) -> tuple[Array, Array]:
+def _first_maxima(x: Array, windows: Sequence[Array]) -> tuple[Array, Array]:
     """The values, and their places in the flattened image. The last axis goes first, so that ties fall as in torch."""
     image = x.shape[-len(windows) :]
     places = jnp.broadcast_to(jnp.arange(math.prod(image)).reshape(image), x.shape)
-    for axis, spans in zip(range(x.ndim - 1, -1, -1), reversed(windows), strict=False):
-        longest = max(map(len, spans))
-        index = np.array([[span[min(k, len(span) - 1)] for k in range(longest)] for span in spans])
-        x, places = (jnp.take(y, index, axis, mode="clip") for y in (x, places))
-        places = jnp.take_along_axis(places, x.argmax(axis + 1, keepdims=True), axis + 1).squeeze(axis + 1)
-        x = x.max(axis + 1)
+    for axis, index in zip(range(x.ndim - 1, -1, -1), reversed(windows), strict=False):
+        x, places = rows(x, axis, index), rows(places, axis, index)
+        first = x.argmax(axis, keepdims=True)
+        x, places = (chosen(y, first, axis).squeeze(axis) for y in (x, places))
     return x, places
 
 
@@ -97,25 +111,41 @@ def _max_pool_with_indices(rank: int, x: Array, *options: Any) -> tuple[Array, A
     return _max_pool(rank, x, *options), _first_maxima(x, [axis.windows() for axis in _axes(rank, x, *options)])[1]
 
 
-def _adaptive_windows(size: int, count: int) -> list[range]:
-    return [range(n * size // count, -(-(n + 1) * size // count)) for n in range(count)]
+def _adaptive_windows(size: Any, count: Any) -> tuple[Array, Array]:
+    """The places of the taps as (tap, window), and the windows' lengths. A short window repeats its last place."""
+    np = library(size, count)
+    steps = np.arange(count + 1)
+    near = (steps * (size / count)).astype(steps.dtype)
+    more, remainder = np.divmod(steps * size - near * count, np.asarray(count))  # small, so overflows cancel
+    starts, ends = (near + more)[:-1], (near + more + (remainder > 0))[1:]
+    longest = int((ends - starts).max()) if np is not jnp else (size + 2 * count - 2) // count
+    return np.minimum(starts + np.arange(longest)[:, None], ends - 1), ends - starts
 
 
-def _adaptive_max_pool(rank: int, x: Array, counts: Sequence[int]) -> tuple[Array, Array]:
-    return _first_maxima(x, list(map(_adaptive_windows, x.shape[-rank:], per_axis(counts, rank))))
+def _even_kernel(sizes: Sequence[Any], counts: Sequence[Any]) -> list[int] | None:
+    kernel = [size // count for size, count in zip(sizes, counts, strict=True)]
+    is_even = library(*kernel) is np and all(k * n == size for k, n, size in zip(kernel, counts, sizes, strict=True))
+    return kernel if is_even else None
 
 
-def _adaptive_average_pool(rank: int, x: Array, counts: Sequence[int]) -> Array:
+def _adaptive_max_pool(rank: int, x: Array, counts: Sequence[Any]) -> tuple[Array, Array]:
     sizes, counts = x.shape[-rank:], per_axis(counts, rank)
-    if set(counts) == {1}:
+    values, places = _first_maxima(x, [windows for windows, _ in map(_adaptive_windows, sizes, counts)])
+    return _max_pool(rank, x, kernel) if (kernel := _even_kernel(sizes, counts)) else values, places
+
+
+def _adaptive_average_pool(rank: int, x: Array, counts: Sequence[Any]) -> Array:
+    sizes, counts = x.shape[-rank:], per_axis(counts, rank)
+    if all(count == 1 for count in counts):
         return x.mean(range(-rank, 0), keepdims=True)
-    if not any(size % count for size, count in zip(sizes, counts, strict=True)):
-        return _average_pool(rank, x, [size // count for size, count in zip(sizes, counts, strict=True)])
-    matrices = [
-        np.array([[(i in span) / len(span) for span in _adaptive_windows(size, count)] for i in range(size)], "float32")
-        for size, count in zip(sizes, counts, strict=True)
-    ]
-    return resize(x, list(enumerate(matrices, x.ndim - rank)))
+    if kernel := _even_kernel(sizes, counts):
+        return _average_pool(rank, x, kernel)
+    for axis, size, count in zip(range(x.ndim - rank, x.ndim), sizes, counts, strict=True):
+        if size != count:
+            places, lengths = _adaptive_windows(size, count)
+            inside = spread(jnp.arange(places.shape[0])[:, None] < lengths, axis, x)
+            x = jnp.where(inside, rows(x, axis, places), 0).sum(axis) / spread(lengths, axis, x)
+    return x
 
 
 ENTRIES: Entries = {

@@ -8,14 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from normopt.formats.jax.operators.base import Array, Call, Entries, Entry, along, cast, per_axis, wide
+from normopt.formats.jax.operators.base import Array, Call, Entries, Entry, along, cast, per_axis, wide, with_slope
 
 
 def _product(call: Call, function: Entry, x: Array, y: Array) -> Array:
     """Left to its default, a TPU rounds float32 operands to bfloat16, and a GPU to TF32. Sums are always float32."""
     dtype = jnp.bfloat16 if call.precision and jnp.issubdtype(call.dtype, jnp.floating) else call.dtype
     precision = lax.Precision.DEFAULT if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
-    return function(cast(x, dtype), cast(y, dtype), precision=precision, preferred_element_type=wide(call.dtype))
+
+    def product(x: Array, y: Array, sums: Any) -> Array:
+        return function(x, y, precision=precision, preferred_element_type=sums).astype(wide(call.dtype))
+
+    # jax cannot transpose a convolution whose result is wider than its operands.
+    summed, narrow = (lambda x, y: product(x, y, wide(call.dtype))), (lambda x, y: product(x, y, dtype))
+    return (summed if dtype == wide(call.dtype) else with_slope(summed, narrow))(cast(x, dtype), cast(y, dtype))
 
 
 def _matmul(call: Call, x: Array, y: Array) -> Array:
@@ -66,9 +72,13 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    kept: Array = None,
 ) -> Array:
-    """Two batched products around one softmax, with the batch and the heads as axes of their own."""
-    if dropout_p:
+    """Two batched products around one softmax, with the batch and the heads as axes of their own.
+
+    `kept` is the dropout's mask, already scaled.
+    """
+    if dropout_p and kept is None:
         raise ValueError("its dropout is random, also in eval mode")
     if enable_gqa:
         key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
@@ -78,10 +88,12 @@ def _attention(
         scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     if attn_mask is not None:
         scores = jnp.where(attn_mask, scores, -jnp.inf) if attn_mask.dtype == jnp.bool_ else scores + attn_mask
-    shares = jax.nn.softmax(scores, -1)
-    if attn_mask is not None:  # a query that may look at nothing gets zeros
-        shares = jnp.where(jnp.isneginf(scores.max(-1, keepdims=True)), 0, shares)
-    return _matmul(call, shares, value)
+    if attn_mask is None:
+        shares = jax.nn.softmax(scores, -1)
+    else:  # a query that may look at nothing gets zeros, and no gradient
+        blind = jnp.isneginf(scores.max(-1, keepdims=True))
+        shares = jnp.where(blind, 0, jax.nn.softmax(jnp.where(blind, 0, scores), -1))
+    return _matmul(call, shares if kept is None else shares * kept, value)
 
 
 def _lstm_layer(call: Call, x: Array, state: Any, weights: Sequence[Array], biased: bool, reverse: bool) -> Any:

@@ -8,7 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from normopt.formats.jax.operators.base import Array, Call, Entries, Entry, cast, plain, wide, widened
+from normopt.formats.jax.operators.base import (
+    Array,
+    Call,
+    Entries,
+    Entry,
+    cast,
+    chosen,
+    magnitude,
+    plain,
+    root,
+    wide,
+    widened,
+    with_slope,
+)
 
 
 def _over(function: Entry) -> Entry:
@@ -30,13 +43,20 @@ def _moments(x: Array, dim: Any = None, correction: float | None = None, keepdim
     return _variance(x, dim, correction, keepdim), _over(jnp.mean)(x, dim, keepdim)
 
 
+def _deviation(x: Array, *options: Any, **keywords: Any) -> tuple[Array, Array]:
+    variance, mean = _moments(x, *options, **keywords)
+    return root(variance), mean
+
+
 def _norm(call: Call, x: Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> Array:
-    x = cast(jnp.abs(x), wide(call.dtype))
+    x = cast(magnitude(x), wide(call.dtype))
     if math.isinf(order):
         return _over(jnp.max if order > 0 else jnp.min)(x, dim, keepdim)
-    if order == 2:
-        return jnp.sqrt(_over(jnp.sum)(x * x, dim, keepdim))
-    return _over(jnp.sum)(x**order, dim, keepdim) ** (1 / order) if order else _over(jnp.sum)(x != 0, dim, keepdim)
+    if not order:
+        return _over(jnp.sum)(x != 0, dim, keepdim)
+    if order == 1:
+        return _over(jnp.sum)(x, dim, keepdim)
+    return root(_over(jnp.sum)(x * x if order == 2 else x**order, dim, keepdim), order)
 
 
 def _distances(call: Call, x: Array, y: Array, order: float, mode: Any = None) -> Array:
@@ -44,7 +64,15 @@ def _distances(call: Call, x: Array, y: Array, order: float, mode: Any = None) -
 
 
 def _extreme(value: Entry, place: Entry) -> Entry:
-    return plain(lambda x, dim, keepdim=False: (value(x, dim, keepdims=keepdim), place(x, dim, keepdims=keepdim)))
+    """Among equal values, the one whose place is returned gets the whole gradient."""
+
+    def extreme(x: Array, dim: int, keepdim: bool = False) -> Sequence[Array]:
+        best = with_slope(
+            lambda x: value(x, dim, keepdims=True), lambda x: chosen(x, place(x, dim, keepdims=True), dim)
+        )
+        return [y if keepdim else y.squeeze(dim) for y in (best(x), place(x, dim, keepdims=True))]
+
+    return plain(extreme)
 
 
 def _sort(x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Array, Array]:
@@ -62,10 +90,17 @@ def _ranked(x: Array, k: Any, dim: int = -1, keepdim: bool = False) -> Sequence[
     return [lax.index_in_dim(y, k - 1, dim % x.ndim, keepdim) for y in _sort(x, dim)]
 
 
+def _median(x: Array, dim: int, keepdim: bool = False) -> Sequence[Array]:
+    """NaN, if there is one."""
+    value, place = _ranked(x, (x.shape[dim] + 1) // 2, dim, keepdim)
+    has_nan, first = jnp.isnan(x).any(dim, keepdims=keepdim), jnp.isnan(x).argmax(dim, keepdims=keepdim)
+    return jnp.where(has_nan, x.max(dim, keepdims=keepdim), value), jnp.where(has_nan, first, place)
+
+
 def _running_maximum(x: Array, dim: int) -> tuple[Array, Array]:
-    best = lax.cummax(x, dim % x.ndim)
-    places = jnp.where(x == best, lax.broadcasted_iota(jnp.int32, x.shape, dim % x.ndim), 0)
-    return best, lax.cummax(places, dim % x.ndim)
+    is_best = (x == lax.cummax(x, dim % x.ndim)) | jnp.isnan(x)
+    places = lax.cummax(jnp.where(is_best, lax.broadcasted_iota(jnp.int32, x.shape, dim % x.ndim), 0), dim % x.ndim)
+    return jnp.take_along_axis(x, places, dim, mode="clip"), places
 
 
 def _search(edges: Array, x: Array, out_int32: bool = False, right: bool = False, side: str | None = None) -> Array:
@@ -100,6 +135,8 @@ ENTRIES: Entries = {
     "any any.dim any.dims": plain(lambda x, dim=None, keepdim=False: jnp.any(x, dim, keepdims=keepdim)),
     "var.correction": widened(_variance),
     "var_mean.correction": widened(_moments),
+    "std.correction": widened(lambda *args, **keywords: _deviation(*args, **keywords)[0]),
+    "std_mean.correction": widened(_deviation),
     "linalg_vector_norm": _norm,
     "_cdist_forward": _distances,
     "argmax": plain(lambda x, dim=None, keepdim=False: jnp.argmax(x, dim, keepdims=keepdim)),
@@ -113,7 +150,7 @@ ENTRIES: Entries = {
     "sort sort.stable": plain(_sort),
     "topk": plain(_top),
     "kthvalue": plain(_ranked),
-    "median.dim": plain(lambda x, dim, keepdim=False: _ranked(x, (x.shape[dim] + 1) // 2, dim, keepdim)),
+    "median.dim": plain(_median),
     "cummax": plain(_running_maximum),
     "logcumsumexp": widened(lambda x, dim: lax.cumlogsumexp(x, dim % x.ndim)),
     "searchsorted.Tensor": plain(_search),

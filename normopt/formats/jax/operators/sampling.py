@@ -1,59 +1,44 @@
-"""Resizing, sampling at a grid, and putting patches back together."""
+"""Sampling at a grid, and putting patches back together."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from normopt.formats.jax.operators.base import Array, Entries, cast, plain, wide, widened
+from normopt.formats.jax.operators.base import Array, Entries, cast, widened
+from normopt.formats.jax.operators.pointwise import clamp
+from normopt.formats.jax.operators.resizing import cubic
+from normopt.formats.jax.operators.windows import product
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
-def resize(x: Array, steps: Sequence[tuple[int, np.ndarray]]) -> Array:
-    """A product for each axis, or a broadcast where rows only repeat: a TPU is slow to gather."""
-    for axis, step in steps:
-        times = len(step) // x.shape[axis]
-        if step.ndim == 2:
-            product = jnp.tensordot(cast(x, wide(step.dtype)), step, (axis, 0), precision=lax.Precision.HIGHEST)
-            x = jnp.moveaxis(product, -1, axis)
-        elif np.array_equal(step, np.arange(x.shape[axis]).repeat(times)):
-            x = jnp.repeat(x, times, axis)
-        else:
-            x = jnp.take(x, step, axis, mode="clip")
-    return x
-
-
 def _inside(place: Array, size: int, padding: int, corners: bool) -> Array:
     if padding == _REFLECTION:
-        low, span = (0, max(size - 1, 1)) if corners else (-0.5, size)
+        low, span = (0, jax.core.max_dim(size - 1, 1)) if corners else (-0.5, size)
         place = span - jnp.abs(jnp.abs(place - low) % (2 * span) - span) + low
-    return place if padding == _ZEROS else jnp.clip(place, 0, size - 1)
+    return place if padding == _ZEROS else clamp(place, 0, 0, size - 1)
 
 
-def _cubic(distance: Array) -> Array:
-    """Keys' kernel with torch's constant, at distances of up to 2."""
-    a, d = -0.75, jnp.abs(distance)
-    return jnp.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
-
-
-def _taps(coordinate: Array, size: int, mode: int, padding: int, corners: bool) -> list[tuple[Array, Array]]:
-    """The pixels along one axis that a coordinate reads, with their weights."""
-    place = (coordinate + 1) / 2 * (size - 1) if corners else ((coordinate + 1) * size - 1) / 2
+def _taps(coordinate: Array, size: int, mode: int, padding: int, corners: bool) -> list[tuple[Array, Array, Array]]:
+    """The pixels along one axis that a coordinate reads, with whether each is in the image, and its weight."""
+    place = product((coordinate + 1) / 2, size - 1) if corners else (product(coordinate + 1, size) - 1) / 2
     if mode == _BICUBIC:
         near = [jnp.floor(place) + step for step in range(-1, 3)]
-        taps = [(_inside(pixel, size, padding, corners), _cubic(place - pixel)) for pixel in near]
+        taps = [(_inside(pixel, size, padding, corners), cubic(place - pixel)) for pixel in near]
     else:
         place = _inside(place, size, padding, corners)
         low = jnp.floor(place)
         taps = [(jnp.round(place), 1.0)] if mode == _NEAREST else [(low, low + 1 - place), (low + 1, place - low)]
     return [
-        (jnp.clip(pixel, 0, size - 1).astype(jnp.int32), jnp.where((pixel >= 0) & (pixel < size), weight, 0))
+        (jnp.clip(pixel, 0, size - 1).astype(jnp.int32), (pixel >= 0) & (pixel < size), weight)
         for pixel, weight in taps
     ]
 
@@ -64,8 +49,10 @@ def _grid_sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) 
     axes = [_taps(points[..., -1 - n], size, mode, padding, corners) for n, size in enumerate(image)]
     total: Array = 0
     for corner in itertools.product(*axes):
-        index = sum(pixel * math.prod(image[n + 1 :]) for n, (pixel, _) in enumerate(corner))
-        total += jnp.take_along_axis(pixels, index, 2, mode="clip") * math.prod(weight for _, weight in corner)
+        places, inside, weights = zip(*corner, strict=True)
+        index = sum(place * math.prod(image[n + 1 :]) for n, place in enumerate(places))
+        read = jnp.take_along_axis(pixels, index, 2, mode="clip")
+        total += jnp.where(functools.reduce(jnp.logical_and, inside), read, 0) * math.prod(weights)
     return total.reshape(*x.shape[:2], *grid.shape[1:-1])
 
 
@@ -82,7 +69,6 @@ def _col2im(x: Array, size: Sequence[int], kernel: Any, dilation: Any, padding: 
 
 
 ENTRIES: Entries = {
-    "resize": plain(resize),
     "grid_sampler_2d grid_sampler_3d": widened(_grid_sample),
     "col2im": widened(_col2im),
 }

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from normopt.formats.jax.operators.base import Array, Call, Entries, along, cast, plain
+from normopt.formats.jax.operators.sizes import with_size
 
 
 def _full(call: Call, size: Sequence[Any], value: Array) -> Array:
@@ -31,7 +32,12 @@ def _squeeze(x: Array, dims: int | Sequence[int]) -> Array:
 
 
 def _cat(call: Call, parts: Sequence[Array], dim: int = 0) -> Array:
-    kept = [x for x in parts if x.shape != (0,)] or parts  # torch lets an empty vector join anything
+    kept = [x for x in parts if x.shape != (0,)] or list(parts)  # torch lets an empty vector join anything
+    for axis, size in enumerate(kept[0].shape):
+        for n, x in enumerate(kept):
+            if axis != dim % x.ndim and x.shape[axis] != size:
+                call.require(jnp.asarray(x.shape[axis]) == jnp.asarray(size))
+                kept[n] = with_size(x, axis, size)
     return jnp.concatenate([cast(x, call.dtype) for x in kept], dim)
 
 
@@ -67,7 +73,8 @@ ENTRIES: Entries = {
     "scalar_tensor": lambda call, value: _full(call, (), value),
     "empty.memory_format empty_strided empty_permuted": lambda call, size, *layout: _full(call, size, 0),
     "arange.start_step": _arange,
-    "alias clone detach lift_fresh_copy": plain(lambda x: x),
+    "alias clone lift_fresh_copy": plain(lambda x: x),
+    "detach": plain(lax.stop_gradient),
     "copy": plain(lambda x, source, non_blocking=False: jnp.broadcast_to(source, x.shape)),
     "view _unsafe_view": plain(jnp.reshape),
     "permute": plain(jnp.transpose),

@@ -14,7 +14,6 @@ from PIL import Image
 from skimage import data as photographs
 
 import normopt
-from normopt.formats import stablehlo
 
 
 def run(*arguments):
@@ -30,11 +29,10 @@ def operators(bundle):
     return Counter(node.op_type for node in onnx.load(bundle / "model.onnx").graph.node)
 
 
-@pytest.mark.skipif(bool(stablehlo.missing()), reason=str(stablehlo.missing()))
 def test_nfnet_runs_on_xla_with_no_standardisation(tmp_path):
     report = run("convert", "nfnet_f0", "--target", "tpu", "-o", tmp_path)
-    assert {file["format"]: file["verdict"]["passed"] for file in report["files"]} == {"stablehlo": True}
-    text = (tmp_path / "stablehlo/functions/forward.mlir").read_text()
+    assert {file["format"]: file["verdict"]["passed"] for file in report["files"]} == {"jax": True}
+    text = (tmp_path / "jax/model.mlir").read_text()
     assert text.count("stablehlo.convolution") == 81 and "batch_norm" not in text and "sqrt" not in text
 
 

@@ -21,6 +21,12 @@ def inspected(model, shape, *options):
     return report
 
 
+def compiled(model, size, folder, *options):
+    arguments = [model, "--random-weights", "--input-shape", f"1,3,{size},{size}", "--target", "tpu", "--tpu", "v5e"]
+    command = [sys.executable, "-m", "normopt", "convert", *arguments, *options, "--json", "-o", folder]
+    return json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)["compilation"]
+
+
 @pytest.mark.parametrize("options", [(), ("--train",)])
 def test_vgg_at_160_pixels_loses_its_fallbacks(options):
     before = inspected("torchvision:vgg11", "2,3,160,160", *options)["audit"]["before"]["fallbacks"]
@@ -31,8 +37,9 @@ def test_vgg_at_160_pixels_loses_its_fallbacks(options):
 @pytest.mark.parametrize(
     ("model", "size"), [("nfnet_f0", 192), ("dm_nfnet_f0", 192), ("resnetv2_50x1_bit", 224), ("resnet50", 224)]
 )
-def test_no_fallbacks_and_compiles_for_v5e(model, size):
-    compilation = inspected(model, f"1,3,{size},{size}", "--tpu", "v5e")["compilation"]
+def test_no_fallbacks_and_compiles_for_v5e(model, size, tmp_path):
+    """With bfloat16 products, as in the manual's table."""
+    compilation = compiled(model, size, tmp_path, "--strict", "--precision", "bf16")
     before, after = compilation["original"], compilation["converted"]
     assert after["compiles"] and after["estimated_cycles"] <= before["estimated_cycles"] / (
         5 if "nfnet" in model else 1
@@ -42,10 +49,12 @@ def test_no_fallbacks_and_compiles_for_v5e(model, size):
 @pytest.mark.skipif(bool(compiler.missing()), reason=str(compiler.missing()))
 @pytest.mark.parametrize(("model", "size"), [("nfnet_f0", 192), ("resnetv2_50x1_bit", 224), ("resnet50", 224)])
 def test_the_jax_program_costs_no_more_cycles_than_torch_xlas(model, size, tmp_path):
-    """In bfloat16, which is how a TPU multiplies in torch-xla's program."""
-    shape, options = f"1,3,{size},{size}", ["--target", "tpu", "--tpu", "v5e", "--precision", "bf16", "--no-audit"]
-    arguments = ["convert", model, "--random-weights", "--input-shape", shape, *options, "--json", "-o", tmp_path]
-    done = subprocess.run([sys.executable, "-m", "normopt", *arguments], capture_output=True, text=True, check=True)
-    reports = json.loads(done.stdout), inspected(model, shape, "--tpu", "v5e")
-    by_jax, by_torch_xla = (report["compilation"]["converted"]["estimated_cycles"] for report in reports)
+    found = (compiled(model, size, tmp_path / name, "--no-audit", "--format", name) for name in ("jax", "stablehlo"))
+    by_jax, by_torch_xla = (compilation["converted"]["estimated_cycles"] for compilation in found)
     assert by_jax <= by_torch_xla
+
+
+@pytest.mark.skipif(bool(compiler.missing()), reason=str(compiler.missing()))
+def test_a_training_step_of_an_nfnet_compiles_for_v5e():
+    compilation = inspected("nfnet_f0", "8,3,192,192", "--tpu", "v5e", "--train")["compilation"]
+    assert compilation["training"]["flops"] > 2 * compilation["original"]["flops"]

@@ -84,11 +84,11 @@ def _audit(audit: "Audit", in_full: bool) -> Iterator[tuple[str, Text]]:
 
 
 def _estimates(compilation: "Compilation") -> Iterator[tuple[str, Text]]:
-    rows = [("", "original", "converted"), *compilation.rows()]
+    rows = [("", *compilation.columns()), *compilation.rows()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield f"TPU {compilation.chip}", Text(f"{compilation.label}; nothing ran on a TPU")
-    for name, original, converted in rows:
-        yield "", Text(f"  {name:{widths[0]}}  {original:>{widths[1]}}  {converted:>{widths[2]}}")
+    for name, *figures in rows:
+        yield "", Text("  ".join(["", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
 
 
 def _mark(passed: bool) -> tuple[str, str]:
@@ -133,6 +133,12 @@ def _hand_over(console: Console, report: "Report") -> None:
         for name, fact in handover.facts(file):
             console.print(Text.assemble((f"  {name:9}", "cyan"), fact), soft_wrap=True)
         for line in (handover.usage(file, f"{report.bundle}/{file.path}", report.photos) or "").splitlines():
+            console.print(Text(f"    {line}"), soft_wrap=True)
+    if training := report.training:
+        console.print(Text(training.path, "bold"), soft_wrap=True)
+        for name, fact in handover.facts(training):
+            console.print(Text.assemble((f"  {name:9}", "cyan"), fact), soft_wrap=True)
+        for line in handover.training_usage(training, f"{report.bundle}/{training.path}"):
             console.print(Text(f"    {line}"), soft_wrap=True)
 
 

@@ -44,7 +44,7 @@ class Rerouting(TorchFunctionMode):
 
 
 class Survey(Rerouting):
-    """Notes, for each module's path, which of its calls the substitutes take; or would take `later`, by the arguments."""
+    """Notes, for each module's path, which of its calls the substitutes take, now or `later` at another size."""
 
     lets_kernels_run = False
 

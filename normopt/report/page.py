@@ -103,7 +103,7 @@ def _rounding(rounding: Rounding) -> str:
 
 
 def _estimates(compilation: Compilation) -> str:
-    return _table((f"TPU {compilation.chip}: {compilation.label}", "original", "converted"), compilation.rows())
+    return _table((f"TPU {compilation.chip}: {compilation.label}", *compilation.columns()), compilation.rows())
 
 
 def render(report: Report) -> str:

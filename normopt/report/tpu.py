@@ -131,9 +131,14 @@ class Compilation:
     converted: Estimate
     label: str = "the compiler's estimates, not timings"
     format: str = "jax"  # of the program that was compiled
+    training: Estimate | None = None  # of the training program's forward and backward pass
 
-    def rows(self) -> list[tuple[str, str, str]]:
-        """Each figure in words, for the original and the converted model."""
+    def columns(self) -> dict[str, Estimate]:
+        found = {"original": self.original, "converted": self.converted}
+        return found | {"training step": self.training} if self.training else found
+
+    def rows(self) -> list[tuple[str, ...]]:
+        """Each figure in words, for each of the columns."""
 
         def column(estimate: Estimate) -> list[str]:
             memory = _scaled(estimate.memory_bytes, "B")
@@ -144,7 +149,7 @@ class Compilation:
 
         memory = f"memory, of {self.chip_memory_bytes / 2**30:.0f} GiB"
         names = ("compiles", memory, "FLOPs", "bytes moved", "estimated cycles")
-        return list(zip(names, column(self.original), column(self.converted), strict=True))
+        return list(zip(names, *map(column, self.columns().values()), strict=True))
 
 
 def _scaled(number: int | None, unit: str = "") -> str:

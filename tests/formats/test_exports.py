@@ -128,7 +128,7 @@ def test_an_exporters_failure_names_the_line_in_the_model(tmp_path):
 @needs_xla
 def test_stablehlo_has_no_standardisation_and_runs_on_xla(tmp_path):
     model = sample("nfnet")
-    saved(model, tmp_path, None, "tpu")
+    saved(model, tmp_path, ["stablehlo"], "tpu")
     text = (tmp_path / "stablehlo/functions/forward.mlir").read_text()
     assert "stablehlo.convolution" in text and "batch_norm" not in text and "sqrt" not in text
     assert_same(model, FORMATS["stablehlo"].load(tmp_path / "stablehlo"), images(2, 32))

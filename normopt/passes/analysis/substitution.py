@@ -22,6 +22,8 @@ class Substitution(Pass):
     substitutes: ClassVar[Substitutes]
     trainable = True
 
+    any_size: bool = False  # also for calls that need a substitute only at another size than the example's
+
     def plan(self, recording: Recording, plan: Plan) -> None:
         found = {recording.model.get_submodule(path): names for path, names in self._survey(plan).items()}
         unfolds = [op for trace in recording.traces for op in trace.ops if op.name == "unfold"]
@@ -36,15 +38,18 @@ class Substitution(Pass):
                 plan.match(module, ", ".join(sorted(names)))
 
     def later(self, *args: Any, **kwargs: Any) -> bool:
-        """Whether a call that needs no substitute at the example's size is to have one for other sizes."""
+        """Whether a call that needs no substitute now would at another size."""
         return False
 
     def _survey(self, plan: Plan) -> dict[str, set[str]]:
-        """The calls that each module makes at the example's size: in eval mode, and if it is to train, in that too."""
+        """The calls that each module makes: in eval mode, and if it is to train, in that too."""
         model, workload = plan.recording.model, plan.recording.workload
         model = duplicate(model) if plan.trainable else model
-        with unchanged(model), torch.no_grad(), Survey(self.substitutes, model, self.later) as survey:
+        survey = Survey(self.substitutes, model, self.later if self.any_size else None)
+        with unchanged(model), torch.no_grad(), survey:
             invoke(model, *trees.fresh(workload.example))
+            if self.any_size and workload.other_resolution:  # where a ViT resizes its position embedding
+                invoke(model, *trees.fresh(workload.other_resolution))
             if plan.trainable:
                 with contextlib.suppress(Exception):  # a detector needs targets
                     invoke(model.train(), *trees.fresh(training_batch(workload.example, workload.other_batch)))

@@ -12,7 +12,5 @@ class AdaptivePool(Substitution):
     name = "adaptive-pool"
     substitutes = POOLS
 
-    any_size: bool = False  # also where the windows are even at the example's size, and would not be at another
-
     def later(self, *args: Any, **kwargs: Any) -> bool:
-        return self.any_size and may_be_uneven(*args, **kwargs)
+        return may_be_uneven(*args, **kwargs)

@@ -5,16 +5,19 @@ import importlib.metadata
 import platform
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from normopt import trees
 from normopt.errors import ExportError, summary
 from normopt.formats import stablehlo
 from normopt.formats.base import Written
 from normopt.formats.capturing import capture
 from normopt.formats.jax import format as jax
+from normopt.formats.jax.training import format as training
 from normopt.formats.subject import Request, Subject
 from normopt.host.child import Child
 from normopt.host.extras import install_command
@@ -55,16 +58,21 @@ def estimate(
     """Add the estimates to the report. `converted` is a module, or the folder that was made from one in `format`."""
     worker.start()
     with step(f"Compiling the converted model for TPU {chip}", report.seconds):
-        after = _estimate(converted, inputs, chip, format, request)
+        after = _estimate(_build, converted, inputs, chip, format, request)
     with step(f"Compiling the original for TPU {chip}", report.seconds):
-        before = _estimate(original, inputs, chip, format, request) if report.changed else after
-    report.compilation = Compilation(chip, TPUS[chip][1] * 2**30, before, after, format=format)
-    if not after.compiles:
-        way_out = " Try a smaller batch, or --dtype bfloat16." if "RESOURCE_EXHAUSTED" in str(after.problem) else ""
-        report.problems.append(f"The converted model does not compile for TPU {chip}: {after.problem}.{way_out}")
-    elif not before.compiles:
+        before = _estimate(_build, original, inputs, chip, format, request) if report.changed else after
+    trains = None
+    if report.train and format == "jax" and (report.training or not isinstance(converted, Path)):
+        with step(f"Compiling the training step for TPU {chip}", report.seconds):
+            trains = _estimate(_build_step, original, converted, inputs, chip, request)
+    report.compilation = Compilation(chip, TPUS[chip][1] * 2**30, before, after, format=format, training=trains)
+    for name, found in (("converted model", after), ("training step", trains)):
+        if found and not found.compiles:
+            way_out = " Try a smaller batch, or --dtype bfloat16." if "RESOURCE_EXHAUSTED" in str(found.problem) else ""
+            report.problems.append(f"The {name} does not compile for TPU {chip}: {found.problem}.{way_out}")
+    if after.compiles and not before.compiles:
         report.notices.append(f"The original does not compile for TPU {chip}: {before.problem}.")
-    if report.train:
+    if report.train and trains is None:
         report.notices.append("The compiler's estimates are for the exported forward pass, not for a training step.")
 
 
@@ -80,14 +88,30 @@ def _build_jax(model: Subject | None, folder: Path, inputs: tuple[Any, ...], top
     return worker.call(f"{_CHILD}:build_jax", str(folder), [tuple(x.shape) for x in inputs], topology)
 
 
-def _estimate(model: nn.Module | Path, inputs: tuple[Any, ...], chip: str, format: str, request: Request) -> Estimate:
+def _build(
+    scratch: Path, model: nn.Module | Path, inputs: tuple[Any, ...], chip: str, format: str, request: Request
+) -> dict[str, Any]:
     build = {"jax": _build_jax, "stablehlo": _build_stablehlo}[format]
+    folder = model.resolve() if isinstance(model, Path) else scratch / format
+    subject = None if isinstance(model, Path) else Subject(model, inputs, None, None, None, request)
+    return build(subject, folder, Written(pixels=request.pixels).arguments(inputs), TPUS[chip][0])
+
+
+def _build_step(
+    scratch: Path, original: nn.Module, written: nn.Module | Path, inputs: tuple[Any, ...], chip: str, request: Request
+) -> dict[str, Any]:
+    """The training program is always made from the original."""
+    if not isinstance(written, Path):
+        training.export(original, inputs, request, scratch)
+        written = (scratch / training.PATH).parent
+    shapes = [tuple(x.shape) for x in trees.tensors(training.batches(original, inputs, [])[0])]
+    return worker.call(f"{_CHILD}:build_step", str(written.resolve()), shapes, TPUS[chip][0])
+
+
+def _estimate(build: Callable[..., dict[str, Any]], *arguments: Any) -> Estimate:
     with tempfile.TemporaryDirectory() as scratch, quiet():
-        folder = model.resolve() if isinstance(model, Path) else Path(scratch, format)
         try:
-            subject = None if isinstance(model, Path) else Subject(model, inputs, None, None, None, request)
-            arguments = Written(pixels=request.pixels).arguments(inputs)
-            return Estimate(True, **build(subject, folder, arguments, TPUS[chip][0]))
+            return Estimate(True, **build(Path(scratch), *arguments))
         except ExportError as error:
             return Estimate(False, str(error))
         except OSError:

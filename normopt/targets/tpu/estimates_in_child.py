@@ -12,6 +12,7 @@ from jax._src.lib.mlir import ir
 from jax.experimental import topologies
 
 from normopt.formats.jax.in_child import read
+from normopt.formats.jax.training import in_child as training
 
 
 def _device(topology: str) -> Any:
@@ -31,11 +32,28 @@ def build(program: str, topology: str) -> dict[str, int | None]:
 
 def build_jax(folder: str, shapes: list[tuple[int, ...]], topology: str) -> dict[str, int | None]:
     """From a jax program, at these shapes of its inputs."""
-    program, place = read(folder), jax.sharding.SingleDeviceSharding(_device(topology))
-    (weights, *inputs), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
-    weights = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place) for name, x in weights.items()}
-    inputs = [jax.ShapeDtypeStruct(shape, x.dtype, sharding=place) for x, shape in zip(inputs, shapes, strict=True)]
-    return _figures(jax.jit(program.call).lower(weights, *inputs).compile().runtime_executable())
+    program = read(folder)
+    state, inputs = _arguments(program, shapes, topology)
+    return _figures(jax.jit(program.call).lower(*state, *inputs).compile().runtime_executable())
+
+
+def build_step(folder: str, shapes: list[tuple[int, ...]], topology: str) -> dict[str, int | None]:
+    """From a training program, forward and backward."""
+    program = training.read(folder)
+    state, inputs = _arguments(program, shapes, topology)
+    return _figures(jax.jit(training.gradients(program.call)).lower(*state, inputs).compile().runtime_executable())
+
+
+def _arguments(program: Any, shapes: list[tuple[int, ...]], topology: str) -> tuple[Any, list[Any]]:
+    """Those before the model's inputs, and the inputs, as they would lie on the device."""
+    place = jax.sharding.SingleDeviceSharding(_device(topology))
+
+    def placed(x: Any, shape: tuple[int, ...] | None = None) -> Any:
+        return jax.ShapeDtypeStruct(x.shape if shape is None else shape, x.dtype, sharding=place)
+
+    arguments, _ = jax.tree.unflatten(program.in_tree, program.in_avals)
+    first = len(arguments) - len(shapes)
+    return jax.tree.map(placed, arguments[:first]), list(map(placed, arguments[first:], shapes))
 
 
 def _figures(executable: Any) -> dict[str, int | None]:

@@ -91,6 +91,17 @@ def test_other_methods_are_covered():
     assert "renorm" not in called(converted(model, recipe="train-tpu").model.forward_features, images())
 
 
+def test_a_call_that_only_another_resolution_makes():
+    def forward(self, x):
+        table = self.table.weight[None, None]
+        return x + (table if x.shape[2:] == table.shape[2:] else F.interpolate(table, x.shape[2:], mode="bicubic"))
+
+    model = net(forward, table=nn.Embedding(12, 12))
+    result = converted(model, recipe="train-tpu")
+    assert "interpolate" not in called(result.model, images(size=17))
+    assert_same(model, result.model, images(size=17))
+
+
 def test_an_excluded_module_keeps_its_call():
     model = net(lambda s, x: s.conv(x).renorm(2, 0, 1.0), conv=Constrained(3, 8, 3))
     result = converted(model, recipe="train-tpu", exclude=["conv"])

@@ -3,6 +3,7 @@ import os
 import pickle
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -149,6 +150,17 @@ def test_without_torch_xla_the_audit_lists_the_operators_that_jax_lacks(cli, mon
     assert caught.value.report.audit.counts() == [("calls that jax lacks", "2", "2")]
     branching = net(lambda s, x: s.conv(x) * (2 if x.sum() > 0 else 1), conv=conv())
     assert audited(branching).audit.counts() == [("calls that jax lacks", "?", "?")]
+
+
+@needs_xla
+def test_with_torch_xla_the_audit_lists_them_too_unless_jax_is_not_written(cli):
+    Path("net.py").write_text(
+        "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x):\n        return x.exp().diag_embed().logdet()\n"
+    )
+    line = "convert net.py:Net --random-weights --input-shape 2,3,4,4 -t tpu --strict"
+    output = " ".join(cli(line, status=1).output.split())
+    assert "jax has no lowering" in output and "net.py:4" in output and "host fallbacks 0 -> 0" in output
+    cli(f"{line} --format pt2")
 
 
 def test_without_torch_xla_a_training_step_is_not_audited(cli, monkeypatch):

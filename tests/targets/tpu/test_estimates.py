@@ -35,19 +35,22 @@ def test_the_export_compiles_and_baking_saves_cycles(cli, format):
     assert compiler.worker.call("os:getenv", "TPU_SKIP_MDS_QUERY") == "1"
 
 
-def test_the_jax_program_reaches_the_compiler(cli, monkeypatch):
+def test_the_jax_program_and_its_training_step_reach_the_compiler(cli, monkeypatch):
     """With XLA's CPU device in the place of the chip, so that it runs where libtpu is missing."""
     monkeypatch.setattr(compiler, "missing", lambda: None)
-    monkeypatch.setattr(stablehlo, "missing", lambda: "torch-xla is not installed")
     stand_in = "import jax, normopt.targets.tpu.estimates_in_child as child; child._device = lambda _: jax.devices()[0]"
     compiler.worker.call("builtins:exec", stand_in, {})
+    options = "sample:tiny_std_mean --target tpu --no-audit --tpu v5e"
     try:
-        result = cli("convert sample:tiny_std_mean --target tpu --no-audit --format jax --tpu v5e -o out --json")
+        serving = json.loads(cli(f"inspect {options} --json").stdout)["compilation"]
+        result = cli(f"convert {options} --train -o out --json")
     finally:
         compiler.worker.stop()
-    compilation = json.loads(result.stdout)["compilation"]
-    before, after = compilation["original"], compilation["converted"]
-    assert compilation["format"] == "jax" and 0 < after["flops"] < before["flops"] and after["memory_bytes"] > 0
+    training = json.loads(result.stdout)["compilation"]
+    before, after = serving["original"], serving["converted"]
+    assert serving["format"] == "jax" and 0 < after["flops"] < before["flops"] and after["memory_bytes"] > 0
+    assert serving["training"] is None and re.search(r"converted\s+training\s+step", result.stderr)
+    assert 1.5 < training["training"]["flops"] / training["original"]["flops"] < 10
 
 
 def program(tmp_path, size):
@@ -78,7 +81,7 @@ def test_each_chip_has_a_compiler_and_the_memory_that_is_listed(chip, tmp_path):
 @needs_compiler
 @needs_xla
 def test_an_original_that_xla_cannot_hold_is_shown_as_such(cli):
-    output = cli("inspect sample:tiny_fallbacks --target tpu --no-audit --tpu v4").stdout
+    output = cli("convert sample:tiny_fallbacks --target tpu --no-audit --format stablehlo --tpu v4").stdout
     assert re.search(r"compiles +no +yes", output) and "The original does not compile" in output
 
 

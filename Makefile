@@ -6,7 +6,8 @@ EXTRAS ?= xla tpu-compiler triton dask
 # Passive waiting keeps the idle threads of one worker from slowing the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-models libraries test-libraries lint bench bench-serving bench-detectors bench-precision lock
+.PHONY: install demo test test-models libraries test-libraries lint bench bench-serving bench-detectors bench-precision \
+	bench-training lock
 
 install: $(VENV)/.installed
 
@@ -60,6 +61,11 @@ bench: libraries
 bench-serving: libraries
 	$(BENCH)/serving.py build/bench
 	$(BENCH)/tables.py serving build/bench
+
+# A training step beside eager and torch.compile, in about half an hour.
+bench-training: libraries
+	$(BENCH)/training.py build/bench
+	$(BENCH)/tables.py training build/bench
 
 # Two whole detectors beside ONNX Runtime. PHOTOS names a folder; without it, the images are seeded.
 bench-detectors: libraries

@@ -1,6 +1,6 @@
 """Write what the other benchmarks have measured into README.md and docs/benchmarks.md, with the chart.
 
-Usage: python benchmarks/tables.py time|time-int8|time-compile|memory|detectors|serving FOLDER
+Usage: python benchmarks/tables.py time|time-int8|time-compile|memory|detectors|serving|training FOLDER
 """
 
 import json
@@ -17,6 +17,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from memory import SIDES
 from models import KINDS, LARGE_BATCH, MODELS, THREADS, models_of
+from training import TRAINED
 
 ROOT = Path(__file__).parents[1]
 PEERS = "ONNX Runtime", "OpenVINO"
@@ -119,6 +120,21 @@ def serving(folder: Path) -> dict[str, Table]:
     }
 
 
+def training(folder: Path) -> dict[str, Table]:
+    """Each peer's time and memory are the least of its two layouts."""
+    tools, rows = ("eager", "torch.compile", "normopt"), {}
+    for name, runs in results_of("training", folder, TRAINED).items():
+        times, peaks = ([fastest({k: run[i] for k, run in runs.items()}, tool) for tool in tools] for i in (0, 1))
+        rows[name] = [*times, times[0] / times[2], times[1] / times[2], *peaks]
+    titles = [
+        *(f"{tool}, ms" for tool in tools),
+        "over eager",
+        "over torch.compile",
+        *(f"{tool}, MB" for tool in tools),
+    ]
+    return {"training": with_means(titles, rows, [lambda x: f"{x * 1e3:.0f}"] * 3 + [shown] * 2 + [megabytes] * 3)}
+
+
 def markdown(rows: Table) -> str:
     rule = ["---", *["---:"] * (len(rows[0]) - 1)]
     return "".join(f"| {' | '.join(row)} |\n" for row in (rows[0], rule, *rows[1:]))
@@ -151,7 +167,7 @@ def draw(runs: Mapping[str, Seconds], path: Path) -> None:
 
 
 STEPS = {"time": float32, "time-int8": int8, "time-compile": compiled}
-STEPS |= {"memory": large_inputs, "detectors": detectors, "serving": serving}
+STEPS |= {"memory": large_inputs, "detectors": detectors, "serving": serving, "training": training}
 
 
 def main(step: str, folder: Path) -> None:

@@ -1,6 +1,6 @@
 """The time and memory of a training step on the CPU, beside eager PyTorch and torch.compile. For docs/benchmarks.md.
 
-Usage: python benchmarks/training.py FOLDER [MODEL ...]    on an idle machine with Linux. tables.py publishes the results.
+Usage: python benchmarks/training.py FOLDER [MODEL ...]    on an idle machine with Linux. tables.py publishes it.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ from models import THREADS
 
 import normopt
 
-TRAINED = "nfnet_f0", "resnetv2_50x1_bit", "resnet50"
+TRAINED = "nfnet_f0", "resnetv2_50x1_bit", "resnet50", "efficientnet_b0", "convnext_tiny", "vit_small_patch16_224"
 TOOLS = "eager", "eager, channels_last", "torch.compile", "torch.compile, channels_last", "normopt"
 BATCH, SIDE, WARM_STEPS, STEPS = 16, 224, 3, 5
 

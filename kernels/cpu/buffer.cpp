@@ -117,8 +117,8 @@ private:
         static const Index page = sysconf(_SC_PAGESIZE);
         for (Segment& segment : segments_) {
             for (Index done = segment.recent; done < segment.written;) {
-                const auto gap = std::find_if(segment.gaps.begin(), segment.gaps.end(),
-                                              [=](Range gap) { return gap.end > done; });
+                const auto gap =
+                    std::find_if(segment.gaps.begin(), segment.gaps.end(), [=](Range gap) { return gap.end > done; });
                 if (gap == segment.gaps.end()) break;
                 const Range idle{std::max(gap->begin, done), done = gap->end};
                 if (idle.end == segment.pages.bytes()) segment.written = std::min(segment.written, idle.begin);

@@ -71,8 +71,25 @@ struct Pooling {
         const Index pitch = channels;
         if (wide == width) wide *= tall, tall = 1;
         std::fill_n(sums, round_up(count, kLanes), 0.0);
+        // The processor fetches ahead best in a few streams that are far apart, and then needs no hints.
+        constexpr Index kStreams = 4, kEach = kFloatTerms / kStreams;
+        const Index stream = wide / kFloatTerms * kEach, apart = stream * pitch;
         for (Index h = 0; h < tall; ++h) {
-            for (Index w = 0; w < wide; w += kPixels) {
+            for (Index w = 0; w < stream; w += kEach) {
+                const T* from = x + (h * width + w) * pitch;
+                for_vectors(count, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {
+                    Floats sum{};
+                    NORMOPT_UNROLL for (Index i = 0; i < kEach; ++i) {
+                        Floats some = load(from + i * pitch + c, lanes);
+                        NORMOPT_UNROLL for (Index s = 1; s < kStreams; ++s) {
+                            some += load(from + s * apart + i * pitch + c, lanes);
+                        }
+                        sum += some;
+                    }
+                    store(sums + c, load(sums + c) + widen(sum));
+                });
+            }
+            for (Index w = kStreams * stream; w < wide; w += kPixels) {
                 const T* from = x + (h * width + w) * pitch;
                 with_count<kPixels>(std::min(kPixels, wide - w), [&](auto pixels) NORMOPT_INLINE_LAMBDA {
                     for_vectors(count, [&](Index c, auto lanes) NORMOPT_INLINE_LAMBDA {

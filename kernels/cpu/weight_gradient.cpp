@@ -3,7 +3,6 @@
 // Its rows are a group's output channels. The pixels are cut into *parts* by the shape alone, each with a result of its
 // own, so that the threads decide no sum's order. An item of work is one part's share of a block of rows and columns.
 #include <cmath>
-#include <utility>
 
 #include "balance.h"
 #include "buffer.h"
@@ -11,7 +10,7 @@
 #include "conv.h"
 #include "conv_training.h"
 #include "doubles.h"
-#include "product.h"
+#include "outer_products.h"
 #include "winograd.h"
 
 namespace normopt {
@@ -19,46 +18,10 @@ namespace {
 
 using namespace winograd;
 
-constexpr Index kStrip = 16;  // rows that are staged together, a cache line for each term
-
-// sums[r, c] (+)= a[k, r] * b[k, c] over k. The rows of `a` are kStrip apart, and those of the others kPanelColumns.
-template <int rows, int vectors>
-void outer_products(const float* a, const float* b, Index terms, float* sums, bool adds) {
-    Floats tile[rows][vectors];
-    const auto each = [&](auto body) NORMOPT_INLINE_LAMBDA {
-        NORMOPT_UNROLL for (int r = 0; r < rows; ++r) {
-            NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) body(tile[r][v], sums + r * kPanelColumns + v * kLanes);
-        }
-    };
-    each([](Floats& sum, float* at) NORMOPT_INLINE_LAMBDA { sum = Floats{}, __builtin_prefetch(at); });
-    _Pragma("GCC unroll 2") for (Index k = 0; k < terms; ++k) {
-        Floats row[vectors];
-        NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) row[v] = load(b + v * kLanes);
-        NORMOPT_UNROLL for (int r = 0; r < rows; ++r) {
-            const Floats value = broadcast(a[r]);
-            NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) tile[r][v] = multiply_add(tile[r][v], value, row[v]);
-        }
-        a += kStrip, b += kPanelColumns;
-    }
-    if (adds) each([](Floats& sum, float* at) NORMOPT_INLINE_LAMBDA { sum += load(at); });
-    each([](Floats& sum, float* at) NORMOPT_INLINE_LAMBDA { store(at, sum); });
-}
-
-template <int... i>
-auto outer_products_for(Index rows, Index vectors, std::integer_sequence<int, i...>) {
-    static constexpr decltype(&outer_products<1, 1>) kAll[] = {
-        outer_products<i / kPanelVectors + 1, i % kPanelVectors + 1>...};
-    return kAll[(rows - 1) * kPanelVectors + vectors - 1];
-}
-
-// The same for up to a strip of rows and a panel of columns.
-void multiply_strip(const float* a, const float* b, Index terms, Index rows, Index columns, float* sums, bool adds) {
-    constexpr std::make_integer_sequence<int, kTileRows * kPanelVectors> kAll;
-    for (Index row = 0, tiles = ceil_div(rows, kTileRows), height; tiles; row += height, --tiles) {
-        height = tiles == 1 ? rows - row : tiles == 2 ? (rows - row + 1) / 2 : kTileRows;
-        outer_products_for(height, ceil_div(columns, kLanes), kAll)(a + row, b, terms, sums + row * kPanelColumns, adds);
-    }
-}
+// Some of a group's rows or columns.
+struct Span {
+    Index group, first, count;
+};
 
 struct Factors {
     ConvShape s;
@@ -66,11 +29,16 @@ struct Factors {
 
     Index rows() const { return s.out_channels / s.groups; }
     Index inputs() const { return s.channels / s.groups; }
-};
 
-// Some of a group's rows or columns.
-struct Span {
-    Index group, first, count;
+    // About the memory that these pixels of grad_y will need; but not of x, if the windows skip most of that.
+    void expect(Index begin, Index end, Span some_rows, Span columns, Lookahead& ahead) const {
+        ahead.add(grad_y, s.out_channels, begin, end, some_rows.group * rows() + some_rows.first, some_rows.count);
+        if (s.taps() < s.stride_height * s.stride_width) return;
+        const double ratio = double(s.in_pixels()) / s.out_pixels();
+        const Index first = columns.count < inputs() ? columns.first % inputs() : 0;
+        ahead.add(x, s.channels, Index(begin * ratio), Index(end * ratio), columns.group * inputs() + first,
+                  std::min(columns.count, inputs()));
+    }
 };
 
 // Each of the two ways stages the terms of a chunk: grad_y as [strips, planes, terms, kStrip], and a panel of x as
@@ -83,6 +51,7 @@ struct Direct : Factors {
 
     Index terms() const { return s.out_pixels(); }
     Index columns() const { return s.taps() * inputs(); }
+    Index first_pixel(Index term) const { return term; }
 
     void stage_gradient(Index first, Index terms, Span rows, float* to) {
         const float* from = grad_y + first * s.out_channels + rows.group * this->rows() + rows.first;
@@ -121,8 +90,8 @@ struct Direct : Factors {
     }
 
     void multiply(const float* strip, const float* panel, Index terms, Index rows, Index columns, float* totals,
-                  bool adds, float*) {
-        multiply_strip(strip, panel, terms, rows, columns, totals, adds);
+                  bool adds, float*, Lookahead& ahead) {
+        multiply_strip(strip, panel, terms, rows, columns, totals, adds, ahead);
     }
 
     Floats gradient_squares{}, input_squares{};  // not needed
@@ -135,6 +104,10 @@ struct ByWinograd : Factors {
 
     Index terms() const { return Patch::count(s); }
     Index columns() const { return inputs(); }
+    Index first_pixel(Index term) const {
+        const Patch patch(s, term);
+        return (patch.image * s.out_height + patch.row) * s.out_width + patch.column * kPatch;
+    }
 
     // Transforms a square of pixels whose corner may lie outside its image, and returns the sum of their squares.
     template <int side, void transform(Floats (&)[kPoints]), class Place>
@@ -156,7 +129,8 @@ struct ByWinograd : Factors {
                     squares[i] += value * value;
                     return value;
                 },
-                [&](int i, int j, Floats value) NORMOPT_INLINE_LAMBDA { store(to + (i * kPoints + j) * plane, value); });
+                [&](int i, int j, Floats value)
+                    NORMOPT_INLINE_LAMBDA { store(to + (i * kPoints + j) * plane, value); });
         });
         NORMOPT_UNROLL for (int i = 1; i < side; ++i) squares[0] += squares[i];
         return squares[0];
@@ -177,19 +151,19 @@ struct ByWinograd : Factors {
         const float* const from = x + columns.group * inputs() + columns.first;
         for (Index k = 0; k < terms; ++k, to += kPanelColumns) {
             const Patch patch(s, first + k);
-            input_squares += spread<kPoints, transform_input>(
-                from + patch.image * s.height * s.width * s.channels, s.height, s.width, s.channels,
-                patch.row - s.pad_top, patch.column - s.pad_left, columns.count, kPanelPlane,
-                [=](std::size_t c) { return to + c; });
+            input_squares +=
+                spread<kPoints, transform_input>(from + patch.image * s.height * s.width * s.channels, s.height,
+                                                 s.width, s.channels, patch.row - s.pad_top, patch.column - s.pad_left,
+                                                 columns.count, kPanelPlane, [=](std::size_t c) { return to + c; });
         }
     }
 
     void multiply(const float* strip, const float* panel, Index terms, Index rows, Index columns, float* totals,
-                  bool adds, float* sums) {
+                  bool adds, float* sums, Lookahead& ahead) {
         constexpr Index kTile = kStrip * kPanelColumns, kPlane = kTile + kSkew;
         for (Index point = 0; point < kPlanes; ++point) {
             multiply_strip(strip + point * kStripPlane, panel + point * kPanelPlane, terms, rows, columns,
-                           sums + point * kPlane, false);
+                           sums + point * kPlane, false, ahead);
         }
         for (Index row = 0; row < rows * kPanelColumns; row += kPanelColumns) {
             for (Index at = row; at < row + columns; at += kLanes) {
@@ -259,17 +233,24 @@ Squares sum_products(const Way& way, float* grad_weight, int threads) {
         if (columns % kLanes) std::fill_n(input.data(), Way::kPlanes * Way::kPanelPlane, 0.0f);
 
         Way own = way;
+        Lookahead ahead;
         const Index begin = way.terms() * part / parts;
         const Tiling chunks(way.terms() * (part + 1) / parts - begin, Way::kChunk);
         for (Index chunk = 0; chunk < chunks.count; ++chunk) {
             const Index first = begin + chunks.first(chunk), terms = chunks.first(chunk + 1) - chunks.first(chunk);
             own.stage_gradient(first, terms, {group, first_row, rows}, gradient.data());
+            ahead.start(ceil_div(columns, kPanelColumns) * ceil_div(rows, kTileRows) * Way::kPlanes, terms);
+            if (chunk + 1 < chunks.count) {
+                way.expect(way.first_pixel(first + terms), way.first_pixel(first + 2 * terms), {group, first_row, rows},
+                           {group, first_column, columns}, ahead);
+            }
             for (Index column = 0; column < columns; column += kPanelColumns) {
                 const Index width = std::min<Index>(kPanelColumns, columns - column);
                 own.stage_input(first, terms, {group, first_column + column, width}, input.data());
                 for (Index row = 0; row < rows; row += kStrip) {
                     own.multiply(gradient.data() + row / kStrip * strip_floats, input.data(), terms,
-                                 std::min(kStrip, rows - row), width, totals_at(row, column), chunk > 0, sums.data());
+                                 std::min(kStrip, rows - row), width, totals_at(row, column), chunk > 0, sums.data(),
+                                 ahead);
                 }
             }
         }
@@ -300,14 +281,15 @@ Squares sum_products(const Way& way, float* grad_weight, int threads) {
 // In multiply-adds for each row and column: the products, and the transforms of the operands and of the result.
 bool winograd_pays(const Factors& o) {
     if (!fits_winograd(o.s)) return false;
-    const double patches = Patch::count(o.s), rows = o.rows(), inputs = o.inputs(), lanes = round_up(o.inputs(), kLanes);
+    const double patches = Patch::count(o.s), rows = o.rows(), inputs = o.inputs(),
+                 lanes = round_up(o.inputs(), kLanes);
     const double transforms = (250.0 * round_up(o.rows(), kLanes) + 350 * lanes) / (rows * inputs);
     return patches * (36 * lanes / inputs + transforms) + 150.0 * ceil_div(patches, ByWinograd::kChunk) <
            0.8 * 9 * o.s.out_pixels();
 }
 
-// The transforms multiply values that a direct sum keeps apart, such as a huge mark for missing data and the gradient of
-// a pixel beyond its reach. They leave an error of about 1e-7 of the size that a sum of unrelated terms would have.
+// The transforms multiply values that a direct sum keeps apart, such as a huge mark for missing data and the gradient
+// of a pixel beyond its reach. They leave an error of about 1e-7 of the size that a sum of unrelated terms would have.
 bool is_sound(const ConvShape& s, Squares squares, const float* grad_weight) {
     constexpr double kMostCancellation = 100;
     Doubles sum{};

@@ -10,7 +10,7 @@ from normopt.guards import old_keys
 from normopt.guards.original import Original
 from normopt.guards.slots import slots
 from normopt.ops import seals
-from normopt.ops.native.guards import observer
+from normopt.ops.observers import observer
 
 _MARK = "normopt"
 

@@ -10,7 +10,7 @@ from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from normopt import trees
-from normopt.ops.native.guards import observer
+from normopt.ops.observers import observer
 
 T = TypeVar("T")
 compiler_listens = (

@@ -60,6 +60,6 @@ def recognize(function: str, argument: Callable[[int, str, Any], Any]) -> str | 
     for name, activation in TABLE.items():
         wanted = activation.spellings.get(function)
         given = {key: argument(n, key, _DEFAULTS.get(key)) for n, key in enumerate(wanted or (), 1)}
-        if given == wanted:
+        if wanted is not None and all(given[key] == wanted[key] for key in wanted):
             return name
     return None

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 import normopt.kernels
 from normopt.kernels import Unsupported
-from normopt.ops.native.guards import observer
+from normopt.ops.observers import observer
 
 T = TypeVar("T")
 

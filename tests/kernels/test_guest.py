@@ -134,6 +134,18 @@ in_child(work)
 """)
 
 
+def test_memory_of_one_size_serves_another():
+    serve("""
+load()
+before = resident()
+for floats, count in (1 << 16, 400), (5 << 20, 5), (3 << 18, 33), (1 << 24, 1):
+    results = [torch.from_dlpack(load().allocate((floats, 1))).fill_(n) for n in range(count)]
+    assert all(x[0] == x[-1] == n for n, x in enumerate(results))
+    del results
+assert resident() < before + 160
+""")
+
+
 @pytest.mark.parametrize("then", ["load().release_memory()", "pass"])
 def test_idle_memory_goes_back(then):
     serve(f"""

@@ -116,3 +116,13 @@ def test_standardize_weight_on_either_backend(backend, dtype, scale, gain):
 def test_a_gain_of_the_wrong_size_is_an_error(channels):
     with pytest.raises(RuntimeError):
         ops.standardize_weight(random(channels, 5), random(5))
+
+
+def test_the_reference_keeps_its_digits_in_channels_last():
+    x = random(2, 16, 96, 96, last=True) + 30
+    with ops.use_backend("reference"):
+        found = ops.group_norm_act(x, 2), ops.batch_norm_act(x, None, None, training=True)
+    expected = F.group_norm(x.double(), 2), F.batch_norm(x.double(), None, None, training=True)
+    for actual, exact in zip(found, expected, strict=True):
+        assert actual.stride() == x.stride()
+        assert_near(actual, exact)

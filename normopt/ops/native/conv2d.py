@@ -14,6 +14,7 @@ from normopt.ops.native.gradients import Gradients, any_requires_grad, pointer
 from normopt.ops.native.guards import FLOAT32
 
 _LONGEST = 1 << 16  # of a stride, a padding or a dilation
+_NARROWEST = 16  # channels of a group, unless it is depthwise
 
 
 def conv2d(
@@ -57,6 +58,8 @@ def _conv_shape(
     (batch, channels, *size), (outputs, inputs, *kernel) = x, weight
     if type(groups) is not int or channels != inputs * groups or outputs % groups:
         raise Unsupported("the channels do not fit the weight")
+    if groups > 1 and min(inputs, outputs // groups) < _NARROWEST and not channels == outputs == groups:
+        raise Unsupported("torch is faster on groups of so few channels")
     stride, dilation = _pair(stride, 1), _pair(dilation, 1)
     reach = [(taps - 1) * gap for taps, gap in zip(kernel, dilation, strict=True)]
     if isinstance(padding, str) and padding == "same" and max(stride) == 1:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from normopt.kernels import Unsupported
 from normopt.ops.native import memory
-from normopt.ops.native.guards import observer
+from normopt.ops.observers import observer
 
 Gradients = tuple[Tensor | None, ...]
 Form = tuple[int, tuple[int, ...], int, bool]  # what the kernels' `dense` says of a tensor, less its address

@@ -11,7 +11,7 @@ from normopt.passes.base import Pass, Plan
 
 @dataclass(frozen=True)
 class TrainingKernels(Pass):
-    """Run 2-D convolutions, activations and the arithmetic between them on the bundled kernels, forward and backward."""
+    """Run 2-D convolutions, linear layers, activations and their arithmetic on the bundled kernels, to train."""
 
     name = "training-kernels"
     trainable = True

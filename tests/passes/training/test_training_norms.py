@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from timm.layers import BatchNormAct2d, DropBlock2d
+from timm.layers import BatchNormAct2d, DropBlock2d, GroupNormAct
 from torch import nn
 from toys import BN, assert_same, chain, conv, converted, images, net, sample
 from training import assert_trains_alike
@@ -25,6 +25,14 @@ def fused(model):
 def test_batch_norm_keeps_its_books(options):
     model = chain(conv(), BN(8, **options), nn.ReLU(), conv(8), BatchNormAct2d(8, act_layer="silu", **options))
     assert fused(model)[1] == ["relu", "silu"]
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_group_norm_takes_its_activation(affine):
+    model = chain(conv(), nn.GroupNorm(2, 8, affine=affine), nn.GELU(), conv(8), GroupNormAct(8, 4, affine=affine))
+    result, activations = fused(model)
+    assert activations == ["gelu", "relu"]
+    assert_same(model, torch.jit.script(result), images())
 
 
 @pytest.mark.skipif(not ops.native_status().available, reason="the kernels are not built")

@@ -1,0 +1,37 @@
+"""Whether anything is recording or transforming torch's operators on this thread."""
+
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+
+def observer() -> str | None:
+    """What is watching torch's operators and would miss a kernel, if anything is."""
+    if _is_tracing():
+        return "torch.jit.trace is recording"
+    dispatch_mode = _len_torch_dispatch_stack() and not _only_draws()
+    if (_is_torch_function_mode_enabled() and not _only_harmless_modes()) or dispatch_mode:
+        return "a torch function or dispatch mode is active, as under torch.export"
+    if _are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    return None
+
+
+def _only_harmless_modes() -> bool:
+    """The default device is a mode too, and so is the rerouting of a module's calls. Neither records anything."""
+    modes = _get_current_function_mode_stack()
+    return all(type(mode) is DeviceContext or getattr(mode, "lets_kernels_run", False) for mode in modes)
+
+
+def _only_draws() -> bool:
+    """The checks watch a noisy model's random draws, and must still see the kernels that it will run on."""
+    return all(getattr(mode, "lets_kernels_run", False) for mode in _get_current_dispatch_mode_stack())

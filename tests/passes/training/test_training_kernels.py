@@ -1,0 +1,136 @@
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from timm.layers import GroupNormAct
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from toys import BN, assert_same, chain, conv, converted, images, net
+from training import assert_trains_alike
+
+import normopt
+from normopt import ops
+from normopt.graph.rerouting import Rerouting
+from normopt.layers.training_calls import KERNELS
+from normopt.ops.native import conv2d
+
+pytestmark = pytest.mark.skipif(not ops.native_status().available, reason="the kernels are not built")
+SHAPE = 2, 16, 48, 48  # large enough for the pool
+
+
+def nodes(y):
+    found, pending = set(), [y.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return {type(node).__name__ for node in found}
+
+
+CALLS = {
+    "relu": (lambda x, gate: F.relu(x), "_Activation"),
+    "relu in place": (lambda x, gate: (F.relu(x, True), x)[1], "_Activation"),
+    "relu6": (lambda x, gate: nn.ReLU6()(x * 4), "_Activation"),
+    "gelu": (lambda x, gate: F.gelu(x), "_Activation"),
+    "tanh gelu": (lambda x, gate: F.gelu(x, approximate="tanh"), "_Activation"),
+    "silu in place": (lambda x, gate: (F.silu(x, inplace=True), x)[1], "Silu"),
+    "another clamp": (lambda x, gate: F.hardtanh(x, 0, 1), "Hardtanh"),
+    "in a view": (lambda x, gate: (F.relu(x[:, :, 1:], True), x)[1], "CopySlices"),
+    "a gate": (lambda x, gate: x * gate, "_Multiply"),
+    "a gate first": (lambda x, gate: gate * x, "_Multiply"),
+    "a square": (lambda x, gate: x * x, "_Multiply"),
+    "a number": (lambda x, gate: x * 0.3, "_Multiply"),
+    "a number in place": (lambda x, gate: (x.mul_(1.7), x)[1], "_Multiply"),
+    "a mask": (lambda x, gate: x * (gate > 0), "Mul"),
+    "a sum": (lambda x, gate: x + x.flip(0).contiguous(), "_Add"),
+    "a shift": (lambda x, gate: x + gate[0], "_Add"),
+    "a weighted sum": (lambda x, gate: torch.add(x, gate, alpha=2), "Add"),
+    "a wider result": (lambda x, gate: x + gate.expand(3, -1, -1, -1, -1), "Add"),
+    "linear": (lambda x, gate: F.linear(x, gate.flatten().repeat(9).view(6, 48), gate[0, :6, 0, 0] * 1), "_Conv2d"),
+    "linear on channels": (lambda x, gate: F.linear(x.permute(0, 2, 3, 1), gate.flatten(1)).relu_(), "_Conv2d"),
+    "a mean": (lambda x, gate: x.mean((2, 3)), "_ImageMean"),
+    "a mean that gates": (lambda x, gate: x * x.mean([-2, -1], keepdim=True), "_ImageMean"),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("function", "node"), CALLS.values(), ids=CALLS)
+def test_a_call_gives_torchs_values_layout_and_two_derivatives(function, node, layout):
+    leaves = torch.randn(SHAPE).to(memory_format=layout).requires_grad_(), torch.randn(2, 16, 1, 1, requires_grad=True)
+
+    def results(substitutes):
+        with Rerouting(substitutes):
+            y = function(leaves[0].clone(), leaves[1])
+        differentiate = functools.partial(torch.autograd.grad, inputs=leaves, materialize_grads=True)
+        first = differentiate(y.sin().sum(), retain_graph=True)
+        again = differentiate(y.sin().sum(), create_graph=True)[0]
+        return y, *first, *differentiate(again.square().sum())
+
+    actual, expected = results(KERNELS), results({})
+    assert any(name.startswith(node) for name in nodes(actual[0]))
+    assert actual[0].stride() == expected[0].stride()
+    for a, b in zip(actual, expected, strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=1e-5 * float(b.detach().abs().max()))
+
+
+def block(self, x):
+    x = self.stem(x)
+    y = self.norm(self.conv(self.act(x) * 0.8))
+    return F.conv2d(y * self.gate(y.mean((2, 3), keepdim=True)).sigmoid() + x, self.last.weight)
+
+
+def residual_net(forward=block):
+    layers = {
+        "stem": conv(3, 16),
+        "act": nn.GELU(),
+        "conv": conv(16, 16),
+        "norm": GroupNormAct(16, 4, act_layer="silu"),
+    }
+    return net(forward, **layers, gate=nn.Conv2d(16, 16, 1), last=nn.Conv2d(16, 4, 1, bias=False))
+
+
+@pytest.fixture(scope="module")
+def pair():
+    model = residual_net()
+    return model, normopt.convert(model, (images(2, 8),), train=True, tune=False).model
+
+
+def test_every_layer_of_a_step_is_on_a_kernel(pair):
+    model, result = pair
+    used = nodes(result(images(2, 48)))
+    assert {"_Conv2dBackward", "_GroupNormActBackward", "_ActivationBackward", "_AddBackward"} <= used
+    assert not used & {"ConvolutionBackward0", "NativeGroupNormBackward0", "MulBackward0", "MeanBackward1"}
+    assert_trains_alike(model, result, images(2, 48), torch.float32, 1e-4)
+    assert not any(done.refusals for done in converted(model, train=True).report.passes)
+
+
+def test_the_result_is_an_ordinary_module(pair):
+    model, result = pair
+    assert isinstance(result.conv, nn.Conv2d)
+    compiled = torch.compile(copy.deepcopy(result), backend="eager", fullgraph=True)
+    for module in (compiled, converted(result, "cpu").model):
+        assert_same(model, module, images(2, 48))
+    assert_same(model.conv, pickle.loads(pickle.dumps(result.conv)), torch.randn(SHAPE))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_run_a_modules_code_again(reentrant):
+    def checkpointed(self, x):
+        return checkpoint(block, self, x, use_reentrant=reentrant) if x.requires_grad else block(self, x)
+
+    model = residual_net(checkpointed)
+    assert_trains_alike(model, converted(model, train=True).model, images(2, 48), torch.float32, 1e-4)
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_a_wrong_gradient_of_a_convolution_is_caught(monkeypatch, position):
+    def wrong(*args):
+        return [g * 1.01 if i == position else g for i, g in enumerate(right(*args))]
+
+    right = conv2d.__globals__["_backward"]
+    monkeypatch.setitem(conv2d.__globals__, "_backward", wrong)
+    with pytest.raises(normopt.CheckFailed, match=f"conv2d's gradient {position} on the kernel of 0"):
+        normopt.convert(chain(conv(), BN(8)), (images(),), train=True)

@@ -1,21 +1,19 @@
 """How far a call makes the process's resident memory rise."""
 
-import contextlib
-import ctypes
 import gc
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 from normopt import ops
+from normopt.host.garbage import trim_heap
 
 
 def peak_bytes(call: Callable[[], object]) -> int | None:
     """Above what the process holds before the call. None where the system does not tell, which is off Linux."""
     gc.collect()
     ops.release_memory()
-    with contextlib.suppress(AttributeError):  # or the call could reuse what earlier ones have freed
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()  # or the call could reuse what earlier ones have freed
     try:
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = _high_water_mark()

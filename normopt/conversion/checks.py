@@ -15,6 +15,7 @@ from normopt.graph.calls import invoke, split
 from normopt.graph.shapes import lightest
 from normopt.graph.state import unchanged
 from normopt.guards.entries import bare, guards_in
+from normopt.host.garbage import trim_heap
 from normopt.host.progress import step
 from normopt.models.loading import LoadedModel
 from normopt.passes.base import Site
@@ -97,6 +98,7 @@ class Checks:
         if self._report.train:
             with torch.inference_mode(False):  # which the caller may be in
                 more += training_differences(reference.rounded, module, self.candidate.training_inputs, tolerance)
+            trim_heap()
         return judge(reference, module, [*self.candidate.probes.values(), *self._given], tolerance, more)
 
     def _judge_replay(self) -> Verdict | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 import torch
 from torch import nn
 
-from normopt import trees
+from normopt import ops, trees
 from normopt.conversion import tuning
 from normopt.conversion.recipe import Recipe
 from normopt.conversion.rewrite import rewrite
@@ -18,6 +18,7 @@ from normopt.graph.calls import Inputs, invoke
 from normopt.graph.modules import lazy_duplicate
 from normopt.graph.shapes import batch_size
 from normopt.guards.entries import bare, guards_in
+from normopt.host.garbage import trim_heap
 from normopt.host.progress import step
 from normopt.host.timing import Timing
 from normopt.replay.replayer import PLANNED_CALL
@@ -162,8 +163,15 @@ class _Race:
         return twin
 
     def measure(self, entrants: dict[str, nn.Module]) -> dict[str, Timing]:
-        with step("Timing a training step" if self.trains else "Timing", self.seconds):
-            return tuning.measure(entrants, (self.inputs,) if self.trains else self.inputs)
+        if not self.trains:
+            with step("Timing", self.seconds):
+                return tuning.measure(entrants, self.inputs)
+        trim_heap()
+        try:
+            with step("Timing a training step", self.seconds):
+                return tuning.measure(entrants, (self.inputs,))
+        finally:
+            ops.release_memory()  # the kernels' pool has held every activation of a step
 
     def settle(self, ours: nn.Module, theirs: nn.Module) -> tuple[Timing, Timing]:
         """The timings of the two. They are taken again for as long as they show any sign that `ours` is slower."""

@@ -1,6 +1,7 @@
-"""Keep Python's garbage collector from walking, again and again, objects that all stay alive."""
+"""When garbage is collected, and when its memory goes back to the system."""
 
 import contextlib
+import ctypes
 import gc
 from collections.abc import Iterator
 
@@ -17,3 +18,9 @@ def without_full_collections() -> Iterator[None]:
     finally:
         if old != _NEVER:  # else an outer call, or another thread's, puts it back
             gc.set_threshold(*gc.get_threshold()[:2], old)
+
+
+def trim_heap() -> None:
+    """glibc keeps what tensors of up to 32 MB have freed, and a larger one cannot use that."""
+    with contextlib.suppress(AttributeError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)

@@ -148,7 +148,7 @@ def judge(
         verdict = _with_sites(verdict, reference, candidate, probe, tolerance)
         if verdict.passed and (awake := _wake_gains(reference.original, candidate)):
             awake_reference = Reference(awake[0], reference.dtype)
-            second = judge(awake_reference, awake[1], [awake_reference.expect(probe.inputs)], tolerance)
+            second = judge(awake_reference, awake[1], [awake_reference.expect(probe.inputs, inner=True)], tolerance)
             if not second.passed:
                 verdict = dataclasses.replace(
                     second, reason=f"once its zero gains are not zero, {second.reason}", notices=[]

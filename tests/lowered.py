@@ -34,6 +34,10 @@ def run(graph, inputs, weights, shapes, precision):
         return list(map(np.asarray, jax.jit(program.call)(*inputs))), []
     gradients, outputs = jax.jit(jax.grad(loss, has_aux=True, allow_int=True))(inputs)
     return list(map(np.asarray, outputs)), [np.zeros(0) if g.dtype == jax.float0 else np.conj(g) for g in gradients]
+
+def answers(graph, calls):
+    program = jax.jit(lambda xs: evaluate(graph, None, *xs)[0])
+    return [np.asarray(program(inputs)) for inputs in calls]
 """
 
 
@@ -132,6 +136,13 @@ def on_jax(graph, inputs, weights=None, shapes=None, precision=None):
     given = graph, *arrays, [list(shape) for shape in shapes or [x.shape for x in inputs]], precision
     results = format.worker.call("builtins:eval", "exec(source) or run(*given)", {"source": _IN_CHILD, "given": given})
     return [[format.to_tensor(y) for y in ys] for ys in results]
+
+
+def answers(graph, several):
+    """The first output for each of several lists of inputs, from one compilation."""
+    given = graph, [list(map(format.to_array, inputs)) for inputs in several]
+    names = {"source": _IN_CHILD, "given": given}
+    return list(map(format.to_tensor, format.worker.call("builtins:eval", "exec(source) or answers(*given)", names)))
 
 
 def assert_agree(labels, actual, expected, tolerance=3e-5):

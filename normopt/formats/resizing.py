@@ -47,3 +47,18 @@ def steps(operator: Any, shape: Sequence[int], size: Any, *options: Any) -> Iter
             yield axis + 2, matrix
         elif not torch.equal(rows := matrix.argmax(0), torch.arange(length, device="cpu")):
             yield axis + 2, rows
+
+
+def resized(operator: Any, x: Tensor, *options: Any) -> Tensor:
+    """By gathering the few rows that each new one reads. A product with the matrix would spread a NaN everywhere."""
+    dtype = x.dtype
+    for axis, step in steps(operator, x.shape, *options):
+        if step.dim() == 1:
+            x = x.index_select(axis, step.int().to(x.device))
+            continue
+        places = step.abs().topk(int(step.count_nonzero(0).max()), 0).indices
+        weights = step.gather(0, places)
+        places = torch.where(weights == 0, places[:1], places)  # a spare tap reads a row that is read anyway
+        taps = x.float().index_select(axis, places.flatten().int().to(x.device)).unflatten(axis, places.shape)
+        x = (taps * weights.view(*places.shape, *[1] * (x.dim() - 1 - axis)).to(x.device)).sum(axis)
+    return x.to(dtype)

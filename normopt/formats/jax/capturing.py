@@ -16,6 +16,7 @@ from normopt import trees
 from normopt.errors import ExportError
 from normopt.formats.jax.graph import Graph, Kind, Node, Program, Value
 from normopt.formats.jax.ratios import ROUNDINGS, Scaling
+from normopt.host.autograd import own_backward
 
 # They say where a tensor lies, or repeat its dtype, which each node carries.
 _IDLE_KEYWORDS = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype", "implicit")
@@ -154,7 +155,7 @@ def _unscaled(node: fx.Node) -> tuple[fx.Node | None, Scaling]:
 @functools.cache
 def _slope_at_bound(clamp: Any) -> float:
     """It differs between releases of torch."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), own_backward():
         x = torch.zeros((), requires_grad=True, device="cpu")
         bound = 0 if clamp is torch.ops.aten.clamp.default else x.detach()
         return float(torch.autograd.grad(clamp(x, bound), x)[0])

@@ -7,14 +7,15 @@ from normopt.errors import ExportError
 from normopt.formats.jax.ratios import ROUNDINGS, Scaling, ratio
 from normopt.formats.sizes.expressions import Apply, Condition, interpreter
 
-_LONGEST = 400  # characters: jax reasons with each constraint, in time that grows steeply with its depth
+_LONGEST = 20_000  # characters: some forms repeat their operands, so that a deep test grows steeply
+_SIGN = "floordiv({}, 2147483647)".format  # -1 below zero, else 0. jax reasons about each min and max that it parses.
+_BELOW, _ABOVE = _SIGN("{0} - {1}"), _SIGN("{1} - {0}")
 _FORMS = {
     "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "floordiv": "floordiv({0}, {1})",
-    "mod": "mod({0}, {1})", "min": "min({0}, {1})", "max": "max({0}, {1})", "and": "min({0}, {1})",
-    "or": "max({0}, {1})", "not": "1 - {0}", "abs": "max({0}, 0 - {0})", "where": "{0} * {1} + {2} - {0} * {2}",
-    "ge": "min(max({0} - {1} + 1, 0), 1)", "gt": "min(max({0} - {1}, 0), 1)",
-    "le": "min(max({1} - {0} + 1, 0), 1)", "lt": "min(max({1} - {0}, 0), 1)",
-    "ne": "min(max({0} - {1}, {1} - {0}), 1)", "eq": "1 - min(max({0} - {1}, {1} - {0}), 1)",
+    "mod": "mod({0}, {1})", "min": "min({0}, {1})", "max": "max({0}, {1})", "and": "{0} * {1}",
+    "or": "floordiv({0} + {1} + 1, 2)", "not": "1 - {0}", "abs": "max({0}, 0 - {0})",
+    "where": "{0} * {1} + {2} - {0} * {2}", "ge": f"1 + {_BELOW}", "gt": f"0 - {_ABOVE}", "le": f"1 + {_ABOVE}",
+    "lt": f"0 - {_BELOW}", "ne": f"0 - {_BELOW} - {_ABOVE}", "eq": f"1 + {_BELOW} + {_ABOVE}",
 }  # fmt: skip
 
 
@@ -55,10 +56,10 @@ def constraint(condition: Condition) -> str:
             return _Scaled(spelt(x))
         if name in ROUNDINGS and isinstance(x, _Scaled):
             return rounded(x, name)
-        if name in ("mul", "truediv") and isinstance(rest[0], int | float):
-            if name == "truediv" or isinstance(x, _Scaled) or isinstance(rest[0], float):
-                x = x if isinstance(x, _Scaled) else _Scaled(spelt(x))
-                return _Scaled(x.size, (*x.scaling, (name, rest[0])))
+        by_constant = name in ("mul", "truediv") and isinstance(rest[0], int | float)
+        if by_constant and (name == "truediv" or isinstance(x, _Scaled) or isinstance(rest[0], float)):
+            x = x if isinstance(x, _Scaled) else _Scaled(spelt(x))
+            return _Scaled(x.size, (*x.scaling, (name, rest[0])))
         if name not in _FORMS:
             raise refuse()
         parts = list(map(spelt, operands))

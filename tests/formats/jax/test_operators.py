@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from aten_cases import CASES
-from lowered import assert_agree, calls, graph_of, module_graph, on_jax, on_torch
+from lowered import answers, assert_agree, calls, graph_of, module_graph, on_jax, on_torch
 
 from normopt.formats import resizing
 from normopt.formats.jax import capturing, format
@@ -156,9 +156,9 @@ INDEXING = {
 def test_an_index_that_torch_refuses_gives_no_plausible_numbers(name):
     x, refused = torch.randn(4, 4), 0
     graph, _ = module_graph(lambda xs: [INDEXING[name](*xs)], [x, torch.tensor([2, 1])])
-    for index in 3, 4, -1, -4, -5:
-        inputs = [x, torch.tensor([index, 1])]
-        [actual], _ = on_jax(graph, inputs)
+    several = [[x, torch.tensor([index, 1])] for index in (3, 4, -1, -4, -5)]
+    for inputs, actual in zip(several, answers(graph, several), strict=True):
+        index = inputs[1]
         try:
             expected = INDEXING[name](*inputs)
         except (IndexError, RuntimeError):

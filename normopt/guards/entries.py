@@ -19,6 +19,7 @@ from normopt.guards.checkpoints import is_checkpoint_hook
 from normopt.guards.guard import Guard, running
 from normopt.guards.slots import Absent, Attachment
 from normopt.ops import seals
+from normopt.ops.observers import in_backward_pass, saves_through_hooks
 from normopt.replay.replayer import parts
 
 # Hugging Face's names for writing a checkpoint that the original's class is to read.
@@ -29,6 +30,8 @@ _entries: "weakref.WeakValueDictionary[str, Entry]" = weakref.WeakValueDictionar
 
 class Entry(Attachment):
     """One guarded method of one module. `kind` has the rewritten method, if the module's class does not."""
+
+    _checkpointed = False  # whether its last call under a checkpoint came from inside the model
 
     def __init__(self, guard: Guard, module: nn.Module, method: str, kind: type | None = None) -> None:
         self.__setstate__({"guard": guard, "module": module, "method": method, "kind": kind})
@@ -61,6 +64,11 @@ class Entry(Attachment):
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         outer = running.guard
+        if not is_dynamo_compiling() and saves_through_hooks():
+            if not in_backward_pass():
+                self._checkpointed = outer is self.guard
+            elif self._checkpointed and outer is not self.guard:
+                return self._recompute(args, keywords)
         if outer is self.guard:
             if parts.replayer is not None and parts.replayer is self.guard.replayer:
                 return parts.replayer.serve(self.module, self.method, self.__wrapped__, args, keywords)
@@ -75,6 +83,14 @@ class Entry(Attachment):
             if compiles:
                 return getattr(self.kind or type(self.module), self.method)(self.module, *args, **keywords)
             return self.guard.serve(self.module, self.method, self.__wrapped__, args, keywords)
+        finally:
+            running.guard = outer
+
+    def _recompute(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """A checkpoint inside the model repeats this part of a call that has passed, and needs it done the same way."""
+        outer, running.guard = running.guard, self.guard
+        try:
+            return self.__wrapped__(*args, **keywords)
         finally:
             running.guard = outer
 

@@ -11,6 +11,7 @@ from normopt.ops import native, reference
 from normopt.ops.activations import TABLE, recognize
 from normopt.ops.backend import chosen_backend, chosen_kernels, run
 from normopt.ops.native.guards import is_number
+from normopt.ops.observers import saves_through_hooks
 
 _LEAST = 1 << 16  # elements; under that, torch's own autograd costs less than a function in Python
 
@@ -29,8 +30,7 @@ def _is_worth_it(x: Any, inplace: bool = False) -> bool:
         return False
     if not (torch.is_grad_enabled() and x.grad_fn and x.numel() >= _LEAST) or (inplace and x._is_view()):
         return False
-    # A checkpoint may run this code again outside its module, and expects the same tensors to be saved.
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    return not saves_through_hooks()  # a checkpoint may run this code again, outside its module
 
 
 def _activation(function: str, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:

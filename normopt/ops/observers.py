@@ -1,6 +1,8 @@
 """Whether anything is recording or transforming torch's operators on this thread."""
 
 from torch._C import (
+    _autograd,
+    _current_graph_task_id,
     _are_functorch_transforms_active,
     _is_torch_function_mode_enabled,
     _is_tracing,
@@ -24,6 +26,15 @@ def observer() -> str | None:
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
     return None
+
+
+def saves_through_hooks() -> bool:
+    """As inside `torch.utils.checkpoint`, which runs the code again, and expects the same tensors to be saved."""
+    return _autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def in_backward_pass() -> bool:
+    return _current_graph_task_id() != -1
 
 
 def _only_harmless_modes() -> bool:

@@ -56,6 +56,11 @@ def test_a_wrong_backward_kernel_is_caught(monkeypatch):
         normopt.convert(chain(conv(), BN(8), nn.ReLU()), (images(),), train=True)
 
 
+def test_a_running_mean_that_is_zero_but_for_rounding_is_no_fault():
+    model = chain(conv(), nn.BatchNorm2d(8), nn.Conv2d(8, 16, 1, bias=False), nn.BatchNorm2d(16))
+    assert normopt.convert(model, (images(),), train=True).report.passed
+
+
 @pytest.mark.parametrize("recipe", ["train", "stdconv-layernorm", "stdconv-split"])
 def test_an_nfnet_follows_the_originals_loss_curve(recipe):
     model, x, labels = sample("nfnet"), images(8, 32), torch.arange(8)

@@ -101,6 +101,8 @@ class _Conv2d(torch.autograd.Function):
         except Unsupported:
 
             def plain(x: Tensor, weight: Tensor) -> Tensor:
+                # In channels_last, torch overruns a buffer for some strided layers.
+                x, weight = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, weight))
                 return reference.conv2d(x, weight, None, *ctx.settings[2])
 
             found = gradients.through_reference(plain, inputs, needed, grad) if any(needed[:2]) else (None, None)

@@ -7,9 +7,14 @@ from torch import nn
 
 from normopt.graph.dataflow import Op, Value
 
+_WIDEST_VECTOR = 16
+
 
 def _fails(weight: Sequence[int], stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
     stride, padding, dilation = (x if isinstance(x, tuple | list) else [x] for x in (stride, padding, dilation))
+    # The weight's gradient is wrong, and overruns a buffer, where a strided 1x1 kernel reads under a vector of channels.
+    if max(stride) > 1 and max(weight[2:]) == 1 and groups == 1 and weight[1] < _WIDEST_VECTOR:
+        return True
     if stride[-1] == 1:
         return False
     # The process crashes where no window of a row meets the input.

@@ -41,8 +41,9 @@ _SHOWN = Cause(
     "Compute a new tensor instead of writing through reshape(), flatten() or contiguous(), and read no strides.",
 )
 _FRAGILE = Cause(
-    "on a narrow input, torch crashes or miscomputes this convolution, or a later one, in channels_last",
-    "Pad with F.pad, and give a convolution of one input channel the same stride on both axes.",
+    "in channels_last, torch can crash or miscompute this convolution, or a later one",
+    "Pad with F.pad, give a convolution of one input channel the same stride on both axes, and slice the input of a "
+    "strided 1x1 convolution instead.",
 )
 
 

@@ -109,6 +109,7 @@ torch.set_num_threads(1)
 for first, fragile in (
     (nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, (3, 1), stride=3, padding=1)),
     (nn.Conv2d(3, 1, 1), nn.Conv2d(1, 16, 3, stride=(1, 2), padding=1)),
+    (nn.Conv2d(3, 15, 1), nn.Conv2d(15, 16, 1, stride=2)),
 ):
     model = nn.Sequential(first, fragile, nn.Conv2d(16, 4, 1)).eval()
     result = normopt.convert(model, (torch.randn(2, 3, 16, 16),), recipe="channels-last", tune=False)

@@ -104,7 +104,7 @@ def test_every_layer_of_a_step_is_on_a_kernel(pair):
     assert {"_Conv2dBackward", "_GroupNormActBackward", "_ActivationBackward", "_AddBackward"} <= used
     assert not used & {"ConvolutionBackward0", "NativeGroupNormBackward0", "MulBackward0", "MeanBackward1"}
     assert_trains_alike(model, result, images(2, 48), torch.float32, 1e-4)
-    assert not any(done.refusals for done in converted(model, train=True).report.passes)
+    assert not any(done.refusals for done in converted(model, "cpu", train=True).report.passes)
 
 
 def test_the_result_is_an_ordinary_module(pair):
@@ -122,7 +122,21 @@ def test_a_checkpoint_may_run_a_modules_code_again(reentrant):
         return checkpoint(block, self, x, use_reentrant=reentrant) if x.requires_grad else block(self, x)
 
     model = residual_net(checkpointed)
-    assert_trains_alike(model, converted(model, train=True).model, images(2, 48), torch.float32, 1e-4)
+    assert_trains_alike(model, converted(model, "cpu", train=True).model, images(2, 48), torch.float32, 1e-4)
+
+
+def test_a_checkpoint_may_call_a_fused_norm_from_inside_the_model_or_from_outside():
+    def forward(self, x):
+        return checkpoint(lambda y: self.last(self.act(self.bn(y))), self.conv(x), use_reentrant=False)
+
+    model = net(forward, conv=conv(), bn=BN(8), act=nn.SiLU(), last=conv(8))
+    result = converted(model, "cpu", train=True).model
+    assert result.bn.fused == "silu"
+    assert_trains_alike(model, result, images(), torch.float32, 1e-4)
+    x = torch.randn(2, 8, 5, 5, requires_grad=True)
+    result(images()).sum().backward()
+    found = [torch.autograd.grad(checkpoint(m.bn, x, use_reentrant=False).sin().sum(), x) for m in (model, result)]
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize("position", range(3))

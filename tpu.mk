@@ -1,8 +1,5 @@
-.PHONY: test-tpu training-paths
+.PHONY: test-tpu
 
 # Full-size models through the audit and the TPU compiler.
 test-tpu: install
 	$(BIN)/pytest acceptance/test_tpu.py
-
-training-paths: install
-	$(BIN)/python acceptance/training_paths.py

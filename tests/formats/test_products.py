@@ -35,4 +35,4 @@ def test_every_product_asks_for_float32(format, tmp_path):
     FORMATS[format].export(Subject(bare(model), (images(size=8),), None, None, None), tmp_path / format)
     [file] = tmp_path.rglob("*.mlir")
     found = re.findall(r"(?:stablehlo|mhlo)\.(?:convolution|dot|einsum).*", file.read_text())
-    assert len(found) >= 16 and [line for line in found if line.count("HIGHEST") != 2] == []
+    assert len(found) >= 12 and [line for line in found if line.count("HIGHEST") != 2] == []

@@ -23,14 +23,7 @@ class _Interpreter(stablehlo.XLAExportInterpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target not in resizing.RESIZERS:
             return super().call_function(target, args, kwargs)
-        x, *options = args
-        for axis, step in resizing.steps(target, x.shape, *options):
-            step = step.to(x.device)
-            if step.dim() == 1:
-                x = x.index_select(axis, step.int())
-            else:
-                x = (x.float().movedim(axis, -1) @ step).movedim(-1, axis)
-        return x.to(args[0].dtype)
+        return resizing.resized(target, *args)
 
 
 def export(file: str, folder: str, weights: bool) -> None:

@@ -154,9 +154,8 @@ def test_without_torch_xla_the_audit_lists_the_operators_that_jax_lacks(cli, mon
 
 @needs_xla
 def test_with_torch_xla_the_audit_lists_them_too_unless_jax_is_not_written(cli):
-    Path("net.py").write_text(
-        "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x):\n        return x.exp().diag_embed().logdet()\n"
-    )
+    forward = "    def forward(self, x):\n        return x.exp().diag_embed().logdet()\n"
+    Path("net.py").write_text(f"import torch\nclass Net(torch.nn.Module):\n{forward}")
     line = "convert net.py:Net --random-weights --input-shape 2,3,4,4 -t tpu --strict"
     output = " ".join(cli(line, status=1).output.split())
     assert "jax has no lowering" in output and "net.py:4" in output and "host fallbacks 0 -> 0" in output

@@ -108,6 +108,9 @@ def test_the_readme_of_a_folder_serves_it_without_torch(tmp_path):
     script = f"{serving}np.save('y', model(np.load('x.npy'))[0])\nassert 'torch' not in __import__('sys').modules"
     subprocess.run([sys.executable, "-P", "-c", script], cwd=folder, env=os.environ | WITHOUT_TPU, check=True)
     torch.testing.assert_close(torch.from_numpy(np.load(folder / "y.npy")), model(x))
+    loading = "__import__('torch_xla').stablehlo.StableHLOGraphModule.load(folder)(x).cpu()"
+    y = stablehlo.worker.call("builtins:eval", loading, {"folder": str(folder / "stablehlo"), "x": x})
+    torch.testing.assert_close(y, model(x))
 
 
 @needs_xla

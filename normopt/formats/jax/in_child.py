@@ -17,6 +17,7 @@ from normopt.formats.jax.graph import Kind, Program
 from normopt.formats.jax.lowering import evaluate
 from normopt.formats.jax.operators import OPERATORS
 from normopt.formats.jax.operators.base import dtype_of
+from normopt.formats.jax.scope import symbolic_scope
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 # A custom call names native code, or a Python callback. These are the ones that stand for plain arithmetic.
@@ -24,8 +25,6 @@ _ARITHMETIC = r"shape_assertion|mhlo\.\w+|stablehlo\.dynamic_\w+|Eigh|Qr|Product
 _LEAVES_XLA = re.compile(
     rf'hlo\.custom_call(?! @(?:{_ARITHMETIC})\()(?: @"?[\w.$]+)?|hlo\.(?:send|recv|infeed|outfeed)\b'
 )
-# A check runs a program once or twice, so its time is mostly that of compiling, which this halves.
-jit = functools.partial(jax.jit, compiler_options={"xla_cpu_use_fusion_emitters": False})
 
 jax.config.update("jax_traceback_in_locations_limit", 0)  # a location would hold this machine's paths
 jax.config.update("jax_default_matmul_precision", "highest")  # for any product that does not name its own
@@ -36,7 +35,7 @@ def operators() -> set[str]:
 
 
 def specifier(constraints: tuple[str, ...]) -> Callable[[Kind], Any]:
-    scope = jax.export.SymbolicScope(constraints)
+    scope = symbolic_scope(constraints)
 
     def specify(kind: Kind) -> Any:
         shape = jax.export.symbolic_shape(", ".join(map(str, kind.shape)), scope=scope)
@@ -76,7 +75,7 @@ def foreign_call(text: str) -> str | None:
 def _jitted(content: bytes) -> Callable[..., Any] | str:
     """By content, so that a file which is opened twice is compiled once."""
     program = jax.export.deserialize(bytearray(content))
-    return foreign_call(program.mlir_module()) or jit(program.call)
+    return foreign_call(program.mlir_module()) or jax.jit(program.call)
 
 
 @functools.lru_cache(maxsize=1)

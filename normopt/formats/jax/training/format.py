@@ -26,7 +26,8 @@ from normopt.formats.jax.training.reference import CHILD
 from normopt.formats.screening import refuse
 from normopt.formats.subject import Request, Runner, Subject
 from normopt.graph.calls import Inputs
-from normopt.graph.modules import duplicate, float_dtype
+from normopt.graph.modules import duplicate, float_dtype, seeded
+from normopt.graph.state import unchanged
 from normopt.verification.compare import Tolerance
 from normopt.verification.verdict import Verdict
 
@@ -55,7 +56,7 @@ def _resized(example: Inputs, **sizes: int) -> Inputs:
 
 def _takes(model: nn.Module, inputs: Inputs) -> bool:
     try:
-        with torch.no_grad():
+        with torch.no_grad(), seeded(), unchanged(model):
             Step(model, inputs, contextlib.nullcontext)(*trees.fresh(trees.tensors(inputs)))
     except Exception:
         return False

@@ -12,7 +12,7 @@ from jax import lax
 
 from normopt.errors import ExportError
 from normopt.formats.jax.graph import Graph, Kind, TrainingProgram
-from normopt.formats.jax.in_child import PLATFORMS, foreign_call, jit, specifier
+from normopt.formats.jax.in_child import PLATFORMS, foreign_call, specifier
 from normopt.formats.jax.lowering import evaluate
 from normopt.formats.jax.operators import OPERATORS, training
 
@@ -84,7 +84,7 @@ def gradients(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _keep(name: str, step: Callable[..., Any]) -> None:
-    _steps[name] = jit(step), jit(gradients(step))
+    _steps[name] = jax.jit(step), jax.jit(gradients(step))
 
 
 def open_file(name: str, folder: str) -> list[list[int | str]] | str:
@@ -127,4 +127,4 @@ def uniform(key: np.ndarray, number: int, count: int) -> np.ndarray:
     return np.asarray(_uniform(key, number, 1 << max(count - 1, 2**16 - 1).bit_length()))[:count]
 
 
-_uniform = jit(lambda key, number, count: training.uniform(key, number, [count]), static_argnums=2)
+_uniform = jax.jit(lambda key, number, count: training.uniform(key, number, [count]), static_argnums=2)

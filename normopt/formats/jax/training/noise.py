@@ -85,6 +85,15 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return x * kept / (1 - p), kept
 
 
+def _rrelu(
+    uniform: Uniform, x: Tensor, _: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    """With the slopes, which torch's backward pass reads."""
+    slopes = low + (high - low) * uniform(x.shape) if training else torch.full_like(x, (low + high) / 2)
+    slopes = torch.where(x > 0, 1, slopes).to(x.dtype)
+    return x * slopes, slopes
+
+
 _library = torch.library.Library("normopt_noise", "DEF")
 _library.define("uniform(SymInt[] size) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
 _library.impl("uniform", lambda size: torch.rand(size, dtype=torch.float32), "CompositeExplicitAutograd")
@@ -98,6 +107,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     operators = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
     pure = [operator for operator in operators if not operator._schema.is_mutable]
     table = {operator: functools.partial(_draw, operator, _primitive) for operator in pure}
+    table[aten.rrelu_with_noise_functional.default] = functools.partial(_rrelu, _primitive)
     return {**table, aten.native_dropout.default: _dropout}
 
 
@@ -115,6 +125,10 @@ class Drawing(TorchDispatchMode):
         return self._numbers(number, shape).to(self._dtype)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket in (torch.ops.aten.rrelu_with_noise, torch.ops.aten.rrelu_with_noise_):
+            y, slopes = _rrelu(self._uniform, *args)
+            args[1].copy_(slopes)
+            return args[0].copy_(y) if func.overloadpacket.__name__.endswith("_") else y
         if func.namespace != "aten" or not _formula(func):
             return func(*args, **(kwargs or {}))
         drawn = _draw(func, self._uniform, *args, **(kwargs or {}))

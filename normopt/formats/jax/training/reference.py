@@ -112,34 +112,39 @@ def require_pure(model: nn.Module, inputs: Inputs) -> Any:
     parameters, buffers = state_of(model)
     if not any(x.requires_grad for x in parameters.values()):
         raise ExportError("no parameter requires a gradient; call model.requires_grad_() before converting")
-    held = []
     with torch.no_grad(), all_seeded(0), unchanged(model) as touched:
         start, stored = _outside_noise(), trees.fresh(buffers)
-        for _ in range(2):  # the first call may fill a cache
-            with seeded():
-                output = trees.fresh(plain(invoke(model, *trees.fresh(inputs))))
-            if _kinds(now := state_of(model)[1]) != _kinds(stored):
-                name = min(_kinds(now).items() ^ _kinds(stored).items())[0]
-                raise ExportError(f"forward creates or resizes the buffer {name}; give it its final shape in __init__")
-            held.append(_outside_state(model))
-            for name, x in now.items():
+
+        def call(inputs: Inputs) -> Any:
+            """From the same buffers, under the same noise."""
+            for name, x in state_of(model)[1].items():
                 x.copy_(stored[name])
+            with seeded():
+                return trees.fresh(plain(invoke(model, *trees.fresh(inputs))))
+
+        output = call(inputs)  # which may fill a cache
+        if changed := _shapes(state_of(model)[1]).items() ^ _shapes(stored).items():
+            raise ExportError(f"forward creates or resizes the buffer {min(changed)[0]}; do that in __init__")
+        before = _outside_state(model) | dict(trees.leaves(output, "its own output"))
+        with contextlib.suppress(Exception):
+            call(trees.map_tensors(lambda x: 3 * x if x.is_floating_point() else x, inputs))
+        after = dict(trees.leaves(call(inputs), "its own output")) | _outside_state(model)
         drew = _outside_noise() != start
     if drew or any(isinstance(x, _PLAIN_GENERATORS) for x in touched):
         raise ExportError(
             "forward draws from Python's or NumPy's random numbers, which the program would hold as constants; "
             "draw with torch.rand, and choose with torch.where"
         )
-    for name, before in held[0].items():
-        if not _same(before, held[1].get(name)):
+    for name, value in before.items():
+        if not _same(value, after.get(name)):
             raise ExportError(
-                f"forward changes {name}, which is not in the state_dict, so the program would hold it as a constant; "
-                "make it a persistent buffer"
+                f"forward changes {name} from one call to the next, and the program has no state but the state_dict's; "
+                "keep what it remembers in a persistent buffer"
             )
     return output
 
 
-def _kinds(tensors: dict[str, Tensor]) -> dict[str, Any]:
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, Any]:
     return {name: tuple(x.shape) for name, x in tensors.items()}
 
 
@@ -163,5 +168,5 @@ def _outside_state(model: nn.Module) -> dict[str, Any]:
 
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.shape == b.shape and bool(torch.isclose(a, b.to(a), 0, 0, equal_nan=True).all())
+        return a.shape == b.shape and bool(torch.isclose(a, b.to(a), equal_nan=True).all())
     return repr(a) == repr(b)

@@ -1,5 +1,8 @@
 import json
+import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ from toys import BN, chain, conv, images, net
 
 import normopt
 from normopt.errors import CheckFailed, ExportError
+from normopt.formats.jax.format import WITHOUT_TPU
 from normopt.formats.jax.training import autograd, noise
 from normopt.formats.jax.training import format as training
 from normopt.formats.jax.training.checking import Opened
@@ -165,7 +169,7 @@ def test_every_kind_of_dropout_has_the_originals_gradients_under_the_same_masks(
         DropPath(0.2),
     )  # fmt: skip
     attention = nn.MultiheadAttention(4, 2, dropout=0.3, batch_first=True)
-    model = net(forward, conv=conv(3, 4), drops=nn.Sequential(nn.Tanh(), conv(4, 4, 1), drops), attention=attention)
+    model = net(forward, conv=conv(3, 4), drops=nn.Sequential(nn.RReLU(), conv(4, 4, 1), drops), attention=attention)
     verdict, _ = checked(model, tmp_path)
     assert verdict, verdict.reason
     assert {"output.main", "output.aux"} <= {found.name for found in verdict.outputs}
@@ -200,6 +204,11 @@ def counting(self, x):
     return self.conv(x) * min(self.calls / 1000, 1)
 
 
+def remembering(self, x):
+    self.calls = x.max().clamp(min=self.calls)
+    return self.conv(x) / self.calls
+
+
 def clipping(self, x):
     self.conv.weight.data.clamp_(-10, 10)
     return self.conv(x)
@@ -226,6 +235,7 @@ def hooking(self, x):
         (lambda self, x: self.conv(x) * np.random.beta(1, 1), "Python's or NumPy's random"),
         (lambda self, x: self.conv(x) if torch.rand(1) < 0.9 else -self.conv(x), "torch.where"),
         (counting, "forward changes calls"),
+        (remembering, "forward changes calls"),
         (clipping, r"test_format.py:\d+ writes in place"),
         (rounding, r"test_format.py:\d+ writes in place"),
         (hooking, r"test_format.py:\d+ puts a hook"),
@@ -292,3 +302,35 @@ def test_a_model_with_no_training_program_is_told_how_to_get_the_module(tmp_path
     assert not list(tmp_path.glob("out/jax/train*"))
     result.save(tmp_path / "module", formats=["pt2"])
     assert normopt.load(tmp_path / "module", model=model).train()(images(size=4)).requires_grad
+
+
+SHARDED = """
+import pathlib, sys, jax, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from safetensors.numpy import load_file, save_file
+
+step = jax.export.deserialize(bytearray(pathlib.Path("jax/train.jax").read_bytes())).call
+parameters, buffers = load_file("jax/parameters.safetensors"), load_file("jax/buffers.safetensors")
+x = jax.device_put(np.load("x.npy"), NamedSharding(Mesh(jax.devices(), "devices"), PartitionSpec("devices")))
+
+def loss(parameters, x):
+    y, new = step(parameters, buffers, np.array([0, 5], "uint32"), x)
+    return (y ** 3).sum(), (y, new)
+
+(gradients, to_x), (y, new) = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(parameters, x)
+assert "torch" not in sys.modules and [len(part.data) for part in y.addressable_shards] == [2] * 4
+save_file(jax.device_get(gradients | new | {"y": y, "x": to_x}), "found.safetensors")
+"""
+
+
+def test_split_over_devices_the_statistics_and_masks_are_those_of_the_whole_batch(tmp_path):
+    model = chain(conv(3, 4, bias=False), BN(4), nn.Dropout(0.3))
+    exported(model, tmp_path, images(size=4))
+    np.save(tmp_path / "x.npy", x := images(8, 4) + torch.arange(8.0).view(8, 1, 1, 1))
+    environment = {**os.environ, **WITHOUT_TPU, "JAX_NUM_CPU_DEVICES": "4"}
+    subprocess.run([sys.executable, "-P", "-c", SHARDED], env=environment, cwd=tmp_path, check=True)
+    y = model[:2].train()(x.requires_grad_()) * (FILE.run(model, (x,), 5).output != 0) / 0.7
+    (y**3).sum().backward()
+    expected = {name: p.grad for name, p in model.named_parameters()} | dict(model.named_buffers())
+    found = safetensors.torch.load_file(tmp_path / "found.safetensors")
+    torch.testing.assert_close(found, expected | {"y": y, "x": x.grad}, rtol=1e-3, atol=1e-3, check_dtype=False)

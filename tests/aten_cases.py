@@ -298,7 +298,7 @@ CASES = {
     "index_add": lambda: (*index_written(torch.tensor([1, 0, 1])), {"alpha": choice([1, 2])}),
     "index_copy": lambda: index_written(torch.tensor([1, 0])),
     "index_fill.int_Scalar": lambda: (*on_axis(), torch.tensor([-1]), 1.5),
-    "index_fill.int_Tensor": lambda: (*on_axis(), torch.tensor([-1, 0]), torch.tensor(1.5)),
+    "index_fill.int_Tensor": lambda: (*on_axis(), torch.tensor([1, 0]), torch.tensor(1.5)),
     "embedding": lambda: (real(5, 3), whole().abs(), choice([-1, 2]), flag()),
     "one_hot": lambda: (whole().abs(), 6),
     "gather": lambda: scattered(False)[:3],

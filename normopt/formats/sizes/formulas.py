@@ -103,16 +103,28 @@ def _linspace(plain: Callable[..., Tensor], *args: Any, **options: Any) -> Tenso
 
 
 @contextlib.contextmanager
+def by_formula(target: Any) -> Iterator[None]:
+    """For a recurrent operator that stays whole. torch would run its steps to find its shapes, and so fix their number.
+
+    For an LSTM, torch 2.9 would also give the final states an axis too many.
+    """
+    keys = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
+    with contextlib.ExitStack() as stack:
+        stack.callback(target._dispatch_cache.clear)
+        stack.enter_context(mock.patch.dict(target.py_kernels, dict.fromkeys(keys, recurrent)))
+        stack.enter_context(mock.patch.dict(torch._decomp.decomposition_table, {target: recurrent}))
+        target._dispatch_cache.clear()
+        yield
+
+
+@contextlib.contextmanager
 def general_shapes() -> Iterator[None]:
-    """In force while torch traces. It would run an LSTM's steps to find its shape, and so fix their number."""
+    """In force while torch traces."""
     from torch import _meta_registrations
 
-    keys = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(_meta_registrations, "pooling_output_shape_pad_lr", _pooled))
         stack.enter_context(mock.patch.object(torch, "linspace", functools.partial(_linspace, torch.linspace)))
         for target in RECURRENT:
-            stack.callback(target._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(target.py_kernels, dict.fromkeys(keys, recurrent)))
-            target._dispatch_cache.clear()
+            stack.enter_context(by_formula(target))
         yield

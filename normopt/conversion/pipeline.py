@@ -26,7 +26,7 @@ from normopt.conversion.saving import Conversion, write_bundle
 from normopt.conversion.scoring import score_module
 from normopt.errors import CheckFailed, InputError
 from normopt.graph.calls import join
-from normopt.graph.modules import cast, float_dtype, snapshot
+from normopt.graph.modules import cast, duplicate, float_dtype, snapshot
 from normopt.guards.entries import bare, guards_in
 from normopt.host.progress import step
 from normopt.layers.narrow import NarrowLayer
@@ -168,10 +168,22 @@ def convert(
         loaded.notices.append(
             "The model, or a part of it, is in training mode. It was converted as it behaves in eval mode."
         )
+    if train and model.training and (held := _held_in_eval_mode(model)):
+        loaded.notices.append(
+            f"{held} is in eval mode, but the result trains as after model.train(). To keep a layer in eval mode, "
+            "do so in the model's own train method."
+        )
     result = convert_loaded(loaded, options)
     if train:
         result.model.train(model.training)
     return result
+
+
+def _held_in_eval_mode(model: nn.Module) -> str | None:
+    """The first layer that `train()` would take out of it."""
+    held = {path for path, module in model.named_modules() if not getattr(module, "training", True)}
+    modules = duplicate(model, share_tensors=True).train().named_modules() if held else ()
+    return next((path for path, module in modules if path in held and module.training), None)
 
 
 def load_named(model: str, options: Options) -> LoadedModel:

@@ -203,3 +203,14 @@ def test_another_method_with_keyword_inputs_goes_through_every_step(tmp_path):
     torch.testing.assert_close(normopt.load(tmp_path, lambda: model).encode(x, mask=mask), model.encode(x, mask=mask))
     with pytest.raises(normopt.InputError, match="Did you mean 'encode'"):
         normopt.convert(model, (images(),), method="encod")
+
+
+@pytest.mark.parametrize("by_its_own_method", [False, True])
+def test_a_layer_that_training_would_thaw_is_named(by_its_own_method):
+    class Frozen(torch.nn.BatchNorm2d):
+        def train(self, mode=True):
+            return super().train(mode and not by_its_own_method)
+
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), Frozen(4).eval())
+    notices = normopt.convert(model, (torch.randn(2, 3, 4, 4),), train=True).report.notices
+    assert any(notice.startswith("1 is in eval mode") for notice in notices) != by_its_own_method

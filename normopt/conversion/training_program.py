@@ -21,6 +21,7 @@ from normopt.verification.compare import LOOSEST_DEFAULT, Tolerance, dtype_name
 from normopt.verification.verdict import Verdict
 
 FORMAT = "jax"  # which brings it along
+_WAY_OUT = "To train the module under torch-xla instead, convert with --format pt2, and call normopt.load on that."
 
 
 def is_in(files: Collection[str]) -> bool:
@@ -41,11 +42,10 @@ def add(
         for name in training.FILES:
             (folder / name).unlink(missing_ok=True)
         cause = str(error) if isinstance(error, ExportError) else f"the exporter fails ({summary(error)})"
-        return (
-            f"{training.PATH} was not written: {cause}. To train the module under torch-xla instead, convert with "
-            "--format pt2, and open the bundle with normopt.load."
-        )
+        return f"{training.PATH} was not written: {cause}. {_WAY_OUT}"
     check(original, example, request.precision, tolerance, folder, report, program)
+    if not report.passed:
+        report.notices.append(_WAY_OUT)
     if written.fixed_batch:
         report.notices.append(f"{training.PATH} takes only one batch size: {written.fixed_batch}.")
     if written.limits:

@@ -79,3 +79,6 @@ def int8(folder, monkeypatch):
     small_resnets(monkeypatch)
     photos(folder / "photos", 100 if REAL else 12)
     photos(folder / "more-photos", 3)
+
+
+train_on_a_tpu = tpu

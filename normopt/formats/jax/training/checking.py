@@ -27,6 +27,7 @@ from normopt.verification.scales import ROUNDING_FACTOR
 from normopt.verification.verdict import Difference
 
 _ATTEMPTS = 4  # a fault shows under each, and a ReLU that happens to flip does not
+_IN_FLOAT64 = 1e-5  # the model's constants may have been rounded to float32 on one side only
 _NUDGE = 2e-6  # of each weight: more than another order of summing does, so that the original has the most flips
 
 
@@ -117,12 +118,10 @@ class Comparison:
         usual = statistics.median([size for name, size in real.items() if name.startswith("gradient")] or [1.0])
         dtype = torch.bfloat16 if self._precision else self._dtype()
         for name in own:
-            scale = real.get(name) or max(usual, own[name])
-            limit = max(DEFAULT_RTOL[dtype], DEFAULT_RTOL[torch.float32], ROUNDING_FACTOR * own[name] / scale)
+            scale = real.get(name) or (max(usual, own[name]) if own[name] < math.inf else sizes[name] or usual)
+            rounding = ROUNDING_FACTOR * own[name] / scale if own[name] < math.inf else 0.0
+            limit = _IN_FLOAT64 if step.wide else max(DEFAULT_RTOL[dtype], DEFAULT_RTOL[torch.float32], rounding)
             limit = limit if tolerance.is_default else max(limit, tolerance.allowed(dtype, scale, 0.0))
-            if not math.isfinite(limit):  # the original has a NaN there, which `_distance` counts against the program
-                limit = 0.0
-            limit = DEFAULT_RTOL[torch.float64] * 10 if step.wide else limit
             yield name, _distance(actual.get(name), expected[name]) / scale, limit
 
 

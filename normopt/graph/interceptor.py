@@ -40,7 +40,7 @@ def _address(tensor: Tensor) -> int:
     """The same for tensors that share memory. One on XLA or meta has none, but shares its storage object."""
     if tensor.layout != torch.strided:
         return id(tensor)
-    is_lazy = tensor.is_xla or tensor.is_meta
+    is_lazy = tensor.device.type in ("xla", "meta")
     return tensor.untyped_storage()._cdata if is_lazy else seals.storage_address(tensor)  # type: ignore[attr-defined]
 
 

@@ -24,7 +24,7 @@ def is_hollow(x: object) -> bool:
 
 def contents(x: Tensor) -> Hashable:
     """One on XLA is fetched only if it has been written to since the last time, since that waits for the device."""
-    if not x.is_xla:
+    if x.device.type != "xla":
         return seals.contents(x)
     stamp, found = _fetched.get(x, (None, None))
     if stamp != seals.stamp(x):
@@ -34,13 +34,18 @@ def contents(x: Tensor) -> Hashable:
 
 def is_same(x: object, old: Tensor | None) -> bool:
     """Whether it has those values, or what a cast has left of them."""
-    if old is None or not isinstance(x, Tensor) or x.shape != old.shape or not (seals.is_plain(x) or x.is_xla):
+    if (
+        old is None
+        or not isinstance(x, Tensor)
+        or x.shape != old.shape
+        or not (seals.is_plain(x) or x.device.type == "xla")
+    ):
         return False
     if x.is_cpu and seals.contents(x) == seals.contents(old):
         return True
     casts = _CASTS if old.is_floating_point() else [()]
     olds = (functools.reduce(Tensor.to, dtypes, old).to(x.dtype) for dtypes in casts)
-    if x.is_xla:
+    if x.device.type == "xla":
         return contents(x) in (seals.contents(y.clone(memory_format=torch.contiguous_format)) for y in olds)
     return any(map(functools.partial(torch.equal, x.detach().cpu()), olds))
 

@@ -176,7 +176,7 @@ class _Moving(Entry):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         """The weights that arrive on XLA are looked at now, so that no call has to wait for the device."""
         module = self.__wrapped__(*args, **keywords)
-        if any(x.is_xla for x in stored_tensors(self.module).values()):
+        if any(x.device.type == "xla" for x in stored_tensors(self.module).values()):
             self.guard.look()
         return module
 

@@ -87,7 +87,7 @@ class Premise:
 
 def by_value(x: Tensor, watch: Watch) -> Hashable:
     watch.add_tensor(x)
-    return edits.contents(x) if seals.is_plain(x) or x.is_xla else (type(x), x.dim())
+    return edits.contents(x) if seals.is_plain(x) or x.device.type == "xla" else (type(x), x.dim())
 
 
 class State(NamedTuple):

@@ -22,7 +22,7 @@ from normopt.layers.patches import PATCHES, image_patches
 
 def device_of(module: nn.Module, inputs: Any) -> torch.device | None:
     """The XLA device that a call runs on, if it does."""
-    return next((x.device for x in (*trees.tensors(inputs), *module.parameters()) if x.is_xla), None)
+    return next((x.device for x in (*trees.tensors(inputs), *module.parameters()) if _is_xla(x)), None)
 
 
 def _patches(*args: Any, **kwargs: Any) -> Tensor | None:
@@ -51,7 +51,7 @@ def recorded_on(place: str | None, model: nn.Module, inputs: Inputs) -> Iterator
     tables: list[tuple[Any, str, Tensor]] = [
         (next(table for table in (module._parameters, module._buffers, vars(module)) if name in table), name, x)
         for (module, name), x in stored_tensors(model).items()
-        if x.is_xla
+        if _is_xla(x)
     ]
     try:
         for table, name, x in tables:
@@ -85,7 +85,7 @@ class _StandIns(TorchFunctionMode):
         self.failure: Exception | None = None
 
     def stand_in(self, x: Tensor) -> Tensor:
-        if x.is_xla and x not in self._copies:
+        if _is_xla(x) and x not in self._copies:
             with torch.inference_mode(False):
                 self._copies[x] = copy = x.detach().clone() if self._place == "xla" else x.detach().to(self._place)
             self._own[copy] = True
@@ -104,7 +104,7 @@ class _StandIns(TorchFunctionMode):
             return func(*args, **given[1])
         if name in self._answers:
             return self._answers[name]
-        real = [(x, self.stand_in(x)) for x in tensors if x.is_xla]
+        real = [(x, self.stand_in(x)) for x in tensors if _is_xla(x)]
         versions = [copy._version for _, copy in real]
         try:
             args, kwargs = trees.map_leaves(self._moved, given)
@@ -123,6 +123,5 @@ class _StandIns(TorchFunctionMode):
 
 
 def _is_xla(x: Any) -> bool:
-    if isinstance(x, Tensor):
-        return x.is_xla
+    x = x.device if isinstance(x, Tensor) else x
     return isinstance(x, torch.device | str) and str(x).partition(":")[0] == "xla"

@@ -76,7 +76,7 @@ Inputs = Annotated[
 Rtol = Annotated[float | None, _option("--rtol", "X", _CHECK, "Error allowed, as a fraction of each output's scale.")]
 Atol = Annotated[float | None, _option("--atol", "X", _CHECK, "Absolute error allowed, on top of --rtol.")]
 Strict = Annotated[
-    bool, _option("--strict", None, _TPU, "Fail if a host fallback, a host sync or a recompilation remains.")
+    bool, _option("--strict", None, _TPU, "Fail on an operator that jax lacks, a fallback, a sync or a recompilation.")
 ]
 NoAudit = Annotated[bool, _option("--no-audit", None, _TPU, "Do not look for what XLA cannot run.")]
 Tpu = Annotated[

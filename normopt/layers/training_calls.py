@@ -1,6 +1,7 @@
 """Substitutes that send a module's calls of torch functions to the bundled kernels, forward and backward."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ def mean(input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) 
     return run(native.image_mean, reference.image_mean, input, keepdim) if takes else None
 
 
-KERNELS = {
+KERNELS: dict[str, Callable[..., Any]] = {
     "conv2d": ops.conv2d,
     "linear": linear,
     **{name: functools.partial(_activation, name) for row in TABLE.values() for name in row.spellings},

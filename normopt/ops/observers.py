@@ -1,9 +1,9 @@
 """Whether anything is recording or transforming torch's operators on this thread."""
 
 from torch._C import (
+    _are_functorch_transforms_active,
     _autograd,
     _current_graph_task_id,
-    _are_functorch_transforms_active,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,

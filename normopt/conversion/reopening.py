@@ -11,7 +11,7 @@ from torch import nn
 from normopt import trees
 from normopt.bundle.opening import Architecture, Bundle
 from normopt.bundle.rounding import Rounding
-from normopt.conversion import pickling, training_program
+from normopt.conversion import pickling
 from normopt.conversion.checks import Checks, can_spot_check
 from normopt.conversion.exports import FileInputs, check_export, check_user_inputs, running_together
 from normopt.conversion.judging import stored_task, summary_of, truth_of
@@ -231,9 +231,12 @@ def verify_bundle(
         )
         probes = list(opened.probes.values())
         report.notices += [*widening(probes, opened.tolerance), *weakness(probes, inside=False)]
-    if training_program.is_in(opened.manifest.checksums.keys() - altered.keys()):
-        precision = None if opened.exports[training_program.FORMAT].bf16_error is None else "bf16"
-        training_program.check(original, opened.example, precision, opened.tolerance, opened.folder, report)
+    if report.train and "jax" in opened.exports:
+        from normopt.conversion import training_program  # which registers operators with torch
+
+        if training_program.is_in(opened.manifest.checksums.keys() - altered.keys()):
+            precision = None if opened.exports["jax"].bf16_error is None else "bf16"
+            training_program.check(original, opened.example, precision, opened.tolerance, opened.folder, report)
     if absent and report.passed:
         report.problems += absent
         raise BackendMissing(" ".join(absent), report)

@@ -16,7 +16,7 @@ from torch import nn
 from normopt import trees
 from normopt.bundle import manifest, tensors
 from normopt.bundle.publish import staged
-from normopt.conversion import moving, training_program
+from normopt.conversion import moving
 from normopt.conversion.destination import fingerprint
 from normopt.conversion.exports import (
     check_export,
@@ -113,7 +113,9 @@ def write_bundle(conversion: Conversion, destination: Path, force: bool) -> Repo
             _export(conversion, subject_for(model), probes | given, frozen, names, folder, report) if names else {}
         )
         untrainable = None
-        if options.train and training_program.FORMAT in exports and report.passed:
+        if options.train and "jax" in exports and report.passed:
+            from normopt.conversion import training_program  # which registers operators with torch
+
             original, example = candidate.reference.rounded, candidate.probes["example"].inputs
             untrainable = training_program.add(original, example, request, candidate.tolerance, folder, report)
         precision = None

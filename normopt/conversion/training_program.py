@@ -20,7 +20,6 @@ from normopt.report.records import FileReport, Report
 from normopt.verification.compare import LOOSEST_DEFAULT, Tolerance, dtype_name
 from normopt.verification.verdict import Verdict
 
-FORMAT = "jax"  # which brings it along
 _WAY_OUT = "To train the module under torch-xla instead, convert with --format pt2, and call normopt.load on that."
 
 
@@ -71,7 +70,7 @@ def check(
 ) -> None:
     """Without the original, the file can only be screened."""
     size = sum((folder / name).stat().st_size for name in training.FILES)
-    file = FileReport(FORMAT, training.PATH, JAX.runtime, size, precision=precision)
+    file = FileReport("jax", training.PATH, JAX.runtime, size, precision=precision)
     with step(f"Checking {training.PATH} on {JAX.runtime}", report.seconds), quiet():
         try:
             shapes = training.open_file(folder)

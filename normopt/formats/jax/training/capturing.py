@@ -32,7 +32,7 @@ def state_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 class _Statistics(TorchFunctionMode):
     """Spells the two updates of running statistics that torch.export cannot hold."""
 
-    def __init__(self, counters: Collection[Tensor]) -> None:
+    def __init__(self, counters: Collection[Tensor | None]) -> None:
         super().__init__()
         self._counters = counters
         self._count: Tensor | None = None
@@ -46,7 +46,7 @@ class _Statistics(TorchFunctionMode):
             count, self._count = self._count, None
             x, *running = args
             latest = [torch.zeros_like(statistic) for statistic in running]
-            y = func(x, *latest, **kwargs)
+            y = func(x, latest[0], latest[1], **kwargs)
             for statistic, value in zip(running, latest, strict=True):
                 statistic.add_((value - statistic) / count)
             return y

@@ -32,6 +32,10 @@ def _normal(uniform: Uniform, mean: Any, std: Any = 1.0, size: Any = None) -> Te
     return marks.stop_gradient(y) if uniform is _primitive else y
 
 
+def _bernoulli(uniform: Uniform, x: Tensor, p: Any = None) -> Tensor:
+    return uniform(x.shape) < (x if p is None else p)
+
+
 def _integers(uniform: Uniform, shape: Sequence[int], *bounds: int) -> Tensor:
     low, high = (0, *bounds)[-2:]
     if isinstance(high - low, int) and high - low > _MOST_INTEGERS:
@@ -44,7 +48,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "rand": lambda uniform, size: uniform(size),
     "rand_like": lambda uniform, x: uniform(x.shape),
     "uniform": lambda uniform, x, low=0.0, high=1.0: low + (high - low) * uniform(x.shape),
-    "bernoulli": lambda uniform, x, p=None: uniform(x.shape) < (x if p is None else p),
+    "bernoulli": _bernoulli,
     "randn": _gaussian,
     "randn_like": lambda uniform, x: _gaussian(uniform, x.shape),
     "normal": _normal,
@@ -107,8 +111,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     operators = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
     pure = [operator for operator in operators if not operator._schema.is_mutable]
     table = {operator: functools.partial(_draw, operator, _primitive) for operator in pure}
-    table[aten.rrelu_with_noise_functional.default] = functools.partial(_rrelu, _primitive)
-    return {**table, aten.native_dropout.default: _dropout}
+    rrelu = functools.partial(_rrelu, _primitive)
+    return {**table, aten.rrelu_with_noise_functional.default: rrelu, aten.native_dropout.default: _dropout}
 
 
 class Drawing(TorchDispatchMode):

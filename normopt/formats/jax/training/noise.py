@@ -44,7 +44,7 @@ def _integers(uniform: Uniform, shape: Sequence[int], *bounds: int) -> Tensor:
 
 
 # By the operator's name, less any ending for its in-place or functional form.
-_FORMULAS: dict[str, Callable[..., Tensor]] = {
+_FORMULAS: dict[str, Any] = {
     "rand": lambda uniform, size: uniform(size),
     "rand_like": lambda uniform, x: uniform(x.shape),
     "uniform": lambda uniform, x, low=0.0, high=1.0: low + (high - low) * uniform(x.shape),

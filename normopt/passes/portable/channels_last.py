@@ -57,7 +57,7 @@ class ChannelsLast(Pass):
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         sites: dict[nn.Module, _Step] = {}
-        kept = _keeping_their_layout(recording)
+        kept = _keeping_their_layout(recording, plan.trainable)
         for op in recording.first_runs():
             if op.name in ("conv2d", "conv_transpose2d") and weighted.is_weighted(op):
                 with plan.considering(op.frame.module):
@@ -80,21 +80,21 @@ class ChannelsLast(Pass):
             plan.edits.do(functools.partial(_change, recording.model, changes + norms))
 
 
-def _keeping_their_layout(recording: Recording) -> dict[nn.Module, Cause]:
+def _keeping_their_layout(recording: Recording, trains: bool) -> dict[nn.Module, Cause]:
     """A convolution hands its input's layout on, so where one tensor must keep its own, so must all before it."""
 
     def makers(values: set[Value]) -> set[nn.Module]:
         return {value.producer.frame.module for value in values if value.producer and "conv" in value.producer.name}
 
     model, workload = recording.model, recording.workload
-    if any(fragile.is_fragile_layer(layer) for layer in recording.paths.keys() - recording.calls.keys()):
+    if any(fragile.is_fragile_layer(layer, trains) for layer in recording.paths.keys() - recording.calls.keys()):
         return dict.fromkeys(recording.calls, _FRAGILE)  # there is no telling what it will be given
     shown = makers(recording.layout_bound)
     if shown:  # which may be for no more than `x = x.contiguous(); x += y`
         traces = [aliasing.Separating(model, workload.evolving).run(*call) for call in workload.calls(model)]
         on_other_paths = [value for trace in recording.traces for value in aliasing.asked_about(trace)]
         shown = makers(aliasing.with_sources(on_other_paths).union(*map(aliasing.layout_bound, traces)))
-    failing = [op.outputs[0] for trace in recording.traces for op in trace.ops if fragile.is_fragile(op)]
+    failing = [op.outputs[0] for trace in recording.traces for op in trace.ops if fragile.is_fragile(op, trains)]
     feeding = aliasing.with_sources(failing, stop=lambda _: False)  # `contiguous` leaves the strides of a single pixel
     return dict.fromkeys(shown, _SHOWN) | dict.fromkeys(makers(feeding), _FRAGILE)
 

@@ -14,7 +14,7 @@ sweep: install $(SWEEP)/zoo.toml
 	$(BIN)/normopt gate $(SWEEP)/zoo.toml --jobs $(JOBS) --output $(SWEEP) --resume || test $$? = 1
 	$(BIN)/python sweep/table.py $(SWEEP)/zoo.toml $(SWEEP)/results.json docs/sweep.md
 
-# Compiling is most of the time, and each program runs only a few times. XLA's own passes stay on.
-sweep-jax: export XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+# Each program runs only a few times, so LLVM's passes would cost more than they save. XLA's own stay on.
+sweep-jax: export XLA_FLAGS ?= --xla_backend_optimization_level=0
 sweep-jax sweep-native: sweep-%: install $(SWEEP)/zoo.toml
 	$(BIN)/python sweep/programs.py $* $(SWEEP)/zoo.toml $(SWEEP)/$*.jsonl

@@ -1,5 +1,6 @@
 """From torch.export's program to plain data, in the operators of the lowering's table."""
 
+import contextlib
 import functools
 import operator
 import re
@@ -16,6 +17,7 @@ from normopt import trees
 from normopt.errors import ExportError
 from normopt.formats.jax.graph import Graph, Kind, Node, Program, Value
 from normopt.formats.jax.ratios import ROUNDINGS, Scaling
+from normopt.formats.sizes import formulas
 from normopt.host.autograd import own_backward
 
 # They say where a tensor lies, or repeat its dtype, which each node carries.
@@ -46,7 +48,9 @@ def describe(
     for kept in [target for target in table if _name(target) in known]:
         del table[kept]
     table.update(dict(decompositions or {}))
-    exported = exported.run_decompositions(table)
+    lstm = torch.ops.aten.lstm.input
+    with contextlib.nullcontext() if lstm in table else formulas.by_formula(lstm):
+        exported = exported.run_decompositions(table)
     signature, nodes = exported.graph_signature, {node.name: node for node in exported.graph.nodes}
     results = zip(signature.output_specs, exported.graph.output_node().args[0], strict=True)
     calls = [node for node in nodes.values() if node.op == "call_function"]

@@ -86,6 +86,12 @@ def test_an_output_that_loses_its_batch_axis_at_1_leaves_it_fixed(tmp_path):
     assert not exported(net(lambda s, x: s.conv(x).mean((2, 3)).squeeze(), conv=conv()), tmp_path)[1].dynamic_batch
 
 
+def test_the_final_state_of_an_lstm_at_a_fixed_batch(tmp_path):
+    model, x = net(lambda s, x: s.lstm(x)[1][0][-1], lstm=nn.LSTM(4, 4, batch_first=True)), torch.randn(2, 5, 4)
+    format.export(Subject(model, (x,), None, None, None), tmp_path / "jax")
+    assert_same(model, format.JAX.load(tmp_path / "jax"), x)
+
+
 def test_an_open_resolution(tmp_path):
     pools = nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1)
     model = chain(conv(stride=2), nn.GroupNorm(2, 8), conv(8, padding=0), *pools, nn.Flatten())

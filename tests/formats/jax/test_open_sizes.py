@@ -28,7 +28,7 @@ def test_skip_connections_pyramids_and_scale_factors(tmp_path):
     program = format.JAX.load(result.save(tmp_path, ["jax"], dynamic="height,width") / "jax")
     x = torch.randn(3, 3, 46, 70)
     torch.testing.assert_close(program(x), list(model(x)), rtol=1e-5, atol=1e-5)
-    with pytest.raises(normopt.ExportError, match="constraint"):  # as torch does
+    with pytest.raises(normopt.ExportError, match="refining shapes"):  # as torch does
         program(torch.randn(1, 3, 45, 70))
 
 

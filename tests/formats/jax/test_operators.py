@@ -14,6 +14,7 @@ from normopt.formats.jax.graph import Program
 
 DRAWS = int(os.environ.get("NORMOPT_DRAWS", 2))
 NAMES = sorted(CASES)
+IMAGES = [name for name in NAMES if any(word in name for word in ("pool", "upsample", "convolution", "grid_"))]
 GROUP = 25  # operators in one program: compiling costs less that way
 
 
@@ -41,17 +42,19 @@ def assert_gradients(drawn, shape=lambda name, position, x: x.shape):
     assert_agree(owners, gradients, expected, 2e-4)
 
 
+def image_calls():
+    """Those in three dimensions run the same code, and are slow to compile."""
+    return calls([name for name in IMAGES if "3d" not in name or DRAWS > 2], DRAWS // 2)
+
+
 def test_gradients_agree_with_torch():
-    """jax has none for a scatter's product, and torch none for a floor division."""
-    drawn = calls(NAMES, DRAWS // 2)
-    assert_gradients(
-        [c for c in drawn if c.is_differentiable() and (c.name, c.args[-1:]) != ("scatter_reduce.two", ["prod"])]
-    )
+    """jax has none for a scatter's product."""
+    drawn = calls([name for name in NAMES if name not in IMAGES or DRAWS > 2], DRAWS // 2)
+    drawn = [call for call in drawn if (call.name, call.args[-1:]) != ("scatter_reduce.two", ["prod"])]
+    assert_gradients([call for call in drawn if call.is_differentiable()])
 
 
 def test_images_and_their_gradients_at_open_sizes():
-    names = [name for name in NAMES if any(word in name for word in ("pool", "upsample", "convolution", "grid_"))]
-
     def shape(name, position, x):
         if name.startswith("grid_"):
             return ["two", *x.shape[1:]]
@@ -61,7 +64,7 @@ def test_images_and_their_gradients_at_open_sizes():
             else [f"{axis}{size}" if axis != "c" else size for axis, size in zip("ncdhw", x.shape, strict=False)]
         )
 
-    assert_gradients([call for call in calls(names, DRAWS // 2) if "3d" not in call.name or DRAWS > 2], shape)
+    assert_gradients(image_calls(), shape)
 
 
 KINKS = {
@@ -101,14 +104,10 @@ def test_gradients_of_products_in_bfloat16():
         assert wanted is None or (actual - wanted).norm() <= 0.05 * wanted.norm()
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_spreads_no_further_than_in_torch(value):
-    names = [
-        name for name in NAMES if any(word in name for word in ("pool", "upsample", "convolution", "grid_", "col2"))
-    ]
-    drawn = [call for call in calls(names, DRAWS // 2) if "3d" not in call.name or DRAWS > 2]
-    for x in (call.args[0] for call in drawn):
-        x.view(-1)[[0, x.numel() // 3]] = value
+def test_a_value_that_is_not_finite_spreads_no_further_than_in_torch():
+    drawn = image_calls() + calls(["col2im", "grid_sampler_2d"], 4)
+    for x in (call.args[0].view(-1) for call in drawn):
+        x[0], x[len(x) // 3] = torch.nan, torch.inf
     graph, inputs, outputs, labels = graph_of(drawn)
     for label, actual, expected in zip(labels, on_jax(graph, inputs)[0], outputs, strict=True):
         finite = expected.isfinite() & expected.is_floating_point()

@@ -83,9 +83,9 @@ class _Axis:
         if mode == "linear":
             centres = np.where(self.has(1), counted.astype(self.dtype), centres)
         first, share = np.floor(centres).astype("int32"), centres - np.floor(centres)
-        return (
-            (first, [1 - share, share]) if mode == "linear" else (first - 1, [cubic(share - n) for n in range(-1, 3)])
-        )
+        if mode == "linear":
+            return first, [1 - share, share]
+        return first - 1, [cubic(share - n) for n in range(-1, 3)]
 
     def repeats(self, mode: str) -> tuple[int, int] | None:
         """`times` and `shift`, if the first tap of row n is (n + shift) // times."""

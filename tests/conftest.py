@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from normopt.cli import app
 from normopt.conversion import narrow_files, narrowing, tuning
+from normopt.conversion.training_step import TrainingStep
 from normopt.host.timing import Timing
 from normopt.passes import PASSES
 from normopt.passes.folds.fold_bn import FoldBatchNorm
@@ -38,9 +39,15 @@ def _seed():
 def _no_clock(monkeypatch):
     """No test depends on a timing: to tuning, every model takes as long as any other.
 
+    Only the original's training step takes twice as long, which spares each conversion a rewrite for every pass.
     In a lower precision, the layers' times are estimated, and each form of a file is twice as fast as float32.
     """
-    monkeypatch.setattr(tuning, "measure", lambda models, inputs: dict.fromkeys(models, Timing(0.01, 0.0, 5)))
+
+    def measure(models, inputs):
+        slow = "original" if isinstance(models.get("original"), TrainingStep) else None
+        return {name: Timing(0.02 if name == slow else 0.01, 0.0, 5) for name in models}
+
+    monkeypatch.setattr(tuning, "measure", measure)
     monkeypatch.setattr(narrowing, "seconds_by_weight", lambda model, example, weights: {})
     monkeypatch.setattr(narrow_files._File, "_speedup", lambda self, runner: 2.0)
 

@@ -20,7 +20,7 @@ from normopt.passes import PASSES
 from normopt.passes.folds.fold_bn import FoldBatchNorm
 
 os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
-# Tiny models take XLA far longer to optimise than to run. `make gate` and the sweep keep its default.
+# Tiny models take XLA far longer to optimise than to run. `make gate` and `make sweep` keep its default.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 

@@ -142,7 +142,7 @@ def _spelling(node: fx.Node) -> tuple[str, Any]:
     return name, args
 
 
-def _unscaled(node: fx.Node) -> tuple[fx.Node | None, Scaling]:
+def _unscaled(node: Any) -> tuple[fx.Node | None, Scaling]:
     """The size that a float comes from, if it comes by multiplying and dividing by constants."""
     if isinstance(node.meta["val"], torch.SymInt):
         return node, ()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import threading
 import traceback
@@ -65,6 +66,7 @@ class _Context(function.FunctionCtx):
 class _Marking(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
+        self.records = True  # the grad mode that the model's code has set; a Function's `forward` cannot ask for it
         self.stops: dict[int, list[tuple[Tensor, Tensor, str]]] = {}  # by the id of the first, which is the source
 
     def stopped(self, x: Tensor) -> Tensor:
@@ -85,10 +87,12 @@ class _Marking(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch._C._set_grad_enabled:
+            self.records = args[0]
             with torch._C.DisableTorchFunction():
                 return func(*args, **kwargs)
         self.require_unwritten(trees.tensors((args, kwargs)))
         data: Any = Tensor.data
+        requires_grad: Any = Tensor.requires_grad
         if func in (Tensor.detach, torch.detach, data.__get__):
             return self.stopped(args[0]) if args[0].requires_grad else torch.ops.aten.alias(args[0])
         if func == data.__set__:
@@ -100,7 +104,7 @@ class _Marking(TorchFunctionMode):
             return args[0].copy_(self.stopped(args[0]))
         if func is Tensor.register_hook:
             raise ExportError(f"{_here()} puts a hook on a gradient; use a torch.autograd.Function there")
-        if not torch.is_grad_enabled() and func is not marks.custom_gradient:
+        if not torch.is_grad_enabled() and func not in (marks.custom_gradient, requires_grad.__get__):
             args, kwargs = trees.map_tensors(self.stopped, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -118,40 +122,54 @@ def _grad_mode(enabled: bool) -> Iterator[None]:
             torch._C._set_grad_enabled(before)
 
 
-def _apply(kind: Any, *args: Any) -> Any:
+def _with_backward(kind: Any, forward: Any, args: Any) -> Any:
     """A custom Function's `backward` is captured right after its `forward`, on a stand-in for the gradient."""
-    if kind is checkpoint.CheckpointFunction:
-        return args[0](*args[2:])
     context, name = _Context(), f"{kind.__name__} ({_here()})"
     context.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
-    needed = torch.is_grad_enabled() and any(context.needs_input_grad) and kind.__module__ != checkpoint.__name__
-    with _grad_mode(False):
-        if kind.setup_context is function._SingleLevelFunction.setup_context:
-            result = kind.forward(context, *args)
-        else:
-            kind.setup_context(context, args, result := kind.forward(*args))
-        if not needed:
-            return trees.map_tensors(Tensor.detach, result)
-        results = result if isinstance(result, tuple) else (result,)
-        seeds = [marks.cotangent(y) if isinstance(y, Tensor) else None for y in results]
-        try:
-            grads = kind.backward(context, *trees.map_tensors(Tensor.clone, seeds))
-        except Exception as error:
-            raise ExportError(
-                f"the backward of {name} cannot be captured ({summary(error)}); write it with plain tensor operations"
-            ) from None
-        given = zip(args, grads if isinstance(grads, tuple) else (grads,), context.needs_input_grad, strict=False)
-        pairs = [(x, grad.sum_to_size(x.shape)) for x, grad, wanted in given if wanted and grad is not None]
-        inputs, grads = [x for x, _ in pairs], [grad for _, grad in pairs]
-        joined = marks.custom_gradient(trees.tensors(results), trees.tensors(seeds), inputs, grads)
-    outputs = iter(joined)
+    if _takes_context(kind):
+        result = forward(context, *args)
+    else:
+        kind.setup_context(context, args, result := forward(*args))
+    results = result if isinstance(result, tuple) else (result,)
+    seeds = [marks.cotangent(y) if isinstance(y, Tensor) else None for y in results]
+    try:
+        grads = kind.backward(context, *trees.map_tensors(Tensor.clone, seeds))
+    except Exception as error:
+        raise ExportError(
+            f"the backward of {name} cannot be captured ({summary(error)}); write it with plain tensor operations"
+        ) from None
+    given = zip(args, grads if isinstance(grads, tuple) else (grads,), context.needs_input_grad, strict=False)
+    pairs = [(x, grad.sum_to_size(x.shape)) for x, grad, wanted in given if wanted and grad is not None]
+    inputs, grads = [x for x, _ in pairs], [grad for _, grad in pairs]
+    tensors = [y for y in results if isinstance(y, Tensor)]
+    joined = iter(marks.custom_gradient(tensors, trees.tensors(seeds), inputs, grads))
 
     def output(y: Any) -> Any:
         if not isinstance(y, Tensor):
             return y
-        return next(outputs).detach() if any(y is x for x in context.non_differentiable) else tracked(next(outputs))
+        return marks.stop_gradient(next(joined)) if any(y is x for x in context.non_differentiable) else next(joined)
 
     return tuple(map(output, results)) if isinstance(result, tuple) else output(result)
+
+
+def _takes_context(kind: Any) -> bool:
+    return kind.setup_context is function._SingleLevelFunction.setup_context
+
+
+def _marked_forward(mode: _Marking, kind: Any, forward: Any, *given: Any) -> Any:
+    args, outside = given[1:] if _takes_context(kind) else given, mode.records
+    try:
+        if kind is checkpoint.CheckpointFunction:
+            with _grad_mode(outside):
+                return args[0](*args[2:])
+        mode.records = False
+        if kind.__module__.startswith((checkpoint.__name__, "torch._higher_order_ops")):
+            return forward(*given)
+        if outside and any(isinstance(x, Tensor) and x.requires_grad for x in args):
+            return _with_backward(kind, forward, args)
+        return trees.map_tensors(Tensor.detach, forward(*given))
+    finally:
+        mode.records = outside
 
 
 @contextlib.contextmanager
@@ -160,13 +178,13 @@ def marking(model: nn.Module) -> Iterator[None]:
     thread, mode = threading.get_ident(), _Marking()
     versions = {name: (x, x._version) for name, x in model.named_parameters()}
 
-    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
-            return _apply(kind, *args)
-        return vars(torch._C._FunctionBase)["apply"].__get__(None, kind)(*args, **kwargs)
+    def forward_of(kind: Any) -> Any:
+        forward = next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base)).__get__(None, kind)
+        marked = functools.wraps(forward)(functools.partial(_marked_forward, mode, kind, forward))
+        return marked if threading.get_ident() == thread else forward
 
-    # On the base class, since `Function.apply` may have been bound to a name long ago.
-    with mock.patch.object(function._SingleLevelFunction, "apply", classmethod(apply)), _grad_mode(True), mode:
+    # `apply` may have been bound to a name long ago, but it looks `forward` up on each call.
+    with mock.patch.object(function.FunctionMeta, "forward", property(forward_of), create=True), _grad_mode(True), mode:
         yield
     mode.require_unwritten(model.parameters())
     for name, x in model.named_parameters():

@@ -64,7 +64,7 @@ def test_images_and_their_gradients_at_open_sizes():
             else [f"{axis}{size}" if axis != "c" else size for axis, size in zip("ncdhw", x.shape, strict=False)]
         )
 
-    assert_gradients(image_calls(), shape)
+    assert_gradients([call for call in image_calls() if call.is_differentiable()], shape)
 
 
 KINKS = {

@@ -82,13 +82,14 @@ def rewrite(
         calls_before, first = count_calls(recording.main), recording
         way_back, ledger = Original(model, original), Ledger()
         reports = []
-        stale = False
+        stale, trains = False, True
         for rewrite_pass, following in itertools.zip_longest(recipe.passes, recipe.passes[1:]):
             detail(f"Rewriting: {rewrite_pass.name}")
             if before_pass:
                 before_pass(rewrite_pass, model)
-            recording, report = _run_pass(rewrite_pass, recording, recipe, dtype, ledger)
+            recording, report = _run_pass(rewrite_pass, recording, recipe, dtype, ledger, not trains)
             reports.append(report)
+            trains &= rewrite_pass.trainable or not report.matches
             stale |= rewrite_pass.local and bool(report.matches) and not rewrite_pass.planner
             if stale and not (following and following.local and following.name not in {r.name for r in reports}):
                 recording, stale = _record_again(recording, recipe, rewrite_pass), False
@@ -96,7 +97,6 @@ def rewrite(
                 after_pass(rewrite_pass, model)
     way_back.finish()
     applied = [done for report, done in zip(reports, recipe.passes, strict=True) if report.matches]
-    trains = all(done.trainable for done in applied)
     planner = next((done.planner for done in applied if done.planner), None)
     if not trains:
         model.requires_grad_(False)  # it is for inference now, also when the caller forgets no_grad
@@ -109,7 +109,7 @@ def rewrite(
     def amend(late: Pass) -> PassReport:
         nonlocal recording, trains, changed
         with seeded(), torch.inference_mode(False):
-            recording, report = _run_pass(late, recording, recipe, dtype, ledger)
+            recording, report = _run_pass(late, recording, recipe, dtype, ledger, True)
             recording = _record_again(recording, recipe, late) if late.local else recording
         way_back.finish()
         model.requires_grad_(False)
@@ -185,13 +185,13 @@ def _is_new_to(model: nn.Module, step: Pass) -> bool:
 
 
 def _run_pass(
-    rewrite_pass: Pass, recording: Recording, recipe: Recipe, dtype: torch.dtype, ledger: Ledger
+    rewrite_pass: Pass, recording: Recording, recipe: Recipe, dtype: torch.dtype, ledger: Ledger, frozen: bool
 ) -> tuple[Recording, PassReport]:
     start = time.perf_counter()
     matches: dict[Site, None] = {}
     trainable = all(step.trainable for step in recipe.passes)
     while True:
-        plan = Plan(recording, dtype, recipe.tolerance.allowed(dtype, 1.0, 0.0), trainable)
+        plan = Plan(recording, dtype, recipe.tolerance.allowed(dtype, 1.0, 0.0), trainable, frozen)
         try:
             rewrite_pass.plan(recording, plan)
             if matches.keys() >= set(plan.matches):

@@ -7,7 +7,7 @@ from torch import nn
 
 from normopt import trees
 from normopt.graph.calls import Inputs, invoke
-from normopt.graph.modules import lazy_duplicate, seeded
+from normopt.graph.modules import lazy_duplicate
 from normopt.graph.shapes import batch_size, with_batch
 from normopt.host.autograd import own_backward
 from normopt.host.timing import Timing
@@ -26,7 +26,7 @@ class TrainingStep(nn.Module):
 
     def forward(self, inputs: Inputs) -> None:
         # Seeded, so that each step skips the same random layers.
-        with torch.inference_mode(False), torch.enable_grad(), seeded(), own_backward():
+        with torch.inference_mode(False), torch.enable_grad(), all_seeded(0), own_backward():
             output = invoke(self.model, *trees.map_tensors(self._writable, inputs))
             outputs = [y for y in trees.tensors(output) if y.requires_grad]
             torch.autograd.backward(outputs, [y.detach() for y in outputs])
@@ -41,8 +41,7 @@ def step_inputs(model: nn.Module, example: Inputs) -> Inputs:
     """The example; or two of it, if it is a single item on which the model cannot train, as a BatchNorm may not."""
     if batch_size(example) == 1:
         try:
-            with all_seeded(0):
-                TrainingStep(model)(example)
+            TrainingStep(model)(example)
         except Exception:
             return with_batch(example, 2)
     return example

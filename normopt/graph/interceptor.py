@@ -104,7 +104,9 @@ class Interceptor(TorchFunctionMode):
 
     def follow(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
         """Record the ops of `function(*inputs)`, which calls the model or some of its modules. Returns its result."""
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as afterwards:
+            # Else the caller's autocast would reuse the weights that are cast here, and they would get no gradients.
+            afterwards.callback(torch.clear_autocast_cache)
             trees.map_tensors(lambda x: self._bind(x, Value(x, Memory(), constant=False)), inputs)
             for module in self.model.modules():
                 self._note_attributes(module)

@@ -23,6 +23,13 @@ Substitutes = Mapping[str, Callable[..., Any]]
 _NUMPY = {"axis": "dim", "keepdims": "keepdim"}  # torch takes these spellings too
 
 
+def _name_in_torch(func: Any) -> str:
+    """A library's own operator may be called `relu` or `linear` too, and compute something else."""
+    home = getattr(func, "__module__", None) or "torch"  # a tensor's method has none
+    is_foreign = home.partition(".")[0] != "torch" or (home.startswith("torch._ops.") and home != "torch._ops.aten")
+    return "" if is_foreign else getattr(func, "__name__", "")
+
+
 class Rerouting(TorchFunctionMode):
     lets_kernels_run = True
 
@@ -31,7 +38,7 @@ class Rerouting(TorchFunctionMode):
         self.substitutes = substitutes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name, kwargs = _name_in_torch(func), kwargs or {}
         if name in self.substitutes and "out" not in kwargs:
             result = self.substitutes[name](*args, **{_NUMPY.get(key, key): x for key, x in kwargs.items()})
             if result is not None:
@@ -54,7 +61,7 @@ class Survey(Rerouting):
         self._callers, self._later = Callers(model), later
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        name = _name_in_torch(func)
         if self._later and name in self.substitutes and self._later(*args, **(kwargs or {})):
             self.served(name)
         return super().__torch_function__(func, types, args, kwargs)

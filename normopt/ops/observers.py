@@ -9,6 +9,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -26,6 +27,11 @@ def observer() -> str | None:
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
     return None
+
+
+def is_transforming() -> bool:
+    """Whether the code is being compiled, exported or traced, or runs under torch.func."""
+    return is_compiling() or _is_tracing() or _are_functorch_transforms_active()
 
 
 def saves_through_hooks() -> bool:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normopt.ops.activations import ACTIVATIONS, finish
-from normopt.ops.observers import observer
+from normopt.ops.observers import is_transforming, observer
 
 Dims = int | Sequence[int] | None
 OutputSize = int | Sequence[int | None]
@@ -40,9 +40,13 @@ def image_mean(x: Tensor, keepdim: bool) -> Tensor:
 
 def _in_ordinary_layout(norm: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """In channels_last, torch's norms on the CPU take their statistics with errors of up to 1e-4."""
-    is_eager = not torch.compiler.is_compiling() and type(x) is Tensor and not observer()
-    if not (is_eager and x.is_cpu and x.dtype != torch.float64 and x.dim() in (4, 5)) or x.is_contiguous():
+    transforms = is_transforming()
+    if not isinstance(x, Tensor) or (not transforms and observer()):
         return norm(x)
+    if not (x.is_cpu and x.dtype != torch.float64 and x.dim() in (4, 5)):
+        return norm(x)
+    if transforms or x.is_contiguous():  # a transform cannot ask for the layout, or would keep the answer for good
+        return norm(x.contiguous())
     layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
     return norm(x.contiguous()).contiguous(memory_format=layout) if x.is_contiguous(memory_format=layout) else norm(x)
 

@@ -28,11 +28,14 @@ class Site:
 class Plan:
     """What a pass would do to a recorded model. `dtype` is the one that the model will be given afterwards."""
 
-    def __init__(self, recording: Recording, dtype: torch.dtype, rtol: float = 0.0, trainable: bool = False) -> None:
+    def __init__(
+        self, recording: Recording, dtype: torch.dtype, rtol: float = 0.0, trainable: bool = False, frozen: bool = False
+    ) -> None:
         self.recording = recording
         self.dtype = dtype
         self.rtol = rtol  # the most that a rewrite which is not exact may change a layer's output
         self.trainable = trainable  # whether the whole recipe leaves the model fit for training
+        self.frozen = frozen  # whether an earlier pass has made it unfit; a recipe for inference may find none to apply
         self.edits = Edits(recording)
         self.matches: list[Site] = []
         self.refusals: list[Site] = []

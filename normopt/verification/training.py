@@ -13,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 from normopt import trees
 from normopt.errors import InputError, summary
 from normopt.graph.calls import Inputs, invoke
-from normopt.graph.modules import cast, duplicate, float_dtype, seeded
+from normopt.graph.modules import cast, duplicate, float_dtype
 from normopt.graph.shapes import batch_size, with_batch
 from normopt.host.autograd import own_backward
 from normopt.layers.std_conv import StandardizedConv2d
 from normopt.verification.compare import DEFAULT_RTOL, Tolerance, gaps, named_numbers, scale_of
 from normopt.verification.kernels import kernel_calls, kernel_difference
+from normopt.verification.running import all_seeded
 from normopt.verification.verdict import Difference
 
 _DRAWS = ("dropout", "bernoulli", "rand_like", "randn_like", "uniform_", "normal_", "rrelu")
@@ -67,7 +68,7 @@ def _in_float64(model: nn.Module, checkpoint: nn.Module | None = None) -> nn.Mod
 def _one_step(model: nn.Module, inputs: Inputs, paths: list[str], hook: Hook) -> dict[str, Tensor]:
     """The outputs, gradients and buffers of one step, which changes the model."""
     model.zero_grad()
-    with torch.inference_mode(False), torch.enable_grad(), seeded(), _hooked(model, paths, hook), own_backward():
+    with torch.inference_mode(False), torch.enable_grad(), all_seeded(0), _hooked(model, paths, hook), own_backward():
         with _SameDraws():
             output = invoke(model, *trees.fresh(inputs, torch.float64))
         losses = [(y * torch.randn(y.shape).to(y)).sum() for y in trees.tensors(output) if y.requires_grad]

@@ -154,7 +154,7 @@ class _Search:
         if captured:
             decisions = captured.recorder.decisions
         self.widen(decisions)
-        new = [decision for decision in decisions if not paths.has(decision)] or decisions
+        new = [decision for decision in decisions if not paths.has(decision)] or decisions or self.departure(point)
         log.debug("%s, for %s: %.1f s", describe(point), new[0].place, time.perf_counter() - start)
         tests = [decision.test for decision in new]
         is_test = all(isinstance(decision.answer, bool) for decision in new)  # and not a size taken as a number
@@ -175,6 +175,11 @@ class _Search:
             raise NotOpen(changed, f"{culprit.place or 'the model'} {does} at {sizes}")
         else:
             self.other.append(tests)
+
+    def departure(self, point: Sizes) -> list[Decision]:
+        """Where this point leaves the program's path, for a capture in which torch has made its sizes constants."""
+        broken = (d for d in self.base.recorder.decisions if not self.grid.holds([d.test])[self.at(point)].all())
+        return [dataclasses.replace(d, question=d.test, answer=False) for d in broken][:1]
 
     def generalised(self, captured: Captured) -> Captured | None:
         """A program that stands for this one and all before: it pads, say, and by nothing where the others do not."""

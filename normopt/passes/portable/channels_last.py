@@ -16,8 +16,16 @@ from normopt.graph.hazards import FEATURE_EXTRACTORS
 from normopt.graph.interceptor import Interceptor
 from normopt.graph.modules import duplicate, float_dtype, is_ours, snapshot, user_hooks
 from normopt.graph.recording import Recording
+from normopt.graph.rerouting import rerouted
 from normopt.graph.sketch import Sketch
-from normopt.layers.layout import enter_layout, has_channels_last_strides, leave_layout, restore_layout
+from normopt.layers.layout import (
+    ORDINARY_GRADIENTS,
+    enter_layout,
+    has_channels_last_strides,
+    leave_layout,
+    restore_layout,
+)
+from normopt.layers.optimizers import align_fused_optimizers
 from normopt.layers.std_conv import KernelStdConv2d
 from normopt.passes.analysis import fragile, weighted
 from normopt.passes.base import Pass, Plan, Site
@@ -57,7 +65,7 @@ class ChannelsLast(Pass):
 
     def plan(self, recording: Recording, plan: Plan) -> None:
         sites: dict[nn.Module, _Step] = {}
-        kept = _keeping_their_layout(recording, plan.trainable)
+        kept = _keeping_their_layout(recording, not plan.frozen)
         for op in recording.first_runs():
             if op.name in ("conv2d", "conv_transpose2d") and weighted.is_weighted(op):
                 with plan.considering(op.frame.module):
@@ -71,13 +79,19 @@ class ChannelsLast(Pass):
         norms = [(recording.paths[norm], _Step.LEAVE) for norm in _norms_to_spare(recording, plan.trainable)]
         try:
             changes += _confine(recording, changes, norms)
+            viewed = _viewed_norms(recording) if plan.trainable else []
+            twins = {module: rerouted(recording, module, ORDINARY_GRADIENTS) for module in viewed}
         except Refused as refusal:
             cause = Cause(str(refusal), "Find the block at fault, and leave its layers in their layout with --exclude.")
             plan.refusals += [Site(recording.path(module), cause.text, cause=cause) for module in sites]
         else:
             for path, step in changes:
                 plan.match(recording.model.get_submodule(path), step.value)
+            for module, twin in twins.items():
+                plan.edits.swap(module, twin, equivalent=True)
             plan.edits.do(functools.partial(_change, recording.model, changes + norms))
+            if not plan.frozen:
+                plan.edits.do(align_fused_optimizers)
 
 
 def _keeping_their_layout(recording: Recording, trains: bool) -> dict[nn.Module, Cause]:
@@ -107,6 +121,13 @@ def _norms_to_spare(recording: Recording, trainable: bool) -> Iterator[nn.Module
             given = (value for frame in recording.calls.get(module, ()) for value in frame.inputs)
             if all(value.contiguous for value in given) and leave_layout not in module._forward_pre_hooks.values():
                 yield module
+
+
+def _viewed_norms(recording: Recording) -> list[nn.Module]:
+    """The modules that take an instance norm of images, or spell one with `F.batch_norm`."""
+    ops = (op for op in recording.first_runs() if op.name in ORDINARY_GRADIENTS and len(op.inputs[0].shape) == 4)
+    modules = dict.fromkeys(op.frame.module for op in ops)
+    return [module for module in modules if not isinstance(module, nn.BatchNorm2d) and not is_ours(type(module))]
 
 
 def _is_inexact(op: Op) -> bool:

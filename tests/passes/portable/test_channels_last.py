@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from timm.layers import GroupNormAct, StdConv2d
 from torch import nn
 from toys import BN, assert_same, chain, conv, converted, images, matched, net, randomise, reasons
+from training import assert_trains_alike
 
 import normopt
+from normopt.guards.entries import bare
 
 
 def layouts_seen(model, layer, x):
@@ -88,6 +90,31 @@ def test_batch_norm_keeps_its_digits_in_training_and_its_layout_in_eval_mode():
     assert layouts_seen(result.eval(), result[1], images())[0] == [True]
 
 
+def by_batch_norm(self, x):
+    return F.batch_norm(x.contiguous().view(1, -1, *x.shape[2:]), None, None, training=True).view_as(x)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        nn.InstanceNorm2d(8, affine=True),
+        net(by_batch_norm),
+        net(lambda self, x: torch.instance_norm(x, None, None, None, None, True, 0.1, 1e-5, False)),
+    ],
+)
+def test_an_instance_norm_trains_at_a_batch_of_one(norm):
+    model = chain(conv(bias=False), norm, conv(8, 8))
+    result = converted(model, "cpu", train=True)
+    assert "2" in matched(result, "channels-last")
+    assert_trains_alike(model, result.model, images(1), torch.float32, 1e-4)
+
+
+def test_a_block_with_an_instance_norm_still_restores_the_layout():
+    block = net(lambda self, x: self.last(F.instance_norm(self.conv(x))) * 2, conv=conv(bias=False), last=conv(8, 8))
+    model = net(lambda self, x: self.block(x).view(len(x), -1), block=block)
+    assert_trains_alike(model, bare(converted(model, "cpu", train=True).model), images(1), torch.float32, 1e-4)
+
+
 def test_a_model_with_such_norms_can_still_be_scripted():
     model = chain(
         conv(), BN(8), conv(8, 8), nn.GroupNorm(2, 8), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, 2)
@@ -117,6 +144,14 @@ for first, fragile in (
     for x in (torch.randn(2, 3, height, width) for height in (1, 16) for width in (1, 2, 3)):
         torch.testing.assert_close(result.model(x), model(x))
 """
+
+
+@pytest.mark.parametrize("folds", [False, True])
+def test_a_narrow_strided_layer_keeps_its_layout_unless_the_result_is_frozen(folds):
+    model = chain(conv(3, 16, 1, stride=2), BN(16) if folds else nn.Identity(), conv(16, 4))
+    result = converted(model, "cuda", skip=["conv-epilogue", "fuse-blocks", "cuda-graphs"])
+    assert ("0" in matched(result, "channels-last")) == folds
+    assert any(weight.requires_grad for weight in result.model.parameters()) != folds
 
 
 def test_geometries_that_torch_fails_on_keep_their_layout():

@@ -1,15 +1,16 @@
 import copy
 import functools
 import pickle
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from timm.layers import GroupNormAct
+from timm.layers import GroupNormAct, StdConv2d
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toys import BN, assert_same, chain, conv, converted, images, net
-from training import assert_trains_alike
+from training import assert_trains_alike, sgd_step
 
 import normopt
 from normopt import ops
@@ -148,3 +149,87 @@ def test_a_wrong_gradient_of_a_convolution_is_caught(monkeypatch, position):
     monkeypatch.setitem(conv2d.__globals__, "_backward", wrong)
     with pytest.raises(normopt.CheckFailed, match=f"conv2d's gradient {position} on the kernel of 0"):
         normopt.convert(chain(conv(), BN(8)), (images(),), train=True)
+
+
+@pytest.fixture(scope="module")
+def fused_pair():
+    model = chain(conv(3, 16, bias=False), BN(16), nn.SiLU(), StdConv2d(16, 16, 3), nn.GroupNorm(2, 16), nn.GELU())
+    model.extend([conv(16, 16), nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 4, 1)])
+    return model.eval(), converted(model, "cpu", train=True, tune=False).model
+
+
+def copies(pair):
+    return [copy.deepcopy(module).train() for module in pair]
+
+
+def test_the_first_step_under_autocast_reaches_every_weight(fused_pair):
+    x, modules = images(2, 24), copies(fused_pair)
+    for module in modules:
+        with torch.autocast("cpu", torch.bfloat16):
+            y = module(x)
+        y.float().square().sum().backward()
+    for theirs, ours in zip(*(module.parameters() for module in modules), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=0.1 * float(theirs.grad.abs().max()))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_fused_optimizer_resumes_from_the_other_models_state(fused_pair, order):
+    def step(module, optimizer):
+        optimizer.zero_grad()
+        module(x).square().sum().backward()
+        optimizer.step()
+
+    x, (first, second) = images(), copies(fused_pair)[::order]
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9, fused=True) for m in (first, second)]
+    step(first, optimizers[0])
+    second.load_state_dict(first.state_dict())
+    optimizers[1].load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
+    step(first, optimizers[0])
+    step(second, optimizers[1])
+    torch.testing.assert_close(dict(second.state_dict()), dict(first.state_dict()))
+
+
+def test_a_fused_optimizer_refuses_a_gradient_that_it_would_mix_up(fused_pair):
+    weight = copies(fused_pair)[1][0].weight
+    weight.grad = torch.randn(weight.shape)
+    with pytest.raises(normopt.CheckFailed, match="another memory layout"):
+        torch.optim.Adam([weight], fused=True).step()
+
+
+@pytest.mark.parametrize("options", [{"target": "onnx"}, {"target": "cpu", "train": True}])
+def test_a_trained_result_is_converted_again_as_the_original_would_be(fused_pair, options):
+    model, result = copies(fused_pair)
+    sgd_step(result, images(), torch.ones(2, 1, 1, dtype=torch.long))()
+    model.load_state_dict(result.state_dict())
+    theirs, ours = (converted(module.eval(), **options) for module in (model, result))
+    assert ours.report.calls_after == theirs.report.calls_after
+    assert_same(model, ours.model, images())
+    assert result[1].fused == "silu"  # the caller's module is left as it was
+
+
+def test_a_result_can_be_scripted(fused_pair):
+    assert_same(fused_pair[0], torch.jit.script(fused_pair[1]), images())
+
+
+def test_a_trace_and_an_export_keep_group_norms_digits():
+    model, x = chain(conv(), nn.GroupNorm(2, 8), conv(8, 8)), images(size=40)
+    nn.init.constant_(model[0].bias, 20)
+    result = normopt.convert(model, (x,), train=True, tune=False).model
+    for program in (torch.jit.trace(result, x), torch.export.export(result, (x,)).module()):
+        assert_same(model, program, x)
+
+
+def test_a_librarys_operator_of_the_same_name_is_left_alone():
+    torch.library.define("toy_training::relu", "(Tensor x) -> Tensor")
+    torch.library.impl("toy_training::relu", "CompositeImplicitAutograd", lambda x: F.leaky_relu(x, 0.1))
+    x = torch.randn(SHAPE, requires_grad=True).clone()
+    with Rerouting(KERNELS):
+        y = torch.ops.toy_training.relu(x)
+    assert torch.equal(y, F.leaky_relu(x, 0.1))
+
+
+def test_a_model_may_draw_from_pythons_generator_in_training():
+    def forward(self, x):
+        return self.conv(x) * (random.uniform(0.5, 1.5) if self.training else 1)
+
+    assert converted(net(forward, conv=conv()), "cpu", train=True).report.changed

@@ -334,3 +334,8 @@ def test_split_over_devices_the_statistics_and_masks_are_those_of_the_whole_batc
     expected = {name: p.grad for name, p in model.named_parameters()} | dict(model.named_buffers())
     found = safetensors.torch.load_file(tmp_path / "found.safetensors")
     torch.testing.assert_close(found, expected | {"y": y, "x": x.grad}, rtol=1e-3, atol=1e-3, check_dtype=False)
+
+
+def test_the_batch_stays_open_where_batch_norm_refuses_a_batch_of_one(tmp_path):
+    model = chain(conv(3, 4), BN(4), conv(4, 4, stride=2, groups=4), nn.AdaptiveAvgPool2d(1), conv(4, 4, 1), BN(4))
+    assert exported(model, tmp_path, images(size=2))[1].dynamic_batch

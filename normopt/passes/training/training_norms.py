@@ -31,7 +31,7 @@ class TrainingNorms(Pass):
     optional = True
 
     def plan(self, recording: Recording, plan: Plan) -> None:
-        norms = [module for module in recording.calls if type(module) in _LAYERS]
+        norms: list[Any] = [module for module in recording.calls if type(module) in _LAYERS]
         in_training = _in_training(recording) if any(type(norm) in _PLAIN for norm in norms) else None
         for norm in norms:
             with plan.considering(norm):

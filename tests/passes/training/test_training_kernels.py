@@ -207,6 +207,17 @@ def test_a_trained_result_is_converted_again_as_the_original_would_be(fused_pair
     assert result[1].fused == "silu"  # the caller's module is left as it was
 
 
+def test_a_result_with_a_new_head_keeps_its_tied_and_frozen_weights_when_converted_again():
+    model = chain(conv(), BN(8), nn.SiLU(), conv(8, 8), conv(8, 8), conv(8, 4))
+    model[4].weight = model[3].weight
+    result = converted(model, "cpu", train=True).model
+    result[0].requires_grad_(False)
+    result[5] = conv(8, 2)
+    again = converted(result, "cpu", train=True).model
+    assert again[4].weight is again[3].weight
+    assert [again[i].weight.requires_grad for i in (0, 3, 5)] == [False, True, True]
+
+
 def test_a_result_can_be_scripted(fused_pair):
     assert_same(fused_pair[0], torch.jit.script(fused_pair[1]), images())
 

@@ -7,7 +7,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
+from torch._ops import OpOverloadPacket
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
@@ -25,9 +27,8 @@ _NUMPY = {"axis": "dim", "keepdims": "keepdim"}  # torch takes these spellings t
 
 def _name_in_torch(func: Any) -> str:
     """A library's own operator may be called `relu` or `linear` too, and compute something else."""
-    home = getattr(func, "__module__", None) or "torch"  # a tensor's method has none
-    is_foreign = home.partition(".")[0] != "torch" or (home.startswith("torch._ops.") and home != "torch._ops.aten")
-    return "" if is_foreign else getattr(func, "__name__", "")
+    name = getattr(func, "__name__", "")
+    return "" if isinstance(func, OpOverloadPacket) and func is not getattr(torch.ops.aten, name, None) else name
 
 
 class Rerouting(TorchFunctionMode):

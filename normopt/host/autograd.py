@@ -7,9 +7,11 @@ devices exist only once they are used, so an earlier pass on the CPU leaves ever
 import contextlib
 import graphlib
 import importlib.util
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -18,39 +20,73 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 Edge = tuple[Any, int]  # a node of the backward graph, and which of its gradients
-_variable: Any = torch.autograd.Variable
+
+
+class _Thread(threading.local):
+    first_hook: int | None = None  # the id of the next hook when `own_backward` began; None outside it
+    task: int | None = None  # the id of the pass that is being walked
+
+
+_thread, _lock, _patches = _Thread(), threading.Lock(), contextlib.ExitStack()
+_users = 0  # the blocks that are open, in all threads
+_tasks = itertools.count(2**40)  # far from the engine's
 
 
 @contextlib.contextmanager
 def own_backward() -> Iterator[None]:
     """Goes around each forward and backward pass that normopt takes in the user's process.
 
-    Within it, `backward` and `torch.autograd.grad` are used as ever. Register any hook of your own before it.
+    Within it, `backward` and `torch.autograd.grad` are used as ever. Register any module's hook before it.
     """
     if importlib.util.find_spec("torch_xla") is None:
         yield
         return
-    walker = _variable._execution_engine = _Walker(_variable._execution_engine)
+    global _users
+    with _lock:
+        if not _users:
+            walker = _Walker()
+            _patches.enter_context(mock.patch.object(torch.autograd.Variable, "_execution_engine", walker))
+            _patches.enter_context(mock.patch.object(torch._C, "_current_graph_task_id", walker.task_id))
+        _users += 1
+    outer = _thread.first_hook
+    _thread.first_hook = RemovableHandle.next_id if outer is None else outer
     try:
         yield
     finally:
-        walker.thread, _variable._execution_engine = None, walker.engine
+        _thread.first_hook = outer
+        with _lock:
+            _users -= 1
+            if not _users:
+                _patches.close()
 
 
 class _Walker:
-    """Stands in for the engine in one thread, and calls the graph's nodes in turn."""
+    """Stands in for the engine in the threads that ask for it, and calls the graph's nodes in turn."""
 
-    def __init__(self, engine: Any) -> None:
-        self.engine, self._first_hook = engine, RemovableHandle.next_id
-        self.thread: int | None = threading.get_ident()
+    def __init__(self) -> None:
+        self.engine: Any = torch.autograd.Variable._execution_engine
+        self._engines_task_id = torch._C._current_graph_task_id
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.engine, name)
 
-    def run_backward(self, *args: Any, **keywords: Any) -> Any:
-        # Only the engine can reach a hook that the forward pass has put on a gradient.
-        is_own = self.thread == threading.get_ident() and self._first_hook == RemovableHandle.next_id
-        return (_walk if is_own else self.engine.run_backward)(*args, **keywords)
+    def task_id(self) -> int:
+        """Without one, a checkpoint would run its layers again, and move their buffers, for each saved tensor."""
+        return self._engines_task_id() if _thread.task is None else _thread.task
+
+    def run_backward(self, outputs: Sequence[Tensor], *args: Any, **keywords: Any) -> Any:
+        # Only the engine can reach a hook on a gradient.
+        walks = _thread.first_hook == RemovableHandle.next_id and not _has_hooked_leaf(outputs)
+        outer, _thread.task = _thread.task, next(_tasks) if walks else None
+        try:
+            return (_walk if walks else self.engine.run_backward)(outputs, *args, **keywords)
+        finally:
+            _thread.task = outer
+
+
+def _has_hooked_leaf(outputs: Sequence[Tensor]) -> bool:
+    leaves = (getattr(node, "variable", None) for node in _sources(list(map(_edge, outputs))))
+    return any(x._backward_hooks or x._post_accumulate_grad_hooks for x in leaves if isinstance(x, Tensor))
 
 
 def _edge(x: Any) -> Edge:
@@ -82,15 +118,20 @@ def _walk(
     return found
 
 
-def _order(roots: list[Edge], targets: set[Any], accumulates: bool) -> list[Any]:
-    """The nodes to call, from the outputs back. If there are `targets`, only those that lead to one."""
+def _sources(roots: list[Edge]) -> dict[Any, list[Any]]:
+    """Each node of the graph, and those that it passes gradients to."""
     sources: dict[Any, list[Any]] = {}
     pending = [node for node, _ in roots]
     while pending:
         if (node := pending.pop()) not in sources:
             sources[node] = [source for source, _ in node.next_functions if source is not None]
             pending += sources[node]
-    called: dict[Any, None] = {}
+    return sources
+
+
+def _order(roots: list[Edge], targets: set[Any], accumulates: bool) -> list[Any]:
+    """The nodes to call, from the outputs back. If there are `targets`, only those that lead to one."""
+    sources, called = _sources(roots), dict[Any, None]()
     for node in graphlib.TopologicalSorter(sources).static_order():
         leads = any(source in targets or source in called for source in sources[node])
         if leads or not targets or (accumulates and node in targets):

@@ -163,6 +163,7 @@ def convert(
     )  # fmt: skip
     args = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
     example = trees.fresh(as_inputs(join(tuple(args), kwargs, method) if isinstance(args, tuple | list) else args))
+    _require_no_gradient_hooks(model, options)
     loaded = choices.applied(adopt(model, example), options)
     if any(getattr(module, "training", False) for module in model.modules()) and not train:
         loaded.notices.append(
@@ -177,6 +178,16 @@ def convert(
     if train:
         result.model.train(model.training)
     return result
+
+
+def _require_no_gradient_hooks(model: nn.Module, options: Options) -> None:
+    """A copy of a parameter has none of its hooks, so no check would see that they are gone."""
+    for name, x in model.named_parameters() if options.train else ():
+        if x._backward_hooks or x._post_accumulate_grad_hooks:
+            raise InputError(
+                f"The parameter {name} has a hook on its gradient, which the result would not have. "
+                "Register it on the converted module instead, or change the gradient in your training loop."
+            )
 
 
 def _held_in_eval_mode(model: nn.Module) -> str | None:
@@ -204,6 +215,7 @@ def load_named(model: str, options: Options) -> LoadedModel:
         method=options.method,
     )
     require_precision(options.input_shapes, options.dtype or float_dtype(loaded.module))
+    _require_no_gradient_hooks(loaded.module, options)
     loaded = choices.applied(loaded, options)
     user_inputs(loaded, options)
     request_of(loaded, options)

@@ -22,11 +22,28 @@ from normopt.graph.calls import Inputs, invoke
 _PREFIX = "model.model."  # of a name, under the adapter and the step
 
 
+def _by_path(model: nn.Module) -> dict[str, Tensor]:
+    kinds = nn.Module.named_parameters, nn.Module.named_buffers  # not a wrapper's own
+    return {path: x for named in kinds for path, x in named(model, remove_duplicate=False)}
+
+
+def _paths(model: nn.Module) -> dict[str, str]:
+    """Where each tensor of the state_dict is. Wrappers such as `checkpoint_wrapper` leave their own name out of it."""
+    tensors = _by_path(model)
+    places = {id(x): path for path, x in tensors.items()}
+    kept = model.state_dict(keep_vars=True)
+    paths = {name: name if name in tensors else places.get(id(x)) for name, x in kept.items()}
+    listed = {id(tensors[path]) for path in paths.values() if path}
+    hidden = {path: path for path, x in tensors.items() if isinstance(x, nn.Parameter) and id(x) not in listed}
+    return {name: path for name, path in paths.items() if path} | hidden
+
+
 def state_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The parameters and the buffers of the state_dict. A shared tensor is there under each of its names."""
-    kept = model.state_dict(keep_vars=True)
-    buffers = {name: x for name, x in model.named_buffers(remove_duplicate=False) if name in kept}
-    return dict(model.named_parameters(remove_duplicate=False)), buffers
+    tensors, learnt = _by_path(model), set(map(id, model.parameters()))
+    state = {name: tensors[path] for name, path in _paths(model).items()}
+    parameters = {name: x for name, x in state.items() if id(x) in learnt}
+    return parameters, {name: x for name, x in state.items() if name not in parameters}
 
 
 class _Statistics(TorchFunctionMode):
@@ -79,7 +96,8 @@ class Step(nn.Module):
         super().__init__()
         self.model, self.drawing = model, drawing
         self.template = trees.map_tensors(lambda _: ..., example)
-        self.names = list(state_of(model)[1])
+        self.names, paths = list(state_of(model)[1]), _paths(model)
+        self.paths = [paths[name] for name in self.names]
 
     def train(self, mode: bool = True) -> "Step":
         """The model stays in training mode, although exporters call `eval`."""
@@ -97,9 +115,9 @@ class Step(nn.Module):
                 stack.enter_context(self.drawing())
             supply = iter(tensors)
             output = invoke(self.model, *trees.map_leaves(lambda x: next(supply) if x is ... else x, self.template))
-            buffers = dict(self.model.named_buffers(remove_duplicate=False))
+            buffers = _by_path(self.model)
             # The copy shows each output to `marking`.
-            return {"output": [y.clone() for y in trees.tensors(output)], "buffers": [buffers[n] for n in self.names]}
+            return {"output": [y.clone() for y in trees.tensors(output)], "buffers": [buffers[p] for p in self.paths]}
 
 
 def describe(
@@ -117,7 +135,7 @@ def describe(
     names: dict[int, list[str]] = {}
     for name, x in (parameters | buffers).items():
         names.setdefault(id(x), []).append(name)
-    stored = {f"{_PREFIX}{name}": names[id(x)] for name, x in (parameters | buffers).items()}
+    stored = {f"{_PREFIX}{path}": names[id(x)] for path, x in _by_path(model).items() if id(x) in names}
     step = TrainingProgram(
         dataclasses.replace(program, graph=graph, outputs=outputs),
         {name: capturing.kind_of(x) for name, x in parameters.items()},

@@ -122,13 +122,16 @@ def require_pure(model: nn.Module, inputs: Inputs) -> Any:
             with seeded():
                 return trees.fresh(plain(invoke(model, *trees.fresh(inputs))))
 
+        def moved() -> dict[str, Tensor]:
+            return {f"how it updates {name}": x.clone() for name, x in state_of(model)[1].items()}
+
         output = call(inputs)  # which may fill a cache
         if changed := _shapes(state_of(model)[1]).items() ^ _shapes(stored).items():
             raise ExportError(f"forward creates or resizes the buffer {min(changed)[0]}; do that in __init__")
-        before = _outside_state(model) | dict(trees.leaves(output, "its own output"))
+        before = _outside_state(model) | dict(trees.leaves(output, "its own output")) | moved()
         with contextlib.suppress(Exception):
             call(trees.map_tensors(lambda x: 3 * x if x.is_floating_point() else x, inputs))
-        after = dict(trees.leaves(call(inputs), "its own output")) | _outside_state(model)
+        after = dict(trees.leaves(call(inputs), "its own output")) | _outside_state(model) | moved()
         drew = _outside_noise() != start
     if drew or any(isinstance(x, _PLAIN_GENERATORS) for x in touched):
         raise ExportError(
@@ -155,10 +158,10 @@ def _outside_noise() -> Any:
 
 def _outside_state(model: nn.Module) -> dict[str, Any]:
     """The numbers and tensors that the modules hold besides their state_dict."""
-    found = {}
+    found, kept = {}, set(map(id, state_of(model)[1].values()))
     for path, module in model.named_modules():
         own = {name: x for name, x in vars(module).items() if name not in ("_parameters", "_buffers", "_modules")}
-        own |= {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+        own |= {name: x for name, x in module._buffers.items() if id(x) not in kept}
         for name, x in own.items():
             for place, leaf in trees.leaves(x, f"{path}.{name}".lstrip(".")):
                 if isinstance(leaf, int | float | Tensor):

@@ -209,6 +209,12 @@ def remembering(self, x):
     return self.conv(x) / self.calls
 
 
+def starting(self, x):
+    self.average.lerp_(x.mean(), 0.1 if self.calls else 1.0)
+    self.calls = 1
+    return self.conv(x)
+
+
 def clipping(self, x):
     self.conv.weight.data.clamp_(-10, 10)
     return self.conv(x)
@@ -236,6 +242,7 @@ def hooking(self, x):
         (lambda self, x: self.conv(x) if torch.rand(1) < 0.9 else -self.conv(x), "torch.where"),
         (counting, "forward changes calls"),
         (remembering, "forward changes calls"),
+        (starting, "forward changes how it updates average"),
         (clipping, r"test_format.py:\d+ writes in place"),
         (rounding, r"test_format.py:\d+ writes in place"),
         (hooking, r"test_format.py:\d+ puts a hook"),
@@ -243,8 +250,29 @@ def hooking(self, x):
     ],
 )
 def test_what_a_program_would_freeze_or_drop_is_refused(forward, cause, tmp_path):
+    model = net(forward, conv=conv(), calls=0)
+    model.register_buffer("average", torch.zeros(()))
     with pytest.raises(ExportError, match=cause):
-        exported(net(forward, conv=conv(), calls=0), tmp_path, images(size=4))
+        exported(model, tmp_path, images(size=4))
+
+
+def test_a_hook_on_a_parameters_gradient_is_refused():
+    model = chain(conv())
+    model[0].weight.register_hook(torch.neg)
+    with pytest.raises(normopt.InputError, match=r"0.weight has a hook"):
+        normopt.convert(model, (images(size=4),), "tpu", train=True, audit=False)
+
+
+def test_the_names_are_the_state_dicts_where_a_wrapper_leaves_itself_out(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model, x = checkpoint_wrapper(chain(checkpoint_wrapper(BN(3)))), images(size=4)
+    exported(model, tmp_path, x)
+    parameters, buffers = (safetensors.torch.load_file(tmp_path / name) for name in training.FILES[1:])
+    assert parameters.keys() | buffers.keys() == model.state_dict().keys()
+    found = FILE.run(model, (x,), 0).buffers
+    model.train()(x)
+    torch.testing.assert_close(found, {name: model.state_dict()[name] for name in buffers}, check_dtype=False)
 
 
 def test_a_wrong_gradient_is_caught_although_the_output_is_right(tmp_path, monkeypatch):

@@ -9,7 +9,6 @@ from normopt.conversion.options import Options
 from normopt.errors import InputError
 from normopt.graph.calls import split
 from normopt.guards.entries import guards_in
-from normopt.guards.guard import Guard
 from normopt.models import labels, outputs
 from normopt.models.classes import IN_SORTED_ORDER, Folders
 from normopt.models.loading import LoadedModel
@@ -20,7 +19,8 @@ def applied(loaded: LoadedModel, options: Options) -> LoadedModel:
     """This changes the module, which is a private copy of the model."""
     for guard in guards_in(loaded.module):
         if guard.origin.get("train"):  # its layers hide their folds, and its fused norms give other inner tensors
-            _undo(guard)
+            guard.require_original("A further conversion starts from the original")
+            guard.original.restore()
     if options.keep_outputs and tuple(options.keep_outputs) != outputs.kept_by(loaded.module):
         for guard in guards_in(loaded.module):
             guard.require_original("--keep-output starts from the original")
@@ -31,17 +31,6 @@ def applied(loaded: LoadedModel, options: Options) -> LoadedModel:
         if stored and (fit := labels.fitting(stored, _shapes(loaded))):  # then a config's are another model's
             loaded.labels = fit[0] if len(fit) == 1 else _naming_the_folders(fit, options)
     return described(loaded, options)
-
-
-def _undo(guard: Guard) -> None:
-    """A conversion for training. Its parameters stay the same objects, so that they stay tied, or frozen."""
-    guard.require_original("A further conversion starts from the original")
-    held = [(module, dict(module._parameters)) for module in guard.original.model.modules()]
-    guard.original.restore()
-    for module, parameters in held:
-        for name, own in parameters.items():
-            if own is not None and (restored := module._parameters.get(name)) is not None:
-                own.data, module._parameters[name] = restored.data, own
 
 
 def described(loaded: LoadedModel, options: Options) -> LoadedModel:

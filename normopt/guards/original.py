@@ -240,6 +240,9 @@ class Original:
         for module, twin in twins.items():
             twin._modules = {name: modules.get(child, child) for name, child in twin._modules.items()}
             for name, x in twin._parameters.items():
+                own = module._parameters.get(name)
+                if (module, ("_parameters", name)) in self.restrided and x is not None and own is not None:
+                    own.data, x = x.detach(), own  # the same object, so that it stays tied, or frozen
                 twin._parameters[name] = x if x is None or isinstance(x, nn.Parameter) else nn.Parameter(x.detach())
             for table in HOOKS:
                 vars(twin)[table].update({key: x for key, x in vars(module)[table].items() if not is_ours(x)})

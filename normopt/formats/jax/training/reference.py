@@ -26,6 +26,7 @@ from normopt.verification.running import all_seeded
 
 CHILD = "normopt.formats.jax.training.in_child"
 _PLAIN_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_RARE_SEED = 0x5EED_CAFE  # which no model sets by itself
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,15 @@ def take_step(model: nn.Module, inputs: Inputs, seed: int, dtype: torch.dtype) -
     return dataclasses.replace(outcome, gradients=gradients)
 
 
+class _OneSeed(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags and torch.initial_seed() != _RARE_SEED:
+            raise ExportError(
+                "forward sets torch's seed, and the program draws from its key alone; keep fixed noise in a buffer"
+            )
+        return func(*args, **(kwargs or {}))
+
+
 def require_pure(model: nn.Module, inputs: Inputs) -> Any:
     """Raises for what a capture would freeze, or drop. Returns the output."""
     for path, module in model.named_modules():
@@ -119,7 +129,7 @@ def require_pure(model: nn.Module, inputs: Inputs) -> Any:
             """From the same buffers, under the same noise."""
             for name, x in state_of(model)[1].items():
                 x.copy_(stored[name])
-            with seeded():
+            with seeded(_RARE_SEED), _OneSeed():
                 return trees.fresh(plain(invoke(model, *trees.fresh(inputs))))
 
         def moved() -> dict[str, Tensor]:
@@ -128,10 +138,12 @@ def require_pure(model: nn.Module, inputs: Inputs) -> Any:
         output = call(inputs)  # which may fill a cache
         if changed := _shapes(state_of(model)[1]).items() ^ _shapes(stored).items():
             raise ExportError(f"forward creates or resizes the buffer {min(changed)[0]}; do that in __init__")
-        before = _outside_state(model) | dict(trees.leaves(output, "its own output")) | moved()
+        with unchanged(model) as changing:
+            call(inputs)
+        before = _outside_state(model, changing) | dict(trees.leaves(output, "its own output")) | moved()
         with contextlib.suppress(Exception):
             call(trees.map_tensors(lambda x: 3 * x if x.is_floating_point() else x, inputs))
-        after = dict(trees.leaves(call(inputs), "its own output")) | _outside_state(model) | moved()
+        after = dict(trees.leaves(call(inputs), "its own output")) | _outside_state(model, changing) | moved()
         drew = _outside_noise() != start
     if drew or any(isinstance(x, _PLAIN_GENERATORS) for x in touched):
         raise ExportError(
@@ -156,8 +168,11 @@ def _outside_noise() -> Any:
     return random.getstate(), numpy[1].tobytes(), numpy[2:]
 
 
-def _outside_state(model: nn.Module) -> dict[str, Any]:
-    """The numbers and tensors that the modules hold besides their state_dict."""
+def _outside_state(model: nn.Module, changing: list[Any]) -> dict[str, Any]:
+    """The numbers and tensors that the modules hold besides their state_dict, and the numbers in `changing`.
+
+    That has the attributes of any helper object, such as a schedule, to which a call writes.
+    """
     found, kept = {}, set(map(id, state_of(model)[1].values()))
     for path, module in model.named_modules():
         own = {name: x for name, x in vars(module).items() if name not in ("_parameters", "_buffers", "_modules")}
@@ -166,7 +181,12 @@ def _outside_state(model: nn.Module) -> dict[str, Any]:
             for place, leaf in trees.leaves(x, f"{path}.{name}".lstrip(".")):
                 if isinstance(leaf, int | float | Tensor):
                     found[place] = leaf.clone() if isinstance(leaf, Tensor) else leaf
-    return found
+    numbers: dict[str, list[Any]] = {}
+    for table in changing:
+        for name, x in table.items() if isinstance(table, dict) else ():
+            if isinstance(x, int | float | np.number):
+                numbers.setdefault(str(name), []).append(x)
+    return found | {name: x for name, x in numbers.items() if name not in found}
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -215,6 +216,17 @@ def starting(self, x):
     return self.conv(x)
 
 
+def scheduling(self, x):
+    self.schedule.step += 1
+    return self.conv(x) * (self.schedule.step < 1000)
+
+
+def seeding(self, x):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return self.conv(x) * torch.randn(8, 1, 1)
+
+
 def clipping(self, x):
     self.conv.weight.data.clamp_(-10, 10)
     return self.conv(x)
@@ -243,6 +255,8 @@ def hooking(self, x):
         (counting, "forward changes calls"),
         (remembering, "forward changes calls"),
         (starting, "forward changes how it updates average"),
+        (scheduling, "forward changes step"),
+        (seeding, "forward sets torch's seed"),
         (clipping, r"test_format.py:\d+ writes in place"),
         (rounding, r"test_format.py:\d+ writes in place"),
         (hooking, r"test_format.py:\d+ puts a hook"),
@@ -250,7 +264,7 @@ def hooking(self, x):
     ],
 )
 def test_what_a_program_would_freeze_or_drop_is_refused(forward, cause, tmp_path):
-    model = net(forward, conv=conv(), calls=0)
+    model = net(forward, conv=conv(), calls=0, schedule=SimpleNamespace(step=0))
     model.register_buffer("average", torch.zeros(()))
     with pytest.raises(ExportError, match=cause):
         exported(model, tmp_path, images(size=4))

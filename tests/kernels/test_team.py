@@ -18,7 +18,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cgroups, and th
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     built = tmp_path_factory.mktemp("driver") / "driver"
-    sources = [HERE / "team_driver.cpp", *(SOURCES / f"{name}.cpp" for name in ("team", "crew", "host", "buffer"))]
+    parts = "team", "crew", "host", "buffer", "pages"
+    sources = [HERE / "team_driver.cpp", *(SOURCES / f"{name}.cpp" for name in parts)]
     compiler = shlex.split(f"{os.environ.get('CXX', 'c++')} {os.environ.get('CXXFLAGS', '')}")
     subprocess.run([*compiler, "-std=c++17", "-pthread", f"-I{SOURCES}", *sources, "-o", built], check=True)
     return built

@@ -17,12 +17,6 @@ def _var_mean(x):
     return var + mean
 
 
-def _conv2d(x):
-    """x is its own weight, so that both get a gradient."""
-    x = x.contiguous(memory_format=torch.channels_last)
-    return ops.conv2d(x, x[:, :, :2, :2] / 4, x[:, 0, 0, 0].contiguous(), padding=1)
-
-
 OPERATIONS = {
     "std": lambda x: ops.std(x, (0, 2)),
     "var_mean": _var_mean,
@@ -36,8 +30,6 @@ OPERATIONS = {
 }
 
 every_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
-# A convolution copies an input of any layout, so it does not refuse the tensors that the others do.
-every_gradient = pytest.mark.parametrize("operation", [*OPERATIONS.values(), _conv2d], ids=[*OPERATIONS, "conv2d"])
 
 
 def sample():

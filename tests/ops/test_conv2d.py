@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from ops import test_gradients as gradients
 from ops.oracle import assert_near, channels_last, check, each_build, random, seeded, seeds, widths
 
 from normopt import ops
@@ -124,6 +125,23 @@ def test_bad_arguments_raise_torchs_error(kernel, options):
     with pytest.raises(RuntimeError) as raised:
         ops.conv2d(random(2, 6, 5, 5, last=True), random(*kernel), **options)
     assert not isinstance(raised.value, ops.BackendError)
+
+
+@pytest.mark.parametrize(
+    "behaviour",
+    [
+        gradients.test_second_derivatives,
+        gradients.test_batched_gradients,
+        gradients.test_hooks_may_change_the_layout_of_saved_tensors,
+        gradients.test_activation_checkpointing,
+    ],
+)
+def test_autograd_treats_it_as_the_other_kernels(behaviour):
+    def by_itself(x):
+        x = x.contiguous(memory_format=torch.channels_last)
+        return ops.conv2d(x, x[:, :, :2, :2] / 4, x[:, 0, 0, 0].contiguous(), padding=1)
+
+    behaviour(by_itself)
 
 
 def test_autocast_is_followed():

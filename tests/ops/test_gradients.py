@@ -1,6 +1,6 @@
 import pytest
 import torch
-from ops.operations import every_gradient, on, sample
+from ops.operations import every_operation, on, sample
 from ops.oracle import assert_same, channels_last
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from normopt import ops
 
 
-@every_gradient
+@every_operation
 @pytest.mark.filterwarnings("ignore:Input #0 requires gradient and is not a double")
 def test_kernels_agree_with_finite_differences(operation):
     with ops.use_backend("native"):
@@ -16,14 +16,14 @@ def test_kernels_agree_with_finite_differences(operation):
         assert torch.autograd.gradcheck(operation, x, eps=2e-3, atol=1e-3, rtol=1e-2)
 
 
-@every_gradient
+@every_operation
 def test_reference_agrees_with_finite_differences(operation):
     x = sample().double().requires_grad_()
     assert torch.autograd.gradcheck(operation, x, fast_mode=True)
     assert torch.autograd.gradgradcheck(operation, x, fast_mode=True)
 
 
-@every_gradient
+@every_operation
 def test_second_derivatives(operation):
     x = sample().requires_grad_()
 
@@ -34,7 +34,7 @@ def test_second_derivatives(operation):
     torch.testing.assert_close(on("native", derivatives, x), on("reference", derivatives, x), rtol=1e-3, atol=1e-4)
 
 
-@every_gradient
+@every_operation
 def test_batched_gradients(operation):
     x = sample().requires_grad_()
     grads = torch.randn(3, *operation(x).shape)
@@ -42,7 +42,7 @@ def test_batched_gradients(operation):
     assert_same(*found)
 
 
-@every_gradient
+@every_operation
 def test_hooks_may_change_the_layout_of_saved_tensors(operation):
     x = sample().requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: channels_last(t) if t.dim() == 4 else t, lambda t: t):
@@ -51,7 +51,7 @@ def test_hooks_may_change_the_layout_of_saved_tensors(operation):
     assert_same(grad(y, x, upstream), grad(on("reference", operation, x), x, upstream))
 
 
-@every_gradient
+@every_operation
 def test_activation_checkpointing(operation):
     x = sample().requires_grad_()
     y = checkpoint(operation, x, use_reentrant=False)

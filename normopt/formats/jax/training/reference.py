@@ -20,7 +20,10 @@ from normopt.formats.jax.training.capturing import state_of
 from normopt.formats.jax.training.noise import Drawing
 from normopt.graph.calls import Inputs, invoke
 from normopt.graph.modules import cast, duplicate, seeded
+from normopt.graph.profiling import code_by_module
+from normopt.graph.reads import Codes, Reader, TooMuch
 from normopt.graph.state import unchanged
+from normopt.graph.watch import Watch
 from normopt.host.autograd import own_backward
 from normopt.verification.running import all_seeded
 
@@ -139,23 +142,25 @@ def require_pure(model: nn.Module, inputs: Inputs) -> Any:
         if changed := _shapes(state_of(model)[1]).items() ^ _shapes(stored).items():
             raise ExportError(f"forward creates or resizes the buffer {min(changed)[0]}; do that in __init__")
         with unchanged(model) as changing:
-            call(inputs)
+            ran = code_by_module(model, lambda: call(inputs))
+        codes = {code: scope for one in ran.values() for code, scope in one.codes.items()}
+        shared = _shared_state(model, codes)
         before = _outside_state(model, changing) | dict(trees.leaves(output, "its own output")) | moved()
         with contextlib.suppress(Exception):
             call(trees.map_tensors(lambda x: 3 * x if x.is_floating_point() else x, inputs))
         after = dict(trees.leaves(call(inputs), "its own output")) | _outside_state(model, changing) | moved()
+        changed_globals = [key[1] for key, x in _shared_state(model, codes).items() if shared.get(key, x) != x]
         drew = _outside_noise() != start
     if drew or any(isinstance(x, _PLAIN_GENERATORS) for x in touched):
         raise ExportError(
             "forward draws from Python's or NumPy's random numbers, which the program would hold as constants; "
             "draw with torch.rand, and choose with torch.where"
         )
-    for name, value in before.items():
-        if not _same(value, after.get(name)):
-            raise ExportError(
-                f"forward changes {name} from one call to the next, and the program has no state but the state_dict's; "
-                "keep what it remembers in a persistent buffer"
-            )
+    if names := [name for name, value in before.items() if not _same(value, after.get(name))] or changed_globals:
+        raise ExportError(
+            f"forward changes {names[0]} from one call to the next, and the program has no state but the "
+            "state_dict's; keep what it remembers in a persistent buffer"
+        )
     return output
 
 
@@ -187,6 +192,16 @@ def _outside_state(model: nn.Module, changing: list[Any]) -> dict[str, Any]:
             if isinstance(x, int | float | np.number):
                 numbers.setdefault(str(name), []).append(x)
     return found | {name: x for name, x in numbers.items() if name not in found}
+
+
+def _shared_state(model: nn.Module, codes: Codes) -> dict[tuple[int, str], Any]:
+    """What this code can read outside the modules: globals, the attributes of classes, and what methods close over."""
+    reader = Reader(Watch(), own=set(model.modules()))
+    with contextlib.suppress(TooMuch, RecursionError):
+        reader.add_codes(codes)
+        for kind in dict.fromkeys(map(type, model.modules())):
+            reader.read(kind)
+    return reader.shared
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -221,6 +221,29 @@ def scheduling(self, x):
     return self.conv(x) * (self.schedule.step < 1000)
 
 
+STEPS = 0
+
+
+def counting_in_a_global(self, x):
+    global STEPS
+    STEPS += 1
+    return self.conv(x) * (STEPS < 10**6)
+
+
+def counting_in_the_class(self, x):
+    type(self).steps = getattr(self, "steps", 0) + 1
+    return self.conv(x) * (self.steps < 10**6)
+
+
+def counting_in_a_closure(steps=0):
+    def forward(self, x):
+        nonlocal steps
+        steps += 1
+        return self.conv(x) * (steps < 10**6)
+
+    return forward
+
+
 def seeding(self, x):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
@@ -256,6 +279,9 @@ def hooking(self, x):
         (remembering, "forward changes calls"),
         (starting, "forward changes how it updates average"),
         (scheduling, "forward changes step"),
+        (counting_in_a_global, "forward changes STEPS"),
+        (counting_in_the_class, "forward changes steps"),
+        (counting_in_a_closure(), "forward changes forward"),
         (seeding, "forward sets torch's seed"),
         (clipping, r"test_format.py:\d+ writes in place"),
         (rounding, r"test_format.py:\d+ writes in place"),

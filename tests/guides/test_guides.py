@@ -16,7 +16,7 @@ def _empty_folder(tmp_path, monkeypatch):
     sys.modules.pop("net", None)  # other tests have a net.py of their own
 
 
-@pytest.mark.parametrize("name", GUIDES)
+@pytest.mark.parametrize("name", [name for name in GUIDES if name != "serve-from-a-container"])  # see test_serving.py
 def test_a_guide_prints_what_it_shows(name, tmp_path, monkeypatch):
     if prepare := getattr(stand_ins, name.replace("-", "_"), None):
         prepare(tmp_path, monkeypatch)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import sys
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from normopt.errors import BackendMissing, CheckFailed, ExportError, InputError, NormoptError
@@ -48,6 +49,12 @@ _HOMES = {
     "Verdict": "verification.verdict",
     "warming_up": "replay.cuda.capture",
 }
+
+if sys.platform != "linux":
+    # The command imports this file before any code of its own runs, and must end without a traceback.
+    _is_command = PurePath(sys.argv[0]).stem == "normopt" or (sys.argv[0] == "-m" and "normopt" in sys.orig_argv)
+    _failure = SystemExit if _is_command else ImportError
+    raise _failure("normopt needs Linux. Use WSL 2 on Windows, or a Linux container on macOS.")
 
 sys.meta_path.append(Redirect())
 

@@ -15,6 +15,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError
 
 SOURCES = [Path("kernels", folder) for folder in ("cpu", "runtime", "python")]
+OWN_SOURCES = {"portable": [], "avx2": [Path("kernels/cpu/x86")], "avx512": [Path("kernels/cpu/x86")]}
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if sysconfig.get_platform().endswith("x86_64"):
@@ -61,7 +62,7 @@ setup(
     ext_modules=[
         Extension(
             f"normopt_runtime._cpu_{name}",
-            sources=sorted(path.as_posix() for folder in SOURCES for path in folder.glob("*.cpp")),
+            sources=sorted(path.as_posix() for folder in SOURCES + OWN_SOURCES[name] for path in folder.glob("*.cpp")),
             depends=sorted(path.as_posix() for folder in SOURCES for path in folder.glob("*.h")),
             include_dirs=["kernels"],
             define_macros=[("Py_LIMITED_API", "0x030B0000"), ("NORMOPT_MODULE", f"_cpu_{name}")],

@@ -17,14 +17,6 @@ constexpr Index element_bytes(Element element) {
     return element == Element::uint8 ? 1 : element == Element::float32 ? 4 : 2;
 }
 
-constexpr bool uses_tiles(Dot dot) { return dot == Dot::amx_int8 || dot == Dot::amx_bf16; }
-constexpr bool sums_integers(Dot dot) { return dot == Dot::byte_pairs || dot == Dot::vnni || dot == Dot::amx_int8; }
-
-// One product takes this many pixels and vectors of columns, and goes through their depth in steps of this many bytes.
-constexpr int tile_rows(Dot dot) { return uses_tiles(dot) ? 32 : dot == Dot::byte_pairs ? 5 : 6; }
-constexpr int panel_vectors(Dot dot) { return kLanes == 16 && !uses_tiles(dot) ? 4 : 2; }
-constexpr Index step_bytes(Dot dot) { return uses_tiles(dot) ? kLine : 4; }
-
 // The order of a window's bytes: a line for each row of each frame of the kernel, which holds that row's taps and is
 // whole cache lines.
 struct WindowOrder {
@@ -48,11 +40,11 @@ struct NarrowPanel {
 };
 
 struct NarrowPack {
-    Dot dot;
+    Microkernel kernel;
     Index width;  // columns from one panel to the next
     std::vector<NarrowPanel> panels;
     std::vector<std::int32_t> places, column_sums;
-    std::shared_ptr<Byte> weights;  // for Dot::floats, as `pack_conv_weight` leaves them
+    std::shared_ptr<Byte> weights;  // for the float32 microkernel, as `pack_conv_weight` leaves them
     Index bytes;
 };
 

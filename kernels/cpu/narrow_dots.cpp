@@ -8,6 +8,7 @@
 #include "caches.h"
 #include "narrow_product.h"
 #include "narrow_windows.h"
+#include "x86/amx.h"
 
 namespace normopt {
 namespace {
@@ -15,6 +16,15 @@ namespace {
 constexpr Index kBlockBytes = 64 << 10, kOneBlock = 128 << 10, kSmallChunkBytes = 16 << 10;
 // In cycles: fetching a line of weights, and a line of input that another core reads too.
 constexpr Index kWeightCost = 16, kCopyCost = 8;
+
+constexpr int kMostRows = [] {
+    int most = 0;
+    for (const Microkernel& kernel : kMicrokernels) most = std::max(most, kernel.rows);
+    return most;
+}();
+
+// The input that stands for zero, as the microkernel reads it.
+int zero_point_of(const NarrowConv& conv) { return conv.rounded.zero_point - 128 * conv.pack.kernel.signed_inputs; }
 
 // Memory that stays with its thread, and so in its core's cache; unless a call needs unusually much.
 class Scratch {
@@ -42,7 +52,7 @@ private:
 struct Division {
     Division(const NarrowConv& conv, const NarrowWindows& windows) {
         const ConvShape& s = conv.shape;
-        const Dot dot = conv.pack.dot;
+        const Microkernel& kernel = conv.pack.kernel;
         pixels = s.out_pixels(), strips = ceil_div(s.out_channels, kStripColumns);
         // Threads that share out the pixels each read all the weights, and those that share out the columns all the
         // input.
@@ -50,7 +60,7 @@ struct Division {
         const Index pixel_lines = ceil_div(input * element_bytes(conv.x.element), kLine * s.out_height * s.out_width);
         const auto cost = [&](Index parts) {
             const Index rows = ceil_div(pixels, parts), share = ceil_div(strips, conv.threads / parts);
-            const Index arithmetic = uses_tiles(dot) ? round_up(rows, 16) / 8 : rows;
+            const Index arithmetic = kernel.uses_amx() ? round_up(rows, 16) / 8 : rows;
             return share * ((strip_bytes / kLine + 1) * (arithmetic + kWeightCost) + rows * 24) +
                    rows * pixel_lines * (parts == conv.threads ? 4 : 4 + kCopyCost);
         };
@@ -59,7 +69,7 @@ struct Division {
         across = std::min(conv.threads / down, strips), cycles = cost(down) * down * across;
 
         // A chunk stays in the second-level cache while blocks pass by; and in the first, if there is only one block.
-        const Index share = ceil_div(strips, across), height = tile_rows(dot);
+        const Index share = ceil_div(strips, across), height = kernel.rows;
         const bool one_block = share * strip_bytes <= kOneBlock;
         const Index block_strips = one_block ? share : std::max<Index>(1, kBlockBytes / strip_bytes);
         block = block_strips * kStripColumns, blocks = ceil_div(share, block_strips);
@@ -88,20 +98,21 @@ public:
         : conv_(conv),
           pack_(conv.pack),
           division_(division),
-          height_(tile_rows(pack_.dot)),
+          height_(pack_.kernel.rows),
+          multiplier_(multiplier_of(pack_.kernel)),
           windows_(conv),
           // Odd, to spread the planes over the cache.
-          length_((division.chunk + (uses_tiles(pack_.dot) ? height_ : 0) + windows_.reach()) | 1),
+          length_((division.chunk + (pack_.kernel.uses_amx() ? height_ : 0) + windows_.reach()) | 1),
           scratch_(windows_.planes() * length_ * kLine + windows_.staging_bytes()),
           offsets_(new Index[pack_.places.size()]),
           listed_(new Index[division.chunk]),
-          starts_(conv.rounded.zero_point ? pack_.column_sums : std::vector<std::int32_t>()),
+          starts_(zero_point_of(conv) ? pack_.column_sums : std::vector<std::int32_t>()),
           epilogue_(conv),
-          setup_(uses_tiles(pack_.dot)),
+          setup_(pack_.kernel.uses_amx()),
           product_{nullptr, nullptr, nullptr, nullptr, 0, 0, epilogue_, {}} {
         windows_.settle(scratch_.data, length_);
         windows_.locate(pack_.places.data(), pack_.places.size(), offsets_.get());
-        for (std::int32_t& start : starts_) start *= -conv.rounded.zero_point;
+        for (std::int32_t& start : starts_) start *= -zero_point_of(conv);
     }
 
     void operator()(Index task, Index end_task) {
@@ -149,14 +160,13 @@ private:
         }
         const Index products = ceil_div(count, height_) * ceil_div(to - from, pack_.width);
         const Index steps = products * pack_.panels[from / pack_.width].steps;
-        product_.pace = std::clamp<Index>(ceil_div(wanted, steps), 0, uses_tiles(pack_.dot) ? 32 * kLine : kLine);
+        product_.pace = std::clamp<Index>(ceil_div(wanted, steps), 0, pack_.kernel.uses_amx() ? 32 * kLine : kLine);
     }
 
     // These rows of the chunk, and the columns from `from` to `to`.
     void multiply(Index row, Index end_row, Index from, Index to) {
         const Index height = height_, width = pack_.width, *const listed = listed_.get();
-        const auto multiplier = uses_tiles(pack_.dot) ? multiplier_by_tiles : multiplier_by_vectors;
-        const NarrowMultiply usual = multiplier(pack_.dot, height, width / kLanes);
+        const NarrowMultiply usual = multiplier_(height, width / kLanes);
         const NarrowPanel* const panels = &pack_.panels[from / width];
         for (Index rows; row < end_row; row += rows) {
             rows = 1;
@@ -172,7 +182,7 @@ private:
                     product_.start = starts_.empty() ? nullptr : &starts_[column + c];
                     product_.sums = sums_[turn_] + c;
                     const bool whole = rows == height && panel->vectors * kLanes == width;
-                    (whole ? usual : multiplier(pack_.dot, rows, panel->vectors))(product_, *panel);
+                    (whole ? usual : multiplier_(rows, panel->vectors))(product_, *panel);
                 }
                 epilogue_.finish(product_.waiting, height);
                 const bool last = column + columns == to;
@@ -187,6 +197,7 @@ private:
     const NarrowPack& pack_;
     const Division& division_;
     const Index height_;
+    const NarrowMultiplier multiplier_;
     NarrowWindows windows_;
     const Index length_;
     const Scratch scratch_;
@@ -197,7 +208,7 @@ private:
     NarrowProduct product_;
     Index copied_ = -1, pass_ = -1;
     int turn_ = 0;
-    alignas(kLine) float sums_[2][tile_rows(Dot::amx_int8) * kStripColumns];
+    alignas(kLine) float sums_[2][kMostRows * kStripColumns];
 };
 
 }  // namespace
@@ -210,7 +221,7 @@ void convolve_by_dots(const NarrowConv& conv) {
 void narrow_conv2d(ConvShape shape, const NarrowPack* pack, Pixels x, Pixels rounded, const float* weight_scale,
                    const float* bias, Pixels other, Pixels y, Activation act, int threads) {
     const NarrowConv conv{shape, *pack, x, rounded, weight_scale, bias, other, y, act, useful_threads(threads)};
-    pack->dot == Dot::floats ? convolve_by_floats(conv) : convolve_by_dots(conv);
+    pack->kernel.element == Element::float32 ? convolve_by_floats(conv) : convolve_by_dots(conv);
 }
 
 }  // namespace normopt

@@ -111,7 +111,6 @@ void NarrowEpilogue::finish_as(const NarrowEpilogue& self, const Strip& strip, I
 }
 
 NarrowEpilogue::NarrowEpilogue(const NarrowConv& conv) : conv_(conv), other_grid_(conv.other), y_grid_(conv.y) {
-    static const bool converts_at_once = has_dot(Dot::bf16);
     const Pixels &other = conv.other, &y = conv.y;
     const bool to_bytes = y.element == Element::uint8, to_shorts = y.element == Element::bfloat16;
     factors_.resize(ceil_div(conv.shape.out_channels, kLanes));
@@ -126,14 +125,14 @@ NarrowEpilogue::NarrowEpilogue(const NarrowConv& conv) : conv_(conv), other_grid
     });
     if (to_bytes) watch.check();
 
-    form_ = sums_integers(conv.pack.dot) * kIntegers | bool(conv.weight_scale) * kScales;
+    form_ = conv.pack.kernel.sums_integers() * kIntegers | bool(conv.weight_scale) * kScales;
     if (other.data) {
         form_ |= other.element == Element::uint8      ? kByteOther
                  : other.element == Element::bfloat16 ? kShortOther
                                                       : kFloatOther;
         if (Join(conv.shape.join) != Join::add_before) form_ |= kJoinsLast;
     }
-    form_ |= to_bytes ? kToBytes : to_shorts ? kToShorts | converts_at_once * kConvertsAtOnce : y.scale ? kRounds : 0;
+    form_ |= to_bytes ? kToBytes : to_shorts ? kToShorts | converts_at_once() * kConvertsAtOnce : y.scale ? kRounds : 0;
     if (to_bytes && (!conv.weight_scale || form_ & (kFloatOther | kShortOther))) form_ |= kWatches;
     if (other.gains || y.gains) {
         form_ |= kGains;

@@ -2,14 +2,9 @@
 #pragma once
 
 #include "kernels.h"
+#include "microkernels.h"
 
 namespace normopt {
-
-// normopt/ops/native/narrow.py numbers both enums in the same order.
-enum class Element { float32, uint8, bfloat16, float16 };
-
-// What multiplies. For int8, each gives the same sums.
-enum class Dot { floats, byte_pairs, vnni, amx_int8, bf16, amx_bf16 };
 
 // Channels-last pixels, `pitch` elements apart, which Python passes as a tuple. A uint8 q is (q - zero_point) * scale.
 struct Pixels {
@@ -29,12 +24,12 @@ struct Declined {
     const char* reason;
 };
 
-bool has_dot(Dot dot);
-
 // The weight is int8 where `element` is uint8, and otherwise of that element; and ordered as for `pack_conv_weight`.
-// Returns what `narrow_conv2d` takes as its `pack`, which must be freed.
+// `microkernel` names one that `choose_microkernel` gave for this build. Returns what `narrow_conv2d` takes as its
+// `pack`, which must be freed.
 struct NarrowPack;
-Index pack_narrow_weight(ConvShape shape, Element element, Dot dot, const void* weight, int threads);
+Index pack_narrow_weight(ConvShape shape, Element element, std::string_view microkernel, const void* weight,
+                         int threads);
 void free_narrow_pack(NarrowPack* pack);
 
 // As `convolve` of conv.h, on x in the element and on the grid of `rounded`. x is that already, or is float32; and then

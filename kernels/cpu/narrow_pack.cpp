@@ -68,7 +68,7 @@ Steps steps_of(const ConvShape& s, Element element, Index step, const Byte* weig
     return steps;
 }
 
-constexpr Index kMostBytes = panel_vectors(Dot::byte_pairs) * kVector;
+constexpr Index kMostBytes = kMicrokernels[row_of(kInstructionSet, "byte_pairs")].vectors * kVector;
 
 // Moves what could saturate a pair's sum into a further step at the same place.
 Steps without_saturation(const Steps& steps) {
@@ -126,8 +126,8 @@ Steps twinned(const Steps& steps) {
 void pack_panels(NarrowPack& pack, const ConvShape& s, Element element, const Byte* weight, int threads) {
     // A panel that spans groups multiplies by zeros.
     const Index each = s.out_channels / s.groups;
-    pack.width = panel_vectors(pack.dot) * kLanes;
-    while (s.groups > 1 && pack.width > kLanes && each % pack.width && !uses_tiles(pack.dot)) pack.width /= 2;
+    pack.width = pack.kernel.vectors * kLanes;
+    while (s.groups > 1 && pack.width > kLanes && each % pack.width && !pack.kernel.uses_amx()) pack.width /= 2;
     const Index count = ceil_div(s.out_channels, pack.width);
     const Index depth = s.taps() * s.channels / s.groups;
     const auto columns_of = [&](Index panel) { return std::min(pack.width, s.out_channels - panel * pack.width); };
@@ -136,8 +136,8 @@ void pack_panels(NarrowPack& pack, const ConvShape& s, Element element, const By
     parallel_for(count, s.out_channels * depth, threads, [&](Index begin, Index end) {
         for (Index i = begin; i < end; ++i) {
             const Index first = i * pack.width;
-            all[i] = steps_of(s, element, step_bytes(pack.dot), weight, first, columns_of(i));
-            if (pack.dot == Dot::byte_pairs) all[i] = twinned(without_saturation(all[i]));
+            all[i] = steps_of(s, element, pack.kernel.step_bytes, weight, first, columns_of(i));
+            if (pack.kernel.name == "byte_pairs") all[i] = twinned(without_saturation(all[i]));
             for (Index column = first; element == Element::uint8 && column < first + columns_of(i); ++column) {
                 const auto* from = reinterpret_cast<const std::int8_t*>(weight) + column * depth;
                 pack.column_sums[column] = std::accumulate(from, from + depth, 0);
@@ -176,11 +176,12 @@ void pack_floats(NarrowPack& pack, const ConvShape& s, Element element, const vo
 
 }  // namespace
 
-Index pack_narrow_weight(ConvShape s, Element element, Dot dot, const void* weight, int threads) {
-    const bool overflows = sums_integers(dot) && s.taps() * s.channels / s.groups > kDeepest;
+Index pack_narrow_weight(ConvShape s, Element element, std::string_view microkernel, const void* weight, int threads) {
+    const bool overflows = element == Element::uint8 && s.taps() * s.channels / s.groups > kDeepest;
     auto pack = std::make_unique<NarrowPack>();
-    pack->dot = s.is_depthwise() || overflows || !s.taps() ? Dot::floats : dot;
-    if (pack->dot == Dot::floats) {
+    pack->kernel =
+        kMicrokernels[row_of(kInstructionSet, s.is_depthwise() || overflows || !s.taps() ? "floats" : microkernel)];
+    if (pack->kernel.element == Element::float32) {
         pack_floats(*pack, s, element, weight, threads);
     } else {
         pack_panels(*pack, s, element, static_cast<const Byte*>(weight), threads);

@@ -33,8 +33,7 @@ void round_rows(const float* x, Index pitch, Index rows, Index columns, const fl
         });
         watch.check();
     } else if (y.element == Element::bfloat16) {
-        static const bool has_bf16 = has_dot(Dot::bf16);
-        const bool at_once = has_bf16;
+        const bool at_once = converts_at_once();
         each(static_cast<BFloat16*>(y.data), [=](BFloat16* to, const auto& values, auto lanes)
                                                  NORMOPT_INLINE_LAMBDA { store_bfloat16(to, values, lanes, at_once); });
     } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "narrow.h"
+#include "processor.h"
 
 namespace normopt {
 
@@ -130,8 +131,9 @@ NORMOPT_INLINE Floats nearest_bfloat16(Floats x) {
     return load(rounded);
 }
 
-// `at_once` says that the processor has AVX512-BF16, whose conversion takes subnormal numbers for zero as its products
-// do.
+// Whether to round by AVX512-BF16, whose conversion takes subnormal numbers for zero as its products do.
+inline bool converts_at_once() { return kLanes == 16 && processor_has(kAvx512Bf16); }
+
 template <int count, class Lanes>
 NORMOPT_INLINE void store_bfloat16(BFloat16* to, const Floats (&x)[count], Lanes lanes, [[maybe_unused]] bool at_once) {
 #if defined(__AVX512F__) && !defined(NORMOPT_OLD_ASSEMBLER)

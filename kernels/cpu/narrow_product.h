@@ -18,23 +18,14 @@ struct NarrowProduct {
 
 using NarrowMultiply = void (*)(NarrowProduct&, const NarrowPanel&);
 
-NarrowMultiply multiplier_by_vectors(Dot dot, Index rows, int vectors);
+// Gives the function for a tile of this size, up to the microkernel's own.
+using NarrowMultiplier = NarrowMultiply (*)(Index rows, int vectors);
 
-// It reads and writes whole tiles of 16 rows.
-NarrowMultiply multiplier_by_tiles(Dot dot, Index rows, int vectors);
-
-// While one lives, its thread may multiply by tiles.
-class TileSetup {
-public:
-    explicit TileSetup(bool needed);
-    TileSetup(const TileSetup&) = delete;
-    ~TileSetup();
-
-private:
-    const bool needed_;
-};
-
-// Whether the system lets this process use AMX, once it is asked.
-bool may_use_tiles();
+// For an int8 or bfloat16 row of the table. x86/ and arm/ hold them.
+#if defined(__AVX2__) || defined(NORMOPT_NEON)
+NarrowMultiplier multiplier_of(const Microkernel& kernel);
+#else
+inline NarrowMultiplier multiplier_of(const Microkernel&) { return nullptr; }
+#endif
 
 }  // namespace normopt

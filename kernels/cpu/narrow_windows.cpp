@@ -34,6 +34,15 @@ void scatter_part(const Byte* from, Index pitch, Index count, Index size, Byte* 
     }
 }
 
+// Turns each uint8 q of some cache lines into the int8 q - 128.
+void make_signed(Byte* bytes, Index lines) {
+    for (; lines > 0; --lines, bytes += kLine) {
+        NORMOPT_UNROLL for (Index at = 0; at < kLine; at += sizeof(Bits)) {
+            write(bytes + at, read<Bits>(bytes + at, Full{}) ^ 0x80808080u, Full{});
+        }
+    }
+}
+
 }  // namespace
 
 NarrowWindows::NarrowWindows(const NarrowConv& conv) : conv_(conv), s_(conv.shape), order_(s_, conv.rounded.element) {
@@ -48,7 +57,7 @@ NarrowWindows::NarrowWindows(const NarrowConv& conv) : conv_(conv), s_(conv.shap
     const Index pad_right = s.out_width + across - s.width - s.pad_left;
     const Index spare = across - std::clamp<Index>(std::min(s.pad_left, pad_right), 0, across);
     const bool whole_lines = order_.pixel % kLine == 0;
-    shares_columns_ = uses_tiles(conv.pack.dot) && whole_lines && s.stride_width == 1 && spare * 6 <= s.out_width;
+    shares_columns_ = conv.pack.kernel.uses_amx() && whole_lines && s.stride_width == 1 && spare * 6 <= s.out_width;
     staged_ = !whole_lines || conv.x.element != conv.rounded.element;
     taps_ = shares_columns_ ? 1 : s.kernel_width;
     blocks_ = (shares_columns_ ? order_.tap : order_.line) / kLine;
@@ -121,6 +130,8 @@ void NarrowWindows::copy(Index first, Index count) const {
         column = 0;
         if (++line == height_) line = 0, ++image;
     }
+    if (!conv_.pack.kernel.signed_inputs) return;
+    for (Index plane = 0; plane < planes(); ++plane) make_signed(memory_ + plane * plane_bytes_, count + reach_);
 }
 
 void NarrowWindows::pad(Byte* to, Index count, Index blocks) const {

@@ -3,6 +3,10 @@
 #include <cmath>
 #include <utility>
 
+#if defined(NORMOPT_NEON)
+#include "arm/lanes.h"
+#endif
+
 namespace normopt {
 namespace {
 
@@ -31,7 +35,15 @@ NORMOPT_INLINE void accumulate(Product& p, Index offset, const float*& weights, 
         const Index end = k + p.depth;
         for (; k + Prefetcher::kInterval <= end; k += Prefetcher::kInterval) {
             ahead.fetch();
+#if defined(NORMOPT_NEON)
+            static_assert(Prefetcher::kInterval == kLanes);
+            Floats values[rows];
+            NORMOPT_UNROLL for (int r = 0; r < rows; ++r) values[r] = load(x[r] + k);
+            add_lanes<ByLane::fmla, vectors, 1>(sums, values, weights);
+            weights += kLanes * vectors * kLanes;
+#else
             NORMOPT_UNROLL for (int i = 0; i < Prefetcher::kInterval; ++i) step(k + i);
+#endif
         }
         _Pragma("GCC unroll 1") for (; k < end; ++k) step(k);
     } while ((table += kTileRows) != table_end);

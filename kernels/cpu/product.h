@@ -4,12 +4,13 @@
 #include <algorithm>
 
 #include "epilogue.h"
+#include "microkernels.h"
 
 namespace normopt {
 
-// As many sums as leave registers for one row of the panel and one input value.
-constexpr int kTileRows = 6;
-constexpr int kPanelVectors = kRegisters / 8;
+// As many sums as leave registers for the weights and the inputs of one step.
+constexpr int kTileRows = kMicrokernels[row_of(kInstructionSet, "floats")].rows;
+constexpr int kPanelVectors = kMicrokernels[row_of(kInstructionSet, "floats")].vectors;
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 
 // A group's weights are packed as consecutive panels, each [taps, depth, width]. The width is kPanelColumns, and for

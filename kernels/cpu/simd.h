@@ -15,6 +15,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(NORMOPT_NEON)
+#include <arm_neon.h>
 #endif
 
 #include "kernels.h"
@@ -32,12 +34,15 @@ constexpr const char* kInstructionSet = "avx512";
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
 constexpr const char* kInstructionSet = "avx2";
+#elif defined(NORMOPT_NEON)
+constexpr int kLanes = 4;
+constexpr const char* kInstructionSet = "neon";
 #else
 constexpr int kLanes = 4;
 constexpr const char* kInstructionSet = "portable";
 #endif
 
-#if defined(__AVX512F__) || defined(__aarch64__)
+#if defined(__AVX512F__) || defined(NORMOPT_NEON)
 constexpr int kRegisters = 32;
 #else
 constexpr int kRegisters = 16;

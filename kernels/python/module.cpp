@@ -13,6 +13,7 @@
 #include "cpu/conv_training.h"
 #include "cpu/elements.h"
 #include "cpu/narrow_kernels.h"
+#include "cpu/processor.h"
 #include "digest.h"
 #include "objects.h"
 #include "programs.h"
@@ -27,6 +28,9 @@ T from_python(PyObject* object) {
         return static_cast<T>(PyLong_AsVoidPtr(object));
     } else if constexpr (std::is_floating_point_v<T>) {
         return PyFloat_AsDouble(object);
+    } else if constexpr (std::is_same_v<T, std::string_view>) {
+        const char* text = PyErr_Occurred() ? nullptr : PyUnicode_AsUTF8AndSize(object, nullptr);
+        return text ? text : "";
     } else if constexpr (std::is_same_v<T, Pixels>) {
         long long address = 0, pitch = 0;
         int element = 0, zero_point = 0;
@@ -92,19 +96,8 @@ PyMethodDef bind(const char* name) {
 }
 
 PyObject* processor_supports(PyObject*, PyObject* instruction_set) {
-    const char* text = PyUnicode_AsUTF8AndSize(instruction_set, nullptr);
-    if (!text) return nullptr;
-    const std::string_view name = text;
-#if defined(__x86_64__)
-    // Every processor with AVX2 and FMA also has F16C, which older compilers cannot ask about.
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (name == "avx2") return PyBool_FromLong(avx2);
-    if (name == "avx512") {
-        return PyBool_FromLong(avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
-    }
-#endif
-    return PyBool_FromLong(name == "portable");
+    const char* name = PyUnicode_AsUTF8AndSize(instruction_set, nullptr);
+    return name ? PyBool_FromLong(processor_runs(name)) : nullptr;
 }
 
 PyMethodDef methods[] = {

@@ -131,9 +131,10 @@ bool on_main_thread() {
 // usable_cores() -> how many threads a run takes by default
 PyObject* count_cores(Arguments) { return PyLong_FromLong(usable_cores()); }
 
-// choose_dot(dtype) -> the name of the instruction that multiplies such a weight
-PyObject* name_dot(Arguments args) {
-    return PyUnicode_FromString(kDots[int(choose_dot(Scalar(to_value(args[0]).choice(kScalars))))]);
+// choose_microkernel(dtype) -> the name of the one that multiplies such a weight
+PyObject* name_microkernel(Arguments args) {
+    const std::string_view name = choose_microkernel(Scalar(to_value(args[0]).choice(kScalars))).name;
+    return PyUnicode_FromStringAndSize(name.data(), name.size());
 }
 
 // pack_filter(description, weight, threads) -> filter
@@ -271,6 +272,8 @@ PyObject* guarded(PyObject*, Arguments args, Py_ssize_t count) try {
     return raise("Declined", declined.reason);
 } catch (const Malformed& error) {
     return PyErr_Format(PyExc_ValueError, "%s", error.what());
+} catch (const std::invalid_argument& error) {  // NORMOPT_WITHOUT
+    return PyErr_Format(PyExc_ValueError, "%s", error.what());
 } catch (const std::exception&) {  // allocation is the only other thing that throws
     return PyErr_NoMemory();
 }
@@ -278,11 +281,16 @@ PyObject* guarded(PyObject*, Arguments args, Py_ssize_t count) try {
 }  // namespace
 
 PyMethodDef program_methods[] = {
-    variadic("usable_cores", guarded<count_cores, 0>),      variadic("choose_dot", guarded<name_dot, 1>),
-    variadic("pack_filter", guarded<pack_filter, 3>),       variadic("parse_program", guarded<parse_program, 3>),
-    variadic("checksum", guarded<sum_buffer, 1>),           variadic("load_program", guarded<load_program, 4>),
-    variadic("release_arenas", guarded<release_arenas, 1>), variadic("bind_program", guarded<bind_program, 3>),
-    variadic("run_binding", guarded<run_binding, 5>),       {},
+    variadic("usable_cores", guarded<count_cores, 0>),
+    variadic("choose_microkernel", guarded<name_microkernel, 1>),
+    variadic("pack_filter", guarded<pack_filter, 3>),
+    variadic("parse_program", guarded<parse_program, 3>),
+    variadic("checksum", guarded<sum_buffer, 1>),
+    variadic("load_program", guarded<load_program, 4>),
+    variadic("release_arenas", guarded<release_arenas, 1>),
+    variadic("bind_program", guarded<bind_program, 3>),
+    variadic("run_binding", guarded<run_binding, 5>),
+    {},
 };
 
 }  // namespace normopt

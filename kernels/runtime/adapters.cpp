@@ -215,7 +215,8 @@ Binder adapt_attention(Fields& f) {
     const float scale = f.number("scale");
     const bool safe = f.flag("safe"), bf16 = !f["bf16"].is_null() && f.flag("bf16");
     // Processors with AMX multiply pairs no faster than floats.
-    const Operands halves = bf16 && choose_dot(Scalar::bfloat16) == Dot::bf16 ? Operands::pairs : Operands::rounded;
+    const Operands halves =
+        bf16 && choose_microkernel(Scalar::bfloat16).name == "bf16" ? Operands::pairs : Operands::rounded;
     return [=](const Bound& at) -> Call {
         const Stack q(at[query]), k(at[key]), v(at[value]), bias(at[added]), y(at[output]);
         q.require_sizes(y.batch, y.rows, k.rows), k.require_sizes(y.batch, q.columns, v.rows);

@@ -1,10 +1,9 @@
 #include "filter.h"
 
 #include <algorithm>
-#include <cctype>
-#include <cstdlib>
 
 #include "cpu/pages.h"
+#include "cpu/processor.h"
 #include "cpu/product.h"
 
 namespace normopt::runtime {
@@ -25,26 +24,8 @@ Element element_of(Scalar dtype) {
                                        : Element::float32;
 }
 
-Dot choose_dot(Scalar dtype) {
-    const char* const setting = std::getenv("NORMOPT_WITHOUT");
-    unsigned barred = 0;
-    std::string name;
-    for (const unsigned char letter : std::string(setting ? setting : "") + ",") {
-        if (letter != ',' && !std::isspace(letter)) {
-            name += letter == '-' ? '_' : std::tolower(letter);
-        } else if (!name.empty()) {
-            barred |= 1u << within("NORMOPT_WITHOUT", [&] { return Value(std::exchange(name, "")).choice(kDots); });
-        }
-    }
-    constexpr std::pair<Scalar, Dot> kFastestFirst[] = {{Scalar::int8, Dot::amx_int8},
-                                                        {Scalar::int8, Dot::vnni},
-                                                        {Scalar::int8, Dot::byte_pairs},
-                                                        {Scalar::bfloat16, Dot::amx_bf16},
-                                                        {Scalar::bfloat16, Dot::bf16}};
-    for (const auto& [takes, dot] : kFastestFirst) {
-        if (takes == dtype && !(barred >> int(dot) & 1) && has_dot(dot)) return dot;
-    }
-    return Dot::floats;
+const Microkernel& choose_microkernel(Scalar dtype) {
+    return normopt::choose_microkernel(kInstructionSet, dtype == Scalar::int8 ? Element::uint8 : element_of(dtype));
 }
 
 Filter::Filter(const Value& description) : dtype(Scalar(description["dtype"].choice(kScalars))) {
@@ -74,7 +55,7 @@ Filter::Filter(const Value& description) : dtype(Scalar(description["dtype"].cho
     if (transposed && Phase::count(s) > kMostPhases) throw Malformed("a transposed filter's strides are too long");
     for (Index i = 0; i < (transposed ? Phase::count(s) : 1); ++i)
         packs.push_back({transposed ? Phase(s, i).kernel(s) : s});
-    dot_ = dtype == Scalar::float32 ? Dot::floats : choose_dot(dtype);
+    if (dtype != Scalar::float32) microkernel_ = choose_microkernel(dtype).name;
 }
 
 Index Filter::weight_bytes() const { return Panel::depth(shape) * shape.out_channels * bytes_of(dtype); }
@@ -95,7 +76,7 @@ void Filter::pack(const void* weight, Index bytes, int threads) {
             pack_conv_weight(pack.shape, static_cast<const float*>(own), static_cast<float*>(pack.weights.get()),
                              threads);
         } else {
-            const Index address = pack_narrow_weight(pack.shape, element(), dot_, own, threads);
+            const Index address = pack_narrow_weight(pack.shape, element(), microkernel_, own, threads);
             pack.weights = std::shared_ptr<NarrowPack>(reinterpret_cast<NarrowPack*>(address), free_narrow_pack);
         }
     }

@@ -13,10 +13,8 @@ namespace normopt::runtime {
 // The most that a window may reach, move or be padded by along one axis.
 constexpr Index kLongestReach = 1 << 16;
 
-constexpr const char* kDots[] = {"floats", "byte_pairs", "vnni", "amx_int8", "bf16", "amx_bf16"};
-
-// The fastest instruction for a weight of this dtype, but for those that NORMOPT_WITHOUT lists.
-Dot choose_dot(Scalar dtype);
+// What multiplies a weight of this dtype.
+const Microkernel& choose_microkernel(Scalar dtype);
 
 Element element_of(Scalar dtype);
 
@@ -55,7 +53,7 @@ public:
     std::vector<Pack> packs;
 
 private:
-    Dot dot_;
+    std::string_view microkernel_;
 };
 
 }  // namespace normopt::runtime

@@ -24,7 +24,7 @@ from normopt.host.progress import log
 from normopt.kernels import Unsupported
 from normopt.ops import backend, seals
 from normopt.ops.native import memory
-from normopt.ops.native.narrow import NarrowConvolver, choose_dot
+from normopt.ops.native.narrow import NarrowConvolver, choose_microkernel
 
 # Ways to shrink an axis. A model may need its sides to be multiples of its stride.
 _SMALLER: tuple[Callable[[int], int], ...] = lambda n: n // 2, lambda n: n // 64 * 32 or n // 2
@@ -79,8 +79,8 @@ _packs: "weakref.WeakValueDictionary[Hashable, _Packed]" = weakref.WeakValueDict
 
 def _packed(kernels: ModuleType, description: dict[str, Any], filter: Filter) -> _Packed:
     """One for all the programs that have this weight."""
-    dot = filter.weight.dtype is torch.float32 or choose_dot(kernels, filter.weight.dtype)
-    key = kernels, dot, filter.key()
+    microkernel = filter.weight.dtype is torch.float32 or choose_microkernel(kernels, filter.weight.dtype)
+    key = kernels, microkernel, filter.key()
     if (found := _packs.get(key)) is None:
         weight = plain_weight(filter)
         found = _packs[key] = _Packed(runtime.pack(kernels, description, _bytes(weight), torch.get_num_threads()))

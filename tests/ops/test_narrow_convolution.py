@@ -14,7 +14,7 @@ from torch import nn
 from normopt import kernels, ops
 from normopt.layers.narrow import DTYPES, narrowed
 from normopt.ops.narrow import Grid
-from normopt.ops.native.narrow import choose_dot
+from normopt.ops.native.narrow import choose_microkernel
 
 precisions = st.sampled_from(["int8", "int8", "bf16", "bf16", "fp16"])
 grids = st.sampled_from([Grid.covering(-3, 3), Grid.covering(0, 2), Grid.covering(-2, 0)])
@@ -27,13 +27,13 @@ def pairs(*choices):
     return st.tuples(*[st.sampled_from(choices)] * 2) | st.sampled_from([(n, n) for n in choices])
 
 
-def each_dot(precision):
-    """Runs the body of a loop once for each instruction in each build."""
+def each_microkernel(precision):
+    """Runs the body of a loop once for each microkernel in each build."""
     for name in each_build():
         barred = []
         while "floats" not in barred:
             with mock.patch.dict(os.environ, NORMOPT_WITHOUT=",".join(barred)):
-                barred.append(choose_dot(kernels.load(name), DTYPES[precision]))
+                barred.append(choose_microkernel(kernels.load(name), DTYPES[precision]))
                 yield barred[-1]
 
 
@@ -45,7 +45,7 @@ def check(layer, x, act=None, with_residual=False):
     with ops.use_backend("reference"):
         residual = torch.randn_like(layer(x)) if with_residual else None
         expected = layer(x, residual, act)
-    for _ in each_dot(layer.precision):
+    for _ in each_microkernel(layer.precision):
         actual = layer(x, residual, act)
         if layer.precision == "int8" and act in (None, "relu", "relu6"):
             assert torch.equal(actual, expected)
@@ -112,7 +112,7 @@ def test_transposed(precision, grid, case):
     layer, x = build(case[0], precision, grid), case[1]
     with ops.use_backend("reference"):
         expected = layer(x)
-    for _ in each_dot(precision):
+    for _ in each_microkernel(precision):
         assert_near(layer(x), expected.double(), floor=1.0)
         assert precision != "int8" or torch.equal(layer(x), expected)
 
@@ -139,7 +139,7 @@ def test_large_layers_on_any_number_of_threads(precision, arguments, shape, thre
     layer, x = build(nn.Conv2d(*arguments), precision), random(shape[0], arguments[0], *shape[1:], last=True)
     threads(1)
     check(layer, x, "relu", with_residual=True)
-    for _ in each_dot(precision):
+    for _ in each_microkernel(precision):
         threads(1)
         alone = layer(x)
         for count in (2, 3, 4):
@@ -152,7 +152,7 @@ def test_the_largest_products_neither_saturate_nor_overflow(depth):
     weight = torch.tensor([[127], [-128], [-127]], dtype=torch.int8).expand(3, depth)
     source = nn.Linear(depth, 3, bias=False)
     layer = narrowed(source, "int8", weight=weight, weight_scale=torch.ones(3), input=Grid(1.0, 0))
-    for _ in each_dot("int8"):
+    for _ in each_microkernel("int8"):
         torch.testing.assert_close(layer(torch.full((1, depth), 1e30))[0], 255.0 * weight.sum(1), rtol=1e-3, atol=0)
 
 
@@ -165,7 +165,7 @@ def test_a_missing_value_reaches_the_results_that_read_it_and_no_others(precisio
     with ops.use_backend("reference"):
         expected = layer(x)
     assert expected[1].isfinite().all() and expected.isfinite().all() == (precision == "int8" and value == torch.inf)
-    for _ in each_dot(precision):
+    for _ in each_microkernel(precision):
         with ops.use_backend("auto", instruction_set=ops.native_status().instruction_set):
             torch.testing.assert_close(layer(x), expected, equal_nan=True, atol=1e-4, rtol=1e-4)
 
@@ -175,7 +175,7 @@ def test_a_bf16_result_can_be_rounded(outputs):
     source, x, residual = nn.Linear(40, outputs), random(9, 40), random(9, outputs)
     plain, rounding = narrowed(source, "bf16"), narrowed(source, "bf16")
     rounding.rounds_output = True  # as in the pickles of an earlier release
-    for _ in each_dot("bf16"):
+    for _ in each_microkernel("bf16"):
         assert torch.equal(rounding(x, residual, "relu"), plain(x, residual, "relu").bfloat16().float())
     with ops.use_backend("reference"):
         assert torch.equal(rounding(x), plain(x).bfloat16().float())

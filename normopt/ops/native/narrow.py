@@ -17,9 +17,8 @@ from normopt.ops.native import memory
 from normopt.ops.native.convolution import Geometry, Sizes
 from normopt.ops.native.guards import FLOAT32, activation_code, check_inference
 
-# Both as in kernels/cpu/narrow_kernels.h.
+# As in kernels/cpu/microkernels.h.
 ELEMENTS = torch.float32, torch.uint8, torch.bfloat16, torch.float16
-DOTS = "floats", "byte_pairs", "vnni", "amx_int8", "bf16", "amx_bf16"
 _WEIGHTS = torch.int8, torch.bfloat16, torch.float16
 FEW_CHANNELS = 16  # an image with fewer may be planar
 
@@ -40,15 +39,15 @@ FLOATS = Coding()
 ROUNDED_FLOATS = Coding(scale=1.0)  # as a bf16 layer's result: rounded to bfloat16
 
 
-def choose_dot(kernels: ModuleType, dtype: torch.dtype) -> str:
-    """What multiplies a weight of this dtype. NORMOPT_WITHOUT lists those that may not."""
-    return _choose_dot(kernels, dtype, os.environ.get("NORMOPT_WITHOUT", ""))
+def choose_microkernel(kernels: ModuleType, dtype: torch.dtype) -> str:
+    """The name of the one that multiplies a weight of this dtype. NORMOPT_WITHOUT lists those that may not."""
+    return _choose_microkernel(kernels, dtype, os.environ.get("NORMOPT_WITHOUT", ""))
 
 
 @functools.cache
-def _choose_dot(kernels: ModuleType, dtype: torch.dtype, without: str) -> str:
+def _choose_microkernel(kernels: ModuleType, dtype: torch.dtype, without: str) -> str:
     try:
-        return kernels.choose_dot(str(dtype).removeprefix("torch."))  # which reads the variable itself
+        return kernels.choose_microkernel(str(dtype).removeprefix("torch."))  # which reads the variable itself
     except ValueError as error:
         raise InputError(str(error)) from None
 
@@ -58,18 +57,20 @@ def lack_of_instructions(dtype: torch.dtype) -> str | None:
     kernels, name = chosen_kernels(), str(dtype).removeprefix("torch.")
     if kernels is None:
         return f"Without the CPU kernels, {name} is simulated"
-    lacking = choose_dot(kernels, dtype) == "floats"
+    lacking = choose_microkernel(kernels, dtype) == "floats"
     return f"The CPU kernels have no {name} instructions on this processor" if lacking else None
 
 
 class NarrowPack(Sizes):
     """A weight in the kernels' order."""
 
-    def __init__(self, kernels: ModuleType, weight: Tensor, geometry: Geometry, key: tuple[Any, ...], dot: str) -> None:
+    def __init__(
+        self, kernels: ModuleType, weight: Tensor, geometry: Geometry, key: tuple[Any, ...], microkernel: str
+    ) -> None:
         super().__init__(weight.shape, geometry)
-        self.key, self.dot = key, dot
+        self.key = key
         self.input_dtype = torch.uint8 if weight.dtype is torch.int8 else weight.dtype
-        self.addresses, codes = [], (ELEMENTS.index(self.input_dtype), DOTS.index(dot))
+        self.addresses, codes = [], (ELEMENTS.index(self.input_dtype), microkernel)
         for sizes, part in self.weights(weight.detach()):
             self.addresses.append(kernels.pack_narrow_weight(sizes, *codes, seals.address(part), get_num_threads()))
             # A daemon thread may be running at exit.
@@ -88,11 +89,11 @@ class NarrowConvolver:
     def prepare(self, kernels: ModuleType, state: Any, geometry: tuple[Any, ...]) -> tuple[NarrowPack, Coding, Coding]:
         """The pack, and `codings_of` the state."""
         codings, (weight, bias, weight_scale) = codings_of(state), state[:3]
-        dot = choose_dot(kernels, weight.dtype)
-        key = kernels, dot, seals.contents(weight), geometry
+        microkernel = choose_microkernel(kernels, weight.dtype)
+        key = kernels, microkernel, seals.contents(weight), geometry
         pack = self._pack  # another thread may replace it
         if pack is None or pack.key != key:
-            pack = self._pack = NarrowPack(kernels, weight, Geometry(*geometry), key, dot)
+            pack = self._pack = NarrowPack(kernels, weight, Geometry(*geometry), key, microkernel)
         kernels.per_channel(FLOAT32, pack.outputs, bias, weight_scale)
         return pack, *codings
 

@@ -1,12 +1,7 @@
-// Products by AMX. Tiles 0 to 3 hold the sums of 32 rows and 32 columns, 4 and 5 the windows, and 6 and 7 the weights.
-#include <algorithm>
+// Tiles 0 to 3 hold the sums of 32 rows and 32 columns, 4 and 5 the windows, and 6 and 7 the weights.
+#include "amx.h"
 
-#include "narrow_product.h"
-
-#if defined(__AVX512F__) && defined(__linux__) && !defined(NORMOPT_OLD_ASSEMBLER)
-#include <sys/syscall.h>
-#include <unistd.h>
-
+#if defined(__AVX512F__) && !defined(NORMOPT_OLD_ASSEMBLER)
 namespace normopt {
 namespace {
 
@@ -45,16 +40,16 @@ NORMOPT_INLINE void store_tile(float* sums) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(tile) : "memory");
 }
 
-template <Dot dot, int tile>
+template <Element element, int tile>
 NORMOPT_INLINE void accumulate() {
-    if constexpr (dot == Dot::amx_int8) {
+    if constexpr (element == Element::uint8) {
         asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(tile), "i"(4 + tile / 2), "i"(6 + tile % 2));
     } else {
         asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(tile), "i"(4 + tile / 2), "i"(6 + tile % 2));
     }
 }
 
-template <Dot dot, bool tall, bool wide>
+template <Element element, bool tall, bool wide>
 void multiply(NarrowProduct& product, const NarrowPanel& panel) {
     start_tile<0>(product.start);
     if (wide) start_tile<1>(product.start);
@@ -73,10 +68,10 @@ void multiply(NarrowProduct& product, const NarrowPanel& panel) {
         const Byte* x = windows + places[step];
         load_tile<6, true>(weights, kLine);
         load_tile<4>(x, kLine);
-        accumulate<dot, 0>();
-        if (tall) load_tile<5>(x + kTileBytes, kLine), accumulate<dot, 2>();
-        if (wide) load_tile<7, true>(weights + kTileBytes, kLine), accumulate<dot, 1>();
-        if (tall && wide) accumulate<dot, 3>();
+        accumulate<element, 0>();
+        if (tall) load_tile<5>(x + kTileBytes, kLine), accumulate<element, 2>();
+        if (wide) load_tile<7, true>(weights + kTileBytes, kLine), accumulate<element, 1>();
+        if (tall && wide) accumulate<element, 3>();
         for (goal += pace; ahead + kLine <= goal; ahead += kLine) {
             __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
         }
@@ -90,15 +85,20 @@ void multiply(NarrowProduct& product, const NarrowPanel& panel) {
     if (tall && wide) store_tile<3>(product.sums);
 }
 
-template <Dot dot>
-constexpr NarrowMultiply kMultipliers[2][2] = {{multiply<dot, false, false>, multiply<dot, false, true>},
-                                               {multiply<dot, true, false>, multiply<dot, true, true>}};
+template <Element element>
+NarrowMultiply multiplier(Index rows, int vectors) {
+    constexpr Microkernel kernel =
+        kMicrokernels[row_of(kInstructionSet, element == Element::uint8 ? "amx_int8" : "amx_bf16")];
+    static_assert(kernel.rows == 2 * kRows && kernel.vectors == 2 && kernel.step_bytes == kLine);
+    static constexpr NarrowMultiply all[2][2] = {{multiply<element, false, false>, multiply<element, false, true>},
+                                                 {multiply<element, true, false>, multiply<element, true, true>}};
+    return all[rows > kRows][vectors > 1];
+}
 
 }  // namespace
 
-NarrowMultiply multiplier_by_tiles(Dot dot, Index rows, int vectors) {
-    return (dot == Dot::amx_int8 ? kMultipliers<Dot::amx_int8> : kMultipliers<Dot::amx_bf16>)[rows >
-        kRows][vectors > 1];
+NarrowMultiplier multiplier_by_amx(Element element) {
+    return element == Element::uint8 ? multiplier<Element::uint8> : multiplier<Element::bfloat16>;
 }
 
 TileSetup::TileSetup(bool needed) : needed_(needed) {
@@ -114,23 +114,5 @@ TileSetup::~TileSetup() {
     if (needed_) asm volatile("tilerelease");
 }
 
-bool may_use_tiles() {
-    constexpr int kRequestPermission = 0x1023, kTileData = 18;
-    static const bool granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-    return granted;
-}
-
 }  // namespace normopt
-
-#else
-
-namespace normopt {
-
-NarrowMultiply multiplier_by_tiles(Dot, Index, int) { return nullptr; }
-TileSetup::TileSetup(bool needed) : needed_(needed) {}
-TileSetup::~TileSetup() = default;
-bool may_use_tiles() { return false; }
-
-}  // namespace normopt
-
 #endif

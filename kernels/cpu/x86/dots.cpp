@@ -1,31 +1,21 @@
-// Products by the vector instructions.
+// The int8 and bfloat16 microkernels that use x86's vector instructions.
 //
 // The instructions are assembly, which reads the same at every vector width and needs no compiler flag: so one build
 // serves processors with and without them, and cannot use them anywhere else.
 #include <utility>
 
-#include "narrow_product.h"
-
-#if defined(__AVX2__)
-#include <cpuid.h>
+#include "../narrow_product.h"
+#include "amx.h"
 
 namespace normopt {
 namespace {
 
-constexpr bool is_built(Dot dot) {
-#ifdef NORMOPT_OLD_ASSEMBLER
-    return dot == Dot::byte_pairs;
-#else
-    return dot == Dot::byte_pairs || dot == Dot::vnni || kLanes == 16;
-#endif
-}
-
 // Adds to each lane the products of its four bytes of x and w. For bfloat16 the sums are the bits of floats.
-template <Dot dot>
+template <Element element>
 NORMOPT_INLINE Ints accumulate(Ints sum, Ints x, Ints w) {
 #if defined(__AVX512F__)
-    if constexpr (dot == Dot::vnni) asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
-    if constexpr (dot == Dot::bf16) asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+    if constexpr (element == Element::uint8) asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+    if constexpr (element == Element::bfloat16) asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
 #else
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
 #endif
@@ -47,8 +37,9 @@ NORMOPT_INLINE void add_widened(Ints& sums, Ints pairs, Ints ones) {
     asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "+v"(pairs) : "v"(ones));
 }
 
-template <Dot dot, int rows, int vectors>
+template <int row, int rows, int vectors>
 void multiply(NarrowProduct& product, const NarrowPanel& panel) {
+    constexpr Element kElement = kMicrokernels[row].element;
     constexpr Index kVector = sizeof(Ints), kStep = vectors * kVector;
     Ints sums[rows][vectors];
     NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) {
@@ -69,7 +60,7 @@ void multiply(NarrowProduct& product, const NarrowPanel& panel) {
         return x;
     };
 
-    if constexpr (dot == Dot::byte_pairs) {
+    if constexpr (kMicrokernels[row].name == "byte_pairs") {
         const Ints ones = Ints{} + 0x10001;
         const auto step = [&](auto twinned) NORMOPT_INLINE_LAMBDA {
             const Byte *first = window_at(0), *second = twinned ? window_at(1) : nullptr;
@@ -95,7 +86,7 @@ void multiply(NarrowProduct& product, const NarrowPanel& panel) {
             NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) w[v] = read<Ints>(weights + v * kVector, Full{});
             NORMOPT_UNROLL for (int r = 0; r < rows; ++r) {
                 const Ints x = spread(first + r * kLine);
-                NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = accumulate<dot>(sums[r][v], x, w[v]);
+                NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = accumulate<kElement>(sums[r][v], x, w[v]);
             }
             advance(1);
         } while (place != end);
@@ -108,50 +99,31 @@ void multiply(NarrowProduct& product, const NarrowPanel& panel) {
     }
 }
 
-template <Dot dot, int... index>
+template <int row, int... index>
 NarrowMultiply one_of(Index rows, int vectors, std::integer_sequence<int, index...>) {
-    constexpr int kMost = panel_vectors(dot);
-    static constexpr NarrowMultiply all[] = {multiply<dot, index / kMost + 1, index % kMost + 1>...};
+    constexpr int kMost = kMicrokernels[row].vectors;
+    static constexpr NarrowMultiply all[] = {multiply<row, index / kMost + 1, index % kMost + 1>...};
     return all[(rows - 1) * kMost + vectors - 1];
 }
 
-template <Dot dot>
+template <int row>
 NarrowMultiply multiplier(Index rows, int vectors) {
-    if constexpr (is_built(dot)) {
-        return one_of<dot>(rows, vectors, std::make_integer_sequence<int, tile_rows(dot) * panel_vectors(dot)>{});
-    }
-    return nullptr;
+    constexpr Microkernel kernel = kMicrokernels[row];
+    static_assert(kernel.element != Element::float32 && kernel.step_bytes == 4);
+    return one_of<row>(rows, vectors, std::make_integer_sequence<int, kernel.rows * kernel.vectors>{});
 }
 
 }  // namespace
 
-NarrowMultiply multiplier_by_vectors(Dot dot, Index rows, int vectors) {
-    return dot == Dot::vnni   ? multiplier<Dot::vnni>(rows, vectors)
-           : dot == Dot::bf16 ? multiplier<Dot::bf16>(rows, vectors)
-                              : multiplier<Dot::byte_pairs>(rows, vectors);
-}
-
-bool has_dot(Dot dot) {
-    if (dot == Dot::floats || dot == Dot::byte_pairs) return true;
-    if (!is_built(dot)) return false;
-    // Not __builtin_cpu_supports, whose list depends on the compiler. This build runs, so its registers are enabled.
-    unsigned last = 0, avx512 = 0, amx = 0, later = 0, unused;
-    __get_cpuid_count(7, 0, &last, &unused, &avx512, &amx);
-    if (last >= 1) __get_cpuid_count(7, 1, &later, &unused, &unused, &unused);
-    if (dot == Dot::vnni) return kLanes == 16 ? avx512 >> 11 & 1 : later >> 4 & 1;
-    if (dot == Dot::bf16) return later >> 5 & 1;
-    return amx >> 24 & 1 && amx >> (dot == Dot::amx_int8 ? 25 : 22) & 1 && may_use_tiles();
-}
-
-}  // namespace normopt
-
-#else
-
-namespace normopt {
-
-NarrowMultiply multiplier_by_vectors(Dot, Index, int) { return nullptr; }
-bool has_dot(Dot dot) { return dot == Dot::floats; }
-
-}  // namespace normopt
-
+NarrowMultiplier multiplier_of([[maybe_unused]] const Microkernel& kernel) {
+#ifndef NORMOPT_OLD_ASSEMBLER
+#if defined(__AVX512F__)
+    if (kernel.uses_amx()) return multiplier_by_amx(kernel.element);
+    if (kernel.name == "bf16") return multiplier<row_of(kInstructionSet, "bf16")>;
 #endif
+    if (kernel.name == "vnni") return multiplier<row_of(kInstructionSet, "vnni")>;
+#endif
+    return multiplier<row_of(kInstructionSet, "byte_pairs")>;
+}
+
+}  // namespace normopt

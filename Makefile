@@ -11,7 +11,8 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2 --dist 
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/*/*.cpp kernels/*/*.h)
+$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard wheels/*.py) \
+		$(shell find kernels -name '*.cpp' -o -name '*.h')
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python .ci/extras.py $(EXTRAS) -- --constraint constraints.txt > $(VENV)/extras
@@ -83,4 +84,4 @@ lock:
 	build/lock/bin/python .ci/extras.py $(EXTRAS)
 	build/lock/bin/pip list --format freeze --exclude normopt --exclude pip > constraints.txt
 
-include kernels.mk gpu.mk tpu.mk zoo.mk
+include kernels.mk runtime.mk gpu.mk tpu.mk zoo.mk

@@ -4,7 +4,9 @@ The CPU kernels take raw addresses and check nothing: call them through `normopt
 python/tensors.h the functions that get an address from a tensor. The builds themselves are in `normopt_runtime`.
 """
 
+import functools
 import importlib
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -12,9 +14,9 @@ from normopt.kernels import openmp
 from torch.utils.dlpack import to_dlpack
 
 from normopt_runtime import kernels as builds
-from normopt_runtime.kernels import INSTRUCTION_SETS, runnable
+from normopt_runtime.kernels import runnable
 
-__all__ = ["INSTRUCTION_SETS", "Unsupported", "load", "require_cuda", "runnable"]
+__all__ = ["Unsupported", "load", "require_cuda", "runnable"]
 
 
 class Unsupported(Exception):
@@ -23,10 +25,21 @@ class Unsupported(Exception):
 
 def load(instruction_set: str | None = None) -> ModuleType:
     """The kernels built for `instruction_set`; by default the fastest. Raises ImportError, with the reason."""
+    _require_own_library()
     module = builds.load(instruction_set)
     module.recognize(torch.Tensor, torch.nn.Parameter, to_dlpack, Unsupported)
     openmp.lend(module)
     return module
+
+
+@functools.cache
+def _require_own_library() -> None:
+    """The wheel of normopt_runtime replaces files of normopt's own, and the kernels trust their callers."""
+    theirs = builds.binding().STAMP
+    if theirs != Path(__file__).with_name("stamp").read_text():
+        raise ImportError(
+            "normopt_runtime is of another version; pip uninstall normopt_runtime, then reinstall normopt"
+        )
 
 
 def require_cuda() -> ModuleType:

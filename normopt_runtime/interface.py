@@ -7,11 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normopt_runtime.container import field
-from normopt_runtime.errors import Refused
-
-Shapes = tuple[tuple[int, ...], ...]
-
 
 class TensorSpec(NamedTuple):
     name: str
@@ -23,18 +18,15 @@ class TensorSpec(NamedTuple):
 
 
 class Interface:
-    """Of a table that the runtime has accepted. Raises ValueError if the two do not go together."""
+    """Takes each input's and output's name, dtype and shape. Raises ValueError for a malformed structure."""
 
-    def __init__(self, file: str, table: dict[str, Any], interface: dict[str, Any]) -> None:
-        self.axes: list[str] = table["axes"]
-        self.inputs, self.outputs = (_specs(table, interface, side) for side in ("inputs", "outputs"))
-        self.assemble = _assembler(field(interface, "structure", dict), len(self.outputs))
+    def __init__(self, file: str, inputs: Sequence[Any], outputs: Sequence[Any], structure: Any) -> None:
+        self.inputs, self.outputs = (
+            tuple(TensorSpec(name, np.dtype(dtype), shape) for name, dtype, shape in side) for side in (inputs, outputs)
+        )
+        self.assemble = _assembler(structure, len(self.outputs))
         self._names = [spec.name for spec in self.inputs]
         self._takes = f"{file} takes ({', '.join(map(str, self.inputs))})"
-        if {size for view in table["inputs"] for size in view[3] if isinstance(size, str)} != set(self.axes):
-            raise ValueError("the inputs' open sizes are not the program's axes")
-        if len({view[0] for view in table["inputs"]}) < len(self.inputs) or len({*self._names}) < len(self.inputs):
-            raise ValueError("two inputs have the same name or buffer")
 
     def arrays(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[np.ndarray]:
         """The arguments, in the order of the inputs. Raises TypeError."""
@@ -51,32 +43,6 @@ class Interface:
                     raise TypeError(f"{self._takes}, but {name} is a {type(given).__name__} that holds no numbers")
                 raise TypeError(f"{self._takes}, but {name} is {x.dtype.name}. Convert it with .astype('{dtype}').")
         return arrays
-
-    def axis_sizes(self, shapes: Shapes) -> dict[str, int]:
-        """In the program's order. Raises `Refused`."""
-        found: dict[str, int] = {}
-        for spec, shape in zip(self.inputs, shapes, strict=True):
-            fault = f"{self._takes}, but {spec.name} has the shape {list(shape)}"
-            if len(shape) != len(spec.shape):
-                raise Refused(fault)
-            for wanted, size in zip(spec.shape, shape, strict=True):
-                if isinstance(wanted, int) and size != wanted:
-                    raise Refused(f"{fault}. For another size, convert the model with that axis in --dynamic.")
-                if isinstance(wanted, str) and found.setdefault(wanted, size) != size:
-                    raise Refused(f"{fault}, and {wanted} is {found[wanted]} elsewhere")
-        return {axis: found[axis] for axis in self.axes}
-
-
-def _specs(table: dict[str, Any], interface: dict[str, Any], side: str) -> tuple[TensorSpec, ...]:
-    names, views, axes = field(interface, side, list), table[side], set(table["axes"])
-    if len(names) != len(views) or not all(isinstance(name, str) for name in names):
-        raise ValueError(f"the {side} do not have one name each")
-    if any(view[1] == "bfloat16" for view in views):
-        raise ValueError(f"the {side} cannot be bfloat16, which numpy lacks")
-    return tuple(
-        TensorSpec(name, np.dtype(dtype), tuple(n if isinstance(n, int) or n in axes else "?" for n in shape))
-        for name, (_, dtype, _, shape, _) in zip(names, views, strict=True)
-    )
 
 
 def _assembler(tree: Any, count: int, depth: int = 0) -> Callable[[Sequence[np.ndarray]], Any]:

@@ -1,7 +1,7 @@
 """A `.normopt` file as a function on numpy arrays."""
 
 import functools
-import math
+import json
 import numbers
 import os
 from types import ModuleType
@@ -9,11 +9,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from normopt_runtime import container, kernels
-from normopt_runtime.container import field
-from normopt_runtime.errors import BadFile, Declined, Refused
-from normopt_runtime.interface import Interface, Shapes, TensorSpec
-from normopt_runtime.program import Binding
+from normopt_runtime import kernels
+from normopt_runtime.errors import BadFile
+from normopt_runtime.interface import Interface, TensorSpec
+from normopt_runtime.program import Layout
 
 _KEPT_BINDINGS = 64
 _MOST_THREADS = 4096
@@ -26,16 +25,11 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> "Model":
     """
     if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= _MOST_THREADS):
         raise ValueError(f"threads must be None or an integer from 1 to {_MOST_THREADS}, not {threads!r}")
-    build, file = kernels.load(os.environ.get("NORMOPT_INSTRUCTION_SET") or None), container.find(path)
-    with open(file, "rb", buffering=0) as opened:
-        try:
-            return Model(build, file, opened.fileno(), int(threads or build.usable_cores()))
-        except BadFile:
-            raise
-        except (ValueError, RecursionError) as error:
-            raise _damaged(file, error) from None
-        except MemoryError:
-            raise MemoryError(f"there is not enough memory to load {file}") from None
+    build = kernels.load(os.environ.get("NORMOPT_INSTRUCTION_SET") or None)
+    try:
+        return Model(build, os.fsencode(path), int(threads or 0))
+    except MemoryError:
+        raise MemoryError(f"there is not enough memory to load {os.fsdecode(path)}") from None
 
 
 class Model:
@@ -44,31 +38,29 @@ class Model:
     Several threads may call it at once. It no longer needs its file.
     """
 
-    def __init__(self, build: ModuleType, file: str, descriptor: int, threads: int) -> None:
+    def __init__(self, build: ModuleType, path: bytes, threads: int) -> None:
         self._build = build
-        table, interface, tensors = container.read(file, descriptor, build.checksum)
-        program = build.load_program(table, tensors, descriptor, threads)
-        self._interface = Interface(file, table, interface)
-        # Not of a method: with a cycle, a dropped model's memory would wait for the collector.
-        bind = functools.partial(_Call, build, file, program, self._interface)
-        self._call_for = functools.lru_cache(_KEPT_BINDINGS)(bind)
-        if not self._interface.axes:  # then all can be checked at once
-            self._call_for(tuple(spec.shape for spec in self._interface.inputs))
-        metadata = field(interface, "metadata", dict, {})
-
-        self.path, self.threads = file, threads
+        native, file, threads, inputs, outputs, text = build.load_model(path, threads)
+        try:
+            interface = json.loads(text)
+            self._interface = Interface(file, inputs, outputs, interface.get("structure"))
+            metadata = interface.get("metadata") or {}
+            self.labels: list[str] | None = _optional(metadata, "labels", list)
+            self.preprocessing: dict[str, Any] | None = _optional(metadata, "preprocessing", dict)
+            self.source: dict[str, Any] | None = _optional(metadata, "source", dict)
+        except (ValueError, RecursionError) as error:
+            raise BadFile(f"{file} is malformed: {error!s:.400}. Convert the model again.") from None
+        self.path: str = file
+        self.threads: int = threads
         self.inputs: tuple[TensorSpec, ...] = self._interface.inputs
         self.outputs: tuple[TensorSpec, ...] = self._interface.outputs
-        self.labels: list[str] | None = _optional(metadata, "labels", list)
-        self.preprocessing: dict[str, Any] | None = _optional(metadata, "preprocessing", dict)
-        self.source: dict[str, Any] | None = _optional(metadata, "source", dict)
+        # Not of a method: with a cycle, a dropped model's memory would wait for the collector.
+        self._call_for = functools.lru_cache(_KEPT_BINDINGS)(functools.partial(_Call, build, native))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays = self._interface.arrays(args, kwargs)
         try:
             return self._interface.assemble(self._call_for(tuple([x.shape for x in arrays])).run(arrays, self.threads))
-        except Declined as error:
-            raise Declined(f"{self.path} cannot take these values: {error}. Check the input for NaNs.") from None
         except MemoryError:
             shapes = ", ".join(str(list(x.shape)) for x in arrays)
             raise MemoryError(f"there is not enough memory to run {self.path} on {shapes}") from None
@@ -87,24 +79,14 @@ class Model:
 class _Call:
     """All about a call that depends on its shapes alone."""
 
-    def __init__(self, build: ModuleType, file: str, program: object, interface: Interface, shapes: Shapes) -> None:
-        sizes = interface.axis_sizes(shapes)
-        given = ", ".join(f"{axis}={size}" for axis, size in sizes.items())
-        self._refusal = f"{file} does not hold for {given}. This fails: "
-        try:
-            self._binding = binding = Binding(build, program, list(sizes.values()), separate=False)
-        except Refused as error:
-            if not sizes:
-                raise _damaged(file, error) from None
-            raise Refused(f"{self._refusal}{error}") from None
-        self._dtypes = [spec.dtype for spec in interface.inputs]
-        for x, dtype, size in zip(binding.inputs, self._dtypes, binding.external, strict=False):
-            strays = any(n > 1 and x.strides[i] != math.prod(x.shape[i + 1 :]) for i, n in enumerate(x.shape))
-            if size != math.prod(x.shape) * dtype.itemsize or (size and (x.offset or strays)):
-                raise _damaged(file, "an input is not dense")
-        self._output_bytes = binding.external[len(shapes) :]
+    def __init__(self, build: ModuleType, model: object, shapes: tuple[tuple[int, ...], ...]) -> None:
+        binding, external, inputs, outputs, _ = build.bind_model(model, shapes, False)
+        self._run = functools.partial(build.run_model, model, binding)
+        self._dtypes = [np.dtype(x.dtype) for x in map(Layout._make, inputs)]
+        self._output_bytes = external[len(shapes) :]
         self._outputs = []
-        for y, (_, dtype, _) in zip(binding.outputs, interface.outputs, strict=True):
+        for y in map(Layout._make, outputs):
+            dtype = np.dtype(y.dtype)
             offset, strides = y.offset * dtype.itemsize * all(y.shape), [step * dtype.itemsize for step in y.strides]
             self._outputs.append((y.shape, dtype, y.buffer, offset, strides))
 
@@ -114,16 +96,12 @@ class _Call:
             for x, dtype in zip(arrays, self._dtypes, strict=True)
         ]
         buffers += [np.empty(size, np.uint8) for size in self._output_bytes]
-        try:
-            self._binding.run(buffers, threads)
-        except Refused as error:
-            raise Refused(f"{self._refusal}{error}") from None
+        self._run(buffers, threads)
         return [np.ndarray(shape, dtype, buffers[i], offset, steps) for shape, dtype, i, offset, steps in self._outputs]
 
 
 def _optional(metadata: dict[str, Any], key: str, kind: type) -> Any:
-    return None if metadata.get(key) is None else field(metadata, key, kind)
-
-
-def _damaged(file: str, reason: object) -> BadFile:
-    return BadFile(f"{file} is damaged or malformed: {reason!s:.400}. Copy it again, or convert the model again.")
+    value = metadata.get(key)
+    if value is not None and type(value) is not kind:
+        raise ValueError(f"{key!r} is no {kind.__name__}")
+    return value

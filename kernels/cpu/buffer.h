@@ -21,4 +21,7 @@ private:
     float* data_;
 };
 
+// Gives the system the memory that is kept for later results.
+void release_memory();
+
 }  // namespace normopt

@@ -186,11 +186,8 @@ struct Taps {
 void resample(const float* x, float* y, Index batch, Index height, Index width, Index channels, Index out_height,
               Index out_width, Index x_pitch, Index y_pitch, Taps down, Taps across, int threads);
 
-// Gives the system the memory that is kept for later results.
-void release_memory();
-
-// From now until a fork, a call that asks for as many threads as that OpenMP runtime has runs on those. Takes the
-// addresses of its GOMP_parallel_start, GOMP_parallel_end, omp_get_max_threads, _thread_num and _num_procs.
-void borrow_threads(void* parallel_start, void* parallel_end, void* max_threads, void* thread_num, void* num_procs);
+// That of docs/native-file.md, for the part of a tensor that starts `offset` bytes in, which must be a multiple of 8.
+// The parts' checksums add up to the tensor's, so threads may read it in any order.
+std::uint64_t checksum(const void* data, Index bytes, Index offset);
 
 }  // namespace normopt

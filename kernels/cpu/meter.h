@@ -37,6 +37,8 @@ public:
     void read(double* moments) const;
 
 private:
+    static constexpr Index kMostLanes = 16;  // the runtime makes it, for any build
+
     const Index pixels_, channels_, pitch_, parts_;
     std::vector<double> totals_;
 };

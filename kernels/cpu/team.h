@@ -17,6 +17,10 @@ int usable_cores();
 // `threads`, or as many as there are cores for. For a kernel whose work grows with the number of parts.
 int useful_threads(int threads);
 
+// From now until a fork, a call that asks for as many threads as that OpenMP runtime has runs on those. Takes the
+// addresses of its GOMP_parallel_start, GOMP_parallel_end, omp_get_max_threads, _thread_num and _num_procs.
+void borrow_threads(void* parallel_start, void* parallel_end, void* max_threads, void* thread_num, void* num_procs);
+
 // What parallel.h hands over: run(body, begin, end) does a part of [0, count).
 struct Loop {
     void (*run)(const void* body, Index begin, Index end);

@@ -1,22 +1,19 @@
-// The Python module: converts arguments by the types in kernels.h, and runs each kernel without the GIL.
+// The extension. It makes a Python module for each build of the kernels, whose functions convert their arguments by the
+// types in kernels.h, and run without the GIL.
 #include <Python.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <exception>
-#include <string_view>
 #include <tuple>
 #include <type_traits>
 #include <utility>
 
-#include "cpu/boxes.h"
-#include "cpu/conv_training.h"
-#include "cpu/elements.h"
-#include "cpu/narrow_kernels.h"
-#include "cpu/processor.h"
 #include "digest.h"
+#include "library.h"
 #include "objects.h"
 #include "programs.h"
+#include "runtime/normopt.h"
 #include "tensors.h"
 
 namespace normopt {
@@ -90,62 +87,86 @@ PyObject* call(Result (*kernel)(Args...), PyObject* const* objects, Py_ssize_t c
     }
 }
 
-template <auto kernel>
+// Takes a member of `Kernels` or of `Internals`.
+template <auto function>
 PyMethodDef bind(const char* name) {
-    return variadic(name, [](PyObject*, PyObject* const* args, Py_ssize_t count) { return call(kernel, args, count); });
-}
-
-PyObject* processor_supports(PyObject*, PyObject* instruction_set) {
-    const char* name = PyUnicode_AsUTF8AndSize(instruction_set, nullptr);
-    return name ? PyBool_FromLong(processor_runs(name)) : nullptr;
+    return variadic(name, [](PyObject* build, PyObject* const* args, Py_ssize_t count) {
+        if constexpr (std::is_invocable_v<decltype(function), Kernels>) {
+            return call(kernels_of(build).*function, args, count);
+        } else {
+            return call(library->*function, args, count);
+        }
+    });
 }
 
 PyMethodDef methods[] = {
-    bind<variance>("variance"),
-    bind<batch_norm>("batch_norm"),
-    bind<concat_batch_norm>("concat_batch_norm"),
-    bind<batch_norm_backward>("batch_norm_backward"),
-    bind<group_norm>("group_norm"),
-    bind<group_norm_backward>("group_norm_backward"),
-    bind<adaptive_avg_pool>("adaptive_avg_pool"),
-    bind<adaptive_avg_pool_backward>("adaptive_avg_pool_backward"),
-    bind<activate>("activate"),
-    bind<activate_backward>("activate_backward"),
-    bind<conv2d>("conv2d"),
-    bind<conv2d_input_gradient>("conv2d_input_gradient"),
-    bind<conv2d_weight_gradient>("conv2d_weight_gradient"),
-    bind<reduce>("reduce"),
-    bind<renorm>("renorm"),
-    bind<pack_narrow_weight>("pack_narrow_weight"),
-    bind<free_narrow_pack>("free_narrow_pack"),
-    bind<narrow_conv2d>("narrow_conv2d"),
-    bind<max_pool>("max_pool"),
-    bind<nms>("nms"),
-    bind<roi_align>("roi_align"),
-    bind<release_memory>("release_memory"),
-    bind<borrow_threads>("borrow_threads"),
+    bind<&Kernels::variance>("variance"),
+    bind<&Kernels::batch_norm>("batch_norm"),
+    bind<&Kernels::concat_batch_norm>("concat_batch_norm"),
+    bind<&Kernels::batch_norm_backward>("batch_norm_backward"),
+    bind<&Kernels::group_norm>("group_norm"),
+    bind<&Kernels::group_norm_backward>("group_norm_backward"),
+    bind<&Kernels::adaptive_avg_pool>("adaptive_avg_pool"),
+    bind<&Kernels::adaptive_avg_pool_backward>("adaptive_avg_pool_backward"),
+    bind<&Kernels::activate>("activate"),
+    bind<&Kernels::activate_backward>("activate_backward"),
+    bind<&Kernels::conv2d>("conv2d"),
+    bind<&Kernels::conv2d_input_gradient>("conv2d_input_gradient"),
+    bind<&Kernels::conv2d_weight_gradient>("conv2d_weight_gradient"),
+    bind<&Kernels::reduce>("reduce"),
+    bind<&Kernels::renorm>("renorm"),
+    bind<&Kernels::pack_narrow_weight>("pack_narrow_weight"),
+    bind<&Kernels::free_narrow_pack>("free_narrow_pack"),
+    bind<&Kernels::narrow_conv2d>("narrow_conv2d"),
+    bind<&Kernels::max_pool>("max_pool"),
+    bind<&Kernels::nms>("nms"),
+    bind<&Kernels::roi_align>("roi_align"),
+    bind<&runtime::Internals::release_memory>("release_memory"),
+    bind<&runtime::Internals::borrow_threads>("borrow_threads"),
     variadic("recognize", recognize),
     variadic("per_channel", per_channel),
     variadic("digest", digest),
     {"plain", plain, METH_O, nullptr},
     {"dense", dense, METH_O, nullptr},
     {"allocate", allocate, METH_O, nullptr},
-    {"processor_supports", processor_supports, METH_O, nullptr},
     {},
 };
 
-int complete(PyObject* module) {
-    if (PyModule_AddFunctions(module, program_methods) < 0) return -1;
-    return PyModule_AddStringConstant(module, "INSTRUCTION_SET", kInstructionSet);
+PyModuleDef build_definition = {PyModuleDef_HEAD_INIT,
+                                "normopt_runtime.build",
+                                nullptr,
+                                sizeof(void*),
+                                methods,
+                                nullptr,
+                                nullptr,
+                                nullptr,
+                                nullptr};
+
+PyObject* make_build(const Kernels& kernels) {
+    Owned build(PyModule_Create(&build_definition));
+    if (!build || PyModule_AddFunctions(build.get(), program_methods) < 0) return nullptr;
+    *static_cast<const Kernels**>(PyModule_GetState(build.get())) = &kernels;
+    return PyModule_AddStringConstant(build.get(), "INSTRUCTION_SET", kernels.name) < 0 ? nullptr : build.release();
+}
+
+int complete(PyObject* module) try {
+    library = static_cast<const runtime::Internals*>(normopt_internals(NORMOPT_STAMP));
+    if (!library) {
+        PyErr_SetString(PyExc_ImportError, "this process has loaded the libnormopt.so of another version of normopt");
+        return -1;
+    }
+    const auto runnable = library->runnable_builds();
+    const Owned builds(tuple_of(runnable.size(), [&](Py_ssize_t i) { return make_build(*runnable[i]); }));
+    if (!builds || PyModule_AddObjectRef(module, "BUILDS", builds.get()) < 0) return -1;
+    return PyModule_AddStringConstant(module, "STAMP", NORMOPT_STAMP);
+} catch (const std::bad_alloc&) {
+    return PyErr_NoMemory(), -1;
 }
 
 PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(complete)}, {}};
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "cpu", nullptr, 0, methods, slots, nullptr, nullptr, nullptr};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_binding", nullptr, 0, nullptr, slots, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace normopt
 
-#define NORMOPT_JOIN(a, b) a##b
-#define NORMOPT_INIT(module) NORMOPT_JOIN(PyInit_, module)
-
-PyMODINIT_FUNC NORMOPT_INIT(NORMOPT_MODULE)() { return PyModuleDef_Init(&normopt::definition); }
+PyMODINIT_FUNC PyInit__binding() { return PyModuleDef_Init(&normopt::definition); }

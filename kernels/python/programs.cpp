@@ -6,12 +6,11 @@
 #include <sys/syscall.h>
 #endif
 
-#include "cpu/simd.h"
-#include "cpu/team.h"
+#include <cerrno>
+#include <system_error>
+
+#include "library.h"
 #include "objects.h"
-#include "runtime/binding.h"
-#include "runtime/checksum.h"
-#include "runtime/loader.h"
 
 namespace normopt {
 namespace {
@@ -36,8 +35,10 @@ Index integer(PyObject* object) {
     return value;
 }
 
-int thread_count(PyObject* object) {
-    return within("threads", [&] { return Value(integer(object)).integer(1, 4096); });
+int thread_count(PyObject* object, int least = 1) {
+    const Index threads = integer(object);
+    if (least <= threads && threads <= kMostThreads) return threads;
+    throw Malformed("threads: " + std::to_string(threads) + " is not from 1 to " + std::to_string(kMostThreads));
 }
 
 std::string text(PyObject* object) {
@@ -89,12 +90,12 @@ Constant borrow(PyObject* object) {
     return {{buffer, buffer->buf}, buffer->len};
 }
 
-// Each build has names of its own, since it cannot use what another has packed.
 template <class T>
-const char* capsule_name() {
-    const char* kind = std::is_same_v<T, Filter> ? " filter" : std::is_same_v<T, Program> ? " program" : " binding";
-    static const std::string& name = *new std::string(kInstructionSet + std::string(kind));
-    return name.c_str();
+constexpr const char* capsule_name() {
+    return std::is_same_v<T, Filter>    ? "filter"
+           : std::is_same_v<T, Program> ? "program"
+           : std::is_same_v<T, Model>   ? "model"
+                                        : "binding";
 }
 
 template <class T>
@@ -107,7 +108,8 @@ template <class T>
 PyObject* wrap(std::shared_ptr<T> object) {
     auto held = std::make_unique<std::shared_ptr<T>>(std::move(object));
     PyObject* capsule = checked(PyCapsule_New(held.get(), capsule_name<T>(), [](PyObject* dying) {
-        if constexpr (std::is_same_v<T, Program>) unwrap<T>(dying)->arenas.release();  // a binding may outlive it
+        if constexpr (std::is_same_v<T, Program>)
+            library->release_arenas(*unwrap<T>(dying));  // a binding may outlive it
         delete &unwrap<T>(dying);
     }));
     held.release();
@@ -128,71 +130,87 @@ bool on_main_thread() {
 #endif
 }
 
+// A file's text need not be UTF-8.
+PyObject* to_python(const std::string& text) { return PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"); }
+
+std::vector<Index> integers(PyObject* sequence) {
+    std::vector<Index> all;
+    for_items(sequence, [&](PyObject* item) { all.push_back(integer(item)); });
+    return all;
+}
+
 // usable_cores() -> how many threads a run takes by default
-PyObject* count_cores(Arguments) { return PyLong_FromLong(usable_cores()); }
+PyObject* count_cores(const Kernels&, Arguments) { return PyLong_FromLong(library->usable_cores()); }
 
 // choose_microkernel(dtype) -> the name of the one that multiplies such a weight
-PyObject* name_microkernel(Arguments args) {
-    const std::string_view name = choose_microkernel(Scalar(to_value(args[0]).choice(kScalars))).name;
+PyObject* name_microkernel(const Kernels& kernels, Arguments args) {
+    const std::string_view name = library->choose_microkernel(kernels, to_value(args[0])).name;
     return PyUnicode_FromStringAndSize(name.data(), name.size());
 }
 
 // pack_filter(description, weight, threads) -> filter
-PyObject* pack_filter(Arguments args) {
-    const auto filter = std::make_shared<Filter>(to_value(args[0]));
+PyObject* pack_filter(const Kernels& kernels, Arguments args) {
+    const Value description = to_value(args[0]);
     const Constant weight = borrow(args[1]);
     const int threads = thread_count(args[2]);
-    {
+    return wrap([&] {
         const WithoutGil released;
-        filter->pack(weight.data.get(), weight.bytes, threads);
-    }
-    return wrap(filter);
+        return library->pack_filter(kernels, description, weight, threads);
+    }());
 }
 
 // parse_program(table, constants, filters) -> program
-PyObject* parse_program(Arguments args) {
+PyObject* parse_program(const Kernels& kernels, Arguments args) {
     Constants constants;
     Filters filters;
     for_entries(args[1], [&](std::string name, PyObject* item) { constants[name] = borrow(item); });
     for_entries(args[2], [&](std::string name, PyObject* item) { filters[name] = unwrap<Filter>(item); });
-    return wrap(std::make_shared<Program>(to_value(args[0]), constants, std::move(filters)));
+    return wrap(library->parse_program(kernels, to_value(args[0]), constants, std::move(filters)));
 }
 
 // checksum(buffer) -> int
-PyObject* sum_buffer(Arguments args) {
+PyObject* sum_buffer(const Kernels& kernels, Arguments args) {
     const Constant buffer = borrow(args[0]);
-    return PyLong_FromUnsignedLongLong(checksum(buffer.data.get(), buffer.bytes));
+    return PyLong_FromUnsignedLongLong(kernels.checksum(buffer.data.get(), buffer.bytes, 0));
 }
 
-// load_program(table, {name: (offset, bytes, checksum)}, descriptor, threads) -> program
-PyObject* load_program(Arguments args) {
-    std::unordered_map<std::string, Stored> tensors;
-    for_entries(args[1], [&](std::string name, PyObject* item) {
-        long long offset, bytes;
-        unsigned long long sum;
-        checked(PyArg_ParseTuple(item, "LLK", &offset, &bytes, &sum));
-        tensors[name] = {offset, bytes, sum};
+// Each as (name, dtype, shape).
+PyObject* describe_specs(const std::vector<TensorSpec>& specs) {
+    return tuple_of(specs.size(), [&](Py_ssize_t i) {
+        const TensorSpec& spec = specs[i];
+        const auto size = [&](Py_ssize_t axis) {
+            return spec.shape[axis] < 0 ? to_python(spec.axes[axis]) : PyLong_FromLongLong(spec.shape[axis]);
+        };
+        return Py_BuildValue("NsN", to_python(spec.name), kScalars[int(spec.dtype)], tuple_of(spec.shape.size(), size));
     });
-    const Value table = to_value(args[0]);
-    const int descriptor = integer(args[2]), threads = thread_count(args[3]);
-    return wrap([&] {
+}
+
+// load_model(path as bytes, threads or 0) -> (model, file, threads, inputs, outputs, the interface as JSON)
+PyObject* load_model(const Kernels& kernels, Arguments args) try {
+    char* path;
+    checked(PyBytes_AsStringAndSize(args[0], &path, nullptr) == 0);
+    const int threads = thread_count(args[1], 0);
+    const auto model = [&] {
         const WithoutGil released;
-        return load(table, tensors, descriptor, threads);
-    }());
+        return library->load_model(kernels, path, threads);
+    }();
+    return Py_BuildValue("NNiNNN", wrap(model), PyUnicode_DecodeFSDefault(model->name.c_str()), model->threads,
+                         describe_specs(model->inputs), describe_specs(model->outputs),
+                         to_python(model->interface_json));
+} catch (const std::system_error& error) {
+    errno = error.code().value();
+    return PyErr_SetFromErrnoWithFilename(PyExc_OSError, PyBytes_AsString(args[0]));
 }
 
 // release_arenas(program)
-PyObject* release_arenas(Arguments args) {
-    unwrap<Program>(args[0])->arenas.release();
+PyObject* release_arenas(const Kernels&, Arguments args) {
+    library->release_arenas(*unwrap<Program>(args[0]));
     return Py_NewRef(Py_None);
 }
 
-// bind_program(program, axes, separate) -> (binding, external, inputs, outputs, arena_bytes)
-PyObject* bind_program(Arguments args) {
-    const auto& program = unwrap<Program>(args[0]);
-    std::vector<Index> axes;
-    for_items(args[1], [&](PyObject* size) { axes.push_back(integer(size)); });
-    const auto binding = std::make_shared<Binding>(program, axes, args[2] == Py_True);
+// -> (binding, external, inputs, outputs, arena_bytes)
+PyObject* describe_binding(const std::shared_ptr<Binding>& binding) {
+    const Program* const program = &binding->program();
     const auto describe = [&](const std::vector<Operand>& operands) {
         return tuple_of(operands.size(), [&](Py_ssize_t i) {
             const Tensor x = binding->bound()[operands[i]];
@@ -207,6 +225,18 @@ PyObject* bind_program(Arguments args) {
                          describe(program->outputs), static_cast<long long>(binding->arena_bytes()));
 }
 
+// bind_program(program, axes, separate)
+PyObject* bind_program(const Kernels&, Arguments args) {
+    return describe_binding(library->bind_program(unwrap<Program>(args[0]), integers(args[1]), args[2] == Py_True));
+}
+
+// bind_model(model, each input's shape, separate)
+PyObject* bind_model(const Kernels&, Arguments args) {
+    std::vector<Shape> shapes;
+    for_items(args[1], [&](PyObject* shape) { shapes.push_back(integers(shape)); });
+    return describe_binding((*unwrap<Model>(args[0]).*library->bind_model)(shapes, args[2] == Py_True));
+}
+
 void call_host(PyObject* host, Index id, const std::vector<Tensor>& operands, const Frame& frame) {
     PyObject* described = checked(tuple_of(operands.size(), [&](Py_ssize_t i) {
         const Tensor& x = operands[i];
@@ -216,8 +246,8 @@ void call_host(PyObject* host, Index id, const std::vector<Tensor>& operands, co
     Py_DECREF(checked(PyObject_CallFunction(host, "LN", static_cast<long long>(id), described)));
 }
 
-void run_released(const Binding& binding, const std::vector<std::uintptr_t>& addresses, RunOptions options,
-                  PyObject* host) {
+template <class Run>
+void run_released(RunOptions options, PyObject* host, Run run) {
     WithoutGil released;
     if (host != Py_None) {
         options.host = [&](Index id, const std::vector<Tensor>& operands, const Frame& frame) {
@@ -227,31 +257,44 @@ void run_released(const Binding& binding, const std::vector<std::uintptr_t>& add
     options.poll = [&] {
         if (on_main_thread()) released.with_gil([] { checked(PyErr_CheckSignals() == 0); });
     };
-    binding.run(addresses, options);
+    run(options);
 }
 
-// Of an array, which the caller keeps while the program runs.
-std::uintptr_t address_of(PyObject* array, const Binding& binding, std::size_t position) {
-    const Constant buffer = borrow(array);
+// Takes addresses, or arrays that the caller keeps while the program runs.
+std::vector<std::uintptr_t> addresses_of(PyObject* memories, const Binding& binding) {
     const std::vector<int>& externals = binding.program().externals;
-    if (position < externals.size() && buffer.bytes != binding.bytes(externals[position])) {
-        throw Malformed("an array does not have the size of its buffer");
-    }
-    return std::uintptr_t(buffer.data.get());
+    std::vector<std::uintptr_t> addresses;
+    for_items(memories, [&](PyObject* memory) {
+        if (PyLong_Check(memory)) return addresses.push_back(integer(memory));
+        const Constant buffer = borrow(memory);
+        if (addresses.size() < externals.size() && buffer.bytes != binding.bytes(externals[addresses.size()])) {
+            throw Malformed("an array does not have the size of its buffer");
+        }
+        addresses.push_back(std::uintptr_t(buffer.data.get()));
+    });
+    return addresses;
 }
 
 // run_binding(binding, addresses or arrays, threads, host, timed) -> None, or each step's seconds
-PyObject* run_binding(Arguments args) {
+PyObject* run_binding(const Kernels&, Arguments args) {
     const Binding& binding = *unwrap<Binding>(args[0]);
-    std::vector<std::uintptr_t> addresses;
-    for_items(args[1], [&](PyObject* memory) {
-        addresses.push_back(PyLong_Check(memory) ? integer(memory) : address_of(memory, binding, addresses.size()));
-    });
+    const auto addresses = addresses_of(args[1], binding);
     const bool timed = args[4] == Py_True;
     std::vector<double> seconds(timed ? binding.program().steps.size() : 0);
-    run_released(binding, addresses, {thread_count(args[2]), {}, {}, timed ? seconds.data() : nullptr}, args[3]);
+    run_released({thread_count(args[2]), {}, {}, timed ? seconds.data() : nullptr}, args[3],
+                 [&](const RunOptions& options) { library->run_binding(binding, addresses, options); });
     if (!timed) return Py_NewRef(Py_None);
     return tuple_of(seconds.size(), [&](Py_ssize_t i) { return PyFloat_FromDouble(seconds[i]); });
+}
+
+// run_model(model, binding, arrays, threads)
+PyObject* run_model(const Kernels&, Arguments args) {
+    const Model& model = *unwrap<Model>(args[0]);
+    const Binding& binding = *unwrap<Binding>(args[1]);
+    const auto addresses = addresses_of(args[2], binding);
+    run_released({thread_count(args[3]), {}, {}}, Py_None,
+                 [&](const RunOptions& options) { (model.*library->run_model)(binding, addresses, options); });
+    return Py_NewRef(Py_None);
 }
 
 PyObject* raise(const char* name, const char* message) {
@@ -260,19 +303,23 @@ PyObject* raise(const char* name, const char* message) {
     return type ? PyErr_Format(type.get(), "%s", message) : nullptr;
 }
 
-template <PyObject* (*function)(Arguments), Py_ssize_t arguments>
-PyObject* guarded(PyObject*, Arguments args, Py_ssize_t count) try {
+template <PyObject* (*function)(const Kernels&, Arguments), Py_ssize_t arguments>
+PyObject* guarded(PyObject* build, Arguments args, Py_ssize_t count) try {
     if (count != arguments) return PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", arguments, count);
-    return function(args);
+    return function(kernels_of(build), args);
 } catch (const Raised&) {
     return nullptr;
 } catch (const Refused& error) {
     return raise("Refused", error.what());
 } catch (const Declined& declined) {
     return raise("Declined", declined.reason);
+} catch (const BadValues& error) {
+    return raise("Declined", error.what());
+} catch (const BadFile& error) {
+    return raise("BadFile", error.what());
 } catch (const Malformed& error) {
     return PyErr_Format(PyExc_ValueError, "%s", error.what());
-} catch (const std::invalid_argument& error) {  // NORMOPT_WITHOUT
+} catch (const std::invalid_argument& error) {
     return PyErr_Format(PyExc_ValueError, "%s", error.what());
 } catch (const std::exception&) {  // allocation is the only other thing that throws
     return PyErr_NoMemory();
@@ -286,7 +333,9 @@ PyMethodDef program_methods[] = {
     variadic("pack_filter", guarded<pack_filter, 3>),
     variadic("parse_program", guarded<parse_program, 3>),
     variadic("checksum", guarded<sum_buffer, 1>),
-    variadic("load_program", guarded<load_program, 4>),
+    variadic("load_model", guarded<load_model, 2>),
+    variadic("bind_model", guarded<bind_model, 3>),
+    variadic("run_model", guarded<run_model, 4>),
     variadic("release_arenas", guarded<release_arenas, 1>),
     variadic("bind_program", guarded<bind_program, 3>),
     variadic("run_binding", guarded<run_binding, 5>),

@@ -8,8 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/buffer.h"
-#include "cpu/kernels.h"
+#include "library.h"
 #include "objects.h"
 
 namespace normopt {
@@ -119,7 +118,7 @@ struct Allocated {
     void* context;
     void (*destroy)(Allocated*);
     std::vector<Index> sizes_and_strides;
-    Buffer buffer;
+    std::shared_ptr<float> buffer;
 };
 
 // torch renames the capsule when it takes the tensor over.
@@ -144,9 +143,10 @@ PyObject* allocate(PyObject*, PyObject* layout) try {
     for (int dim = 0; dim < rank; ++dim) {
         if (__builtin_mul_overflow(elements, numbers[dim], &elements) || elements >> 56) return PyErr_NoMemory();
     }
-    auto* made = new Allocated{{}, nullptr, [](Allocated* self) { delete self; }, std::move(numbers), Buffer(elements)};
+    auto* made = new Allocated{
+        {}, nullptr, [](Allocated* self) { delete self; }, std::move(numbers), library->allocate(elements)};
     const Index* sizes = made->sizes_and_strides.data();
-    char* data = reinterpret_cast<char*>(made->buffer.data());
+    char* data = reinterpret_cast<char*>(made->buffer.get());
     made->tensor = {data, kCpuDevice, 0, rank, kFloatCode, 32, 1, sizes, sizes + rank, 0};
     PyObject* capsule = PyCapsule_New(made, "dltensor", destroy_unless_taken);
     if (!capsule) delete made;

@@ -30,8 +30,8 @@ Binder adapt_max_pool(Fields& f) {
                           1,          1,          at[padding[0]], at[padding[1]], x.pitch(),     0,
                           y.pitch()};
         return [=](const Frame& run) {
-            if (x.dtype == Scalar::float32) return max_pool(s, run.at(x), run.at(y), run.threads);
-            narrow_max_pool(s, element_of(x.dtype), run.at<void>(x), run.at<void>(y), run.threads);
+            if (x.dtype == Scalar::float32) return run.kernels.max_pool(s, run.at(x), run.at(y), run.threads);
+            run.kernels.narrow_max_pool(s, element_of(x.dtype), run.at<void>(x), run.at<void>(y), run.threads);
         };
     };
 }
@@ -126,7 +126,8 @@ Binder adapt_pointwise(Fields& f) {
             for (std::size_t i = 0; i < tensors.size(); ++i) {
                 placed[i * (sizes.size() + 1)] = reinterpret_cast<Index>(run.at(tensors[i]));
             }
-            (in_float64 ? pointwise_float64 : pointwise)(sizes, placed, types, code, run.threads);
+            (in_float64 ? run.kernels.pointwise_float64 : run.kernels.pointwise)(sizes, placed, types, code,
+                                                                                 run.threads);
         };
     };
 }
@@ -144,8 +145,8 @@ Binder adapt_layer_norm(Fields& f) {
         const Tensor x = at[input], y = at[output], weight = at[gain], bias = at[shift];
         require_rows(x, y), weight.require_dense({x.shape[1]}), bias.require_dense({x.shape[1]});
         return [=](const Frame& run) {
-            layer_norm(run.at(x), run.at(y), x.shape[0], x.shape[1], x.strides[0], y.strides[0], run.at(weight),
-                       run.at(bias), eps, centre, run.threads);
+            run.kernels.layer_norm(run.at(x), run.at(y), x.shape[0], x.shape[1], x.strides[0], y.strides[0],
+                                   run.at(weight), run.at(bias), eps, centre, run.threads);
         };
     };
 }
@@ -156,7 +157,7 @@ Binder adapt_softmax(Fields& f) {
         const Tensor x = at[input], y = at[output];
         require_rows(x, y);
         return [=](const Frame& run) {
-            softmax(run.at(x), run.at(y), x.shape[0], x.shape[1], x.strides[0], y.strides[0], run.threads);
+            run.kernels.softmax(run.at(x), run.at(y), x.shape[0], x.shape[1], x.strides[0], y.strides[0], run.threads);
         };
     };
 }
@@ -170,8 +171,9 @@ Binder adapt_reduce(Fields& f) {
         const Tensor x = at[input], y = at[output];
         x.require_dense(), y.require_dense({x.shape[0], x.shape[2]});
         return [=](const Frame& run) {
-            (operation < kMax ? reduce : reduce_extreme)(run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2],
-                                                         operation == kMean || operation == kMax, run.threads);
+            (operation < kMax ? run.kernels.reduce : run.kernels.reduce_extreme)(
+                run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2], operation == kMean || operation == kMax,
+                run.threads);
         };
     };
 }
@@ -205,7 +207,7 @@ Binder adapt_matmul(Fields& f) {
         a.require_sizes(y.batch, y.rows, b.rows), b.require_sizes(y.batch, a.columns, y.columns);
         a.require_dense_rows(), y.require_dense_rows();
         times(y.batch * y.rows * y.columns, a.columns, Index(1) << 56);
-        return [=](const Frame& run) { matmul(a.in(run), b.in(run), y.in(run), y.batch, run.threads); };
+        return [=](const Frame& run) { run.kernels.matmul(a.in(run), b.in(run), y.in(run), y.batch, run.threads); };
     };
 }
 
@@ -216,7 +218,7 @@ Binder adapt_attention(Fields& f) {
     const bool safe = f.flag("safe"), bf16 = !f["bf16"].is_null() && f.flag("bf16");
     // Processors with AMX multiply pairs no faster than floats.
     const Operands halves =
-        bf16 && choose_microkernel(Scalar::bfloat16).name == "bf16" ? Operands::pairs : Operands::rounded;
+        bf16 && choose_microkernel(f.kernels(), Scalar::bfloat16).name == "bf16" ? Operands::pairs : Operands::rounded;
     return [=](const Bound& at) -> Call {
         const Stack q(at[query]), k(at[key]), v(at[value]), bias(at[added]), y(at[output]);
         q.require_sizes(y.batch, y.rows, k.rows), k.require_sizes(y.batch, q.columns, v.rows);
@@ -224,8 +226,8 @@ Binder adapt_attention(Fields& f) {
         q.require_dense_rows(), bias.require_dense_rows(), y.require_dense_rows();
         times(y.batch * y.rows, k.columns, Index(1) << 56);
         return [=](const Frame& run) {
-            attention(q.in(run), k.in(run), v.in(run), bias.in(run), y.in(run), y.batch, scale, safe,
-                      bf16 ? halves : Operands::floats, run.threads);
+            run.kernels.attention(q.in(run), k.in(run), v.in(run), bias.in(run), y.in(run), y.batch, scale, safe,
+                                  bf16 ? halves : Operands::floats, run.threads);
         };
     };
 }
@@ -239,8 +241,8 @@ Binder adapt_resample(Fields& f) {
         const Index x_pitch = x.pitch(), y_pitch = y.pitch(), sides = y.shape[1] + y.shape[2];
         return [=, down = down_map.taps(at, x.shape[1], y.shape[1], sides),
                 across = across_map.taps(at, x.shape[2], y.shape[2], sides)](const Frame& run) {
-            resample(run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2], x.shape[3], y.shape[1], y.shape[2],
-                     x_pitch, y_pitch, down.taps(), across.taps(), run.threads);
+            run.kernels.resample(run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2], x.shape[3], y.shape[1],
+                                 y.shape[2], x_pitch, y_pitch, down.taps(), across.taps(), run.threads);
         };
     };
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <utility>
 
 #include "cpu/team.h"
 #include "placement.h"
@@ -25,6 +26,12 @@ Binding::Binding(std::shared_ptr<const Program> program, const std::vector<Index
     place_buffers(separate);
     calls_.reserve(program_->steps.size());
     for (const Step& step : program_->steps) calls_.push_back(within(step.label, [&] { return step.bind(bound_); }));
+}
+
+bool Binding::fills_its_buffer(Operand operand) const {
+    const Tensor x = bound_[operand];
+    const Index size = bytes(program_->views[operand.view].memory);
+    return size == x.elements() * bytes_of(x.dtype) && (!size || x.is_dense());
 }
 
 void Binding::evaluate_views() {
@@ -143,7 +150,7 @@ void Binding::run(const std::vector<std::uintptr_t>& externals, const RunOptions
     const Arenas::Lease arena = arena_bytes_ ? program_->arenas.take(arena_bytes_) : Arenas::Lease();
     regions.push_back(std::uintptr_t(arena ? arena->data() : nullptr));
     const bool has_kept = arena && std::exchange(arena->holder, 0) == serial_;
-    run_steps({regions.data(), options.threads, options.host}, options, has_kept);
+    run_steps({program_->kernels, regions.data(), options.threads, options.host}, options, has_kept);
     if (arena) arena->holder = serial_;
 }
 

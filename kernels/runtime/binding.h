@@ -27,6 +27,8 @@ public:
     const Bound& bound() const { return bound_; }
     Index bytes(int memory) const { return bound_[program_->memories[memory].bytes]; }
     Index arena_bytes() const { return arena_bytes_; }
+    // Whether the view is dense, and is all of its buffer.
+    bool fills_its_buffer(Operand operand) const;
 
 private:
     void evaluate_views();

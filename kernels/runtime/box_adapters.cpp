@@ -1,5 +1,4 @@
 // The adapter for a detector's boxes. As those of adapters.cpp, it checks all that its kernel assumes.
-#include "cpu/boxes.h"
 #include "step.h"
 
 namespace normopt::runtime {
@@ -16,8 +15,8 @@ Binder adapt_roi_align(Fields& f) {
         const std::vector<Index> shape{x.shape[0], channels, height, width};
         const std::vector<Index> strides{height * width * pitch, 1, width * pitch, pitch};
         return [=](const Frame& run) {
-            roi_align(run.at(x), shape, strides, run.at(boxes), y.shape[0], run.at(y), y.shape[2], y.shape[3], scale,
-                      samples, aligned, run.threads);
+            run.kernels.roi_align(run.at(x), shape, strides, run.at(boxes), y.shape[0], run.at(y), y.shape[2],
+                                  y.shape[3], scale, samples, aligned, run.threads);
         };
     };
 }

@@ -17,6 +17,14 @@ struct Refused : std::runtime_error {
     using std::runtime_error::runtime_error;
 };
 
+// What a model's user sees in place of `Malformed` and `Declined`. These messages name the file and the way out.
+struct BadFile : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+struct BadValues : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
 // Calls `body`, and puts `place` in front of the message of either error.
 template <class Body>
 auto within(std::string_view place, const Body& body) {
@@ -29,6 +37,7 @@ auto within(std::string_view place, const Body& body) {
     }
 }
 
-inline std::string in_quotes(const std::string& name) { return "'" + name + "'"; }
+// A name from a file may be of any length.
+inline std::string in_quotes(const std::string& name) { return "'" + name.substr(0, 80) + "'"; }
 
 }  // namespace normopt::runtime

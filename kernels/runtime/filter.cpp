@@ -7,15 +7,6 @@
 #include "cpu/product.h"
 
 namespace normopt::runtime {
-namespace {
-
-// Whole panels, and enough of them to be worth a call to the system.
-Index slice_channels(const ConvShape& shape) {
-    constexpr Index kLeastFloats = 32 << 10;
-    return round_up(ceil_div(kLeastFloats, Panel::depth(shape)), kPanelColumns);
-}
-
-}  // namespace
 
 Element element_of(Scalar dtype) {
     return dtype == Scalar::uint8      ? Element::uint8
@@ -24,11 +15,12 @@ Element element_of(Scalar dtype) {
                                        : Element::float32;
 }
 
-const Microkernel& choose_microkernel(Scalar dtype) {
-    return normopt::choose_microkernel(kInstructionSet, dtype == Scalar::int8 ? Element::uint8 : element_of(dtype));
+const Microkernel& choose_microkernel(const Kernels& kernels, Scalar dtype) {
+    return normopt::choose_microkernel(kernels.name, dtype == Scalar::int8 ? Element::uint8 : element_of(dtype));
 }
 
-Filter::Filter(const Value& description) : dtype(Scalar(description["dtype"].choice(kScalars))) {
+Filter::Filter(const Kernels& kernels, const Value& description)
+    : kernels(kernels), dtype(Scalar(description["dtype"].choice(kScalars))) {
     if (dtype != Scalar::float32 && dtype != Scalar::int8 && dtype != Scalar::bfloat16 && dtype != Scalar::float16) {
         throw Malformed(std::string("a filter cannot be ") + kScalars[int(dtype)]);
     }
@@ -55,7 +47,7 @@ Filter::Filter(const Value& description) : dtype(Scalar(description["dtype"].cho
     if (transposed && Phase::count(s) > kMostPhases) throw Malformed("a transposed filter's strides are too long");
     for (Index i = 0; i < (transposed ? Phase::count(s) : 1); ++i)
         packs.push_back({transposed ? Phase(s, i).kernel(s) : s});
-    if (dtype != Scalar::float32) microkernel_ = choose_microkernel(dtype).name;
+    if (dtype != Scalar::float32) microkernel_ = choose_microkernel(kernels, dtype).name;
 }
 
 Index Filter::weight_bytes() const { return Panel::depth(shape) * shape.out_channels * bytes_of(dtype); }
@@ -73,30 +65,38 @@ void Filter::pack(const void* weight, Index bytes, int threads) {
                                       : std::vector<std::uint8_t>();
         const void* const own = transposed ? phase.data() : weight;
         if (dtype == Scalar::float32) {
-            pack_conv_weight(pack.shape, static_cast<const float*>(own), static_cast<float*>(pack.weights.get()),
-                             threads);
+            kernels.pack_conv_weight(pack.shape, static_cast<const float*>(own),
+                                     static_cast<float*>(pack.weights.get()), threads);
         } else {
-            const Index address = pack_narrow_weight(pack.shape, element(), microkernel_, own, threads);
-            pack.weights = std::shared_ptr<NarrowPack>(reinterpret_cast<NarrowPack*>(address), free_narrow_pack);
+            const Index address = kernels.pack_narrow_weight(pack.shape, element(), microkernel_, own, threads);
+            pack.weights =
+                std::shared_ptr<NarrowPack>(reinterpret_cast<NarrowPack*>(address), kernels.free_narrow_pack);
         }
     }
+}
+
+// Whole panels, and enough of them to be worth a call to the system.
+Index Filter::slice_channels() const {
+    constexpr Index kLeastFloats = 32 << 10;
+    return round_up(ceil_div(kLeastFloats, Panel::depth(shape)), kernels.panel_columns);
 }
 
 // Without groups, a pack is those of its panels one after another.
 Index Filter::slice_bytes() const {
     const bool in_panels = dtype == Scalar::float32 && shape.groups == 1 && !transposed;
-    return in_panels ? weight_bytes() / shape.out_channels * slice_channels(shape) : weight_bytes();
+    return in_panels ? weight_bytes() / shape.out_channels * slice_channels() : weight_bytes();
 }
 
 void Filter::allocate() {
-    for (Pack& pack : packs) pack.weights = allocate_weights(packed_conv_size(pack.shape) * sizeof(float));
+    for (Pack& pack : packs) pack.weights = allocate_weights(kernels.packed_conv_size(pack.shape) * sizeof(float));
 }
 
 void Filter::pack_slice(Index slice, const float* weight) {
-    const Index first = slice * slice_channels(shape);
+    const Index first = slice * slice_channels();
     ConvShape part = shape;
-    part.out_channels = std::min(slice_channels(shape), shape.out_channels - first);
-    pack_conv_weight(part, weight, static_cast<float*>(packs[0].weights.get()) + first * Panel::depth(shape), 1);
+    part.out_channels = std::min(slice_channels(), shape.out_channels - first);
+    kernels.pack_conv_weight(part, weight, static_cast<float*>(packs[0].weights.get()) + first * Panel::depth(shape),
+                             1);
 }
 
 }  // namespace normopt::runtime

@@ -3,9 +3,8 @@
 
 #include <memory>
 
-#include "cpu/conv.h"
-#include "cpu/narrow_kernels.h"
 #include "cpu/phases.h"
+#include "cpu/table.h"
 #include "view.h"
 
 namespace normopt::runtime {
@@ -14,7 +13,7 @@ namespace normopt::runtime {
 constexpr Index kLongestReach = 1 << 16;
 
 // What multiplies a weight of this dtype.
-const Microkernel& choose_microkernel(Scalar dtype);
+const Microkernel& choose_microkernel(const Kernels& kernels, Scalar dtype);
 
 Element element_of(Scalar dtype);
 
@@ -32,7 +31,7 @@ public:
     };
 
     // From an entry of a table's "filters". It has no weight yet.
-    explicit Filter(const Value& description);
+    Filter(const Kernels& kernels, const Value& description);
 
     Index weight_bytes() const;
     // Does not keep the weight.
@@ -46,6 +45,7 @@ public:
     // What the input is multiplied as.
     Element element() const { return dtype == Scalar::int8 ? Element::uint8 : element_of(dtype); }
 
+    const Kernels& kernels;
     Scalar dtype;
     ConvShape shape{};  // without the sizes of an image
     int axes;           // of an image: 2, or with frames 3
@@ -53,6 +53,8 @@ public:
     std::vector<Pack> packs;
 
 private:
+    Index slice_channels() const;
+
     std::string_view microkernel_;
 };
 

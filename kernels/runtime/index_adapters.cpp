@@ -2,8 +2,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/indexing.h"
-#include "cpu/sample.h"
 #include "step.h"
 
 namespace normopt::runtime {
@@ -55,7 +53,8 @@ Binder adapt_argmax_pool(Fields& f) {
         const PooledAxis axes[] = {deep.along(x.shape[1], y.shape[1]), down.along(x.shape[2], y.shape[2]),
                                    across.along(x.shape[3], y.shape[3])};
         return [=](const Frame& run) {
-            argmax_pool(run.at(x), run.at(y), run.at<Index>(indices), x.shape[0], x.shape[4], axes, run.threads);
+            run.kernels.argmax_pool(run.at(x), run.at(y), run.at<Index>(indices), x.shape[0], x.shape[4], axes,
+                                    run.threads);
         };
     };
 }
@@ -98,8 +97,8 @@ Binder adapt_put(Fields& f) {
                 lookups.push_back({run.at<Index>(index), index.strides, y.shape[axis], y.strides[axis]});
             }
             if (run.at<void>(x) != run.at<void>(y)) std::memmove(run.at<void>(y), run.at<void>(x), bytes);
-            put(sizes, run.at<void>(values), values.strides, lookups, run.at<void>(y), y_strides.data(),
-                y.dtype == Scalar::boolean ? ValueType::uint8 : type, combine, wraps, run.threads);
+            run.kernels.put(sizes, run.at<void>(values), values.strides, lookups, run.at<void>(y), y_strides.data(),
+                            y.dtype == Scalar::boolean ? ValueType::uint8 : type, combine, wraps, run.threads);
         };
     };
 }
@@ -129,7 +128,9 @@ Binder adapt_sample(Fields& f) {
         require(span < INT32_MAX, "an image is too large");
         const Sampling s{mode,     outside,     units,     rank,         batch,         points,   terms,
                          channels, x.shape + 1, x.strides, grid.strides, gains.strides, y.strides};
-        return [=](const Frame& run) { sample(s, run.at(x), run.at(grid), run.at(gains), run.at(y), run.threads); };
+        return [=](const Frame& run) {
+            run.kernels.sample(s, run.at(x), run.at(grid), run.at(gains), run.at(y), run.threads);
+        };
     };
 }
 

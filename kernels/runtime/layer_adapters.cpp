@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "cpu/meter.h"
-#include "cpu/pixel_norm.h"
 #include "step.h"
 
 namespace normopt::runtime {
@@ -176,7 +175,7 @@ Binder adapt_conv(Fields& f) {
                     conv.out = epilogue(run).at(sample * pixels + part.origin, 0);
                     conv.in = {run.at(scale), run.at(shift), alike, sample * pixels, input_act};
                     if (measures) conv.shape.batch = 1, conv.meter = &*meter;
-                    convolve(conv, winograd);
+                    run.kernels.convolve(conv, winograd);
                 }
                 if (measures) meter->read(run.at<double>(moments) + 2 * sample * channels);
             }
@@ -219,15 +218,17 @@ Binder adapt_narrow_conv(Fields& f) {
         return [=, factors = at[weight_scale], bias = at[ending.bias], other = at[ending.other], y = at[ending.y],
                 act = ending.act](const Frame& run) {
             for (const auto& [s, origin, pack] : parts) {
-                const auto placed = [&, origin = origin](Pixels pixels, const Tensor& tensor, Index pitch, const Tensor& gain) {
+                const auto placed = [&, origin = origin](Pixels pixels, const Tensor& tensor, Index pitch,
+                                                         const Tensor& gain) {
                     if (tensor) pixels.data = run.at<char>(tensor) + origin * pitch * bytes_of(tensor.dtype);
                     pixels.pitch = pitch, pixels.gains = run.at(gain);
                     return pixels;
                 };
-                narrow_conv2d(s, static_cast<const NarrowPack*>(pack->weights.get()),
-                              {run.at<void>(x), s.x_pitch, stored, 0, 0, run.at(scale), alike}, rounded,
-                              run.at(factors), run.at(bias), placed(other_grid, other, s.other_pitch, other_gain),
-                              placed(y_grid, y, s.y_pitch, y_gain), act, run.threads);
+                run.kernels.narrow_conv2d(s, static_cast<const NarrowPack*>(pack->weights.get()),
+                                          {run.at<void>(x), s.x_pitch, stored, 0, 0, run.at(scale), alike}, rounded,
+                                          run.at(factors), run.at(bias),
+                                          placed(other_grid, other, s.other_pitch, other_gain),
+                                          placed(y_grid, y, s.y_pitch, y_gain), act, run.threads);
             }
         };
     };
@@ -252,14 +253,14 @@ Binder adapt_group_norm(Fields& f) {
         require(channels % groups == 0, "the groups do not divide the channels");
         if (channels_last) {
             return [=, epilogue = ending.bound(at, channels)](const Frame& run) {
-                pixel_norm(run.at(x), epilogue(run), batch, pixels, channels, groups, run.at(weight), eps,
-                           run.at<double>(moments), run.threads);
+                run.kernels.pixel_norm(run.at(x), epilogue(run), batch, pixels, channels, groups, run.at(weight), eps,
+                                       run.at<double>(moments), run.threads);
             };
         }
         y.require_dense(), bias.require_dense({channels});
         return [=, act = ending.act](const Frame& run) {
-            group_norm(DType::float32, run.at(x), run.at(y), batch, channels, pixels, false, groups, DType::float32,
-                       run.at(weight), run.at(bias), eps, act, nullptr, run.threads);
+            run.kernels.group_norm(DType::float32, run.at(x), run.at(y), batch, channels, pixels, false, groups,
+                                   DType::float32, run.at(weight), run.at(bias), eps, act, nullptr, run.threads);
         };
     };
 }

@@ -4,10 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
 
-#include "checksum.h"
 #include "cpu/parallel.h"
 
 namespace normopt::runtime {
@@ -16,15 +13,16 @@ namespace {
 // Reads the parts of one tensor, on any threads.
 class Reader {
 public:
-    Reader(int descriptor, const Stored& stored) : descriptor_(descriptor), stored_(stored) {}
+    Reader(const Kernels& kernels, const Source& source, const Stored& stored)
+        : kernels_(kernels), source_(source), stored_(stored) {}
 
     void read(Index offset, Index bytes, void* to) {
         constexpr Index kPiece = 256 << 10;
         for (Index done = 0; done < bytes; done += kPiece) {
             char* const piece = static_cast<char*>(to) + done;
             const Index count = std::min(kPiece, bytes - done);
-            fill(piece, count, stored_.offset + offset + done);
-            sum_ += checksum(piece, count, offset + done);
+            source_.read(stored_.offset + offset + done, count, piece);
+            sum_ += kernels_.checksum(piece, count, offset + done);
         }
     }
 
@@ -33,16 +31,8 @@ public:
     }
 
 private:
-    void fill(char* to, Index bytes, Index position) const {
-        while (bytes) {
-            const Index got = pread(descriptor_, to, bytes, position);
-            if (got < 0 && errno == EINTR) continue;
-            if (got <= 0) throw Malformed(got ? std::strerror(errno) : "the file ends within it");
-            to += got, position += got, bytes -= got;
-        }
-    }
-
-    const int descriptor_;
+    const Kernels& kernels_;
+    const Source& source_;
     const Stored stored_;
     std::atomic<std::uint64_t> sum_{0};
 };
@@ -71,8 +61,8 @@ struct Job {
     Memory* memory;
 };
 
-void perform(const Job& job, int descriptor, Scratch& scratch, int threads) {
-    Reader reader(descriptor, job.stored);
+void perform(const Job& job, const Kernels& kernels, const Source& source, Scratch& scratch, int threads) {
+    Reader reader(kernels, source, job.stored);
     const Index bytes = job.stored.bytes;
     if (job.memory) {
         const auto data = allocate_weights(bytes);
@@ -98,7 +88,7 @@ void perform(const Job& job, int descriptor, Scratch& scratch, int threads) {
 
 // Each thread takes whole jobs, so that no two wait for the same fresh page; but all share one that would outlast the
 // rest.
-void perform_all(std::vector<Job> jobs, int descriptor, int threads) {
+void perform_all(std::vector<Job> jobs, const Kernels& kernels, const Source& source, int threads) {
     std::sort(jobs.begin(), jobs.end(), [](const Job& a, const Job& b) { return a.stored.bytes > b.stored.bytes; });
     const Index memory = Index(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
     Index total = 0;
@@ -109,7 +99,8 @@ void perform_all(std::vector<Job> jobs, int descriptor, int threads) {
     const auto work = [&](std::size_t end, int inside) {
         Scratch scratch;
         for (std::size_t i; (i = next++) < end;) {
-            within("the weight " + in_quotes(jobs[i].name), [&] { perform(jobs[i], descriptor, scratch, inside); });
+            within("the weight " + in_quotes(jobs[i].name),
+                   [&] { perform(jobs[i], kernels, source, scratch, inside); });
         }
     };
     const auto is_shared = [&](const Job& job) { return job.stored.bytes > total / threads; };
@@ -121,13 +112,13 @@ void perform_all(std::vector<Job> jobs, int descriptor, int threads) {
 
 }  // namespace
 
-std::shared_ptr<Program> load(const Value& table, const std::unordered_map<std::string, Stored>& tensors,
-                              int descriptor, int threads) {
+std::shared_ptr<Program> load(const Kernels& kernels, const Value& table, const StoredTensors& tensors,
+                              const Source& source, int threads) {
     std::vector<Job> jobs;
     Filters filters;
     within("filters", [&] {
         for (const auto& [name, description] : table["filters"].map()) {
-            const auto filter = std::make_shared<Filter>(description);
+            const auto filter = std::make_shared<Filter>(kernels, description);
             const auto weight = tensors.find(description["weight"].text());
             if (weight == tensors.end() || weight->second.bytes != filter->weight_bytes()) {
                 throw Malformed(in_quotes(name) + " has no weight of its size");
@@ -140,7 +131,7 @@ std::shared_ptr<Program> load(const Value& table, const std::unordered_map<std::
     for (const auto& [name, stored] : tensors) constants[name] = {nullptr, stored.bytes};
 
     // First, so that a malformed table costs no reading.
-    const auto program = std::make_shared<Program>(table, constants, std::move(filters));
+    const auto program = std::make_shared<Program>(kernels, table, constants, std::move(filters));
     for (const Step& step : program->steps) {
         if (step.on_host) throw Malformed(step.label + ": a file cannot call back into Python");
     }
@@ -148,7 +139,7 @@ std::shared_ptr<Program> load(const Value& table, const std::unordered_map<std::
         Memory& memory = program->memories[program->find_memory(name)];
         if (memory.first >= 0) jobs.push_back({name, stored, nullptr, &memory});
     }
-    run_with_team(threads, [&] { perform_all(std::move(jobs), descriptor, threads); });
+    run_with_team(threads, [&] { perform_all(std::move(jobs), kernels, source, threads); });
     return program;
 }
 

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/indexing.h"
 #include "step.h"
 
 namespace normopt::runtime {
@@ -58,8 +57,8 @@ Binder adapt_take(Fields& f) {
                 const Index axis = y.rank + lookups.size();
                 lookups.push_back({run.at<Index>(index), index.strides, x.shape[axis], x.strides[axis]});
             }
-            take(sizes, run.at<void>(x), x_strides.data(), lookups, run.at<void>(y), y.strides, bytes_of(y.dtype),
-                 wraps, run.threads);
+            run.kernels.take(sizes, run.at<void>(x), x_strides.data(), lookups, run.at<void>(y), y.strides,
+                             bytes_of(y.dtype), wraps, run.threads);
         };
     };
 }
@@ -74,8 +73,8 @@ Binder adapt_top_k(Fields& f) {
         x.require_dense(), y.require_dense({x.shape[0], y.shape[1], x.shape[2]});
         require(y.shape[1] <= x.shape[1] && x.shape[1] <= INT32_MAX, "there are too few terms, or too many");
         return [=](const Frame& run) {
-            top_k(run.at(x), run.at<Index>(y), x.shape[0], x.shape[1], x.shape[2], y.shape[1], largest, nan_first, ties,
-                  run.threads);
+            run.kernels.top_k(run.at(x), run.at<Index>(y), x.shape[0], x.shape[1], x.shape[2], y.shape[1], largest,
+                              nan_first, ties, run.threads);
         };
     };
 }
@@ -89,8 +88,8 @@ Binder adapt_variance(Fields& f) {
         x.require_dense(), y.require_dense({x.shape[0], x.shape[2]});
         const bool last_is_reduced = x.shape[2] == 1;
         return [=, sizes = std::vector<Index>(x.shape, x.shape + 3 - last_is_reduced)](const Frame& run) {
-            variance(DType::float32, run.at(x), run.at(y), nullptr, sizes, last_is_reduced, correction, root,
-                     run.threads);
+            run.kernels.variance(DType::float32, run.at(x), run.at(y), nullptr, sizes, last_is_reduced, correction,
+                                 root, run.threads);
         };
     };
 }
@@ -102,7 +101,7 @@ Binder adapt_cumsum(Fields& f) {
         const Tensor x = at[input], y = at[output];
         y.require_shape_of(x), x.require_dense(), y.require_dense();
         return [=](const Frame& run) {
-            cumsum(run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2], products, run.threads);
+            run.kernels.cumsum(run.at(x), run.at(y), x.shape[0], x.shape[1], x.shape[2], products, run.threads);
         };
     };
 }
@@ -124,8 +123,8 @@ Binder adapt_gru(Fields& f) {
         hidden.require_dense({batch, s.channels}), bias.require_dense({s.out_channels});
         times(batch + 64, filter.weight_bytes(), Index(1) << 56);
         return [=, &filter](const Frame& run) {
-            gru(filter.packs[0].convolution(run.threads), run.at(bias), run.at(x), run.at(hidden), run.at(y), steps,
-                batch, reverse);
+            run.kernels.gru(filter.packs[0].convolution(run.threads), run.at(bias), run.at(x), run.at(hidden),
+                            run.at(y), steps, batch, reverse);
         };
     };
 }
@@ -148,8 +147,8 @@ Binder adapt_lstm(Fields& f) {
         for (const Tensor& state : {hidden, cell, last_cell}) state.require_dense({batch, s.channels});
         times(batch + 64, filter.weight_bytes(), Index(1) << 56);
         return [=, &filter](const Frame& run) {
-            lstm(filter.packs[0].convolution(run.threads), run.at(x), run.at(hidden), run.at(cell), run.at(y),
-                 run.at(last_cell), steps, batch, reverse);
+            run.kernels.lstm(filter.packs[0].convolution(run.threads), run.at(x), run.at(hidden), run.at(cell),
+                             run.at(y), run.at(last_cell), steps, batch, reverse);
         };
     };
 }

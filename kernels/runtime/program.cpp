@@ -4,8 +4,11 @@
 
 namespace normopt::runtime {
 
-Program::Program(const Value& table, const Constants& constants, Filters given_filters)
-    : filters(std::move(given_filters)), sizes(table) {
+Program::Program(const Kernels& kernels, const Value& table, const Constants& constants, Filters given_filters)
+    : kernels(kernels), filters(std::move(given_filters)), sizes(table) {
+    for (const auto& [name, filter] : filters) {
+        if (&filter->kernels != &kernels) throw Malformed(std::string("expected: ") + kernels.name + " filter");
+    }
     within("buffers", [&] {
         const auto& buffers = table["buffers"].map();
         for (const auto& [name, buffer] : buffers) add_memory(name, {Memory::arena, sizes.parse(buffer["bytes"])});

@@ -37,11 +37,12 @@ struct Step {
 class Program {
 public:
     // Throws `Malformed`.
-    Program(const Value& table, const Constants& constants, Filters filters);
+    Program(const Kernels& kernels, const Value& table, const Constants& constants, Filters filters);
 
     Operand add_view(const Value& view, const char* role, Use use);
     int find_memory(const std::string& name) const;
 
+    const Kernels& kernels;
     const Filters filters;
     Sizes sizes;
     std::vector<Memory> memories;

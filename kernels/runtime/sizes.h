@@ -33,6 +33,8 @@ public:
     // Throws `Refused`, with the text of the first condition that fails if one does.
     std::vector<Index> evaluate(const std::vector<Index>& axes) const;
 
+    const std::vector<std::string>& axes() const { return axes_; }
+
 private:
     struct Formula {
         int operation;

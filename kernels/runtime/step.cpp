@@ -78,6 +78,8 @@ const Filter& Fields::filter(const char* name) {
     return *found->second;
 }
 
+const Kernels& Fields::kernels() const { return program_.kernels; }
+
 void Fields::require_all_read() const {
     for (const auto& [name, value] : entry_.map()) {
         if (!value.is_null() && !std::count(read_.begin(), read_.end(), name)) {

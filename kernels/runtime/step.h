@@ -34,7 +34,7 @@ struct Bound {
 struct Frame;
 using Host = std::function<void(Index id, const std::vector<Tensor>& operands, const Frame&)>;
 
-// The memory and the threads of one run.
+// The kernels, the memory and the threads of one run.
 struct Frame {
     // Null for an operand that is absent.
     template <class T = float>
@@ -42,6 +42,7 @@ struct Frame {
         return reinterpret_cast<T*>(regions[x.address.region] + x.address.bytes);
     }
 
+    const Kernels& kernels;
     const std::uintptr_t* regions;
     int threads;
     const Host& host;
@@ -82,6 +83,7 @@ public:
     double number(const char* name);
     Activation activation(const char* name);
     const Filter& filter(const char* name);
+    const Kernels& kernels() const;
 
     // A field that no adapter reads would be a later version's, and the step would be wrong without it.
     void require_all_read() const;

@@ -35,6 +35,11 @@ const Value& Value::operator[](std::string_view key) const {
     return null;
 }
 
+const Value& Value::member(const char* key) const {
+    if (const Value& value = (*this)[key]; !value.is_null()) return value;
+    throw Malformed(in_quotes(key) + " is missing");
+}
+
 int Value::choice(const char* const* names, std::size_t count) const {
     for (std::size_t i = 0; i < count; ++i) {
         if (text() == names[i]) return i;

@@ -35,6 +35,9 @@ public:
     // A map's entry, or null. It searches, so walk a long map instead.
     const Value& operator[](std::string_view key) const;
 
+    // Likewise, but it must be there.
+    const Value& member(const char* key) const;
+
     // The place of this text among `names`.
     template <std::size_t count>
     int choice(const char* const (&names)[count]) const {

@@ -1,15 +1,10 @@
 #include "view.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace normopt::runtime {
 namespace {
-
-std::string listed(const Index* numbers, std::size_t count) {
-    std::string text;
-    for (std::size_t i = 0; i < count; ++i) text += (i ? ", " : "") + std::to_string(numbers[i]);
-    return "[" + text + "]";
-}
 
 [[noreturn]] void refuse(const Tensor& x, const std::string& fault) {
     throw Refused(x.role + (", of shape " + listed(x.shape, x.rank)) + " and strides " + listed(x.strides, x.rank) +
@@ -31,6 +26,22 @@ bool steps_as(const Tensor& x, const Index* strides) {
 
 }  // namespace
 
+std::string listed(const Index* numbers, std::size_t count) {
+    std::string text;
+    for (std::size_t i = 0; i < count; ++i) text += (i ? ", " : "") + std::to_string(numbers[i]);
+    return "[" + text + "]";
+}
+
+Index Tensor::elements() const { return std::accumulate(shape, shape + rank, Index(1), std::multiplies()); }
+
+bool Tensor::is_dense() const {
+    Index step = 1;
+    for (int axis = rank - 1; axis >= 0; step *= shape[axis--]) {
+        if (shape[axis] > 1 && strides[axis] != step) return false;
+    }
+    return true;
+}
+
 void Tensor::require_shape(std::initializer_list<Index> sizes) const {
     require_sizes(*this, sizes.begin(), sizes.size());
 }
@@ -44,10 +55,7 @@ void Tensor::require_strides(std::initializer_list<Index> steps) const {
 }
 
 void Tensor::require_dense() const {
-    Index step = 1;
-    for (int axis = rank - 1; axis >= 0; step *= shape[axis--]) {
-        if (shape[axis] > 1 && strides[axis] != step) refuse(*this, "should be dense");
-    }
+    if (!is_dense()) refuse(*this, "should be dense");
 }
 
 void Tensor::require_dense_rows() const {

@@ -66,6 +66,8 @@ struct Tensor {
     // Requires channels-last [N, ..., C] whose pixels are evenly spaced, and returns their distance.
     Index pitch(bool may_be_zero = false) const;
 
+    Index elements() const;
+    bool is_dense() const;
     bool has_layout_of(const Tensor& other) const;
 
     const char* role = nullptr;
@@ -75,6 +77,9 @@ struct Tensor {
     Index offset = 0;
     const Index *shape = nullptr, *strides = nullptr;
 };
+
+// As "[1, 3]".
+std::string listed(const Index* numbers, std::size_t count);
 
 // `dimensions` holds the view's sizes and strides, and must outlive the result. Leaves the address to the caller.
 Tensor evaluate(const View& view, Index offset, const Index* dimensions, Index memory_bytes);

@@ -11,7 +11,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from normopt_runtime import kernels
-from normopt_runtime.container import METADATA_KEY, PROGRAM_TENSOR, VERSION
+
+# kernels/runtime/container.cpp reads these.
+VERSION, METADATA_KEY, PROGRAM_TENSOR = 1, "normopt", "normopt.json"
 
 
 def write(

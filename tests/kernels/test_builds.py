@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_every_build_that_the_processor_supports_is_installed():
-    # The builds are optional, so a compile error would otherwise show only as fewer tests.
-    expected = ["portable"]
+    # The kernels are optional, so a compile error would otherwise show only as fewer tests.
+    expected = ["neon", "portable"] if platform.machine() == "aarch64" else ["portable"]
     if platform.machine() == "x86_64" and "ATEN_CPU_CAPABILITY" not in os.environ:
         expected = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
         expected.append("portable")
@@ -36,16 +36,16 @@ def test_the_binding_rejects_wrong_arguments():
         kernels.load().renorm(*["text"] * 10)
 
 
-def test_no_build_links_to_openmp():
-    for name in kernels.runnable():
-        binary = Path(kernels.load(name).__file__).read_bytes()
-        assert b"libgomp" not in binary
-        assert b"libomp" not in binary
+def test_the_runtime_of_another_version_is_not_trusted(monkeypatch):
+    monkeypatch.setattr(kernels.builds.binding(), "STAMP", "another")
+    kernels._require_own_library.cache_clear()
+    with pytest.raises(ImportError, match="pip uninstall normopt_runtime"):
+        kernels.load()
 
 
 def test_without_a_compiler_the_package_builds_and_runs_on_the_reference(tmp_path):
     source, built = tmp_path / "source", tmp_path / "built"
-    for name in ("normopt", "normopt_runtime", "kernels", "recipes", "sample_models"):
+    for name in ("normopt", "normopt_runtime", "kernels", "recipes", "sample_models", "wheels"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
@@ -69,5 +69,5 @@ except ops.BackendError as error:
     output = subprocess.check_output([sys.executable, "-P", "-c", program], env=environment, text=True)
     assert output.splitlines() == [
         "False 1.0",
-        "the CPU kernels were not built; install GCC or Clang, then reinstall normopt",
+        "the CPU kernels were not built; install g++, then reinstall normopt",
     ]

@@ -11,6 +11,7 @@ import collections
 import contextlib
 import copy
 import faulthandler
+import functools
 import json
 import math
 import os
@@ -18,11 +19,12 @@ import random
 import tempfile
 from pathlib import Path
 
+import c_interface
 import numpy as np
 import raw_files
 
 import normopt_runtime
-from normopt_runtime import BadFile, Declined, Refused, program
+from normopt_runtime import BadFile, Declined, Refused, kernels
 
 SIZES = [1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 70, 128, 129, 200]
 WILD = [-(2**63), -1, 0, 2**15, 2**16, 2**24, 2**31 - 1, 2**31, 2**32, 2**40, 2**62, 2**63 - 1, 2**64]
@@ -198,15 +200,20 @@ def argument(spec, axes):
     return random.choice([x, x, x, x.astype(x.dtype.newbyteorder()), np.flip(x), x.copy("F"), unaligned])
 
 
-class Binding(program.Binding):
-    """Often keeps its buffers apart, since an overrun within the arena would not show."""
+def bind_warily(bind, model, shapes, _):
+    """Often keeps the buffers apart, since an overrun within the arena would not show."""
+    _, external, _, _, arena_bytes = bound = bind(model, shapes, False)
+    if arena_bytes + sum(external) > 4 * MOST_BYTES:
+        raise MemoryError
+    return bind(model, shapes, True) if random.random() < 0.7 else bound
 
-    def __init__(self, build, native, axes, separate):
-        super().__init__(build, native, axes, separate)
-        if self.arena_bytes + sum(self.external) > 4 * MOST_BYTES:
-            raise MemoryError
-        if random.random() < 0.7:
-            super().__init__(build, native, axes, True)
+
+def try_from_c(path, inputs):
+    with contextlib.suppress(c_interface.Failed):
+        model = c_interface.Model(path.read_bytes())
+        dense = [np.array(x, x.dtype.newbyteorder("="), order="C") for x in inputs]
+        if sum(y.bytes for y in model.output_shapes(*dense)) < MOST_BYTES:
+            model(*dense)
 
 
 def try_file(path):
@@ -228,6 +235,8 @@ def try_file(path):
     for y in result if isinstance(result, list) else ():
         if isinstance(y, np.ndarray) and y.size < MOST_BYTES:
             y.tobytes()  # reads every element
+    if random.random() < 0.3:
+        try_from_c(path, inputs)
     return "ran"
 
 
@@ -242,7 +251,8 @@ def main():
     if not seeds:
         parser.error("there is no .normopt file in those folders")
     faulthandler.enable()
-    normopt_runtime.model.Binding = Binding
+    for build in map(kernels.load, kernels.runnable()):
+        build.bind_model = functools.partial(bind_warily, build.bind_model)
     outcomes = collections.Counter()
     with contextlib.ExitStack() as stack:
         path = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()), "mutant")

@@ -1,15 +1,10 @@
-// The checksum of docs/native-file.md. It finds damage, and is no defence against forgery.
-#pragma once
-
 #include <cstring>
 
-#include "cpu/kernels.h"
+#include "kernels.h"
 
-namespace normopt::runtime {
+namespace normopt {
 
-// Of the part of a tensor that starts `offset` bytes in, which must be a multiple of 8. The parts' checksums add up to
-// the tensor's, so threads may read it in any order.
-inline std::uint64_t checksum(const void* data, Index bytes, Index offset = 0) {
+std::uint64_t checksum(const void* data, Index bytes, Index offset) {
     static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a file's numbers are little-endian");
     constexpr std::uint64_t kStep = 0x9e3779b97f4a7c15;
     std::uint64_t sum = 0, key = offset / 8 * kStep;
@@ -26,4 +21,4 @@ inline std::uint64_t checksum(const void* data, Index bytes, Index offset = 0) {
     return sum + bytes;
 }
 
-}  // namespace normopt::runtime
+}  // namespace normopt

@@ -1,6 +1,5 @@
 """What a module's class has by way of methods, and where its code is running."""
 
-import dis
 import inspect
 import itertools
 import os
@@ -10,8 +9,10 @@ from types import FrameType, FunctionType
 from torch import nn
 
 from normopt.graph import reach
+from normopt.graph.bytecode import instructions
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_NO_METHODS = ("__init__", "__annotate_func__")  # Python 3.14 makes the second of a class's annotations
 _REFLECTION = {
     "modules", "named_modules", "children", "named_children", "_modules", "get_submodule", "get_parameter",
     "parameters", "named_parameters", "state_dict", "getattr", "vars", "__dict__",
@@ -28,8 +29,8 @@ def methods(module: nn.Module) -> dict[str, FunctionType]:
     found: dict[str, FunctionType] = {}
     for cls in reversed(type(module).__mro__):
         if not cls.__module__.startswith("torch.nn."):
-            found |= {name: f for name, f in vars(cls).items() if isinstance(f, FunctionType) and name != "__init__"}
-    return found
+            found |= {name: f for name, f in vars(cls).items() if isinstance(f, FunctionType)}
+    return {name: f for name, f in found.items() if name not in _NO_METHODS}
 
 
 def names_used(function: FunctionType) -> tuple[frozenset[str], frozenset[str]]:
@@ -50,7 +51,7 @@ def switches_gradients(module: nn.Module) -> bool:
 
 def answers(method: FunctionType) -> bool:
     """Whether it takes an argument and returns something, unlike a setter."""
-    steps = list(dis.get_instructions(function := inspect.unwrap(method)))
+    steps = instructions((function := inspect.unwrap(method)).__code__)
     returned = [before for before, step in itertools.pairwise(steps) if step.opname == "RETURN_VALUE"]
     return function.__code__.co_argcount > 1 and any(x.opname != "LOAD_CONST" and x.argval != "self" for x in returned)
 

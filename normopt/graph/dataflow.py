@@ -149,6 +149,7 @@ class Frame:
     reads_sizes: bool = False
     reads_device: bool = False
     branch: str | None = None  # where Python code chose a path by tensor values
+    is_forked: bool = False  # whether a choice by tensor values, its own or a caller's, may have set its variables
     at_stake: Mentions = field(default_factory=Mentions)  # what the code on the paths that it chose among names
     held: list[Value] = field(default_factory=list)  # the values that this code could still read
     settings: list[Value] = field(

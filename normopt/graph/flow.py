@@ -3,12 +3,15 @@
 import bisect
 import dis
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from types import CodeType
 
+from normopt.graph.bytecode import instructions, start
+
 _ENDS = ("RETURN_", "RAISE_", "RERAISE", "JUMP_F", "JUMP_B")
-_PASSED_OVER = ("TO_BOOL", "EXTENDED_ARG")
+_ENDS_A_STATEMENT = ("STORE", "POP_TOP", "RESUME", "END_FOR", "POP_ITER", "JUMP_B", "RETURN_", "RAISE_")
 # Context managers that never swallow an exception. Any other may, as `contextlib.suppress` does.
 _TRANSPARENT = {
     "no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast", "maybe_autocast", "record_function",
@@ -22,11 +25,12 @@ class Flow:
     """A *place* is an index into `steps`."""
 
     def __init__(self, code: CodeType) -> None:
-        self.steps = list(dis.get_instructions(code))
+        self.steps = instructions(code)
         self._offsets = [step.offset for step in self.steps]
+        self._entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
         self._handlers = {
             place: self.place(entry.target)
-            for entry in dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+            for entry in self._entries
             for place in range(self.place(entry.start), self.place(entry.end - 1) + 1)
         }
         self._catches: dict[tuple[int, bool], bool] = {}
@@ -34,35 +38,63 @@ class Flow:
     def place(self, offset: int) -> int:
         return bisect.bisect_right(self._offsets, offset) - 1
 
-    def _operand(self, place: int) -> list[dis.Instruction]:
+    def _operand(self, place: int) -> tuple[dis.Instruction, ...]:
         """The steps that work out the top of the stack as `place` finds it."""
-        start, items = place, 0
-        while start and items < 1:
-            step = self.steps[start := start - 1]
+        first, items = place, 0
+        while first and items < 1:
+            step = self.steps[first := first - 1]
             items += dis.stack_effect(step.opcode, step.arg, jump=False)
-        return self.steps[start:place]
+        return self.steps[first:place]
+
+    @functools.cached_property
+    def _depths(self) -> dict[int, int]:
+        """The size of the stack as each place finds it."""
+        found: dict[int, int] = {}
+        pending = [(self.place(entry.target), entry.depth + entry.lasti + 1) for entry in self._entries]
+        pending.append(([step.opname for step in self.steps].index("RESUME"), 0))
+        while pending:
+            place, depth = pending.pop()
+            if place not in found:
+                found[place], step = depth, self.steps[place]
+                for after in self._next(place, False):
+                    pending.append((after, depth + dis.stack_effect(step.opcode, step.arg, jump=after != place + 1)))
+        return found
+
+    def _unfinished(self, place: int) -> set[int]:
+        """The earlier places whose results may still be on the stack, as a callee is while its arguments run.
+
+        An inlined comprehension or a `:=` stores in the midst of an expression. So a statement is finished only if the
+        stack was as deep after it as before, and has been no shallower since.
+        """
+        ends, lowest = [], self._depths.get(place, 0)
+        for n in range(place, 0, -1):
+            if n in self._depths and self._depths[n] <= lowest:
+                lowest = self._depths[n]
+                ends += [n] if self.steps[n - 1].opname.startswith(_ENDS_A_STATEMENT) else []
+        finished = (range(a, b) for b, a in itertools.pairwise(ends) if self._depths[a] == self._depths[b])
+        return set(range(min(ends, default=0), place)).difference(*finished)
 
     def variables(self, places: Iterable[int]) -> set[str]:
-        """The local variables that these places use. From Python 3.13 on, one instruction may take two."""
-        used = [step.argval for n in places if (step := self.steps[n]).opcode in (*dis.haslocal, *dis.hasfree)]
-        return {name for names in used for name in (names if isinstance(names, tuple) else [names])}
+        """The local variables that these places use."""
+        return {step.argval for n in places if (step := self.steps[n]).opcode in (*dis.haslocal, *dis.hasfree)}
 
     def near_writes(self, places: Iterable[int]) -> set[str]:
         """The names in what these places write to: `flatten`, for `y.flatten(1)[0] = 0`.
 
         Also those in the lines that set such a variable, and in the other expressions that start with it.
         """
-        if not (targets := {_start(self.steps[n]) for n in places if _may_write(self.steps[n])}):
+        if not (targets := {start(self.steps[n]) for n in places if _may_write(self.steps[n])}):
             return set()
         starting, lines = defaultdict(list), defaultdict(list)
         for place, step in enumerate(self.steps):
-            starting[_start(step)].append(place)
+            starting[start(step)].append(place)
             lines[_line(step)].append(place)
         roots = {name for at in targets for name in self.variables(starting[at]) or self.variables(lines[at[0]])}
         near = [place for at in targets for place in starting[at]]
         for place, step in enumerate(self.steps):
             if self.variables([place]) & roots - {"self"}:
-                near += lines[_line(step)] if step.opname.startswith("STORE") else starting[_start(step)]
+                by_line = step.opname.startswith("STORE") or start(step)[1] is None
+                near += lines[_line(step)] if by_line else starting[start(step)]
         return {self.steps[n].argval for n in near if self.steps[n].opcode in dis.hasname}
 
     def _next(self, place: int, of_operator: bool) -> list[int]:
@@ -70,9 +102,7 @@ class Flow:
         onward = [] if step.opname.startswith(_ENDS) or place + 1 == len(self.steps) else [place + 1]
         if step.opcode not in dis.hasjrel:
             return onward
-        target, test = [self.place(step.argval)], place - 1
-        while self.steps[test].opname in _PASSED_OVER:
-            test -= 1
+        target, test = [self.place(step.argval)], place - 1 - (self.steps[place - 1].opname == "TO_BOOL")
         if self.steps[test].opname == "WITH_EXCEPT_START" and self._is_transparent(self.steps[test]):
             return onward
         if self.steps[test].opname == "CHECK_EXC_MATCH" and of_operator:
@@ -101,6 +131,9 @@ class Flow:
         """The places that can run once one of these has raised."""
         return self.onward(self._handlers[place] for place in places if place in self._handlers)
 
+    def branches(self, places: Iterable[int]) -> bool:
+        return any(self.steps[place].opcode in dis.hasjrel for place in places)
+
     def returns(self, places: Iterable[int]) -> bool:
         return any(self.steps[place].opname.startswith(("RETURN_", "YIELD_")) for place in places)
 
@@ -112,26 +145,23 @@ class Flow:
             self._catches[key] = self.returns(self.onward([handler], of_operator=of_operator))
         return self._catches[key]
 
-    def affected(self, place: int, decides: bool, is_caught: bool) -> set[int] | None:
-        """The places that a decision here can affect. None if it only decides on a raise that no caller catches.
+    def affected(self, place: int, decides: bool, is_caught: bool) -> tuple[set[int], set[int]] | None:
+        """The places that a decision here affects, and the rest that can still run, which it may pass a value on to.
 
-        If it `decides` in a plain `if`, that is the two arms. Otherwise it is all that can still run.
+        If it `decides` in a plain `if`, the first are the two arms; otherwise they are all. None if it only decides on
+        a raise that no caller catches.
         """
-        steps, ahead = self.steps, self.onward([place])
-        jump = place + (steps[place].opname == "COMPARE_OP")  # from Python 3.13 on, it converts its own result
-        while steps[jump].opname in _PASSED_OVER:
-            jump += 1
+        steps, every = self.steps, self.onward([place]) | self._unfinished(place)
+        jump = place + (steps[place].opname in ("COMPARE_OP", "TO_BOOL"))  # which convert from Python 3.13 on
         if decides and steps[jump].opname.startswith("POP_JUMP"):
             starts = jump + 1, self.place(steps[jump].argval)
-            if not is_caught and not all(self.returns(self.onward([start])) for start in starts):
+            if not is_caught and not all(self.returns(self.onward([first])) for first in starts):
                 return None
-            one, other = (self.onward([start], raising=False) for start in starts)
-            if not any(steps[n].opcode in dis.hasjrel for n in one & other):  # a later test may read what an arm set
-                return (one ^ other) | self.handling(one | other)
-        start = place  # a callee is named before its arguments are worked out
-        while start and steps[start - 1].opname[:5] not in ("STORE", "POP_T", "RESUM"):
-            start -= 1
-        return ahead.union(range(start, place))
+            one, other = (self.onward([first], raising=False) for first in starts)
+            if not self.branches(one & other):  # a later test may read what an arm set
+                arms = (one ^ other) | self.handling(one | other)
+                return arms, every - arms
+        return every, set()
 
 
 def _may_write(step: dis.Instruction) -> bool:
@@ -141,13 +171,8 @@ def _may_write(step: dis.Instruction) -> bool:
     return step.opname in ("STORE_SUBSCR", "STORE_SLICE") or (step.opname == "BINARY_OP" and "=" in step.argrepr)
 
 
-def _start(step: dis.Instruction) -> tuple[int | None, int | None]:
-    """The line and column of its expression."""
-    return (step.positions.lineno, step.positions.col_offset) if step.positions else (None, None)
-
-
 def _line(step: dis.Instruction) -> int | None:
-    return _start(step)[0]
+    return start(step)[0]
 
 
 flow_of = functools.lru_cache(maxsize=1024)(Flow)

@@ -230,6 +230,8 @@ class Interceptor(TorchFunctionMode):
                     self._note_attributes(module)
                 frame = Frame(module, parent, *trees.map_tensors(self._value, (args, kwargs)))
                 frame.inputs = [self._value(tensor) for tensor in trees.tensors((args, kwargs))]
+                if parent.is_forked and any(map(_is_news, dict(trees.leaves((args, kwargs))).values())):
+                    self._pass_down(parent, frame)
             self.frame = frame
             self._entered.append(sys._getframe())
             try:
@@ -394,6 +396,15 @@ class Interceptor(TorchFunctionMode):
             if frame not in calls or not self._fork(frame, running, cause, decides and not n, n < reached):
                 return
 
+    def _pass_down(self, parent: Frame, frame: Frame) -> None:
+        """An argument that is no tensor may tell this call which path its caller chose."""
+        frame.is_forked = True
+        mentions = reach.from_methods(type(frame.module), "forward")
+        if reach.chooses(frame.module, mentions):
+            cause = next(caller.branch for caller in parent.ancestors() if caller.branch)
+            frame.branch, frame.at_stake = cause, mentions
+            frame.held += frame.inputs
+
     def _note_handlers(self) -> None:
         """An op may raise for some data or some size. Where that is caught, the handler is another path."""
         catcher = None
@@ -407,9 +418,9 @@ class Interceptor(TorchFunctionMode):
 
     def _fork(self, frame: Frame, running: FrameType, cause: str, decides: bool, is_caught: bool) -> bool:
         """Returns whether there is another path on which the call returns."""
-        if (mentions := reach.at_stake(running, decides, is_caught)) is None:
+        if (mentions := reach.at_stake(frame.module, running, decides, is_caught)) is None:
             return False
-        frame.branch = frame.branch or cause
+        frame.branch, frame.is_forked = frame.branch or cause, True
         mentions |= reach.through_variables(frame.module, running, mentions)
         frame.at_stake |= reach.followed(type(frame.module), mentions, running.f_globals)
         own = set(frame.values())

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import operator
 from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any, TypeVar
@@ -61,15 +63,17 @@ def duplicate(module: M, share_tensors: bool = False, memo: dict[int, Any] | Non
         raise InputError("The model has lazy layers that have no weights yet. Run it once before converting it.")
     own = {id(x) for x in (module, *held) if isinstance(x, nn.Module | Tensor | dict | list)}
     cells: list[CellType] = []
+    functions: dict[FunctionType, FunctionType] = {}
     with torch.inference_mode(False):
         for x in held:
             if isinstance(x, Tensor) and (share_tensors or not x.is_leaf):
                 memo.setdefault(id(x), x if share_tensors else x.detach().clone())
             elif isinstance(x, FunctionType) and any(id(cell_contents(cell)) in own for cell in x.__closure__ or ()):
                 closure = tuple(CellType(cell_contents(cell)) for cell in x.__closure__ or ())
-                memo[id(x)] = FunctionType(x.__code__, x.__globals__, x.__name__, x.__defaults__, closure)
-                memo[id(x)].__kwdefaults__ = x.__kwdefaults__
+                functions[x] = FunctionType(x.__code__, x.__globals__, x.__name__, x.__defaults__, closure)
+                functions[x].__kwdefaults__ = x.__kwdefaults__
                 cells += closure
+        given = {*memo, id(memo)}
         try:
             with torch.no_grad():
                 twin = copy.deepcopy(module, memo)
@@ -81,11 +85,31 @@ def duplicate(module: M, share_tensors: bool = False, memo: dict[int, Any] | Non
     for cell in cells:
         if id(cell.cell_contents) in own:
             cell.cell_contents = memo.get(id(cell.cell_contents), cell.cell_contents)
+    if functions:  # from Python 3.14 on, deepcopy does not look for a function in its memo
+        _replace(functions, [x for key, x in memo.items() if key not in given])
     modes = {path: getattr(child, "training", None) for path, child in module.named_modules()}
     for path, child in twin.named_modules():
         if (mode := modes.get(path)) is not None:  # an fx GraphModule's copy comes back in training mode
             child.training = mode
     return twin
+
+
+def _replace(functions: dict[FunctionType, FunctionType], holders: list[Any]) -> None:
+    """Among the items and attributes of these objects, and in the tuples that those are."""
+
+    def replaced(x: Any) -> Any:
+        if type(x) is tuple and any(map(operator.is_not, x, items := tuple(map(replaced, x)))):
+            return items
+        return functions.get(x, x) if type(x) is FunctionType else x
+
+    for holder in holders:
+        if type(holder) is functools.partial:
+            holder.__setstate__(replaced(holder.__reduce__()[2]))  # type: ignore[attr-defined]
+        for table in (holder, getattr(holder, "__dict__", None)):
+            items = table.items() if isinstance(table, dict) else enumerate(table) if isinstance(table, list) else ()
+            for key, x in list(items):
+                if (new := replaced(x)) is not x:
+                    table[key] = new  # type: ignore[index]
 
 
 def lazy_duplicate(module: M) -> M:

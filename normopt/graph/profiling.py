@@ -22,7 +22,7 @@ _PURE = {
 }  # fmt: skip
 _IMPURE = {"print", "input", "open", "breakpoint"}
 _ONLY_EFFECTS = {"print", "write", "flush", "acquire", "release", "__enter__", "__exit__"}
-_KEEP_TO_THEMSELVES = ("torch", "normopt", "logging", "warnings", "importlib")
+_KEEP_TO_THEMSELVES = ("torch", "normopt", "logging", "warnings", "_py_warnings", "importlib")
 CHANGES = "changes"  # how the reason starts for code with an effect
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from normopt.graph.bytecode import instructions
 from normopt.graph.flow import Flow, flow_of
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -28,6 +29,7 @@ class Mentions:
     classes: frozenset[tuple[str, str]] = frozenset()  # `isinstance` or `type`, with the names used beside it
     variables: frozenset[str] = frozenset()  # the local ones that a running frame may still use
     near_writes: frozenset[str] = frozenset()  # see `Flow.near_writes`
+    branches: bool = False  # whether a whole function among this code has a test or a loop
 
     def __or__(self, more: "Mentions") -> "Mentions":
         return Mentions(*(getattr(self, field.name) | getattr(more, field.name) for field in fields(self)))
@@ -37,17 +39,16 @@ class Mentions:
         return self.called | self.other
 
 
-def _mentions(instructions: Iterable[dis.Instruction]) -> Mentions:
+def _mentions(code: Iterable[dis.Instruction]) -> Mentions:
     called, other, strings, tests, nested = set(), set(), set(), set(), Mentions()
-    steps = list(instructions)
+    steps = list(code)
     for before, step in zip(steps[:1] + steps, steps, strict=False):
         if (before.argval, step.argval) == ("sys", "modules"):  # which are no model's
             continue
-        # From Python 3.12 on, the low bit of LOAD_ATTR's argument marks a call, and `argrepr` shows that.
-        if step.opname == "LOAD_METHOD" or (step.opname == "LOAD_ATTR" and "NULL" in step.argrepr):
+        if step.opname in ("LOAD_METHOD", "LOAD_SUPER_METHOD"):
             called.add(step.argval)
         elif isinstance(step.argval, CodeType):
-            nested |= _mentions(dis.get_instructions(step.argval))
+            nested |= _mentions(instructions(step.argval))
         elif step.opname in ("LOAD_ATTR", "LOAD_SUPER_ATTR", "LOAD_GLOBAL", "STORE_ATTR"):
             other.add(step.argval)
             tests |= {step.argval} & {"isinstance", "type"} if step.opname == "LOAD_GLOBAL" else set()
@@ -58,7 +59,7 @@ def _mentions(instructions: Iterable[dis.Instruction]) -> Mentions:
 
 
 def _at(flow: Flow, places: Collection[int]) -> Mentions:
-    return _mentions(flow.steps[n] for n in places) | Mentions(near_writes=frozenset(flow.near_writes(places)))
+    return _mentions(flow.steps[n] for n in sorted(places)) | Mentions(near_writes=frozenset(flow.near_writes(places)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,7 +68,12 @@ def in_function(function: FunctionType) -> Mentions:
     inner = inspect.unwrap(function)
     inner = inner if isinstance(inner, FunctionType) else function
     flows = [Flow(f.__code__) for f in (inner, *_closed_over(inner))]
-    return functools.reduce(operator.or_, (_at(flow, range(len(flow.steps))) for flow in flows))
+    return functools.reduce(operator.or_, map(_whole, flows))
+
+
+def _whole(flow: Flow) -> Mentions:
+    places = range(len(flow.steps))
+    return _at(flow, places) | Mentions(branches=flow.branches(places))
 
 
 def _closed_over(function: FunctionType) -> Iterator[FunctionType]:
@@ -126,6 +132,11 @@ def within_reach(module: nn.Module, mentions: Mentions) -> dict[nn.Module, bool]
     return found
 
 
+def chooses(module: nn.Module, mentions: Mentions) -> bool:
+    """Whether this code of `module` has a test, or could pick one of its layers."""
+    return mentions.branches or any(within_reach(module, mentions).values())
+
+
 def _held(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     yield from module.named_children()
     for name, attribute in vars(module).items():
@@ -133,14 +144,17 @@ def _held(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield from ((name, item) for item in attribute if isinstance(item, nn.Module))
 
 
-def at_stake(frame: FrameType, decides: bool, is_caught: bool = False) -> Mentions | None:
+def at_stake(module: nn.Module, frame: FrameType, decides: bool, is_caught: bool) -> Mentions | None:
     """What the code names that a decision in a running frame can affect. None if it only decides whether to raise.
 
     `is_caught` says that a caller may catch what it raises.
     """
     flow = flow_of(frame.f_code)
-    if (places := flow.affected(flow.place(frame.f_lasti), decides, is_caught)) is None:
+    if (affected := flow.affected(flow.place(frame.f_lasti), decides, is_caught)) is None:
         return None
+    places, rest = affected
+    if chooses(module, followed(type(module), _at(flow, rest), frame.f_globals)):  # maybe by what an arm has set
+        places |= rest
     return _at(flow, places) | Mentions(variables=frozenset(flow.variables(places)))
 
 

@@ -7,7 +7,6 @@ listed as `opaque`, so that nothing which came from it is taken for a constant.
 import collections
 import contextlib
 import contextvars
-import dis
 import enum
 import functools
 import gc
@@ -23,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normopt.graph.bytecode import instructions
 from normopt.graph.watch import MISSING, Watch
 
 TABLES = ("_parameters", "_buffers", "_modules")
@@ -33,7 +33,7 @@ _ATOMS = frozenset({type(None), bool, int, str, bytes, torch.Size, torch.dtype, 
 _CLEAR = (object, dict, list, tuple, set, frozenset, collections.OrderedDict, collections.defaultdict, SimpleNamespace)
 _WRAPPERS = (MethodType, functools.partial, property, staticmethod, classmethod, MappingProxyType, slice)
 # What these packages' own objects hold (a logger's cache, a packed weight, a lock) is no part of what a model computes.
-_INERT = {"torch", "normopt", "logging", "typing", "_abc", "_thread", "warnings", "_io"}
+_INERT = {"torch", "normopt", "logging", "typing", "_abc", "_thread", "warnings", "_py_warnings", "_io"}
 _REFLECTION = {"getattr", "attrgetter", "vars", "__dict__", "__getattribute__"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -59,7 +59,7 @@ def names_in(code: CodeType) -> frozenset[str]:
 @functools.lru_cache(maxsize=8192)
 def _tested_imports(code: CodeType) -> list[str]:
     """The names in `"name" in sys.modules`, if it has no other use of `modules`, which would lead to every library."""
-    steps = list(dis.get_instructions(code)) if "modules" in code.co_names else []
+    steps = instructions(code) if "modules" in code.co_names else ()
     uses = [steps[max(n - 2, 0) : n + 2] for n, step in enumerate(steps) if step.argval == "modules"]
     forms = {(use[0].opname, use[1].argval, use[-1].opname) for use in uses}
     return [use[0].argval for use in uses] if forms == {("LOAD_CONST", "sys", "CONTAINS_OP")} else []
@@ -68,7 +68,7 @@ def _tested_imports(code: CodeType) -> list[str]:
 @functools.lru_cache(maxsize=8192)
 def _loads(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals that it uses, and the Python modules that it imports."""
-    steps, inner = list(dis.get_instructions(code)), [_loads(x) for x in code.co_consts if isinstance(x, CodeType)]
+    steps, inner = instructions(code), [_loads(x) for x in code.co_consts if isinstance(x, CodeType)]
     own = ({step.argval for step in steps if word in step.opname} for word in ("_GLOBAL", "IMPORT_NAME"))
     used, imported = (frozenset(names).union(*(other[n] for other in inner)) for n, names in enumerate(own))
     return used, imported

@@ -186,7 +186,6 @@ class _Copying(Entry):
         """A deep copy is of the rewritten layers, unlike a pickle."""
         kind, is_graph = type(self.module), isinstance(self.module, fx.GraphModule)  # of which each has its own class
         twin = memo[id(self.module)] = kind.__new__(kind) if is_graph else object.__new__(kind)
-        memo[id(kind)] = type(twin)
         twin.__setstate__(copy.deepcopy(self.module.__getstate__(), memo))
         if isinstance(twin, fx.GraphModule):
             twin.graph = twin.graph

@@ -1,5 +1,6 @@
 """What a conversion took for granted about each module, and whether that is still so."""
 
+import copy
 import threading
 from collections import ChainMap
 from collections.abc import Collection, Hashable
@@ -8,7 +9,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from normopt.graph.modules import is_ours
 from normopt.graph.profiling import Ran
@@ -45,6 +46,14 @@ class Premise:
     def __post_init__(self) -> None:
         self.children, self.hooks, self.now_kind = dict(self.module._modules), set(self.user_hooks()), type(self.module)
         self.settings: dict[Place, Hashable] | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Premise":
+        """The copy of an fx GraphModule has a class of its own."""
+        twin = memo[id(self)] = object.__new__(Premise)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        if self.now_kind is type(self.module):
+            twin.now_kind = type(twin.module)
+        return twin
 
     def user_hooks(self) -> dict[int, Any]:
         return {key: hook for table in HOOKS for key, hook in vars(self.module)[table].items() if not is_ours(hook)}
@@ -173,7 +182,9 @@ class Premises:
         reclassed = type(module) is not premise.now_kind
         (self._original.reclassed.add if reclassed else self._original.reclassed.discard)(module)
         if reclassed and (premise.inner or premise.bakes):
-            obstacles.append(at(module, ", which has been given another class since"))
+            is_lost = premise.recoded and isinstance(module, fx.GraphModule)  # whose class holds the rewritten code
+            how = ", which has been given another class since" + ". Do that before converting" * is_lost
+            obstacles.append(at(module, how, fatal=is_lost))
         children = () if module._modules == premise.children else tuple(module._modules.items())
         reordered = () if list(module._modules) == list(premise.children) else tuple(module._modules)
         key: Any = (frozenset(changed.items()), children, reordered, type(module))

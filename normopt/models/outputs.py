@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from normopt import trees
 from normopt.errors import InputError, NormoptError, summary, unknown
 from normopt.graph import code, generated
+from normopt.graph.bytecode import instructions, start
 from normopt.graph.calls import Inputs, invoke, split
 from normopt.graph.modules import float_dtype, seeded
 from normopt.graph.state import unchanged
@@ -156,14 +156,13 @@ def _calls(function: Any, method: str) -> bool:
     this, pending = function.__code__.co_varnames[0], [function.__code__]
     for body in pending:
         pending += filter(inspect.iscode, body.co_consts)
-        steps = list(dis.get_instructions(body))
+        steps = instructions(body)
         for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
-            loaded = step.argval[-1] if isinstance(step.argval, tuple) and step.argval else step.argval
-            if ("LOAD_FAST" not in step.opname and step.opname != "LOAD_DEREF") or loaded != this:
+            if step.opname not in ("LOAD_FAST", "LOAD_DEREF") or step.argval != this:
                 continue
             if after.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 if after.argval == method or (method, after.argval) == ("forward", "__call__"):
                     return True
-            elif method == "forward" and "PUSH_NULL" in (before.opname, after.opname):
+            elif method == "forward" and ("PUSH_NULL", start(step)) in ((x.opname, start(x)) for x in (before, after)):
                 return True
     return False

@@ -1,7 +1,6 @@
 """Record a call at the level of ATen's operators, and notice whatever else it does, which a plan would leave out."""
 
 import contextlib
-import dis
 import functools
 import weakref
 from collections.abc import Callable, Container
@@ -19,6 +18,7 @@ from normopt.compiler.modes import OperatorMode, is_composite, without_modes
 from normopt.compiler.recording import Kernel, Op, Recording, Unplannable, arguments_of, assembler, map_arguments
 from normopt.compiler.sizes import closed
 from normopt.compiler.views import Buffer, View
+from normopt.graph.bytecode import instructions
 from normopt.graph.kinds import METADATA, function_name
 from normopt.graph.profiling import is_pure, profiled, variable_read
 from normopt.graph.reads import Reader, TooMuch, is_trusted, names_in
@@ -301,7 +301,7 @@ class Recorder:
 def _tests_types(code: CodeType) -> bool:
     if "type" not in code.co_names or {"int", "Tensor"}.isdisjoint(code.co_names):
         return False
-    return any(x.opname == "LOAD_GLOBAL" and x.argval == "type" for x in dis.get_instructions(code))
+    return any(x.opname == "LOAD_GLOBAL" and x.argval == "type" for x in instructions(code))
 
 
 def _as_data(name: str, lists: list[Any]) -> list[Any]:

@@ -12,6 +12,11 @@ from normopt.kernels import Unsupported
 
 # The homes of the `__torch_function__`s that are known to compute what torch does, and to wrap the result.
 _WRAPPING = "torch._tensor", "monai.data.meta_tensor", "torchvision.tv_tensors._tv_tensor"
+# A class may have these and override nothing that computes. Python 3.13 and 3.14 add the last four.
+_HARMLESS = {
+    "__deepcopy__", "__weakref__", "__firstlineno__", "__static_attributes__", "__annotate_func__",
+    "__annotations_cache__",
+}  # fmt: skip
 
 
 def has_attributes(x: Tensor) -> bool:
@@ -31,7 +36,7 @@ def _only_wraps(kind: type[Tensor]) -> bool:
         if base.__module__ not in _WRAPPING
         for name in vars(base)
     }
-    overrides = any(hasattr(Tensor, name) and not hasattr(type, name) for name in own - {"__deepcopy__", "__weakref__"})
+    overrides = any(hasattr(Tensor, name) and not hasattr(type, name) for name in own - _HARMLESS)
     return not overrides and kind.__torch_function__.__module__ in _WRAPPING
 
 

@@ -44,7 +44,22 @@ BRANCHES = {
     "after the layers": (lambda s, x: y if (y := s.bn(s.conv(x))).max() < 9 else y / 9, 0),
     "one that skips the norm": (lambda s, x: s.conv(x) if x.max() > 9 else s.bn(s.conv(x)), 1),
     "one that is acted on later": (lambda s, x: _later(s, x), 1),
+    "one that a helper acts on": (lambda s, x: _helper(s, x, True if x.max() > 9 else False), 1),  # noqa: SIM210
+    "one that picks a layer": (lambda s, x: s.bn((s.conv, s.other)[1 if x.max() > 9 else 0](x)), 1),
+    "in any()": (lambda s, x: _helper(s, x, any(t.max() > 9 for t in x)), 1),
+    "in a comprehension": (lambda s, x: _given(s.conv, s.bn, x, [t for t in x if t.max() > 9]), 1),
+    "after a comprehension": (lambda s, x: _given(*[f for f in (s.conv, s.bn) if f], x, bool(x.max() > 9)), 1),
+    "with a :=": (lambda s, x: _given(s.conv, s.bn, x, bool((_ := x.max()) > 9)), 1),
 }
+
+
+def _helper(s, x, raw):
+    return _given(s.conv, s.bn, x, raw)
+
+
+def _given(conv, bn, x, raw):
+    y = conv(x)
+    return y if raw else bn(y)
 
 
 def _later(s, x):
@@ -58,10 +73,36 @@ def _later(s, x):
 @pytest.mark.parametrize("name", BRANCHES)
 def test_a_branch_on_the_data_costs_only_the_folds_that_it_could_break(name):
     forward, left = BRANCHES[name]
-    model = net(forward, conv=conv(), bn=BN(8))
+    model = net(forward, conv=conv(), bn=BN(8), other=conv())
     result = converted(model, "cpu")
     assert bn_left(result) == left
     assert_same(model, result.model, images() * 20)
+
+
+def test_a_branch_that_a_child_acts_on():
+    def forward(s, x):
+        x = s.stem(x)
+        raw = False
+        if x.max() > 20:
+            raw = True
+        return s.outer(x, raw=raw)
+
+    outer = net(lambda s, x, raw: s.inner(x, raw), inner=net(_helper, conv=conv(8), bn=BN(8)))
+    model = net(forward, stem=chain(conv(), BN(8)), outer=outer)
+    result = converted(model, "cpu")
+    assert bn_left(result) == 1
+    assert_same(model, result.model, images() * 50)
+
+
+def test_a_branch_after_a_loop_over_the_layers_costs_nothing():
+    def forward(s, x):
+        for layer in s.layers:
+            x = layer(x)
+        if x.max() > 9:
+            x = x / 9
+        return x
+
+    assert bn_left(converted(net(forward, layers=chain(conv(), BN(8))))) == 0
 
 
 def test_an_assertion_on_the_data_costs_nothing():
@@ -146,3 +187,6 @@ def test_fx_graph_modules():
     assert result.report.changed
     for twin in (copy.deepcopy(result.model), pickle.loads(pickle.dumps(result.model))):
         assert_same(model, twin, images())
+    result.model.__class__ = type("Mine", (type(result.model),), {})
+    with pytest.raises(normopt.CheckFailed, match="another class"):
+        result.model(images())

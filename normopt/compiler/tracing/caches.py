@@ -2,13 +2,14 @@
 
 import contextlib
 import contextvars
-import dis
 import functools
 import inspect
 import itertools
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+from normopt.graph.bytecode import instructions, start
 
 _CACHE = type(functools.lru_cache(print))
 _missed: contextvars.ContextVar[set[Any]] = contextvars.ContextVar("missed")
@@ -39,16 +40,16 @@ def hash_to_miss(frame: FrameType) -> int | None:
 
 def _callee(frame: FrameType) -> Any:
     """What the frame is calling, if that is a name or its attributes."""
-    *earlier, call = [x for x in dis.get_instructions(frame.f_code) if x.offset <= frame.f_lasti]
-    if "CALL" not in call.opname or not call.positions or call.positions.col_offset is None:
+    *earlier, call = [x for x in instructions(frame.f_code) if x.offset <= frame.f_lasti]
+    if "CALL" not in call.opname or start(call)[1] is None:
         return None
-    start, found = (call.positions.lineno, call.positions.col_offset), None
+    found = None
     for x in earlier:
-        if not x.positions or (x.positions.lineno, x.positions.col_offset) != start:
+        if start(x) != start(call):
             continue
         if x.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             found = inspect.getattr_static(found, x.argval, None)
-        elif x.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")):
+        elif x.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST"):
             found = (frame.f_globals if x.opname == "LOAD_GLOBAL" else frame.f_locals).get(x.argval)
         elif x.positions != call.positions and x.opname != "PUSH_NULL":
             found = None

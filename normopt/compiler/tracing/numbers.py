@@ -3,7 +3,6 @@
 torch's own nodes rest on sympy, which takes longer to import than a model takes to trace with these.
 """
 
-import dis
 import math
 import operator
 import sys
@@ -16,6 +15,7 @@ import torch
 
 from normopt.compiler.sizes import Axes, Int, Size, at_least, differ, larger, product, smaller, total, usual, value
 from normopt.compiler.tracing.caches import hash_to_miss
+from normopt.graph.bytecode import instructions
 from normopt.graph.places import is_model_code
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -53,7 +53,7 @@ def is_open(x: Any) -> bool:
 
 def _is_in_message(frame: FrameType) -> bool:
     """Whether the text is being made within a call of `_assert`."""
-    code = list(dis.get_instructions(frame.f_code))
+    code = instructions(frame.f_code)
     here = next((x.positions for x in reversed(code) if x.offset <= frame.f_lasti), None)
 
     def span(at: Any) -> tuple[Any, Any]:
@@ -108,7 +108,7 @@ class _Node:
 
     def str(self) -> Any:
         """A model's code may well go by the text; but not by the message that it hands to `torch._assert`."""
-        frames = (frame for frame, _ in traceback.walk_stack(None) if is_model_code(frame))
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_model_code(frame))
         return "?" if (frame := next(frames, None)) and _is_in_message(frame) else str(self.fixed())
 
     def fixed(self) -> Any:

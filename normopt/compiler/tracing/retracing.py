@@ -1,7 +1,6 @@
 """Trace again where a function such as `len`, `int` or `max` has tied a size, with a version that leaves it open."""
 
 import contextlib
-import dis
 import sys
 import traceback
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Any
 
 from normopt.compiler.recording import Recording
 from normopt.compiler.sizes import Axes
+from normopt.graph.bytecode import instructions, start
 from normopt.graph.conversions import NAMES, Scope, open_conversions
 from normopt.graph.places import is_model_code
 from normopt.host.progress import log
@@ -24,8 +24,8 @@ def with_open_conversions(trace: Callable[[Callable[[], Any]], Recording]) -> Re
             suspects |= NAMES if frame.f_code is Axes.fix.__code__ else set()
             if is_model_code(frame):
                 # Only the names on that line, since other threads may be running this module's code.
-                code = dis.get_instructions(frame.f_code) if suspects & {*frame.f_code.co_names} else ()
-                names = {x.argval for x in code if x.opname == "LOAD_GLOBAL" and x.positions and x.positions[0] == line}
+                code = instructions(frame.f_code) if suspects & {*frame.f_code.co_names} else ()
+                names = {x.argval for x in code if x.opname == "LOAD_GLOBAL" and start(x)[0] == line}
                 culprits.update({(id(frame.f_globals), name): frame.f_globals for name in names & suspects})
                 return
 

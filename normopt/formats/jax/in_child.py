@@ -75,7 +75,11 @@ def foreign_call(text: str) -> str | None:
 def _jitted(content: bytes) -> Callable[..., Any] | str:
     """By content, so that a file which is opened twice is compiled once."""
     program = jax.export.deserialize(bytearray(content))
-    return foreign_call(program.mlir_module()) or jax.jit(program.call)
+    try:
+        text = program.mlir_module()
+    except jax.errors.JaxRuntimeError as error:  # each Python gets another jax, and none reads a much later one's files
+        raise ValueError(f"jax {jax.__version__} cannot read the program; use the jax that wrote it") from error
+    return foreign_call(text) or jax.jit(program.call)
 
 
 @functools.lru_cache(maxsize=1)

@@ -184,7 +184,7 @@ class Recorder:
         else:
             frames = _model_frames()
             own = [frame for frame, _ in frames if is_model_code(frame)]
-            variables = [(f.f_code, f.f_lasti, _digest(f.f_locals, 3)) for f in own]
+            variables = [(f.f_code, f.f_lasti, _digest(dict(f.f_locals), 3)) for f in own]
             state = hash((question, self._last, *variables))
             self._last = state, answer
             scope = own[0].f_globals if own else None

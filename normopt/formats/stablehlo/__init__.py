@@ -26,6 +26,8 @@ def missing() -> str | None:
     except importlib.metadata.PackageNotFoundError:
         if (sys.platform, platform.machine()) != ("linux", "x86_64"):
             return "torch-xla has wheels for Linux x86-64 only"
+        if sys.version_info >= (3, 14):
+            return "torch-xla has no wheels for this Python; use Python 3.11 to 3.13"
         return f"torch-xla is not installed; run: {install_command('xla')}"
     if version.split(".")[:2] != torch.__version__.split(".")[:2]:
         return f"torch-xla {version} does not work with torch {torch.__version__}; run: {install_command('xla')}"

@@ -84,4 +84,4 @@ lock:
 	build/lock/bin/python .ci/extras.py $(EXTRAS)
 	build/lock/bin/pip list --format freeze --exclude normopt --exclude pip > constraints.txt
 
-include kernels.mk runtime.mk gpu.mk tpu.mk zoo.mk
+include kernels.mk runtime.mk arm.mk gpu.mk tpu.mk zoo.mk

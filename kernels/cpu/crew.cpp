@@ -24,7 +24,7 @@ bool spin_until(Condition holds, KeepOn keep_on) {
 #if defined(__x86_64__)
             __builtin_ia32_pause();
 #elif defined(__aarch64__)
-            asm volatile("yield");
+            asm volatile("isb");  // `yield` takes no time on a core with one thread
 #endif
         }
         const Clock::time_point now = Clock::now();

@@ -28,6 +28,8 @@ NORMOPT_INLINE Doubles widen(Floats x) {
     return {_mm512_cvtps_pd(_mm512_castps512_ps256(x)), _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1))};
 #elif defined(__AVX2__)
     return {_mm256_cvtps_pd(_mm256_castps256_ps128(x)), _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1))};
+#elif defined(NORMOPT_NEON)
+    return {vcvt_f64_f32(vget_low_f32(x)), vcvt_high_f64_f32(x)};
 #else
     using Four = double __attribute__((vector_size(32)));
     const Four wide = __builtin_convertvector(x, Four);

@@ -76,6 +76,11 @@ NORMOPT_INLINE Shorts truncate(Bits x) {
 }
 NORMOPT_INLINE Floats from_half(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 NORMOPT_INLINE Shorts to_half(Floats x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(NORMOPT_NEON)
+NORMOPT_INLINE Bits extend(Shorts x) { return vmovl_u16(x); }
+NORMOPT_INLINE Shorts truncate(Bits x) { return vmovn_u32(x); }
+NORMOPT_INLINE Floats from_half(Shorts x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+NORMOPT_INLINE Shorts to_half(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 #else
 NORMOPT_INLINE Bits extend(Shorts x) { return __builtin_convertvector(x, Bits); }
 NORMOPT_INLINE Shorts truncate(Bits x) { return __builtin_convertvector(x, Shorts); }

@@ -26,6 +26,7 @@ enum : int {
 };
 
 constexpr int kInt8 = kIntegers | kScales;
+constexpr bool kHasInt8 = std::string_view(kInstructionSet) != "portable";
 
 template <int... forms, class Body>
 void with_form(int form, Body body) {
@@ -149,7 +150,7 @@ NarrowEpilogue::NarrowEpilogue(const NarrowConv& conv) : conv_(conv), other_grid
         using Act = decltype(act);
         const auto choose = [&](auto form) { finish_ = finish_as<Act, form>; };
         finish_ = finish_as<Act, kAnyForm>;
-        if constexpr (kLanes >= 8 && std::is_same_v<Act, Identity>) {
+        if constexpr (kHasInt8 && std::is_same_v<Act, Identity>) {
             constexpr int kBytes = kInt8 | kToBytes;
             with_form<kBytes, kBytes | kOffset, kBytes | kByteOther, kBytes | kByteOther | kOffset,
                       kBytes | kFloatOther | kWatches, kInt8, kInt8 | kFloatOther>(form_, choose);
@@ -161,7 +162,7 @@ NarrowEpilogue::NarrowEpilogue(const NarrowConv& conv) : conv_(conv), other_grid
             constexpr int kShorts = kToShorts | kConvertsAtOnce;
             with_form<0, kFloatOther, kShorts, kShorts | kShortOther>(form_, choose);
         }
-        if constexpr (kLanes >= 8 && !std::is_same_v<Act, Identity>) {
+        if constexpr (kHasInt8 && !std::is_same_v<Act, Identity>) {
             with_form<kInt8, kInt8 | kToBytes | kOffset, kInt8 | kToBytes | kOffset | kGains>(form_, choose);
         }
     });

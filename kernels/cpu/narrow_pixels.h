@@ -26,6 +26,9 @@ NORMOPT_INLINE Ints load_bytes(const Byte* from, Full) {
     return Ints(_mm512_cvtepu8_epi32(read<__m128i>(from, Full{})));
 #elif defined(__AVX2__)
     return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<long long>(from, Full{}))));
+#elif defined(NORMOPT_NEON)
+    const uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(read<std::uint32_t>(from, Full{})));
+    return Ints(extend(vget_low_u16(vmovl_u8(bytes))));
 #else
     return __builtin_convertvector(read<LaneBytes>(from, Full{}), Ints);
 #endif
@@ -35,6 +38,9 @@ NORMOPT_INLINE void store_bytes(Byte* to, Ints x, Full) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
     const __m128i shorts = __m128i(truncate(Bits(x) & 255));
     write(to, _mm_packus_epi16(shorts, shorts)[0], Full{});
+#elif defined(NORMOPT_NEON)
+    const uint8x16_t halves = vuzp1q_u8(uint8x16_t(x), uint8x16_t(x));
+    write(to, Bits(vuzp1q_u8(halves, halves))[0], Full{});
 #else
     write(to, __builtin_convertvector(x, LaneBytes), Full{});
 #endif
@@ -89,7 +95,7 @@ public:
         store_bytes(to, Ints(Bits(shifted(x[0])) + Bits(zero_)), lanes);
     }
 
-    // x86 packs with saturation, which does the clamping, but within each 128 bits.
+    // Packing with saturation does the clamping. x86 packs within each 128 bits.
     NORMOPT_INLINE void store(Byte* to, const Floats (&x)[4], Full, [[maybe_unused]] bool from_zero = false) const {
 #if defined(__AVX2__)
 #if defined(__AVX512F__)
@@ -110,6 +116,13 @@ public:
 #else
         write(to, _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)), Full{});
 #endif
+#elif defined(NORMOPT_NEON)
+        const auto steps = [&](int i) { return vcvtnq_s32_f32(x[i] * inverse_); };  // which saturates too
+        const auto shorts = [&](int i) NORMOPT_INLINE_LAMBDA {
+            const int16x8_t both = vqmovn_high_s32(vqmovn_s32(steps(i)), steps(i + 1));
+            return from_zero ? both : vqaddq_s16(both, int16x8_t(zero_ | zero_ << 16));
+        };
+        vst1q_u8(to, vqmovun_high_s16(vqmovun_s16(shorts(0)), shorts(2)));
 #else
         for (int i = 0; i < 4; ++i) store(to + i * kLanes, {x[i]}, Full{});
 #endif

@@ -18,7 +18,7 @@ void outer_products(const float* a, const float* b, Index terms, float* sums, bo
         Floats row[vectors];
         NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) row[v] = load(b + v * kLanes);
         NORMOPT_UNROLL for (int r = 0; r < rows; ++r) {
-            const Floats value = broadcast(a[r]);
+            const Factor value = as_factor(a[r]);
             NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) tile[r][v] = multiply_add(tile[r][v], value, row[v]);
         }
         a += kStrip, b += kPanelColumns;

@@ -69,8 +69,8 @@ void multiply_planes(const float* x, const Index* places, Index depth, const flo
         Floats values[vectors];
         NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) values[v] = settled(load(x + places[k] + v * kLanes));
         NORMOPT_UNROLL for (int n = 0; n < outputs; ++n) {
-            const Floats weight = broadcast(weights[n]);
-            NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) sums[n][v] = multiply_add(sums[n][v], values[v], weight);
+            const Factor weight = as_factor(weights[n]);
+            NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) sums[n][v] = multiply_add(sums[n][v], weight, values[v]);
         }
     }
     NORMOPT_UNROLL for (int n = 0; n < outputs; ++n) {

@@ -98,11 +98,6 @@ bool processor_has(Features features) {
     return (found & features) == features && (!(features & (kAmxInt8 | kAmxBf16)) || may_use_amx());
 }
 
-bool processor_runs(std::string_view instruction_set) {
-    const Microkernel& floats = kMicrokernels[row_of(instruction_set, "floats")];
-    return floats.build == instruction_set && processor_has(floats.needs);
-}
-
 const Microkernel& choose_microkernel(std::string_view instruction_set, Element element) {
     const std::vector<std::string> barred = barred_names();
     for (const Microkernel& kernel : kMicrokernels) {

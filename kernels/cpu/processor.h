@@ -7,9 +7,6 @@ namespace normopt {
 
 bool processor_has(Features features);
 
-// Whether the build of this name can run here.
-bool processor_runs(std::string_view instruction_set);
-
 // The build's fastest microkernel for this element that can run here, and that NORMOPT_WITHOUT does not list; or else
 // its float32 one. Throws std::invalid_argument if that variable has a name which the table lacks.
 const Microkernel& choose_microkernel(std::string_view instruction_set, Element element);

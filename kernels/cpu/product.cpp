@@ -26,7 +26,7 @@ NORMOPT_INLINE void accumulate(Product& p, Index offset, const float*& weights, 
             Floats w[vectors];
             NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) w[v] = load(weights + v * kLanes);
             NORMOPT_UNROLL for (int r = 0; r < rows; ++r) {
-                const Floats value = broadcast(x[r][k]);
+                const Factor value = as_factor(x[r][k]);
                 NORMOPT_UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(sums[r][v], value, w[v]);
             }
             weights += vectors * kLanes;

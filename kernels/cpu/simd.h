@@ -122,6 +122,19 @@ NORMOPT_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
     return settled(sum + a * b);
 }
 
+// One value that multiplies whole vectors. NEON takes it from a register's first lane, where GCC would broadcast it.
+#if defined(NORMOPT_NEON)
+using Factor = float;
+NORMOPT_INLINE Factor as_factor(float value) { return value; }
+NORMOPT_INLINE Floats multiply_add(Floats sum, Factor a, Floats b) {
+    asm volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+}
+#else
+using Factor = Floats;
+NORMOPT_INLINE Factor as_factor(float value) { return broadcast(value); }
+#endif
+
 // Hides where a pointer came from. GCC otherwise works out a loop's every address beforehand, and spills them.
 template <class T>
 NORMOPT_INLINE T* opaque(T* pointer) {

@@ -158,7 +158,7 @@ def test_an_excluded_layer_stays_as_it_is():
 
 
 def test_without_instructions_it_is_right_and_says_that_there_is_no_gain(monkeypatch):
-    monkeypatch.setenv("NORMOPT_WITHOUT", "amx_int8,vnni,byte_pairs")
+    monkeypatch.setenv("NORMOPT_WITHOUT", "amx_int8,vnni,byte_pairs,usdot,sdot")
     result = narrow(model := classifier())
     assert snr(model, result.model) > 20 and "no faster than in float32" in " ".join(result.report.notices)
 

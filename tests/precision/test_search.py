@@ -56,7 +56,7 @@ def test_a_layer_that_misses_int8_is_bf16_and_stays_so_in_a_bundle(has_bf16, tmp
 
 
 def test_it_is_float32_where_the_processor_lacks_bf16(monkeypatch):
-    monkeypatch.setenv("NORMOPT_WITHOUT", "bf16,amx_bf16")
+    monkeypatch.setenv("NORMOPT_WITHOUT", "bf16,amx_bf16,bfdot")
     assert precisions(narrow(spiky()))["middle"] == "float32"
 
 

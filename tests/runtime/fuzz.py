@@ -66,7 +66,7 @@ WORDS = [
     ["nearest", "nearest_exact", "linear", "cubic"],
     ["reflect", "replicate"],
 ]
-BARRED = ["", "amx_int8,amx_bf16", "amx_int8,amx_bf16,vnni,bf16", "amx_int8,vnni,byte_pairs"]
+BARRED = ["", "amx_int8,amx_bf16", "amx_int8,amx_bf16,vnni,bf16,usdot", "amx_int8,vnni,byte_pairs,usdot,sdot"]
 MOST_BYTES = 1 << 26  # of one call, so that rounds stay quick
 
 

@@ -188,7 +188,9 @@ def test_low_precision_is_exact_on_whole_numbers(rank, transposed, dtype):
         source = permuted(t.input(x), 0, *range(2, rank + 2), 1) if planar else sliced(t, last(x))
         fields = {"other": sliced(t, other), "planar": planar, **(grid if dtype is torch.int8 else {})}
         layer.add(t, source, wider_output(t, sums.shape), weight.to(dtype), kernel="narrow_conv", **fields)
-        with mock.patch.dict(os.environ, NORMOPT_WITHOUT=random.choice(["", "amx_int8,amx_bf16", "amx_int8,vnni"])):
+        with mock.patch.dict(
+            os.environ, NORMOPT_WITHOUT=random.choice(["", "amx_int8,amx_bf16", "amx_int8,vnni,usdot"])
+        ):
             assert_results(t, sums + other, 0, layer)
 
 

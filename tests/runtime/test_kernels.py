@@ -12,15 +12,14 @@ from runtime.tables import Table, expanded, permuted, run
 from toys import needs_kernels
 
 pytestmark = needs_kernels
+BARRED = "", "amx_int8,amx_bf16", "amx_int8,amx_bf16,vnni,bf16,usdot", "amx_int8,vnni,byte_pairs,usdot,sdot"
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_against_torch(name):
     table, expected = make(name)
     narrow = any(step["kernel"] == "narrow_conv" for step in table.table["steps"])
-    for barred in ("", "amx_int8,amx_bf16", "amx_int8,amx_bf16,vnni,bf16", "amx_int8,vnni,byte_pairs")[
-        : 1 + 3 * narrow
-    ]:
+    for barred in BARRED[: 1 + 3 * narrow]:
         with mock.patch.dict(os.environ, NORMOPT_WITHOUT=barred):
             for actual in table.results():
                 tolerance = 0 if narrow else 2e-5

@@ -110,7 +110,8 @@ def test_sequences_and_volumes(precision, grid, case, act, with_residual):
 @given(precisions, grids, layers([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d]))
 def test_transposed(precision, grid, case):
     layer, x = build(case[0], precision, grid), case[1]
-    with ops.use_backend("reference"):
+    # On Arm, torch 2.9's oneDNN gives wrong results for some output paddings.
+    with ops.use_backend("reference"), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         expected = layer(x)
     for _ in each_microkernel(precision):
         assert_near(layer(x), expected.double(), floor=1.0)

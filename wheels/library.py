@@ -28,8 +28,10 @@ BUILDS = {
 # These files of cpu/ hold state of the whole process, or run before a build is chosen. They are compiled once.
 SHARED = {"buffer", "crew", "host", "meter", "pages", "phases", "processor", "team"}
 
+MOST_JOBS = 8  # each may take 1 GB, and a container sees all of its host's cores
+
 # No -ffast-math: NaN and inf must propagate, and sums must keep their order.
-FLAGS = "-std=c++17 -DNDEBUG -fPIC -pthread -fno-math-errno -fvisibility=hidden"
+FLAGS = "-std=c++17 -DNDEBUG -fPIC -pthread -fno-math-errno -fvisibility=hidden -Wno-psabi"
 SANITIZE = "-fsanitize=address,undefined -O1 -g1 -fno-sanitize-recover=all -fno-omit-frame-pointer"
 NEEDS_BINUTILS_2_36 = 'void f() { asm("tilerelease"); asm("{vex} vpdpbusd %ymm0, %ymm1, %ymm2"); }'
 # Reading these would take a third of the time.
@@ -80,6 +82,8 @@ def build(destination: Path, *, extension: bool = True, only: Sequence[str] = ()
     sanitized = os.environ.get("NORMOPT_SANITIZE") == "1"
     folder = ROOT / "build" / "kernels" / (machine + "-sanitized" * sanitized)
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / "kernels").unlink(missing_ok=True)
+    (folder / "kernels").symlink_to(KERNELS)  # so that no command depends on where the checkout is
     flags = f"{SANITIZE * sanitized} {os.environ.get('CXXFLAGS', '')} -fno-lto"
     if not _accepts(compiler, NEEDS_BINUTILS_2_36):
         flags += " -DNORMOPT_OLD_ASSEMBLER"
@@ -91,7 +95,8 @@ def build(destination: Path, *, extension: bool = True, only: Sequence[str] = ()
     (folder / "build.ninja").write_text(f"{tools}\n{RULES}\n{steps}\n")
 
     names = [LIBRARY, EXTENSION][: 1 + extension]
-    subprocess.run(["ninja", "-C", folder, f"-j{len(os.sched_getaffinity(0))}", *names], check=True)
+    ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
+    subprocess.run([ninja, "-C", folder, f"-j{min(len(os.sched_getaffinity(0)), MOST_JOBS)}", *names], check=True)
     destination.mkdir(parents=True, exist_ok=True)
     for name in names:  # by a rename, since a process may be running the old one
         os.replace(shutil.copy(folder / name, destination / f"{name}.new"), destination / name)
@@ -107,7 +112,7 @@ def _steps(folder: Path, builds: dict[str, tuple[str, str]], last_flags: str) ->
         return output
 
     def compile_all(group: str, sources: list[Path], flags: str) -> str:
-        flags = f"{FLAGS} -I{os.path.relpath(KERNELS, folder)} {flags} {last_flags}"
+        flags = f"{FLAGS} -Ikernels {flags} {last_flags}"
         header = folder / f"{group}.h"
         if not header.exists() or header.read_text() != PRECOMPILED:
             header.write_text(PRECOMPILED)
@@ -118,11 +123,8 @@ def _steps(folder: Path, builds: dict[str, tuple[str, str]], last_flags: str) ->
             defined = "".join(
                 f" -D{name}={value}" for name, value in macros.items() if name.encode() in source.read_bytes()
             )
-            output, inputs = (
-                f"{group}/{source.relative_to(KERNELS)}.o",
-                f"{os.path.relpath(source, folder)} | {precompiled}",
-            )
-            objects.append(add("compile", output, inputs, flags=f"-include {header.name} {flags}{defined}"))
+            path, own = source.relative_to(KERNELS), f"-include {header.name} {flags}{defined}"
+            objects.append(add("compile", f"{group}/{path}.o", f"kernels/{path} | {precompiled}", flags=own))
         return " ".join(objects)
 
     def sources(name: str) -> list[Path]:
@@ -138,7 +140,7 @@ def _steps(folder: Path, builds: dict[str, tuple[str, str]], last_flags: str) ->
     shared = compile_all("shared", files, "-O2 -ffp-contract=off")
 
     link = f"{last_flags} {os.environ.get('LDFLAGS', '')}"
-    exports = os.path.relpath(KERNELS / "runtime" / "exports.map", folder)
+    exports = "kernels/runtime/exports.map"
     # Its threads sleep inside it, so it stays loaded.
     own = f"-Wl,-soname,{LIBRARY},--version-script={exports},-z,nodelete,-z,defs"
     add("link", LIBRARY, f"{shared} {' '.join(linked)} | {exports}", flags=f"{own} {link}")

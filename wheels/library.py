@@ -54,14 +54,18 @@ PRECOMPILED = """
 # have, such as a template of the standard library, from any of them, and run AVX-512 where there is none.
 RULES = """
 rule precompile
+  description = $out
   command = $cxx $flags -x c++-header $in -o $out
 rule compile
+  description = $out
   command = $cxx $flags -MD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
 rule isolate
+  description = $out
   command = $cxx -r -nostdlib -Wl,--force-group-allocation $in -o $out && $objcopy --keep-global-symbol=$table $out
 rule link
+  description = $out
   command = $cxx -shared -pthread $in $flags -o $out
 """
 

@@ -251,9 +251,9 @@ def _move_in(staging: Path, place: Path, added: list[Path]) -> None:
 
 
 def _exchange(a: Path, b: Path) -> bool:
-    """Swap two folders atomically, where the C library and the file system can."""
+    """Swap two folders atomically, where Linux or macOS and the file system can."""
     libc = ctypes.CDLL(None)
-    current_folder, swap = -100, 2  # AT_FDCWD; RENAME_EXCHANGE
+    current_folder, swap = -100, 2  # AT_FDCWD; RENAME_EXCHANGE and RENAME_SWAP
     if hasattr(libc, "renameat2"):
         return libc.renameat2(current_folder, os.fsencode(a), current_folder, os.fsencode(b), swap) == 0
-    return False
+    return hasattr(libc, "renamex_np") and libc.renamex_np(os.fsencode(a), os.fsencode(b), swap) == 0

@@ -130,7 +130,7 @@ def supervise(job: Job, share: Share) -> Outcome:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     kill(pid, signal.SIGKILL)
             _, status, usage = os.wait4(pid, 0)
-        peak = max(peak, usage.ru_maxrss * 1024)
+        peak = max(peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
         finished = status == 0 and (scratch / "outcome").exists()
         outcome = pickle.loads((scratch / "outcome").read_bytes()) if finished else Outcome()
         at = f"at the step '{(_tail(scratch / 'steps').splitlines() or ['Starting'])[-1]}'"

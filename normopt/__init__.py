@@ -1,10 +1,10 @@
 """Remove the cost of normalisation from PyTorch vision models, check the numbers, and export."""
 
 import contextlib
-import importlib
+import importlib.util
 import sys
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from normopt.errors import BackendMissing, CheckFailed, ExportError, InputError, NormoptError
 from normopt.host.garbage import without_full_collections
@@ -50,11 +50,17 @@ _HOMES = {
     "warming_up": "replay.cuda.capture",
 }
 
-if sys.platform != "linux":
+
+def _stop(message: str) -> NoReturn:
     # The command imports this file before any code of its own runs, and must end without a traceback.
-    _is_command = PurePath(sys.argv[0]).stem == "normopt" or (sys.argv[0] == "-m" and "normopt" in sys.orig_argv)
-    _failure = SystemExit if _is_command else ImportError
-    raise _failure("normopt needs Linux. Use WSL 2 on Windows, or a Linux container on macOS.")
+    is_command = PurePath(sys.argv[0]).stem == "normopt" or (sys.argv[0] == "-m" and "normopt" in sys.orig_argv)
+    raise (SystemExit if is_command else ImportError)(message)
+
+
+if sys.platform == "win32":
+    _stop("normopt needs Linux. On Windows, install it in WSL 2.")
+if not getattr(importlib.util.find_spec("normopt_runtime"), "origin", None):
+    _stop("normopt's files in normopt_runtime are gone, as after `pip uninstall normopt_runtime`. Reinstall normopt.")
 
 sys.meta_path.append(Redirect())
 

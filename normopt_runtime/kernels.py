@@ -9,7 +9,7 @@ def binding() -> ModuleType:
     try:
         return importlib.import_module("normopt_runtime._binding")
     except ModuleNotFoundError:
-        raise ImportError("the CPU kernels were not built; install g++, then reinstall normopt") from None
+        raise ImportError("the CPU kernels were not built; on Linux, install g++, then reinstall normopt") from None
 
 
 def runnable() -> list[str]:

@@ -12,8 +12,8 @@ from setuptools.command.build_ext import build_ext
 
 def arguments(*, with_normopt: bool) -> dict[str, Any]:
     """For `setup`. normopt runs without the kernels too, on plain PyTorch, so its install goes on if they fail."""
-    if sys.platform != "linux":
-        sys.exit("normopt needs Linux. On Windows, install it in WSL 2; on macOS, in a container.")
+    if sys.platform == "win32":
+        sys.exit("normopt needs Linux. On Windows, install it in WSL 2.")
 
     class BuildLibrary(build_ext):
         def run(self) -> None:
@@ -25,7 +25,9 @@ def arguments(*, with_normopt: bool) -> dict[str, Any]:
             except (OSError, subprocess.CalledProcessError) as error:
                 for name in library.LIBRARY, library.EXTENSION:  # of an earlier source
                     (folder / name).unlink(missing_ok=True)
-                (self.warn if with_normopt else sys.exit)(f"The kernels were not built ({error}). They need g++.")
+                (self.warn if with_normopt else sys.exit)(
+                    f"The kernels were not built ({error}). They need Linux and g++."
+                )
 
         def folder_of(self, package: str) -> Path:
             folder = Path(self.get_ext_fullpath(f"{package}.any")).parent

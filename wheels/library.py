@@ -78,6 +78,8 @@ def stamp() -> str:
 
 def build(destination: Path, *, extension: bool = True, only: Sequence[str] = ()) -> None:
     """Leaves the library, its header and the extension there. Raises OSError or CalledProcessError."""
+    if sys.platform != "linux":
+        raise OSError("it is linked as Linux does it")
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     machine, objcopy = (
         subprocess.check_output([*compiler, question], text=True).strip()

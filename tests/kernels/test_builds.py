@@ -69,5 +69,5 @@ except ops.BackendError as error:
     output = subprocess.check_output([sys.executable, "-P", "-c", program], env=environment, text=True)
     assert output.splitlines() == [
         "False 1.0",
-        "the CPU kernels were not built; install g++, then reinstall normopt",
+        "the CPU kernels were not built; on Linux, install g++, then reinstall normopt",
     ]

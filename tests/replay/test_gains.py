@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ops.oracle import random
-from ops.test_narrow_convolution import build, each_dot
+from ops.test_narrow_convolution import build, each_microkernel
 from replay.planning import plan_of
 from replay.test_narrow import POSITIVE, SIGNED, conv, widths, written
 from torch import nn
@@ -121,7 +121,7 @@ def test_attention_between_rounded_layers_multiplies_in_bf16(tokens, width, roun
 
     x = random(2, tokens, 6)
     exact, rounded = model(x), model(x, lambda y: y.bfloat16().float())
-    for _ in each_dot("bf16"):
+    for _ in each_microkernel("bf16"):
         actual = plan_of(model, x)([x])
         near, far = (rounded, exact) if rounds else (exact, rounded)
         assert (actual - near).norm() < min(0.7 * (actual - far).norm(), 4e-3 * near.norm())

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from ops.oracle import assert_near, random, seeded
-from ops.test_narrow_convolution import build, each_dot, grids, layers, precisions
+from ops.test_narrow_convolution import build, each_microkernel, grids, layers, precisions
 from replay.planning import plan_of, plans_of
 from torch import nn
 from toys import needs_kernels
@@ -31,7 +31,7 @@ def conv(precision, inputs, outputs, kernel=1, grid=POSITIVE, output=None, group
 def written(function, x, precision, expected=None, close=False):
     """The dtype that each step writes, once every plan has been right on other inputs than it was made from."""
     others = torch.randn_like(x), torch.randn_like(torch.cat([x, x]))
-    for _ in each_dot(precision):
+    for _ in each_microkernel(precision):
         plan = plan_of(function, x)
         for plan.program.native.separate, other in zip((True, False), others, strict=True):
             slack = 2e-3 if close and precision != "int8" else 0  # another order of sums may flip a rounding
@@ -54,7 +54,7 @@ def test_every_convolution_is_a_step_that_gives_the_layers_arithmetic(precision,
     other = torch.randn_like(x)
     with ops.use_backend("reference"):
         expected = F.relu(layer(other) + 1)
-    for _ in each_dot(precision):
+    for _ in each_microkernel(precision):
         plan = plan_of(lambda x: F.relu(layer(x) + 1), x)
         assert "Callback" not in plan.program.kinds
         assert_near(plan([other]), expected.double(), floor=1.0)

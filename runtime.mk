@@ -35,4 +35,4 @@ check-runtime:
 check-wheel:
 	$(PYTHON) -m venv --clear build/installed
 	build/installed/bin/pip install --quiet "$$(echo dist/normopt-*.whl)[test]"
-	cd build/installed && OMP_WAIT_POLICY=passive bin/pytest --quiet --numprocesses 2 --dist worksteal $(abspath tests)
+	cd build/installed && OMP_WAIT_POLICY=passive bin/pytest --quiet --numprocesses 2 --dist worksteal "$(CURDIR)/tests"

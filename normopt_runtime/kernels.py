@@ -9,7 +9,10 @@ def binding() -> ModuleType:
     try:
         return importlib.import_module("normopt_runtime._binding")
     except ModuleNotFoundError:
-        raise ImportError("the CPU kernels were not built; on Linux, install g++, then reinstall normopt") from None
+        raise ImportError(
+            "the CPU kernels were not built; on Linux, install g++ and Python's headers, then reinstall normopt "
+            "(with -v, pip shows what fails)"
+        ) from None
 
 
 def runnable() -> list[str]:

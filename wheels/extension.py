@@ -26,7 +26,7 @@ def arguments(*, with_normopt: bool) -> dict[str, Any]:
                 for name in library.LIBRARY, library.EXTENSION:  # of an earlier source
                     (folder / name).unlink(missing_ok=True)
                 (self.warn if with_normopt else sys.exit)(
-                    f"The kernels were not built ({error}). They need Linux and g++."
+                    f"The kernels were not built ({error}). They need Linux, g++ and Python's headers."
                 )
 
         def folder_of(self, package: str) -> Path:

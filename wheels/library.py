@@ -30,8 +30,10 @@ SHARED = {"buffer", "crew", "host", "meter", "pages", "phases", "processor", "te
 
 MOST_JOBS = 8  # each may take 1 GB, and a container sees all of its host's cores
 
-# No -ffast-math: NaN and inf must propagate, and sums must keep their order.
-FLAGS = "-std=c++17 -DNDEBUG -fPIC -pthread -fno-math-errno -fvisibility=hidden -Wno-psabi"
+# These override CXXFLAGS. No -ffast-math: NaN and inf must propagate, and sums must keep their order.
+FLAGS = "-std=c++17 -O2 -DNDEBUG -fPIC -pthread -fno-fast-math -fno-math-errno -fno-lto -fvisibility=hidden -Wno-psabi"
+# Exceptions pass from the library to the extension, so the two must share one unwinder.
+NOT_WITH_EXTENSION = {"-static-libgcc", "-static-libstdc++"}
 SANITIZE = "-fsanitize=address,undefined -O1 -g1 -fno-sanitize-recover=all -fno-omit-frame-pointer"
 NEEDS_BINUTILS_2_36 = 'void f() { asm("tilerelease"); asm("{vex} vpdpbusd %ymm0, %ymm1, %ymm2"); }'
 # Reading these would take a third of the time.
@@ -55,10 +57,10 @@ PRECOMPILED = """
 RULES = """
 rule precompile
   description = $out
-  command = $cxx $flags -x c++-header $in -o $out
+  command = $cxx $cxxflags $flags -x c++-header $in -o $out
 rule compile
   description = $out
-  command = $cxx $flags -MD -MF $out.d -c $in -o $out
+  command = $cxx $cxxflags $flags -MD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
 rule isolate
@@ -66,7 +68,7 @@ rule isolate
   command = $cxx -r -nostdlib -Wl,--force-group-allocation $in -o $out && $objcopy --keep-global-symbol=$table $out
 rule link
   description = $out
-  command = $cxx -shared -pthread $in $flags -o $out
+  command = $cxx $cxxflags -shared $in $flags $ldflags -o $out
 """
 
 
@@ -80,28 +82,33 @@ def build(destination: Path, *, extension: bool = True, only: Sequence[str] = ()
     """Leaves the library, its header and the extension there. Raises OSError or CalledProcessError."""
     if sys.platform != "linux":
         raise OSError("it is linked as Linux does it")
-    compiler = shlex.split(os.environ.get("CXX") or "g++")
-    machine, objcopy = (
+    compiler, cxxflags, ldflags = (
+        [word for word in shlex.split(text or "") if not (extension and word in NOT_WITH_EXTENSION)]
+        for text in (os.environ.get("CXX") or "g++", os.environ.get("CXXFLAGS"), os.environ.get("LDFLAGS"))
+    )
+    machine, version, objcopy = (
         subprocess.check_output([*compiler, question], text=True).strip()
-        for question in ("-dumpmachine", "-print-prog-name=objcopy")
+        for question in ("-dumpmachine", "-dumpversion", "-print-prog-name=objcopy")
     )
     sanitized = os.environ.get("NORMOPT_SANITIZE") == "1"
-    folder = ROOT / "build" / "kernels" / (machine + "-sanitized" * sanitized)
+    folder = ROOT / "build" / "kernels" / f"{machine}-{version}{'-sanitized' * sanitized}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "kernels").unlink(missing_ok=True)
     (folder / "kernels").symlink_to(KERNELS)  # so that no command depends on where the checkout is
-    flags = f"{SANITIZE * sanitized} {os.environ.get('CXXFLAGS', '')} -fno-lto"
+    flags = SANITIZE * sanitized
     if not _accepts(compiler, NEEDS_BINUTILS_2_36):
         flags += " -DNORMOPT_OLD_ASSEMBLER"
     if _accepts(compiler, "", "-fno-gnu-unique"):  # objcopy cannot hide such symbols
         flags += " -fno-gnu-unique"
     builds = {name: x for name, x in BUILDS.get(machine.partition("-")[0], {}).items() if not only or name in only}
-    tools = f"cxx = {_escaped(shlex.join(compiler))}\nobjcopy = {_escaped(shlex.quote(objcopy))}"
+    words = {"cxx": compiler, "cxxflags": cxxflags + FLAGS.split(), "ldflags": ldflags, "objcopy": [objcopy]}
+    tools = "\n".join(f"{name} = {_escaped(shlex.join(value))}" for name, value in words.items())
     steps = "\n".join(_steps(folder, builds | {"portable": ("", "")}, flags))
     (folder / "build.ninja").write_text(f"{tools}\n{RULES}\n{steps}\n")
 
     names = [LIBRARY, EXTENSION][: 1 + extension]
-    ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
+    # pip's own comes first. Beside that one, an environment's ninja 1.11 would start itself without end.
+    ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
     subprocess.run([ninja, "-C", folder, f"-j{min(len(os.sched_getaffinity(0)), MOST_JOBS)}", *names], check=True)
     destination.mkdir(parents=True, exist_ok=True)
     for name in names:  # by a rename, since a process may be running the old one
@@ -118,7 +125,7 @@ def _steps(folder: Path, builds: dict[str, tuple[str, str]], last_flags: str) ->
         return output
 
     def compile_all(group: str, sources: list[Path], flags: str) -> str:
-        flags = f"{FLAGS} -Ikernels {flags} {last_flags}"
+        flags = f"-Ikernels {flags} {last_flags}"
         header = folder / f"{group}.h"
         if not header.exists() or header.read_text() != PRECOMPILED:
             header.write_text(PRECOMPILED)
@@ -143,17 +150,16 @@ def _steps(folder: Path, builds: dict[str, tuple[str, str]], last_flags: str) ->
         objects = compile_all(name, files, f"-O3 -ffp-contract=fast {flags} -DNORMOPT_TABLE={name}_kernels")
         linked.append(add("isolate", f"{name}.o", objects, table=f"{name}_kernels"))
     files = [file for file in sources("cpu") if file.stem in SHARED] + sources("runtime")
-    shared = compile_all("shared", files, "-O2 -ffp-contract=off")
+    shared = compile_all("shared", files, "-ffp-contract=off")
 
-    link = f"{last_flags} {os.environ.get('LDFLAGS', '')}"
     exports = "kernels/runtime/exports.map"
     # Its threads sleep inside it, so it stays loaded.
     own = f"-Wl,-soname,{LIBRARY},--version-script={exports},-z,nodelete,-z,defs"
-    add("link", LIBRARY, f"{shared} {' '.join(linked)} | {exports}", flags=f"{own} {link}")
+    add("link", LIBRARY, f"{shared} {' '.join(linked)} | {exports}", flags=f"{own} {last_flags}")
     include = shlex.quote(sysconfig.get_path("include"))
-    objects = compile_all("python", sources("python"), f"-O2 -I{include} -DPy_LIMITED_API=0x030B0000")
+    objects = compile_all("python", sources("python"), f"-I{include} -DPy_LIMITED_API=0x030B0000")
     # With the older tag, the library beside it comes before any in LD_LIBRARY_PATH.
-    add("link", EXTENSION, f"{objects} {LIBRARY}", flags=f"'-Wl,-rpath,$ORIGIN,--disable-new-dtags' {link}")
+    add("link", EXTENSION, f"{objects} {LIBRARY}", flags=f"'-Wl,-rpath,$ORIGIN,--disable-new-dtags' {last_flags}")
     return steps
 
 

@@ -84,6 +84,7 @@ struct Parser {
         }
         std::istringstream stream(std::string(first, end));
         stream.imbue(std::locale::classic());  // the program's own may have a decimal comma
+        stream.exceptions(std::ios::badbit);   // or it would swallow std::bad_alloc
         double real;
         if (!(stream >> real)) fail();
         return Value(real);

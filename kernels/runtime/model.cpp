@@ -64,9 +64,9 @@ void Model::read_interface(const Value& table, const Value& interface) {
 
     const Value& metadata = interface["metadata"];
     if (metadata.is_null() || metadata["labels"].is_null()) return;
-    for (const Value& label : *within("'labels'", [&] { return &metadata["labels"].list(); })) {
-        labels.push_back(label.is_text() ? label.text() : std::to_string(labels.size()));
-    }
+    within("'labels'", [&] {
+        for (const Value& label : metadata["labels"].list()) labels.push_back(label.text());
+    });
 }
 
 std::shared_ptr<Binding> Model::bind(const std::vector<Shape>& shapes, bool separate) const {

@@ -20,12 +20,11 @@ typedef struct normopt_model normopt_model;
 /* After any but NORMOPT_OK, normopt_last_error() says what happened and what to do. */
 typedef enum normopt_status {
     NORMOPT_OK = 0,
-    NORMOPT_BAD_ARGUMENT =
-        1,                   /* a null pointer; a wrong count or dtype; a buffer too small, misaligned or overlapping */
-    NORMOPT_CANNOT_OPEN = 2, /* the file is missing, or may not be read */
-    NORMOPT_BAD_FILE = 3,    /* it is damaged, of another kind, or newer than this library */
-    NORMOPT_REFUSED = 4,     /* the model does not take this shape */
-    NORMOPT_DECLINED = 5,    /* nor these values, such as a NaN in an int8 layer */
+    NORMOPT_BAD_ARGUMENT = 1, /* a null pointer, a wrong count or dtype, or a buffer that cannot serve */
+    NORMOPT_CANNOT_OPEN = 2,  /* the file is missing, or may not be read */
+    NORMOPT_BAD_FILE = 3,     /* it is damaged, of another kind, or newer than this library */
+    NORMOPT_REFUSED = 4,      /* the model does not take this shape */
+    NORMOPT_DECLINED = 5,     /* nor these values, such as a NaN in an int8 layer */
     NORMOPT_OUT_OF_MEMORY = 6
 } normopt_status;
 
@@ -84,8 +83,8 @@ normopt_status normopt_load_memory(const void* data, size_t bytes, int threads, 
 /* The result lives as long as the model. It is null for a null model. */
 const normopt_info* normopt_describe(const normopt_model* model);
 
-/* Sets each output's dtype, rank, shape and bytes for inputs of these dtypes and shapes. It reads and sets no `data`.
- */
+/* Sets each output's dtype, rank, shape and bytes for inputs of these dtypes and shapes. It reads and sets no `data`:
+ * before a run, give each output one with room for its new `bytes`. */
 normopt_status normopt_output_shapes(const normopt_model* model, const normopt_tensor* inputs, int input_count,
                                      normopt_tensor* outputs, int output_count);
 

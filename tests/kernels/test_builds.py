@@ -69,5 +69,6 @@ except ops.BackendError as error:
     output = subprocess.check_output([sys.executable, "-P", "-c", program], env=environment, text=True)
     assert output.splitlines() == [
         "False 1.0",
-        "the CPU kernels were not built; on Linux, install g++, then reinstall normopt",
+        "the CPU kernels were not built; on Linux, install g++ and Python's headers, then reinstall normopt "
+        "(with -v, pip shows what fails)",
     ]

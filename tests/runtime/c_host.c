@@ -19,6 +19,11 @@ enum { kBatch = 64, kWidth = 4096 };
 static float x[kBatch][kWidth], expected[kBatch][kWidth];
 static normopt_model* model;
 
+/* The allocation with this number fails. Other threads' are not counted. */
+static __thread long allocations, failing = -1;
+void* __libc_malloc(size_t bytes);
+void* malloc(size_t bytes) { return allocations++ == failing ? NULL : __libc_malloc(bytes); }
+
 static normopt_status run(int batch, float (*y)[kWidth]) {
     const normopt_tensor input = {x, sizeof x, NORMOPT_FLOAT32, 2, {batch, kWidth}};
     normopt_tensor output = {.data = y, .bytes = sizeof x};
@@ -64,6 +69,16 @@ int main(int argc, char** argv) {
             REQUIRE(wait(&status) > 0 && status == 0);
         }
         for (int i = 0; i < 4; ++i) pthread_join(threads[i], NULL);
+    } else if (!strcmp(task, "allocations")) {
+        static float y[kBatch][kWidth];
+        do {
+            normopt_free(model);
+            allocations = 0, ++failing;
+            normopt_status status = normopt_load(argv[2], 2, &model);
+            if (status == NORMOPT_OK) status = run(kBatch, y);
+            REQUIRE(status == NORMOPT_OK ? !memcmp(y, expected, sizeof y) : status == NORMOPT_OUT_OF_MEMORY);
+        } while (allocations > failing);
+        REQUIRE(failing > 100);
     } else {
         struct rlimit before, none;
         getrlimit(RLIMIT_AS, &before);

@@ -121,8 +121,12 @@ private:
                     std::find_if(segment.gaps.begin(), segment.gaps.end(), [=](Range gap) { return gap.end > done; });
                 if (gap == segment.gaps.end()) break;
                 const Range idle{std::max(gap->begin, done), done = gap->end};
+                try {
+                    segment.take(gap - segment.gaps.begin(), idle);
+                } catch (const std::bad_alloc&) {  // the sweeper and a fork's child have no caller to tell
+                    break;
+                }
                 if (idle.end == segment.pages.bytes()) segment.written = std::min(segment.written, idle.begin);
-                segment.take(gap - segment.gaps.begin(), idle);
                 lock.unlock();
                 const Index first = round_up(idle.begin, page), end = idle.end / page * page;
                 if (first < end) madvise(segment.pages.data() + first, end - first, MADV_DONTNEED);

@@ -9,6 +9,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 
 def requirements(extras: dict[str, list[str]], name: str) -> list[str]:
     """Without the project itself, whose kernels pip would build again for each extra."""
@@ -24,6 +26,9 @@ def main(arguments: list[str]) -> None:
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
     for name in arguments[:split]:
         needed = requirements(project["optional-dependencies"], name)
+        if not any(not one.marker or one.marker.evaluate() for one in map(Requirement, needed)):
+            print(f"Going on without the optional {name}, which is not for this system or Python", file=sys.stderr)
+            continue
         command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments[split + 1 :], *needed]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode == 0:

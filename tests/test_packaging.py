@@ -7,6 +7,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+from packaging.markers import Marker
+
 import normopt
 
 ROOT = Path(__file__).parents[1]
@@ -50,8 +52,20 @@ def test_an_extra_that_cannot_be_had_costs_one_line_and_stops_nothing(monkeypatc
         return subprocess.CompletedProcess(command, absent, "", "ERROR: No libtpu\nERROR: ResolutionImpossible\n")
 
     monkeypatch.setattr(subprocess, "run", pip)
+    monkeypatch.setattr(Marker, "evaluate", lambda *_: True)
     runpy.run_path(str(ROOT / ".ci/extras.py"))["main"](["xla", "tpu-compiler", "dask"])
     assert capsys.readouterr() == (
         "xla\ndask\n",
         "Going on without the optional tpu-compiler, which pip cannot get: No libtpu\n",
     )
+
+
+def test_an_extra_for_another_system_is_not_called_whole(monkeypatch, capsys):
+    monkeypatch.setattr(Marker, "evaluate", lambda *_: False)
+    runpy.run_path(str(ROOT / ".ci/extras.py"))["main"](["xla"])
+    assert capsys.readouterr() == ("", "Going on without the optional xla, which is not for this system or Python\n")
+
+
+def test_both_wheels_have_one_version():
+    projects = (tomllib.loads((folder / "pyproject.toml").read_text()) for folder in (ROOT, ROOT / "wheels/runtime"))
+    assert {project["project"]["version"] for project in projects} == {normopt.__version__}

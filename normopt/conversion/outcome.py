@@ -71,7 +71,7 @@ def never_slower(first: Conversion, convert: Callable[[Recipe], Conversion]) -> 
             f"Nothing was optimised: the converted {subject} ran at {at_first:.2f}x the original's speed at this "
             "input size, so the result has the original's layers. Convert at the size that you will use, or keep "
             "every pass with --no-tune (tune=False).",
-            [],
+            first.report.shortfall.hindrances if first.report.shortfall else [],
         )
     elif best is not first:
         report.notices.append(f"With every pass, the {subject} ran at {at_first:.2f}x the original's speed.")

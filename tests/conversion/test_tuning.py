@@ -17,6 +17,7 @@ from normopt.guards.entries import guards_in
 from normopt.host.timing import Timing
 from normopt.layers.layout import has_channels_last_strides
 from normopt.layers.training_norm import KernelBatchNorm2d
+from normopt.ops import backend
 from normopt.replay.cpu import CpuProgram
 
 REAL_CLOCK = tuning.measure
@@ -71,6 +72,14 @@ def test_a_module_whose_guards_cost_more_than_it_gains_gives_way_to_the_original
     assert has_norms(module) and not guards_in(module)
     assert_same(sample("resnet"), module, images(size=32))
     cli("verify out")
+
+
+def test_giving_way_still_names_what_held_the_passes_back(monkeypatch, cli):
+    monkeypatch.setattr(backend, "_default_kernels", None)
+    monkeypatch.setattr(backend._choice, "kernels", None)
+    clock(monkeypatch, lambda model: 2e-5 if guards_in(model) else 1e-5)
+    said = " ".join(cli("convert sample:tiny_resnet -o out").stdout.split())
+    assert "ran at 0.50x the original's speed" in said and "kernels are not built" in said
 
 
 def test_the_users_own_recipe_is_kept_and_the_loss_is_told(monkeypatch):

@@ -36,6 +36,11 @@ def each_build():
             yield name
 
 
+def without_onednn():
+    """On Arm, torch 2.9's convolutions by oneDNN lose NaNs, and transposed ones are wrong for some output paddings."""
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+
+
 def channels_last(x):
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 

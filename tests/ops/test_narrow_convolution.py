@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from ops.oracle import activations, assert_near, each_build, random, seeded
+from ops.oracle import activations, assert_near, each_build, random, seeded, without_onednn
 from timm.layers import Conv2dSame
 from torch import nn
 
@@ -110,8 +110,7 @@ def test_sequences_and_volumes(precision, grid, case, act, with_residual):
 @given(precisions, grids, layers([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d]))
 def test_transposed(precision, grid, case):
     layer, x = build(case[0], precision, grid), case[1]
-    # On Arm, torch 2.9's oneDNN gives wrong results for some output paddings.
-    with ops.use_backend("reference"), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+    with ops.use_backend("reference"), without_onednn():
         expected = layer(x)
     for _ in each_microkernel(precision):
         assert_near(layer(x), expected.double(), floor=1.0)
@@ -163,7 +162,7 @@ def test_the_largest_products_neither_saturate_nor_overflow(depth):
 def test_a_missing_value_reaches_the_results_that_read_it_and_no_others(precision, channels, value):
     layer, x = build(nn.Conv2d(channels, 20, 3, padding=1), precision), random(2, channels, 8, 9, last=True)
     x[0, 1, 4, 0] = x[0, 0, 7, 5] = value
-    with ops.use_backend("reference"):
+    with ops.use_backend("reference"), without_onednn():
         expected = layer(x)
     assert expected[1].isfinite().all() and expected.isfinite().all() == (precision == "int8" and value == torch.inf)
     for _ in each_microkernel(precision):

@@ -40,6 +40,13 @@ arm_runtime := neoverse-n1 tests/runtime
 arm_kernels := neoverse-n1 tests/kernels
 arm_usdot := max,sve=off,pauth=off $(ARM_LOW_PRECISION)
 arm_floats := cortex-a72 $(ARM_LOW_PRECISION)
+# What qemu-user cannot show. It ignores RLIMIT_AS, and its /proc/self/stat has no flags. Debian 12's, version 7.2,
+# also aborts when the child of a process with threads starts one.
+ARM_NOT_EMULATED := 'tests/runtime/test_c.py::test_a_host_that_traps_forks_cancels_or_has_no_memory[memory]' \
+	tests/kernels/test_guest.py::test_threads_that_were_lost_before_the_import_are_neither_borrowed_nor_ended \
+	'tests/runtime/test_c.py::test_a_host_that_traps_forks_cancels_or_has_no_memory[fork]' \
+	tests/kernels/test_guest.py::test_torch_and_the_kernels_work_on_both_sides_of_a_fork \
+	'tests/kernels/test_team.py::test_several_callers_at_once[fork]'
 
 test-arm: test-arm-files $(ARM_PARTS:%=$(ARM)/%.passed)
 
@@ -54,6 +61,6 @@ $(ARM)/site-packages/.installed: $(ARM)/libnormopt.so $(ARM)/python/python $(she
 	touch $@
 
 $(ARM)/%.passed: $(ARM)/site-packages/.installed $(wildcard tests/*.py tests/ops/*.* tests/runtime/*.* tests/kernels/*.*)
-	$(ARM_PATH) QEMU_CPU=$(firstword $(arm_$*)) PYTHONPATH=$(abspath $(ARM)/site-packages) OMP_WAIT_POLICY=passive \
-		$(ARM)/python/python -P -m pytest --quiet $(wordlist 2,99,$(arm_$*))
+	$(ARM_PATH) QEMU_CPU=$(firstword $(arm_$*)) PYTHONPATH=$(abspath $(ARM)/site-packages) OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
+		$(ARM)/python/python -P -m pytest --quiet $(ARM_NOT_EMULATED:%=--deselect %) $(wordlist 2,99,$(arm_$*))
 	touch $@

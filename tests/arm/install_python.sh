@@ -29,7 +29,7 @@ if [ ! -e "$folder/site-packages/.installed" ]; then
     # pip would choose torch's dependencies for this machine, and so fetch CUDA.
     "$@" --no-deps torch==2.9.1 torchvision==0.24.1 "$(grep '^timm==' constraints.txt)"
     "$@" --constraint constraints.txt expecttest filelock fsspec huggingface_hub hypothesis jinja2 networkx numpy \
-        pillow psutil pytest pyyaml rich safetensors scipy sympy typer typing_extensions
+        pillow psutil pytest pyyaml rich safetensors scipy setuptools sympy typer typing_extensions
     touch "$folder/site-packages/.installed"
 fi
 

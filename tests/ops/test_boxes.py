@@ -1,6 +1,7 @@
 """`nms` and `roi_align` give what torchvision's do, in every build."""
 
 import math
+import platform
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ pytestmark = needs_kernels
 NMS, ROI_ALIGN = torchvision.ops.nms, torch.ops.torchvision.roi_align
 ODD = torch.tensor([math.nan, math.inf, -math.inf, 0.0])
 sides = st.integers(1, 40)
+# On Arm, torchvision fuses a position's products with its sums, which moves a sample that is just on an edge. The
+# kernel rounds as on x86 everywhere, so there the two agree only on products that are exact. tests/arm has the others.
+BINS, SCALES = ([1, 2, 4], [1, 0.5]) if platform.machine() == "aarch64" else (range(1, 8), [1, 0.1, 1 / 3])
 
 
 def spoilt(x, share):
@@ -63,7 +67,7 @@ def test_roi_align_against_float64(seed, channels, height, width, rows, columns,
 
 
 @seeded
-@given(seeds, st.integers(1, 9), st.integers(1, 7), st.integers(0, 3), st.booleans(), st.sampled_from([1, 0.1, 1 / 3]))
+@given(seeds, st.integers(1, 9), st.sampled_from(BINS), st.integers(0, 3), st.booleans(), st.sampled_from(SCALES))
 def test_roi_align_on_the_edges_and_among_nans(seed, side, size, samples, aligned, scale):
     torch.manual_seed(seed)
     x = spoilt(random(2, 3, side, side), 0.03)

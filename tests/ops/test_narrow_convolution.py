@@ -166,7 +166,7 @@ def test_a_missing_value_reaches_the_results_that_read_it_and_no_others(precisio
         expected = layer(x)
     assert expected[1].isfinite().all() and expected.isfinite().all() == (precision == "int8" and value == torch.inf)
     for _ in each_microkernel(precision):
-        with ops.use_backend("auto", instruction_set=ops.native_status().instruction_set):
+        with ops.use_backend("auto", instruction_set=ops.native_status().instruction_set), without_onednn():
             torch.testing.assert_close(layer(x), expected, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 

@@ -206,14 +206,14 @@ def test_threads_share_a_model_across_more_shapes_than_it_keeps(network):
 
 
 @not_sanitized
-def test_a_host_that_traps_forks_cancels_or_has_no_memory(tmp_path):
+@pytest.mark.parametrize("task", ["arithmetic", "fork", "allocations", "memory"])
+def test_a_host_that_traps_forks_cancels_or_has_no_memory(task, tmp_path):
     t = Table("batch")
     x, y = t.input(torch.zeros(1, 4096), ["batch", 4096]), t.output(["batch", 4096])
     t.map("mul", y, t.map("sqrt", t.buffer(["batch", 4096]), x), x)
     t.table["ignored"] = [0.5, "x" * 1_000_000]  # more than malloc has at hand
     host, path = compiled(Path(__file__).with_name("c_host.c"), tmp_path), t.write(tmp_path / "file")
-    for task in "arithmetic", "fork", "allocations", "memory":
-        subprocess.run([host, task, path], env=os.environ | {"NORMOPT_CORES": "4", "MALLOC_ARENA_MAX": "1"}, check=True)
+    subprocess.run([host, task, path], env=os.environ | {"NORMOPT_CORES": "4", "MALLOC_ARENA_MAX": "1"}, check=True)
 
 
 @not_sanitized

@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from runtime.cases import CASES, make
+from runtime.tables import Table
 from torch import nn
 from toys import BN, chain, conv, images, net, sample
 
@@ -91,6 +93,14 @@ def test_each_kernel(name, tmp_path):
     table, _ = make(name)
     exact = any(step["kernel"] == "narrow_conv" for step in table.table["steps"])
     assert_same_answers(table.write(tmp_path / "file"), [x.numpy() for x in table.examples], 0 if exact else 2e-5)
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_a_sample_that_is_just_on_an_edge_falls_on_the_same_side(aligned, tmp_path):
+    table, boxes = Table(), F.pad(torch.randint(-3, 9, (400, 4)) / 0.1, (1, 0))
+    x, y = table.input(torch.randn(1, 5, 5, 3)), table.output([len(boxes), 3, 7, 7])
+    table.step("roi_align", x=x, boxes=table.input(boxes), y=y, scale=0.1, samples=1, aligned=aligned)
+    assert_same_answers(table.write(tmp_path / "file"), [x.numpy() for x in table.examples], 2e-5)
 
 
 @pytest.mark.parametrize("name", ["resnet", "nfnet", "bit", "densenet"])

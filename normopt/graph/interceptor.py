@@ -400,7 +400,8 @@ class Interceptor(TorchFunctionMode):
         """An argument that is no tensor may tell this call which path its caller chose."""
         frame.is_forked = True
         mentions = reach.from_methods(type(frame.module), "forward")
-        if reach.chooses(frame.module, mentions):
+        is_torchs = type(frame.module).__module__.startswith("torch.nn.")  # the passes allow for their settings
+        if not is_torchs and reach.chooses(frame.module, mentions):
             cause = next(caller.branch for caller in parent.ancestors() if caller.branch)
             frame.branch, frame.at_stake = cause, mentions
             frame.held += frame.inputs

@@ -1,9 +1,7 @@
 """See which Python code runs during a call, and for which module."""
 
 import collections
-import io
 import os
-import random
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,32 +10,13 @@ from typing import Any, Self
 
 from torch import nn
 
+from normopt.graph.purity import may_vary
 from normopt.graph.reads import BOOKKEEPING, Reader, TooMuch, is_trusted, is_users, names_in
 from normopt.graph.watch import Watch
 
-# The modules whose C functions have no effect but on their arguments, and the few of those that have one.
-_PURE = {
-    "builtins", "torch", "math", "itertools", "_operator", "_functools", "collections", "_collections", "_abc", "re",
-    "_contextvars", "_weakref", "_warnings", "sys", "numpy", "_struct", "_bisect", "_heapq", "_typing",
-}  # fmt: skip
-_IMPURE = {"print", "input", "open", "breakpoint"}
-_ONLY_EFFECTS = {"print", "write", "flush", "acquire", "release", "__enter__", "__exit__"}
 _KEEP_TO_THEMSELVES = ("torch", "normopt", "logging", "warnings", "_py_warnings", "importlib")
 CHANGES = "changes"  # how the reason starts for code with an effect
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
-
-
-def is_pure(function: Any) -> bool:
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, random.Random | io.IOBase):
-        return False
-    if owner is None or isinstance(owner, ModuleType):
-        home = function.__module__ or getattr(owner, "__name__", "builtins")
-    else:  # the class of C that it is a method of
-        kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
-        members = ((kind, vars(kind).get(function.__name__)) for kind in kinds)
-        home = next((kind for kind, x in members if x and not isinstance(x, FunctionType)), type).__module__
-    return home.partition(".")[0] in _PURE and function.__name__ not in _IMPURE and "random" not in home
 
 
 def variable_read(frame: FrameType) -> list[str]:
@@ -118,7 +97,7 @@ def _gives_news(frame: FrameType | None, function: Any) -> bool:
         if str(frame.f_globals.get("__name__")).partition(".")[0] in _KEEP_TO_THEMSELVES:
             return False
         if not is_trusted(frame.f_globals):
-            return function.__name__ not in _ONLY_EFFECTS and not is_pure(function)
+            return may_vary(function)
         frame = frame.f_back
     return False
 

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from normopt.graph.bytecode import instructions
+from normopt.graph.purity import may_vary, passed_on
 from normopt.graph.watch import MISSING, Watch
 
 TABLES = ("_parameters", "_buffers", "_modules")
@@ -123,6 +124,7 @@ class Reader:
         self.growing: set[int] = set()  # and of all those in which a new name is a new setting
         self.modules: list[nn.Module] = []
         self._opaque: dict[str, type] = {}  # by the name under which each is kept
+        self._varying: set[str] = set()  # the names of the C functions that may give something new each time
         self._codes: set[CodeType] = set()
         self._files: set[str] = set()
         self._waiting: dict[CodeType, list[FunctionType]] = collections.defaultdict(list)
@@ -132,6 +134,8 @@ class Reader:
 
     def opaque(self) -> str | None:
         """What the code uses whose state cannot be seen."""
+        if self._varying and (passed := self._varying & set().union(*map(passed_on, self._codes))):
+            return f"`{min(passed)}`, which may give something new each time"
         names = sorted(self._opaque.keys() & self.names)
         return f"`{names[0]}`, a {self._opaque[names[0]].__name__} that cannot be watched" if names else None
 
@@ -197,6 +201,10 @@ class Reader:
             return repr(x)  # which tells -0.0 from 0.0, and is equal for NaNs
         if issubclass(kind, Tensor):
             return self.tensor(x, self.watch)
+        if may_vary(x):
+            self._varying.add(str(name))
+        elif kind is functools.partial and may_vary(x.func):
+            self._opaque[str(name)] = kind
         if id(x) not in self._seen:
             self._items += 1
             if self._items > _MOST_ITEMS:

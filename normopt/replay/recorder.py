@@ -20,7 +20,8 @@ from normopt.compiler.sizes import closed
 from normopt.compiler.views import Buffer, View
 from normopt.graph.bytecode import instructions
 from normopt.graph.kinds import METADATA, function_name
-from normopt.graph.profiling import is_pure, profiled, variable_read
+from normopt.graph.profiling import profiled, variable_read
+from normopt.graph.purity import is_pure
 from normopt.graph.reads import Reader, TooMuch, is_trusted, names_in
 from normopt.graph.watch import PLAIN, Watch
 from normopt.ops import backend, seals

@@ -1,6 +1,6 @@
 import queue
 
-from normopt.graph.profiling import is_pure
+from normopt.graph.purity import is_pure
 
 
 def test_a_method_that_python_overrides_is_judged_by_its_class_in_c():

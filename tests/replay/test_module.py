@@ -1,6 +1,7 @@
 """A module that has a plan stays an ordinary module."""
 
 import copy
+import functools
 import itertools
 import numbers
 import pickle
@@ -539,6 +540,7 @@ def _summing(self, y):
 
 
 _ticks = itertools.count()
+_draw = functools.partial(random.random)
 UNPLANNABLE = {
     "an attribute": _counting,
     "stores a tensor": _keeping,
@@ -549,6 +551,9 @@ UNPLANNABLE = {
     "with tolist": lambda self, y: y + 0 * y.sum().tolist(),
     "random numbers": lambda self, y: y + 0 * torch.rand(1),
     "random()": lambda self, y: y + 0 * random.random(),
+    "`random`": lambda self, y: y + 0 * functools.partial(random.random)(),
+    "`getrandbits`": lambda self, y: y + 0 * sum(map(random.getrandbits, [8])),
+    "`_draw`": lambda self, y: y + 0 * _draw(),
     "_ticks": lambda self, y: y + 0 * next(_ticks),
 }
 

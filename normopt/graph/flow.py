@@ -132,7 +132,13 @@ class Flow:
         return self.onward(self._handlers[place] for place in places if place in self._handlers)
 
     def branches(self, places: Iterable[int]) -> bool:
-        return any(self.steps[place].opcode in dis.hasjrel for place in places)
+        """Whether they have a test or a loop, or pick an item by a variable, as `features[k]` does."""
+        return any(self.steps[n].opcode in dis.hasjrel or self._picks(n) for n in places)
+
+    def _picks(self, place: int) -> bool:
+        step = self.steps[place]
+        is_subscript = step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
+        return is_subscript and bool(self.variables([place - 1]))
 
     def returns(self, places: Iterable[int]) -> bool:
         return any(self.steps[place].opname.startswith(("RETURN_", "YIELD_")) for place in places)

@@ -8,13 +8,13 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, fields
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
 
-from normopt.graph.bytecode import instructions
 from normopt.graph.flow import Flow, flow_of
+from normopt.graph.reads import is_trusted, is_users
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _ANY_CHILD = {"children", "named_children", "_modules", "getattr", "vars", "__dict__"}
@@ -48,7 +48,7 @@ def _mentions(code: Iterable[dis.Instruction]) -> Mentions:
         if step.opname in ("LOAD_METHOD", "LOAD_SUPER_METHOD"):
             called.add(step.argval)
         elif isinstance(step.argval, CodeType):
-            nested |= _mentions(instructions(step.argval))
+            nested |= _whole(flow_of(step.argval))
         elif step.opname in ("LOAD_ATTR", "LOAD_SUPER_ATTR", "LOAD_GLOBAL", "STORE_ATTR"):
             other.add(step.argval)
             tests |= {step.argval} & {"isinstance", "type"} if step.opname == "LOAD_GLOBAL" else set()
@@ -92,13 +92,24 @@ def _definitions(kind: type, name: str) -> Iterator[FunctionType]:
                 return
 
 
+def _helpers(mentions: Mentions, scope: dict[str, Any]) -> list[FunctionType]:
+    """The functions in `scope` that are named, and those in the user's own Python modules, as in `utils.run(...)`."""
+    found = [scope.get(name) for name in mentions.other]
+    seen: set[ModuleType] = set()
+    for x in found:
+        if isinstance(x, ModuleType) and x not in seen and is_users(vars(x).get("__file__")):
+            seen.add(x)
+            found += map(vars(x).get, mentions.names) if not is_trusted(vars(x)) else ()
+    return [x for x in found if isinstance(x, FunctionType)]
+
+
 def followed(kind: type, found: Mentions, scope: dict[str, Any] | None = None) -> Mentions:
     """With what the methods of `kind`, and the functions in `scope`, that are named there go on to name."""
     seen: set[FunctionType] = set()
     pending = [(found, scope or {})]
     while pending:
         mentions, scope = pending.pop()
-        helpers = [f for name in mentions.other if isinstance(f := scope.get(name), FunctionType)]
+        helpers = _helpers(mentions, scope)
         methods = [f for name in mentions.names - {"__init__"} for f in _definitions(kind, name)]
         for function in {*methods, *(f for f in helpers if not str(f.__module__).startswith("torch."))} - seen:
             seen.add(function)
@@ -153,9 +164,18 @@ def at_stake(module: nn.Module, frame: FrameType, decides: bool, is_caught: bool
     if (affected := flow.affected(flow.place(frame.f_lasti), decides, is_caught)) is None:
         return None
     places, rest = affected
-    if chooses(module, followed(type(module), _at(flow, rest), frame.f_globals)):  # maybe by what an arm has set
+    if chooses(module, followed(type(module), _in_frame(frame, rest), frame.f_globals)):  # maybe by what an arm has set
         places |= rest
-    return _at(flow, places) | Mentions(variables=frozenset(flow.variables(places)))
+    return _in_frame(frame, places)
+
+
+def _in_frame(frame: FrameType, places: Collection[int]) -> Mentions:
+    """What these places name, and the functions that their variables hold, as after a nested `def`."""
+    flow = flow_of(frame.f_code)
+    variables = frozenset(flow.variables(places))
+    held = [x for x in map(frame.f_locals.get, variables) if isinstance(x, FunctionType)]
+    inner = [in_function(f) for f in held if not str(f.__module__).startswith(("torch.", "normopt."))]
+    return functools.reduce(operator.or_, inner, _at(flow, places) | Mentions(variables=variables))
 
 
 def through_variables(module: nn.Module, frame: FrameType, mentions: Mentions) -> Mentions:

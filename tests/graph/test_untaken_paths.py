@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import onnxruntime
 import pytest
@@ -50,7 +51,31 @@ BRANCHES = {
     "in a comprehension": (lambda s, x: _given(s.conv, s.bn, x, [t for t in x if t.max() > 9]), 1),
     "after a comprehension": (lambda s, x: _given(*[f for f in (s.conv, s.bn) if f], x, bool(x.max() > 9)), 1),
     "with a :=": (lambda s, x: _given(s.conv, s.bn, x, bool((_ := x.max()) > 9)), 1),
+    "one that a comprehension acts on": (lambda s, x: _in_comprehension(s, x), 1),
+    "one that a nested function acts on": (lambda s, x: _in_nested(s, x), 1),
+    "one that another file acts on": (lambda s, x: utils._helper(s, x, bool(x.max() > 9)), 1),
+    "one that picks an item": (lambda s, x: _picking(s, x), 1),
 }
+utils = sys.modules[__name__]
+
+
+def _in_comprehension(s, x):
+    raw = True if x.max() > 9 else False  # noqa: SIM210
+    return [s.conv(t) if raw else s.bn(s.conv(t)) for t in [x]]
+
+
+def _in_nested(s, x):
+    def run(raw):
+        return s.conv(x) if raw else s.bn(s.conv(x))
+
+    raw = True if x.max() > 9 else False  # noqa: SIM210
+    return run(raw)
+
+
+def _picking(s, x):
+    k = 0 if x.max() > 9 else 1
+    y = s.conv(x)
+    return [y, s.bn(y)][k]
 
 
 def _helper(s, x, raw):

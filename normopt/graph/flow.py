@@ -5,7 +5,7 @@ import dis
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType
 
 from normopt.graph.bytecode import instructions, start
@@ -39,12 +39,15 @@ class Flow:
         return bisect.bisect_right(self._offsets, offset) - 1
 
     def _operand(self, place: int) -> tuple[dis.Instruction, ...]:
-        """The steps that work out the top of the stack as `place` finds it."""
+        return self.steps[self._operand_places(place).start : place]
+
+    def _operand_places(self, place: int) -> range:
+        """Those that work out the top of the stack as `place` finds it."""
         first, items = place, 0
         while first and items < 1:
             step = self.steps[first := first - 1]
             items += dis.stack_effect(step.opcode, step.arg, jump=False)
-        return self.steps[first:place]
+        return range(first, place)
 
     @functools.cached_property
     def _depths(self) -> dict[int, int]:
@@ -138,7 +141,17 @@ class Flow:
     def _picks(self, place: int) -> bool:
         step = self.steps[place]
         is_subscript = step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
-        return is_subscript and bool(self.variables([place - 1]))
+        return is_subscript and bool(self.variables(self._operand_places(place)))
+
+    def passed_on(self, arms: set[int], rest: set[int]) -> Iterator[tuple[set[str], set[str]]]:
+        """For each value that these arms leave to the rest: its variable, if any, and those that it is made from."""
+        used = self.variables(rest)
+        for n in arms:
+            if self.steps[n].opname.startswith("STORE") and (target := self.variables([n]) & used):
+                yield target, self.variables(self._operand_places(n))
+            for after in set(self._next(n, False)) & rest:
+                if self._depths.get(after, 0) > self._depths.get(min(arms), 0):  # as in `a if test else b`
+                    yield set(), self.variables(self._operand_places(n + 1))
 
     def returns(self, places: Iterable[int]) -> bool:
         return any(self.steps[place].opname.startswith(("RETURN_", "YIELD_")) for place in places)

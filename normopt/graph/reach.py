@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from normopt.graph.flow import Flow, flow_of
 from normopt.graph.reads import is_trusted, is_users
@@ -164,7 +164,11 @@ def at_stake(module: nn.Module, frame: FrameType, decides: bool, is_caught: bool
     if (affected := flow.affected(flow.place(frame.f_lasti), decides, is_caught)) is None:
         return None
     places, rest = affected
-    if chooses(module, followed(type(module), _in_frame(frame, rest), frame.f_globals)):  # maybe by what an arm has set
+    tensors = {name for name, value in frame.f_locals.items() if isinstance(value, Tensor)}
+    others = set(frame.f_locals) - tensors
+    # A flag, a key or an index can choose in any way, as in `items.pop(k)`. A tensor needs a test that shows.
+    leaves_flag = any(target & others or not sources & tensors for target, sources in flow.passed_on(places, rest))
+    if leaves_flag or chooses(module, followed(type(module), _in_frame(frame, rest), frame.f_globals)):
         places |= rest
     return _in_frame(frame, places)
 

@@ -104,6 +104,52 @@ def test_a_branch_on_the_data_costs_only_the_folds_that_it_could_break(name):
     assert_same(model, result.model, images() * 20)
 
 
+def _by_index(s, x):
+    k = -1 if x.max() > 9 else 0
+    y = s.conv(x)
+    return [y, s.bn(y)][k + 1]
+
+
+def _by_method(s, x):
+    k = 0
+    if x.max() > 9:
+        x, n = x / 2, 1
+        k = n
+    y = s.conv(x)
+    return [s.bn(y), y].pop(k)
+
+
+def _by_key(s, x):
+    key = "raw" if x.max() > 9 else "normed"
+    y = s.conv(x)
+    return {"raw": y, "normed": s.bn(y)}.get(key)
+
+
+def _by_slice(s, x):
+    first = 0
+    if x.max() > 9:
+        first += 1
+    y = s.conv(x)
+    return [s.bn(y), y][first:][0]
+
+
+def _passing_a_tensor_on(s, x):
+    if x.max() > 9:
+        mean = x.mean()
+        scaled = x - mean
+    else:
+        scaled = x * 2
+    return torch.cat([s.bn(s.conv(scaled)), x], 1)
+
+
+@pytest.mark.parametrize("forward", [_by_index, _by_method, _by_key, _by_slice, _passing_a_tensor_on])
+def test_a_branch_may_pick_among_results_with_no_further_test(forward):
+    model = net(forward, conv=conv(), bn=BN(8))
+    result = converted(model, "cpu")
+    assert bn_left(result) == (forward is not _passing_a_tensor_on)
+    assert_same(model, result.model, images() * 20)
+
+
 def test_a_branch_that_a_child_acts_on():
     def forward(s, x):
         x = s.stem(x)
